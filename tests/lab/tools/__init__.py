@@ -1,0 +1,70 @@
+"""The programs that tests need, and where each is found. `python -m tests.lab.tools` installs them."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jumpd-test-tools"
+SEARCH_PATH = os.pathsep.join(
+    [str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"]
+)
+
+# Program: its Debian package.
+DEBIAN = {
+    "sshd": "openssh-server",
+    "ssh": "openssh-client",
+    "scp": "openssh-client",
+    "dropbear": "dropbear-bin",
+    "nft": "nftables",
+    "ip": "iproute2",
+    "rsync": "rsync",
+    "promtool": "prometheus",
+    "prometheus": "prometheus",
+    "systemd-analyze": "systemd",
+}
+
+# Name, which is also its prefix under CACHE: the program in that prefix, and its conda-forge packages.
+CONDA = {
+    "terraform": ("terraform", ["terraform>=1.10"]),
+    "tofu": ("tofu", ["opentofu"]),
+    "packer": ("packer", ["packer"]),
+    "sshd10": ("sshd", ["openssh=10"]),
+    "terraform011": ("terraform", ["terraform=0.11.14", "terraform-provider-null=2"]),
+    "python36": ("python3.6", ["python=3.6"]),
+}
+
+
+def cached(name):
+    return CACHE / name / "bin" / CONDA[name][0]
+
+
+def find(name):
+    """The program's path, or None. Our own copy comes first, since one on PATH may be of any age."""
+    if name in CONDA and cached(name).exists():
+        return str(cached(name))
+    return shutil.which(name, path=SEARCH_PATH)
+
+
+def how_to_get(name):
+    if name in DEBIAN:
+        return f"run `apt-get install {DEBIAN[name]}`"
+    if name in CONDA:
+        return "put micromamba, mamba or conda on PATH and run `python -m tests.lab.tools`"
+    return "run `pip install -e '.[dev]'`"
+
+
+def skip(reason):
+    import pytest  # late, so that the installer runs on a bare Python
+
+    pytest.skip(reason)
+
+
+def need(name):
+    """The program's path; without it, skip the test and say how to get it."""
+    return find(name) or skip(f"{name} is missing: {how_to_get(name)}")
+
+
+def need_root(what):
+    if os.geteuid() != 0:
+        skip(f"{what} needs root")
