@@ -1,0 +1,37 @@
+"""Real sshds, clients and network faults, for tests, benchmarks and soak runs. Linux only.
+
+Start at `Lab`, which makes everything else and tears it all down. Traffic stays on loopback or inside
+namespaces that have no way out, and nothing touches the user's own keys, agent or daemon.
+"""
+
+from .daemon import JUMPD, Jumpd, Stream
+from .host import Host
+from .lab import Lab
+from .network import Network
+from .proxy import Proxy
+from .server import Server, echo
+from .sshd import Sshd
+from .terraform import Terraform, remote_exec
+from .tools import need
+from .util import Key, free_port, keygen, read_all, wait_for
+
+__all__ = [
+    "JUMPD",
+    "Host",
+    "Jumpd",
+    "Key",
+    "Lab",
+    "Network",
+    "Proxy",
+    "Server",
+    "Sshd",
+    "Stream",
+    "Terraform",
+    "echo",
+    "free_port",
+    "keygen",
+    "need",
+    "read_all",
+    "remote_exec",
+    "wait_for",
+]

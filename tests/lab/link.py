@@ -1,0 +1,122 @@
+"""Subnets, and the faults on a host's link to one.
+
+    host ── middle box ── router
+
+Every link has a middle box of its own. Packets are dropped and queued there, so both ends see what they
+would on a real network: silence and delay, with no local error and no early back-pressure.
+"""
+
+from . import cable
+
+_RULES = """
+table ip faults {
+    set fresh { type ipv4_addr . inet_service . ipv4_addr . inet_service; flags dynamic; size 65535; }
+    chain power { type filter hook forward priority 0; }
+    chain outage { type filter hook forward priority 1; }
+    chain flows { type filter hook forward priority 2; }
+}
+"""
+_FLOW = "ip saddr . tcp sport . ip daddr . tcp dport"
+
+
+class Subnet:
+    """A /24 behind one router. Its hosts have no default route, so they reach only each other."""
+
+    def __init__(self, new_namespace, prefix):
+        self._new_namespace, self._prefix = new_namespace, prefix
+        self._last_number = 9
+        self.links = []
+        self.router = self._new_box()
+        self.router.ip(f"addr add {prefix}.1/32 dev lo", f"route add unreachable {prefix}.0/24")
+
+    def attach(self, host, dials=False, delay_ms=0):
+        """Give `host` an address here. `dials` says that it opens connections rather than takes them."""
+        link = Link(self, self._new_box(), host, dials, delay_ms)
+        self.links.append(link)
+        host.links.append(link)
+        host.address = host.links[0].address
+        return link
+
+    def new_address(self):
+        self._last_number += 1
+        return f"{self._prefix}.{self._last_number}"
+
+    def _new_box(self):
+        box = self._new_namespace()
+        box.sysctl("net.ipv4.ip_forward", 1)
+        return box
+
+
+class Link:
+    def __init__(self, subnet, box, host, dials, delay_ms):
+        self._subnet, self._box, self._dials = subnet, box, dials
+        self._device, self._port = f"eth{len(host.links)}", f"port{len(subnet.links)}"
+        self.host = host
+        self.address = subnet.new_address()
+        cable.join(box, "near", host, self._device)
+        cable.join(box, "far", subnet.router, self._port, delay_ms)
+        box.ip(
+            cable.up("near"),
+            cable.up("far"),
+            f"route add {self.address} dev near",
+            "route add default dev far",
+        )
+        subnet.router.ip(cable.up(self._port), f"route add {self.address} dev {self._port}")
+        host.ip(cable.up(self._device), f"addr add {self.address}/24 dev {self._device}")
+
+    def silence(self):
+        """Drop every packet, both ways."""
+        self._set("outage", "drop")
+
+    def drop_new(self):
+        """Drop SYNs, as a tightened firewall does. Open flows go on."""
+        self._set("outage", "tcp flags & (syn | ack) == syn drop")
+
+    def restore(self):
+        """End `silence` or `drop_new`. A limit stays, and so do dropped flows."""
+        self._set("outage")
+
+    def drop_flows(self):
+        """Drop the open flows for good, as a NAT that has forgotten them does. New ones work."""
+        remember = f"tcp flags & syn == syn add @fresh {{ {_FLOW} }}"
+        self._set("flows", remember, f"{_FLOW} != @fresh drop", first="flush set ip faults fresh")
+
+    def reset(self):
+        """Reset the open flows at once, idle ones too: the end that dialled gets a RST. New ones work."""
+        if not self._dials:
+            self.host.abort_connections("src", self.address)
+            return
+        for link in self._subnet.links:
+            if link is not self:
+                link.host.abort_connections("dst", self.address)
+
+    def limit(self, bits_per_second):
+        """Limit each direction, behind a queue of 200 ms or 32 KiB, whichever is more. None lifts it."""
+        discipline = "pfifo limit 10000"
+        if bits_per_second:
+            rate = int(bits_per_second) // 8
+            discipline = (
+                f"tbf rate {rate * 8}bit burst {max(3200, rate // 200)} limit {max(32768, rate // 5)}"
+            )
+        commands = "".join(f"qdisc replace dev {device} root {discipline}\n" for device in ("near", "far"))
+        self._box.run(["tc", "-batch", "-"], input=commands, check=True)
+
+    def change_address(self):
+        """Move the host to a new address. Whatever is sent to the old one vanishes."""
+        old, self.address = self.address, self._subnet.new_address()
+        self._subnet.router.ip(f"route add {self.address} dev {self._port}")
+        self._box.ip(f"route add {self.address} dev near", f"route replace blackhole {old}")
+        self.host.ip(
+            f"addr del {old}/24 dev {self._device}", f"addr add {self.address}/24 dev {self._device}"
+        )
+        self.host.address = self.host.links[0].address
+
+    def set_power(self, on):
+        """Kept apart from `silence`, so that a reboot does not end an outage."""
+        self._set("power", *([] if on else ["drop"]))
+
+    def _set(self, chain, *rules, first=""):
+        """Replace a chain's rules in one transaction."""
+        script = [_RULES, first, f"flush chain ip faults {chain}"]
+        script += [f"add rule ip faults {chain} {rule}" for rule in rules]
+        self._box.run(["nft", "-f", "-"], input="\n".join(script) + "\n", check=True)

@@ -1,0 +1,141 @@
+"""Real SSH servers, with stock settings apart from where they keep their files."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+from .tools import need, need_root
+from .util import Endpoint, keygen, wait_for
+
+
+class Sshd(Endpoint):
+    """OpenSSH. `config` and `env` may be changed, and take effect at the next start."""
+
+    _READY, _LOGIN = "Server listening on", "Accepted "
+
+    def __init__(self, folder, host, port, program, config, env, authorized, host_key_types):
+        self._program = need(program)
+        self.dir, self.host, self.address, self.port = folder, host, host.address, port
+        self.home, self.tmp = folder / "home", folder / "tmp"
+        self.home.mkdir(mode=0o700)
+        self.tmp.mkdir(mode=0o700)
+        self.config = config
+        self.env = {"HOME": self.home, "TMPDIR": self.tmp} | env
+        self.authorized_keys = folder / "authorized_keys"
+        self.authorized_keys.write_text("".join(f"{getattr(key, 'pub', key)}\n" for key in authorized))
+        self.authorized_keys.chmod(0o600)
+        self._host_key_types = host_key_types
+        self._make_host_keys()
+        self._log = folder / "log"
+        self._log.touch()
+        self._family = host.new_family()
+        self._listener = None
+
+    @property
+    def host_key(self):
+        return self.host_keys[0]
+
+    def remote(self, path):
+        """`path` as scp and rsync name it."""
+        return f"{self.address}:{path}"
+
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def logins(self):
+        return self.log().count(self._LOGIN)
+
+    def pids(self):
+        """The listener, the sessions, and whatever they started, detached or not."""
+        return self._family.pids()
+
+    def start(self):
+        """Readiness is read from the log: a trial connection would count towards sshd's penalties."""
+        starts = self.log().count(self._READY)
+        argv = ["prlimit", "--nofile=1024:", "--", *self._prepare()]
+        with self._log.open("a") as log:
+            self._listener = self.host.spawn(argv, env=self.env, family=self._family, stdout=log, stderr=log)
+        wait_for(
+            lambda: self.log().count(self._READY) > starts or self._listener.poll(), what="sshd to start"
+        )
+        assert self._listener.poll() is None, f"sshd did not start:\n{self.log()}"
+
+    def stop_listener(self):
+        """New connections are refused; sessions go on."""
+        if self._listener:
+            self._listener.kill()
+            self._listener.wait()
+
+    def restart(self):
+        """As a service manager does it: sessions go on."""
+        self.stop_listener()
+        self.start()
+
+    def kill(self):
+        self._family.kill()
+
+    def freeze(self):
+        """Stop every process. The kernel still accepts connections and acknowledges bytes."""
+        self._family.freeze()
+
+    def thaw(self):
+        self._family.signal(signal.SIGCONT)
+
+    def replace_host_key(self):
+        """Come back as another machine on the same address: sessions end."""
+        self.kill()
+        self._make_host_keys()
+        self.start()
+
+    def _make_host_keys(self):
+        self.host_keys = [keygen(self.dir / f"host_{type}", type) for type in self._host_key_types]
+
+    def _prepare(self):
+        """Write the server's files, and return its command."""
+        if os.geteuid() == 0:
+            for jail in ("/run/sshd", "/var/empty"):  # where Debian's and conda-forge's builds chroot
+                os.makedirs(jail, mode=0o755, exist_ok=True)
+        ours = [
+            f"ListenAddress {self.address}",
+            f"Port {self.port}",
+            *(f"HostKey {key.path}" for key in self.host_keys),
+            f"AuthorizedKeysFile {self.authorized_keys}",
+            "SetEnv " + " ".join(f'"{name}={value}"' for name, value in self.env.items()),
+            "PidFile none",
+            "StrictModes no",
+            "PermitUserRC no",
+            "PasswordAuthentication no",
+            "KbdInteractiveAuthentication no",
+        ]
+        if not re.search(r"(?im)^\s*Subsystem\s+sftp\b", self.config):
+            ours.append(f"Subsystem sftp internal-sftp -d {self.home}")
+        # sshd keeps the first value of a setting, and a Match block runs to the end of the file.
+        first, *matches = re.split(r"(?im)^(?=[ \t]*Match\s)", self.config)
+        path = self.dir / "sshd_config"
+        path.write_text("\n".join([first, *ours, *matches, ""]))
+        return [self._program, "-D", "-f", path, "-E", self._log]
+
+
+class Dropbear(Sshd):
+    """`config` holds extra command-line options."""
+
+    _READY, _LOGIN = "Not backgrounding", "auth succeeded"
+
+    def _prepare(self):
+        """Dropbear reads keys only from the home named in /etc/passwd, so it gets a private copy of that."""
+        need_root("Dropbear with a private home")
+        passwd = self.dir / "passwd"
+        entry = f"{self.user}:x:{os.geteuid()}:{os.getegid()}::{self.home}:/bin/sh\n"
+        passwd.write_text(entry + Path("/etc/passwd").read_text())
+        keys = self.home / ".ssh/authorized_keys"
+        if not keys.exists():
+            keys.parent.mkdir(mode=0o700)
+            self.authorized_keys = self.authorized_keys.rename(keys)
+        options = ["-F", "-E", "-e", "-s", "-P", self.dir / "pid", "-p", f"{self.address}:{self.port}"]
+        for key in self.host_keys:
+            converted = f"{key.path}.dropbear"
+            self.host.run(["dropbearconvert", "openssh", "dropbear", key.path, converted], check=True)
+            options += ["-r", converted]
+        private = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/passwd && exec "$@"', passwd]
+        return [*private, self._program, *options, *self.config.split()]

@@ -1,0 +1,92 @@
+"""Small things that the lab and its users share."""
+
+import os
+import pwd
+import random
+import socket
+import subprocess
+import time
+from collections import deque
+from pathlib import Path
+
+USER = pwd.getpwuid(os.geteuid()).pw_name
+
+# Below the kernel's ephemeral range, so that no outgoing connection takes a port before its server binds.
+_PORTS = range(23000, 32000)
+_claims = deque()
+_MAX_CLAIMS = 128
+
+
+def wait_for(predicate, timeout=10, what=""):
+    """Poll until `predicate()` is truthy, and return that value."""
+    deadline = time.monotonic() + timeout
+    pause = 0.002
+    while not (value := predicate()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"waited {timeout} s for {what or predicate}")
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.05)
+    return value
+
+
+def free_port():
+    """A loopback port that nothing uses and that no other test process will be given.
+
+    The claim is an abstract Unix socket named after the port: atomic, and gone when this process is.
+    """
+    while True:
+        port = random.SystemRandom().choice(_PORTS)  # a seeded test must not make workers agree
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0jumpd-lab-port-{port}")
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+            continue
+        _claims.append(claim.detach())
+        if len(_claims) > _MAX_CLAIMS:
+            os.close(_claims.popleft())
+        return port
+
+
+def read_all(sock):
+    """Everything up to EOF."""
+    return b"".join(iter(lambda: sock.recv(1 << 18), b""))
+
+
+class Key:
+    """A key pair on disk."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+        self.pub_path = Path(f"{path}.pub")
+        self.private = self.path.read_text()
+        self.pub = self.pub_path.read_text().strip()
+
+
+def keygen(path, type="ed25519", passphrase=""):
+    """Make a key pair, replacing any at `path`."""
+    Path(path).unlink(missing_ok=True)
+    size = ["-b", "2048"] if type == "rsa" else []  # the default size takes seconds
+    subprocess.run(
+        ["ssh-keygen", "-q", "-t", type, *size, "-N", passphrase, "-C", "", "-f", path], check=True
+    )
+    return Key(path)
+
+
+class Endpoint:
+    """Somewhere to log in: `user` at `address` and `port`, served on `host`."""
+
+    user = USER
+    host_keys = ()
+
+    @property
+    def hop(self):
+        return f"{self.user}@{self.address}:{self.port}"
+
+    @property
+    def known_hosts(self):
+        """The known_hosts lines that match it now."""
+        name = self.address if self.port == 22 else f"[{self.address}]:{self.port}"
+        return "".join(f"{name} {key.pub}\n" for key in self.host_keys)
