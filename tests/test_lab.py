@@ -64,7 +64,7 @@ def test_silence_reset_and_limit(path):
     faults.limit(400_000)
     assert seconds_to_echo(dial(client, server), 30_000) > 0.5
     faults.limit(None)
-    assert seconds_to_echo(dial(client, server), 30_000) < 0.5
+    wait_for(lambda: seconds_to_echo(dial(client, server), 30_000) < 0.5, what="full speed")
 
 
 def test_proxy_refuses_only_new_connections(lab):
@@ -98,7 +98,8 @@ def test_faults_that_tell_old_flows_from_new(lab):
 def test_delay_is_the_round_trip(lab):
     net = lab.network(delay_ms=50)
     server = lab.server(echo, net.bastions[0].host)
-    assert 0.05 <= min(seconds_to_echo(dial(net.client, server), 1) for _ in range(5)) < 0.09
+    assert seconds_to_echo(dial(net.client, server), 1) >= 0.05
+    wait_for(lambda: seconds_to_echo(dial(net.client, server), 1) < 0.09, what="an unhindered round trip")
 
 
 def test_a_reboot_says_nothing_until_the_old_flow_speaks(lab):

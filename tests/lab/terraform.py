@@ -1,12 +1,24 @@
 """Terraform and OpenTofu, offline."""
 
+import grp
 import itertools
 import json
+import os
 import subprocess
 from pathlib import Path
 
-from .tools import need
+from .tools import need, need_root
 from .util import wait_for
+
+
+def _need_pty():
+    """remote-exec asks for a pty, which sshd must hand to the tty group if the system has not."""
+    ends = os.openpty()
+    group = os.fstat(ends[1]).st_gid
+    for end in ends:
+        os.close(end)
+    if group != grp.getgrnam("tty").gr_gid:
+        need_root("a pty from sshd on this system")
 
 
 def remote_exec(
@@ -24,6 +36,7 @@ def remote_exec(
     `inline` is a command or a list of them, and is interpolated: `${count.index}` works, and the shell's
     `${x}` is written `$${x}`. `extra_provisioners` run first, over the same connection settings.
     """
+    _need_pty()
     key = '"${file("client_key")}"'
     connection = {
         "host": target.address,
