@@ -1,0 +1,3 @@
+from jumpd.cli import main
+
+main()

@@ -1,0 +1,14 @@
+"""The commands. `connect` runs once for every ssh, so its path skips click and everything else."""
+
+import sys
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["connect"] and not {"-h", "--help"} & set(sys.argv):
+        from jumpd.cli.connect import main as connect
+
+        connect(sys.argv[2:])
+    else:
+        from jumpd.cli.app import main as app
+
+        app()

@@ -1,0 +1,78 @@
+"""Runs the command of `jumpd run` so that its signals, terminal and exit status pass through."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from jumpd.control.client import CommandError
+
+PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_WATCHED = PASSED_ON | {signal.SIGCHLD}
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+class Child:
+    """Make this before any thread, which must inherit the blocked signals.
+
+    Terraform stops gracefully at one SIGINT and aborts at a second, so each must arrive exactly
+    once. With a terminal the child shares our process group and gets the terminal's signals by
+    itself. Without one it gets a group of its own, since a CI runner may signal all of ours.
+    """
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
+        self._shares_group = _has_terminal()
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops a signal that has no handler.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
+        group: dict[str, Any] = {} if self._shares_group else {"setpgroup": 0}
+        try:
+            self._pid = os.posix_spawnp(
+                command[0],
+                list(command),
+                env,
+                setsigmask=mask,
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+                **group,
+            )
+        except (OSError, ValueError) as error:
+            status = 127 if isinstance(error, FileNotFoundError) else 126
+            raise CommandError(
+                f"can't run {command[0]!r}: {getattr(error, 'strerror', error)}", status
+            ) from None
+
+    def wait(self) -> int:
+        """The exit status, or minus the signal that ended it."""
+        while True:
+            pid, status = os.waitpid(self._pid, os.WNOHANG)
+            if pid:
+                return os.waitstatus_to_exitcode(status)
+            if sys.platform == "linux":
+                info = signal.sigwaitinfo(_WATCHED)
+                number, typed = info.si_signo, info.si_pid == 0 and info.si_code > 0
+            else:
+                number = signal.sigwait(_WATCHED)
+                typed = True
+            typed = typed and self._shares_group and number in (signal.SIGINT, signal.SIGQUIT)
+            if number in PASSED_ON and not typed:
+                with contextlib.suppress(OSError):
+                    (os.kill if self._shares_group else os.killpg)(self._pid, number)
+
+
+def exit_as(status: int) -> NoReturn:
+    """A shell stops a script only when its command died of the SIGINT, so die the same way."""
+    if status < 0:
+        if -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(-status, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+            signal.raise_signal(-status)
+        status = 128 - status
+    sys.exit(status)

@@ -1,0 +1,127 @@
+"""`jumpd connect`: hands stdin and stdout to the daemon, and waits to hear how the tunnel ended."""
+
+import _socket
+import os
+import stat
+
+from jumpd.control.client import CommandError, Session, caller_fields, rights, say
+from jumpd.control.messages import Message
+
+USAGE = "jumpd connect [--via ROUTE] [--dead-after D] [--wait D] [--resume D] [--fdpass] HOST [PORT]"
+_WITH_VALUE = ("--via", "--dead-after", "--wait", "--resume", "--config")
+
+
+def main(arguments: list[str]) -> None:
+    try:
+        status = connect(parse(arguments))
+    except CommandError as error:
+        say(f"jumpd: {error}")
+        status = error.status
+    except KeyboardInterrupt:
+        status = 130
+    os._exit(status)  # Nothing is buffered, and a copying thread may be stuck reading a terminal.
+
+
+def parse(arguments: list[str]) -> Message:
+    fields: Message = {}
+    places: list[str] = []
+    rest = iter(arguments)
+    for argument in rest:
+        name, has_value, value = argument.partition("=")
+        if argument == "--":
+            places += rest
+        elif argument == "--fdpass":
+            fields["fdpass"] = "1"
+        elif name in _WITH_VALUE:
+            if (given := value if has_value else next(rest, None)) is None:
+                raise CommandError(f"{name} needs a value; usage: {USAGE}", 2)
+            fields[name[2:].replace("-", "_")] = given
+        elif argument.startswith("-"):
+            raise CommandError(f"{argument[:80]!r} is neither an option nor a host; usage: {USAGE}", 2)
+        else:
+            places.append(argument)
+    if len(places) not in (1, 2):
+        raise CommandError(f"give a host, and a port unless it is 22; usage: {USAGE}", 2)
+    return fields | {"host": places[0], "port": places[1] if len(places) == 2 else "22"}
+
+
+def _is_stream(fd: int) -> bool:
+    mode = os.fstat(fd).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
+
+
+def _stderr_discarded() -> bool:
+    return os.path.samestat(os.fstat(2), os.stat(os.devnull))
+
+
+def connect(fields: Message) -> int:
+    for fd in (0, 1, 2):
+        try:
+            os.fstat(fd)
+        except OSError:  # Otherwise the control socket would get this number.
+            os.open(os.devnull, os.O_RDWR)
+    if os.isatty(2):
+        fields["progress"] = "1"
+    session = Session(fields.pop("config", None), start=True)
+    if "fdpass" in fields:
+        return _pass_socket(session, fields)
+    if _stderr_discarded():
+        fields["muffled"] = "1"
+    if _is_stream(0) and _is_stream(1):
+        return _hand_over(session, fields, 0, 1)
+
+    from jumpd.cli.copying import Copier
+
+    copier = Copier(copy_in=not _is_stream(0), copy_out=not _is_stream(1))
+    status = _hand_over(session, fields, copier.source, copier.sink)
+    copier.finish()
+    return status
+
+
+def _hand_over(session: Session, fields: Message, source: int, sink: int) -> int:
+    # The daemon makes them non-blocking, which our copies share, and so may a shell's.
+    blocking = [fd for fd in (source, sink) if os.get_blocking(fd)]
+    session.request("connect", caller_fields() | fields, (source, sink))
+    message = session.receive()
+    while message["kind"] != "end":
+        if message["kind"] == "eof" and stat.S_ISFIFO(os.fstat(sink).st_mode):
+            os.set_blocking(sink, sink in blocking)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sink)
+        # An open tunnel may outlast a pause of the daemon, so from here only its death ends the wait.
+        message = session.receive(None)
+    for fd in blocking:
+        os.set_blocking(fd, True)
+    if message["text"]:
+        say(message["text"])
+    return int(message["status"])
+
+
+def _pass_socket(session: Session, fields: Message) -> int:
+    if not stat.S_ISSOCK(os.fstat(1).st_mode):
+        raise CommandError("--fdpass needs a socket on stdout; set `ProxyUseFdpass yes` in ssh_config", 2)
+    for_ssh, for_daemon = _socket.socketpair()
+    session.request("connect", caller_fields() | fields, (for_daemon.fileno(), for_daemon.fileno()))
+    message = session.receive()
+    if message["kind"] == "end":
+        say(message["text"])
+        if not _stderr_discarded():
+            return int(message["status"])
+        from jumpd.core.greeting import farewell
+
+        for_ssh, ours = _socket.socketpair()
+        ours.send(farewell(message["text"]))
+        _linger(ours)
+    _socket.socket(fileno=os.dup(1)).sendmsg([b"\0"], rights((for_ssh.fileno(),)))
+    return 0
+
+
+def _linger(sock: _socket.socket) -> None:
+    """ssh writes before it reads, and only after we have exited. A child keeps the socket open for that."""
+    if os.fork() == 0:
+        try:
+            os.closerange(0, 3)
+            sock.settimeout(2)
+            while sock.recv(1 << 16):
+                pass
+        finally:
+            os._exit(0)

@@ -1,0 +1,37 @@
+import sys
+
+import click
+
+from jumpd.cli.shared import config_option, console, given, load_config, via_option
+from jumpd.control.client import Session, caller_fields
+
+_STYLES = {"ok": "green", "note": "yellow", "failed": "bold red"}
+
+
+@click.command()
+@via_option
+@config_option
+@click.argument("host", required=False)
+@click.argument("port", required=False)
+def doctor(config: str | None, **fields: str | None) -> None:
+    """Try the set-up hop by hop, from inside the daemon."""
+    from rich.text import Text
+
+    load_config(config)
+    session, screen = Session(config, start=True), console()
+    session.request("doctor", given(fields) | {"terminal": caller_fields().get("terminal", "")})
+    failed = False
+    blind: dict[str, None] = {}
+    while (message := session.receive())["kind"] != "done":
+        if message["kind"] == "step":
+            result = message["result"]
+            failed |= result == "failed"
+            step = f"{message['name']:<8} {float(message['seconds']) * 1000:6.0f} ms  {message['detail']}"
+            screen.print(Text(f"{result:<6}", _STYLES.get(result, "")), step, soft_wrap=True)
+        elif message["kind"] == "blind":
+            blind[message["text"]] = None
+    if blind:
+        screen.print("\nWhat this set-up would not notice, or not survive:")
+        for text in blind:
+            screen.print(f"  - {text}", soft_wrap=True)
+    sys.exit(failed)

@@ -1,0 +1,37 @@
+import asyncio
+import os
+
+import click
+
+from jumpd.cli.shared import config_option, load_config
+from jumpd.control import paths
+from jumpd.control.client import CommandError
+from jumpd.core.causes import Failure
+
+
+@click.command()
+@click.argument("hop")
+@config_option
+def forget(hop: str, config: str | None) -> None:
+    """Drop a host key that jumpd learnt.
+
+    Of hops joined by commas, the last one's key is dropped. Your own known_hosts is never changed.
+    """
+    from jumpd.tunnel.request import named_plan
+    from jumpd.upstream import known_hosts
+    from jumpd.upstream.caller import Caller
+    from jumpd.upstream.hop import Chain
+    from jumpd.upstream.resolve import Resolver
+
+    loaded, state = load_config(config), paths.state_dir()
+
+    async def resolve() -> list[Chain]:
+        resolver = Resolver(lambda: None)
+        return [await resolver.chain(loaded, hops, Caller()) for hops in named_plan(loaded, hop).ways]
+
+    try:
+        chains = [chain for chain in asyncio.run(resolve()) if chain]
+    except Failure as failure:
+        raise CommandError(failure.message, 2) from None
+    dropped = known_hosts.forget(state, chains) if os.path.isdir(state) else []
+    click.echo("\n".join(f"forgot {name}" for name in dropped) or "jumpd had learnt no key for it")

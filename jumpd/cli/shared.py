@@ -1,0 +1,78 @@
+"""Options and output that several commands share."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from jumpd.config import load
+from jumpd.config.schema import Config
+from jumpd.control import paths
+from jumpd.control.client import CommandError, Session
+from jumpd.control.messages import Message
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _inherit(context: click.Context, _option: click.Parameter, value: str | None) -> str | None:
+    """`--config` may stand before the command or after it."""
+    return value or (context.parent.params.get("config") if context.parent else None)
+
+
+config_option = click.option(
+    "--config", metavar="FILE", type=click.Path(readable=False), callback=_inherit, help="The config file."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+via_option = click.option(
+    "--via", metavar="ROUTE", help="A route's name, `direct`, or hops joined by commas."
+)
+
+
+def tunnel_options(command: F) -> F:
+    for option in (
+        click.option("--resume", metavar="D", help="Hold tunnels through an outage of up to this long."),
+        click.option("--wait", metavar="D", help="Keep trying a host that is still booting for this long."),
+        click.option("--dead-after", metavar="D", help="Cut after this much silence (20s)."),
+        via_option,
+    ):
+        command = option(command)
+    return command
+
+
+def given(options: dict[str, str | None]) -> Message:
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def load_config(option: str | None) -> Config:
+    try:
+        return load.load(paths.named_config(option))
+    except load.ConfigError as error:
+        raise CommandError(str(error), 2) from None
+
+
+def ask(
+    config: str | None, op: str, fields: Message, *, start: bool = False, path: str | None = None
+) -> Message:
+    """One request and its reply."""
+    with contextlib.closing(Session(config, start=start, path=path)) as session:
+        session.request(op, fields)
+        return session.receive()
+
+
+def print_json(document: dict[str, Any]) -> None:
+    click.echo(json.dumps({"version": 1} | document, indent=2))
+
+
+def console() -> "Console":
+    """Nothing is markup, since much of what is shown came from a peer. A pipe gets whole lines."""
+    from rich.console import Console
+
+    made = Console(markup=False, highlight=False, emoji=False)
+    if not made.is_terminal:
+        made.width = 10_000
+    return made

@@ -1,0 +1,84 @@
+"""What `jumpd run` saw, and no more than that."""
+
+import dataclasses
+from collections import Counter, deque
+from typing import Any
+
+from jumpd.core.causes import CUTS, Record
+from jumpd.core.text import counted, printable
+
+MAX_KEPT = 10_000
+MAX_LINES = 10
+
+
+class Summary:
+    def __init__(self) -> None:
+        self._records: deque[Record] = deque(maxlen=MAX_KEPT)
+        self._causes: Counter[str] = Counter()
+        self._trouble: Counter[tuple[str, str]] = Counter()
+        # Failures to open that no later tunnel to the same target has made good.
+        self._unmended: set[tuple[str, str]] = set()
+        self._resumed = self._gave_up = 0
+        # The daemon died, so what became of its tunnels is not known.
+        self.lost = False
+
+    def add(self, record: Record) -> str | None:
+        """The line to print now, unless the same has been said."""
+        self._records.append(record)
+        self._causes[record.cause] += 1
+        self._resumed += record.resumes > 0
+        self._gave_up += record.silent_seconds > 0
+        if record.bytes_down:
+            self._unmended = {key for key in self._unmended if key[0] != record.target}
+        if record.ordinary and not record.silent_seconds:
+            return None
+        key = (record.target, record.cause)
+        self._trouble[key] += 1
+        self._unmended.add(key)
+        return record.sentence() if self._trouble[key] == 1 else None
+
+    @property
+    def verdict(self) -> str:
+        if self.lost:
+            return "unknown"
+        if not self._causes:
+            return "unused"
+        if self._gave_up or any(cause in CUTS for cause in self._causes):
+            return "cut"
+        return "failed" if self._unmended else "recovered" if self._trouble or self._resumed else "no_fault"
+
+    def lines(self) -> list[str]:
+        total = counted(self._causes.total(), "tunnel")
+        if self.lost:
+            return ["jumpd: the private daemon died, so any open tunnel was cut"]
+        if self.verdict == "unused":
+            return ["jumpd: no tunnel used jumpd; `jumpd setup` shows how to send a tool through it"]
+        if self.verdict == "no_fault":
+            return [f"jumpd: {total}, no network fault seen"]
+        cut = sum(count for (_, cause), count in self._trouble.items() if cause in CUTS)
+        counts = {
+            "cut": cut,
+            "given up by the client on a silent link": self._gave_up,
+            "failed to open": self._trouble.total() - cut - self._gave_up,
+            "resumed after an outage": self._resumed,
+        }
+        lines = [
+            f"jumpd: {total}: " + ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+        ]
+        worst = sorted(self._trouble.items(), key=lambda item: (item[0][1] not in CUTS, -item[1]))
+        for key, count in worst[:MAX_LINES]:
+            mended = "" if key in self._unmended or key[1] in CUTS else ", then connected"
+            lines.append(printable(f"jumpd:   {key[0]} [{key[1]}] x{count}{mended}"))
+        if len(worst) > MAX_LINES:
+            lines.append(f"jumpd:   and {len(worst) - MAX_LINES} more; see `jumpd why`")
+        return lines
+
+    def report(self, status: int) -> dict[str, Any]:
+        return {
+            "version": 1,
+            "exit_status": status if status >= 0 else 128 - status,
+            "verdict": self.verdict,
+            "summary": self.lines()[0].removeprefix("jumpd: "),
+            "causes": dict(self._causes),
+            "tunnels": [dataclasses.asdict(record) for record in self._records],
+        }

@@ -1,0 +1,118 @@
+"""The config as values, with the defaults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jumpd.core.address import Address
+from jumpd.core.routes import Hops, Pattern, any_covers
+
+DEFAULT_SSH = Address("127.0.0.1", 22022)
+DEFAULT_METRICS = Address("127.0.0.1", 9722)
+
+# Settings that a route, `jumpd run` or one tunnel lays over [supervise].
+Overrides = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Supervise:
+    keepalive_interval: float = 1.0
+    # Users ask for failure within 30 s, and TCP's back-off turns an 8 s outage into 16 s of silence.
+    dead_after: float = 20.0
+    connect_timeout: float = 8.0
+    wait: float = 0.0
+    probe: bool = True
+    helper: str | None = None
+    resume: float = 0.0
+    link_idle: float = 600.0
+
+    def over(self, overrides: Overrides) -> "Supervise":
+        return replace(self, **overrides) if overrides else self
+
+    @property
+    def ping_interval(self) -> float:
+        """A short `--dead-after` must not mistake the gap between two pings for silence."""
+        return min(self.keepalive_interval, self.dead_after / 4)
+
+    @property
+    def helper_on(self) -> str | None:
+        return self.helper or ("bastion" if self.resume else None)
+
+
+@dataclass(frozen=True)
+class Bastion:
+    """What [bastions] or `target_login` says of a host. None leaves the choice to ssh_config."""
+
+    name: str | None = None
+    host: str | None = None
+    user: str | None = None
+    port: int | None = None
+    identity_files: tuple[str, ...] | None = None
+    identity_agent: str | None = None
+    known_hosts: tuple[str, ...] | None = None
+    host_key_policy: str | None = None
+    proxy_command: str | None = None
+    env: tuple[tuple[str, str], ...] = ()
+    max_age: float = 0.0
+
+
+@dataclass(frozen=True)
+class Route:
+    label: str
+    # `via`, then each fallback, with the names of other routes already spelt out.
+    ways: tuple[Hops, ...]
+    name: str | None = None
+    targets: tuple[Pattern, ...] = ()
+    ports: tuple[int, ...] = ()
+    overrides: Overrides = field(default_factory=dict)
+    target_login: Bastion = Bastion()
+
+    def serves(self, target: Address) -> bool:
+        return (not self.ports or target.port in self.ports) and any_covers(self.targets, target.host)
+
+
+@dataclass(frozen=True)
+class Forward:
+    listen: Address
+    to: Address
+    via: str | None = None
+    allow: str = "owner"
+    options: tuple[tuple[str, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Listen:
+    ssh: Address | None = DEFAULT_SSH
+    metrics: Address | None = DEFAULT_METRICS
+    authorized_keys: tuple[str, ...] = ()
+    allow_via: str = "owner"
+    # The keys that the file sets. A daemon started on demand opens no port without being told.
+    explicit: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Limits:
+    tunnels: int = 4096
+    unauthenticated: int = 512
+    drain: float = 10.0
+    idle_exit: float = 3600.0
+
+
+@dataclass(frozen=True)
+class Config:
+    path: str
+    exists: bool = False
+    # A file, True for whatever ssh itself reads, or False for none.
+    ssh_config: str | bool = True
+    listen: Listen = Listen()
+    supervise: Supervise = Supervise()
+    limits: Limits = Limits()
+    bastions: Mapping[str, Bastion] = field(default_factory=dict)
+    routes: tuple[Route, ...] = ()
+    forwards: tuple[Forward, ...] = ()
+
+    def route_named(self, name: str) -> Route | None:
+        return next((route for route in self.routes if route.name == name.strip().lower()), None)
+
+    def route_for(self, target: Address) -> Route | None:
+        return next((route for route in self.routes if route.serves(target)), None)

@@ -1,0 +1,1 @@
+"""How commands find and talk to the daemon. Only the standard library, and little of that."""

@@ -1,0 +1,145 @@
+"""A command's side of the control socket."""
+
+import _socket
+import os
+import sys
+
+from jumpd import __version__
+from jumpd.control import messages, paths
+from jumpd.control.messages import Message
+
+ANSWER_WITHIN = 5 * messages.HEARTBEAT
+
+
+class CommandError(Exception):
+    """Ends a command with one line on stderr and an exit status."""
+
+    def __init__(self, text: str, status: int = 1) -> None:
+        super().__init__(text)
+        self.status = status
+
+
+class NotRunning(CommandError):
+    pass
+
+
+class Closed(CommandError):
+    pass
+
+
+def say(text: str) -> None:
+    """One line on stderr, which ssh may have closed or put in raw mode."""
+    try:
+        ending = "\r\n" if os.isatty(2) else "\n"
+        os.write(2, (text + ending).encode("utf-8", "replace"))
+    except OSError:
+        return
+
+
+def rights(descriptors: tuple[int, ...]) -> list[tuple[int, int, bytes]]:
+    packed = b"".join(fd.to_bytes(4, sys.byteorder) for fd in descriptors)
+    return [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)] if descriptors else []
+
+
+class Session:
+    """One connection to the daemon, for one request and its replies."""
+
+    def __init__(self, config: str | None, *, start: bool = False, path: str | None = None) -> None:
+        self._config = paths.named_config(config)
+        self.path = path or paths.socket_path(self._config)
+        self._buffer = bytearray()
+        sock = self._dial()
+        if sock is None and start:
+            from jumpd.control.launch import start_once
+
+            sock = start_once(self.path, self._config, self._dial)
+        if sock is None:
+            raise NotRunning(f"no daemon is running on {self.path}; start one with `jumpd serve`")
+        self.sock = sock
+
+    def _dial(self) -> _socket.socket | None:
+        sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        try:
+            sock.settimeout(ANSWER_WITHIN)
+            sock.connect(self.path)
+            uid = messages.peer_uid(sock)
+        except (FileNotFoundError, ConnectionRefusedError):
+            sock.close()
+            return None
+        except OSError as error:
+            raise CommandError(f"can't reach the daemon on {self.path}: {error.strerror or error}") from None
+        if uid != os.geteuid():
+            raise CommandError(f"{self.path} belongs to user {uid}, not to you; set JUMPD_SOCKET to your own")
+        return sock
+
+    def request(self, op: str, fields: Message, descriptors: tuple[int, ...] = ()) -> None:
+        head = {"op": op, "protocol": messages.PROTOCOL, "version": __version__, "config": self._config or ""}
+        self.send(head | fields, descriptors)
+
+    def send(self, message: Message, descriptors: tuple[int, ...] = ()) -> None:
+        data = messages.encode(message)
+        if len(data) > messages.MAX_REQUEST:
+            raise CommandError("the request, with your environment, is over 1 MiB; shrink the environment", 2)
+        try:
+            sent = self.sock.sendmsg([data], rights(descriptors))
+            if sent < len(data):
+                self.sock.sendall(data[sent:])
+        except OSError:
+            return  # The daemon may have refused and closed. `receive` reports that or its death.
+
+    def _next(self, timeout: float | None) -> Message:
+        self.sock.settimeout(timeout)
+        while (message := messages.take(self._buffer, messages.MAX_REPLY)) is None:
+            try:
+                data = self.sock.recv(1 << 16)
+            except TimeoutError:
+                raise CommandError(
+                    f"the daemon on {self.path} has not answered for {timeout:.0f} s; restart it"
+                ) from None
+            except OSError:
+                data = b""
+            if not data:
+                raise Closed("the daemon died or closed the connection; see its log, and try again")
+            self._buffer += data
+        return message
+
+    def receive(self, timeout: float | None = ANSWER_WITHIN) -> Message:
+        """The next reply that the caller must act on. Errors, notices and prompts are handled here."""
+        while True:
+            message = self._next(timeout)
+            kind = message.get("kind")
+            if kind == "error":
+                raise CommandError(message["text"], int(message["status"]))
+            if kind == "notice":
+                say("jumpd: " + message["text"])
+            elif kind == "prompt":
+                from jumpd.control.terminal import ask
+
+                self.send({"answer": ask(message["text"], echo=bool(message["echo"]))})
+            elif kind != "pending":
+                return message
+
+    def wait_closed(self) -> None:
+        try:
+            while True:
+                self.receive()
+        except Closed:
+            self.close()
+
+    def close(self) -> None:
+        self.sock.close()
+
+
+def caller_fields() -> Message:
+    """What the daemon needs to act as this process would: its environment, folder and terminal."""
+    fields = {"env." + name: value for name, value in os.environ.items()}
+    try:
+        fields["cwd"] = os.getcwd()
+        terminal = os.open("/dev/tty", os.O_RDWR)
+    except OSError:
+        return fields
+    # A background job that read the terminal would be stopped, and the login with it.
+    if os.tcgetpgrp(terminal) == os.getpgrp():
+        fields["terminal"] = "1"
+    os.close(terminal)
+    return fields

@@ -1,0 +1,45 @@
+"""The control socket's messages: a four-byte length, then `key=value` fields joined by NUL.
+
+It is not JSON because importing json would add a third to the start-up of `jumpd connect`. A
+request names an `op`, and each reply a `kind`. Both sides ignore fields and kinds that they don't
+know, so PROTOCOL changes only when an old client would be misunderstood.
+"""
+
+import _socket
+import sys
+
+PROTOCOL = "1"
+MAX_REQUEST = 1 << 20
+MAX_REPLY = 64 << 20
+# The daemon says something this often until a tunnel is open, so silence means that it hangs.
+HEARTBEAT = 2.0
+
+Message = dict[str, str]
+
+
+def encode(message: Message) -> bytes:
+    fields = (f"{key}={value}".replace("\0", "\\x00") for key, value in message.items())
+    body = "\0".join(fields).encode("utf-8", "surrogateescape")
+    return len(body).to_bytes(4) + body
+
+
+def take(buffer: bytearray, limit: int) -> Message | None:
+    """Remove and return the first whole message, if there is one."""
+    if len(buffer) < 4:
+        return None
+    end = 4 + int.from_bytes(buffer[:4])
+    if end > limit:
+        raise ValueError(f"a control message is over the limit of {limit} bytes")
+    if len(buffer) < end:
+        return None
+    fields = buffer[4:end].decode("utf-8", "surrogateescape").split("\0")
+    del buffer[:end]
+    return {key: value for key, _, value in (field.partition("=") for field in fields)}
+
+
+def peer_uid(sock: _socket.socket) -> int:
+    if sys.platform == "linux":
+        credentials = sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    else:
+        credentials = sock.getsockopt(0, 1, 76)  # SOL_LOCAL, LOCAL_PEERCRED: a struct xucred.
+    return int.from_bytes(credentials[4:8], sys.byteorder)

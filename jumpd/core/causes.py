@@ -1,0 +1,103 @@
+"""Why a tunnel ended, and the one record that every report of it comes from."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from jumpd.core.text import printable
+
+
+class Cause(StrEnum):
+    FINISHED = "finished"
+    CLIENT_GONE = "client_gone"
+
+    BAD_REQUEST = "bad_request"
+    NO_ROUTE = "no_route"
+    DENIED = "denied"
+    OVERLOADED = "overloaded"
+    BASTION_UNREACHABLE = "bastion_unreachable"
+    AUTH_FAILED = "auth_failed"
+    LOGIN_REQUIRED = "login_required"
+    HOST_KEY_REJECTED = "host_key_rejected"
+    FORWARD_PROHIBITED = "forward_prohibited"
+    TARGET_REFUSED = "target_refused"
+    TARGET_UNREACHABLE = "target_unreachable"
+    TARGET_NO_BANNER = "target_no_banner"
+
+    BASTION_SILENT = "bastion_silent"
+    BASTION_CLOSED = "bastion_closed"
+    TARGET_SILENT = "target_silent"
+    TARGET_RESET = "target_reset"
+    RESUME_FAILED = "resume_failed"
+    SHUTDOWN = "shutdown"
+    INTERNAL_ERROR = "internal_error"
+
+
+ORDINARY = frozenset({Cause.FINISHED, Cause.CLIENT_GONE})
+CUTS = frozenset(
+    {
+        Cause.BASTION_SILENT,
+        Cause.BASTION_CLOSED,
+        Cause.TARGET_SILENT,
+        Cause.TARGET_RESET,
+        Cause.RESUME_FAILED,
+        Cause.SHUTDOWN,
+        Cause.INTERNAL_ERROR,
+    }
+)
+STILL_RUNNING = "the remote command may still be running"
+
+
+class Failure(Exception):
+    """A cause with its sentence: the hop, the evidence and the next step.
+
+    `passing` marks what a host that is still booting would also show, so `wait` tries again.
+    """
+
+    def __init__(self, cause: Cause, message: str, *, passing: bool = False) -> None:
+        self.cause = cause
+        self.message = printable(message, 1500)
+        self.passing = passing
+        super().__init__(self.message)
+
+    @classmethod
+    def internal(cls, error: BaseException) -> "Failure":
+        kind = type(error).__name__
+        return cls(Cause.INTERNAL_ERROR, f"jumpd hit a bug ({kind}). Please report it with the daemon's log.")
+
+    @property
+    def evidence(self) -> str:
+        """The first sentence, without the advice."""
+        return self.message.partition(". ")[0]
+
+    def adding(self, more: str) -> "Failure":
+        return Failure(self.cause, f"{self.message} {more}".rstrip(), passing=self.passing)
+
+
+class Unanswered(Failure):
+    """An attempt to connect met silence, or "no route to host", which is silence one hop nearer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """How one tunnel ended. The fields are those of `why --json` and of the history file."""
+
+    id: str
+    target: str
+    route: str
+    cause: str
+    message: str
+    ended_at: str
+    bytes_up: int
+    bytes_down: int
+    duration_seconds: float = 0.0
+    resumes: int = 0
+    # How long the path had been silent when the client left by itself, if it was.
+    silent_seconds: float = 0.0
+
+    @property
+    def ordinary(self) -> bool:
+        return self.cause in ORDINARY
+
+    def sentence(self) -> str:
+        verb = "ended" if self.ordinary else "cut" if self.cause in CUTS else "failed"
+        return printable(f"jumpd: {self.target} {verb} [{self.cause}]: {self.message}", 2000)

@@ -1,0 +1,29 @@
+"""What can be read from the unencrypted start of an SSH stream."""
+
+import struct
+
+# What sshd writes before it drops a connection past MaxStartups. Up to 8.1 it writes nothing.
+_BRUSH_OFFS = (b"Exceeded MaxStartups", b"Not allowed at this time")
+_DISCONNECT, _BY_APPLICATION = 1, 11
+
+
+def is_version(data: bytes | bytearray) -> bool:
+    return data.startswith(b"SSH-")
+
+
+def is_banner(data: bytes | bytearray) -> bool:
+    """A server may send other lines before its version."""
+    return is_version(data) or b"\nSSH-2.0-" in data[:8192]
+
+
+def is_brush_off(data: bytes | bytearray) -> bool:
+    return data.startswith(_BRUSH_OFFS)
+
+
+def farewell(reason: str) -> bytes:
+    """A version line and a DISCONNECT, which ssh prints even when it discards our stderr."""
+    text = reason.encode("ascii", "replace")
+    payload = struct.pack(">BII", _DISCONNECT, _BY_APPLICATION, len(text)) + text + bytes(4)
+    padding = 4 + -(len(payload) + 9) % 8
+    header = struct.pack(">IB", 1 + len(payload) + padding, padding)
+    return b"SSH-2.0-jumpd\r\n" + header + payload + bytes(padding)

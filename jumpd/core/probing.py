@@ -1,0 +1,148 @@
+"""When to probe a target, and when its silence is a verdict.
+
+A probe is a TCP connection that the bastion opens to the target and closes again. Each one that
+succeeds leaves a line in the target's log, and too many get the bastion banned, so successes are
+rationed per target over all its tunnels.
+"""
+
+import math
+from collections import deque
+from enum import Enum
+
+from jumpd.core.backoff import BAN_TRIES, BAN_WINDOW
+from jumpd.core.liveness import ProvenTimer
+
+IDLE_GAP = BAN_WINDOW / 2
+SUSPICIONS = 2
+
+# The shares of `dead_after` below are 7, 3, 10 and 16 s by default.
+# Probe for an unanswered write after this much silence. It spares `ServerAliveInterval 5`.
+OWED_SILENCE = 0.35
+OWED_AGE = 0.15
+IDLE_SILENCE = 0.5
+LONGEST_IDLE_SILENCE = 10.0
+# A probe must go unanswered this long. The bastion resends its SYN at 7 and 15 s, or at 7 and 11 s
+# on newer kernels, so anything shorter would convict a target after an outage of 8 s.
+UNANSWERED = 0.8
+# A write this long after the target last spoke is no mere reaction, such as a window update.
+UNPROMPTED = 1.0
+RETRY_GAP = 2.0
+
+
+class Reason(Enum):
+    IDLE = "idle"
+    SUSPICION = "suspicion"
+
+
+class Answer(Enum):
+    CONNECTED = "connected"
+    REFUSED = "refused"
+    UNREACHABLE = "unreachable"
+    # A prohibited forward, a failed lookup or a lost link: nothing about the target.
+    NO_VERDICT = "no_verdict"
+
+
+class Ration:
+    """Connections that reached the target's sshd and never logged in."""
+
+    def __init__(self) -> None:
+        self._all: deque[float] = deque(maxlen=BAN_TRIES)
+        self._suspicions: deque[float] = deque(maxlen=SUSPICIONS)
+        self._last_idle = -math.inf
+
+    def charge(self, now: float, reason: Reason | None) -> None:
+        """`None` is an open that succeeded after its caller had left."""
+        self._all.append(now)
+        if reason is Reason.IDLE:
+            self._last_idle = now
+        elif reason is Reason.SUSPICION:
+            self._suspicions.append(now)
+
+    def allows(self, now: float, reason: Reason) -> bool:
+        def has_room(times: deque[float]) -> bool:
+            return len(times) != times.maxlen or now - times[0] > BAN_WINDOW
+
+        if not has_room(self._all):
+            return False
+        return now - self._last_idle > IDLE_GAP if reason is Reason.IDLE else has_room(self._suspicions)
+
+
+class TargetWatch:
+    def __init__(self, now: float) -> None:
+        self.ration = Ration()
+        self.last_life = now
+        self._first_write: float | None = None
+        self._last_write = -math.inf
+        self._in_flight: Reason | None = None
+        self._timer: ProvenTimer | None = None
+        self._not_before = -math.inf
+        # New connections can't tell us anything, so the tunnels' guard is `none`.
+        self.blind = False
+
+    # What happened.
+
+    def client_wrote(self, now: float) -> None:
+        if self._first_write is None:
+            self._first_write = now
+        self._last_write = now
+
+    def target_spoke(self, now: float, proven_until: float) -> None:
+        if self._in_flight and self._timer and self._timer.elapsed(now, proven_until) >= RETRY_GAP:
+            # Old flows work while a new one does not: a firewall. An answer later takes this back.
+            self.blind = True
+        self._alive(now)
+
+    def target_answered(self, now: float) -> None:
+        """A new connection was accepted or refused, whoever asked for it."""
+        self.blind = False
+        self._alive(now)
+
+    def _alive(self, now: float) -> None:
+        self.last_life = now
+        self._first_write = self._timer = None
+
+    def probe_sent(self, now: float, reason: Reason) -> None:
+        self._in_flight = reason
+        self._timer = self._timer or ProvenTimer(now)
+
+    def probe_ended(self, now: float, answer: Answer) -> None:
+        if answer is Answer.CONNECTED:
+            self.ration.charge(now, self._in_flight)
+        self._in_flight = None
+        if answer is Answer.UNREACHABLE:
+            self._not_before = now + RETRY_GAP
+        elif answer is Answer.NO_VERDICT:
+            self._timer = None
+            self._not_before = now + IDLE_GAP / 10
+        else:
+            self.target_answered(now)
+
+    def probe_dropped(self) -> None:
+        """The probe went to a caller, who will log in, or is of no use to anyone now."""
+        self._in_flight = self._timer = None
+
+    # What follows.
+
+    def probe_wanted(self, now: float, dead_after: float) -> Reason | None:
+        if self._in_flight or self.blind or now < self._not_before:
+            return None
+        silence = now - self.last_life
+        reasons = []
+        if self._first_write is None:
+            if silence >= min(IDLE_SILENCE * dead_after, LONGEST_IDLE_SILENCE):
+                reasons = [Reason.IDLE]
+        elif silence >= OWED_SILENCE * dead_after and now - self._first_write >= OWED_AGE * dead_after:
+            # One write is enough: Terraform sends no second ping before the first is answered.
+            unprompted = self._last_write - self.last_life >= UNPROMPTED
+            reasons = [Reason.SUSPICION, Reason.IDLE] if unprompted else [Reason.IDLE]
+        return next((reason for reason in reasons if self.ration.allows(now, reason)), None)
+
+    @property
+    def accused(self) -> bool:
+        return self._timer is not None
+
+    def convicts(self, now: float, dead_after: float, proven_until: float) -> bool:
+        if self._timer is None or self.blind:
+            return False
+        unanswered = self._timer.elapsed(now, proven_until)
+        return unanswered >= UNANSWERED * dead_after and now - self.last_life >= dead_after

@@ -1,0 +1,1 @@
+"""The daemon: wiring, ports, signals, and what it does for each command."""

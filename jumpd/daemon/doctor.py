@@ -1,0 +1,223 @@
+"""`jumpd doctor`: tries the set-up step by step, from inside the daemon, and stops at the first failure."""
+
+import contextlib
+from dataclasses import replace
+
+from jumpd.config import load
+from jumpd.config.schema import Supervise
+from jumpd.control.client import CommandError
+from jumpd.core import greeting
+from jumpd.core.address import Address, parse_target
+from jumpd.core.causes import Cause, Failure
+from jumpd.core.text import printable, span
+from jumpd.daemon.daemon import Daemon, Mode
+from jumpd.helper.stream import HelperEnd
+from jumpd.listeners.control import Peer
+from jumpd.net import owners
+from jumpd.tunnel.opener import Opened, Opener
+from jumpd.tunnel.request import Plan, make_plan, named_plan
+from jumpd.upstream.caller import Caller
+from jumpd.upstream.hop import Chain, chain_name
+
+BANNER_WITHIN = 2.0
+_STEP_OF = {Cause.HOST_KEY_REJECTED: "host key", Cause.AUTH_FAILED: "login", Cause.LOGIN_REQUIRED: "login"}
+
+
+class _Halt(Exception):
+    pass
+
+
+async def doctor(daemon: Daemon, peer: Peer) -> None:
+    try:
+        host = peer.request.get("host")
+        target = None if host is None else parse_target(host, peer.request.get("port", 22))
+    except ValueError as error:
+        raise CommandError(str(error), 2) from None
+    with contextlib.suppress(_Halt):
+        await _Visit(daemon, peer).run(target)
+    peer.say("done")
+
+
+class _Visit:
+    def __init__(self, daemon: Daemon, peer: Peer) -> None:
+        self._daemon, self._peer, self._clock = daemon, peer, daemon.clock
+        self._choices = peer.choices()
+        # The daemon's own environment is what Terraform's tunnels get, so that is what is tried.
+        self._caller = Caller(ask=peer.caller().ask, notify=peer.notify)
+        self._since = self._clock.now()
+
+    def _step(self, result: str, name: str, detail: str, seconds: float | None = None) -> None:
+        now = self._clock.now()
+        took, self._since = now - self._since if seconds is None else seconds, now
+        self._peer.say("step", result=result, name=name, seconds=took, detail=printable(detail, 1500))
+        if result == "failed":
+            raise _Halt
+
+    def _fail(self, name: str, failure: Failure) -> None:
+        self._step("failed", name, f"[{failure.cause}] {failure.message}")
+
+    async def run(self, target: Address | None) -> None:
+        self._config()
+        self._ports()
+        plans = []
+        try:
+            plans = self._plans(target)
+        except Failure as failure:
+            self._fail("route", failure)
+        for plan in plans:
+            await self._route(plan)
+            opened = await self._target(plan, target) if target else None
+            helped = isinstance(opened.end, HelperEnd) if opened else bool(plan.settings.helper_on)
+            speaks_ssh = opened.approach.speaks_ssh if opened else True
+            for fault in blind_spots(
+                plan.settings, direct=not any(plan.ways), helped=helped, speaks_ssh=speaks_ssh
+            ):
+                self._peer.say("blind", text=fault)
+
+    def _config(self) -> None:
+        daemon = self._daemon
+        try:
+            on_disk = load.load(daemon.named_config)
+        except load.ConfigError as error:
+            return self._step("failed", "config", str(error))
+        if on_disk != daemon.config:
+            return self._step(
+                "failed", "config", f"{on_disk.path} has changed since it was read. Run `jumpd reload`."
+            )
+        self._step("ok", "config", on_disk.path if on_disk.exists else "none, so the defaults apply")
+        for warning in load.warnings(on_disk):
+            self._step("note", "config", warning)
+        return None
+
+    def _ports(self) -> None:
+        daemon, listen = self._daemon, self._daemon.config.listen
+        ours = [port.address for port in (*daemon.ports.open.values(), *daemon.added_ports.open.values())]
+        wanted = [] if daemon.mode is Mode.PRIVATE else [("ssh", listen.ssh), ("metrics", listen.metrics)]
+        self._step("ok", "ports", f"jumpd holds {', '.join(map(str, ours)) or 'none'}")
+        for key, address in wanted:
+            if address and address.port and address not in ours:
+                if holder := owners.listener_on(address.port):
+                    result = "failed" if key in listen.explicit else "note"
+                    self._step(
+                        result, "ports", f"{address} is held by {holder}. Stop it, or change listen.{key}."
+                    )
+                elif key == "ssh":
+                    self._step(
+                        "note",
+                        "ports",
+                        f"nothing listens on {address}. Terraform needs `jumpd serve` or `run`.",
+                    )
+
+    def _plans(self, target: Address | None) -> list[Plan]:
+        config, defaults = self._daemon.config, self._daemon.services.defaults
+        if target:
+            return [make_plan(config, defaults, target, self._choices)]
+        if via := self._choices.via or defaults.via:
+            return [named_plan(config, via)]
+        plans = [Plan.of(config, route) for route in config.routes]
+        plans = plans or [named_plan(config, name) for name in config.bastions]
+        if not plans:
+            self._step("note", "route", "no bastion is configured. Try `jumpd doctor --via BASTION HOST`.")
+        return plans
+
+    async def _route(self, plan: Plan) -> None:
+        chains = []
+        try:
+            for hops in plan.ways:
+                chains.append(
+                    await self._daemon.services.resolver.chain(self._daemon.config, hops, self._caller)
+                )
+        except Failure as failure:
+            self._fail("route", failure)
+        ways = ", else ".join(" > ".join(map(str, chain)) or "direct" for chain in chains)
+        self._step("ok", "route", ways if ways == plan.label else f"{plan.label}: {ways}")
+        for chain in chains:
+            for length in range(1, len(chain) + 1):
+                await self._hop(chain[:length], plan.settings)
+
+    async def _hop(self, chain: Chain, settings: Supervise) -> None:
+        slot, failure = self._daemon.pool.slot(chain), None
+        reused = ", when its link was made" if slot.ready() else ""
+        try:
+            await self._daemon.pool.link([chain], self._caller, settings)
+        except Failure as error:
+            failure = error
+        for name, seconds, detail in slot.steps:
+            if not (failure and name == "login"):
+                self._step(
+                    "ok", name, f"{chain_name(chain)}: {detail}{reused if name == 'login' else ''}", seconds
+                )
+        if failure:
+            done = [name for name, _, _ in slot.steps]
+            asks_dns = not (done or len(chain) > 1 or slot.hop.proxy)
+            self._fail(
+                _STEP_OF.get(failure.cause, "DNS" if asks_dns else "host key" if "TCP" in done else "TCP"),
+                failure,
+            )
+
+    async def _target(self, plan: Plan, target: Address) -> Opened | None:
+        opener = Opener(
+            self._daemon.services,
+            replace(plan, settings=replace(plan.settings, wait=0)),
+            target,
+            self._caller,
+        )
+        try:
+            opened = await opener.open(lambda text: None)
+        except Failure as failure:
+            self._fail("forward" if failure.cause is Cause.FORWARD_PROHIBITED else "target", failure)
+            return None
+        end = opened.end
+        try:
+            self._step(
+                "ok", "forward", f"{opened.link.hop if opened.link else 'this machine'} reaches {target}"
+            )
+            until = self._clock.now() + (
+                plan.settings.connect_timeout if target.port == 22 else BANNER_WITHIN
+            )
+            await self._clock.until(
+                lambda: end.inbox or end.at_eof or end.is_closed or self._clock.now() > until
+            )
+            if greeting.is_banner(end.inbox):
+                opened.approach.greeted()
+                opened.approach.watch.ration.charge(self._clock.now(), None)
+                self._step("ok", "target", end.inbox.splitlines()[0][:100].decode("utf-8", "replace"))
+            elif opened.approach.speaks_ssh:
+                self._fail(
+                    "target", Failure(Cause.TARGET_NO_BANNER, f"{target} sent no SSH banner. Check its sshd.")
+                )
+            else:
+                self._step("ok", "target", "it accepts connections, and is not an SSH server")
+        finally:
+            end.abort()
+        if opened.no_helper:
+            self._step("failed", "helper", opened.no_helper)
+        helped = isinstance(end, HelperEnd) and opened.link
+        self._step(
+            "ok", "helper", f"it runs on {helped.hop}" if helped else "off, so no command runs on any host"
+        )
+        return opened
+
+
+def blind_spots(settings: Supervise, *, direct: bool, helped: bool, speaks_ssh: bool) -> list[str]:
+    """What a tunnel with these settings would not notice, or would not survive."""
+    spots = []
+    cure = 'helper = "bastion" sees it'
+    if not (direct or helped):
+        if settings.probe and speaks_ssh:
+            spots.append(
+                f"a dead target under an idle tunnel, for up to 6 min: {cure}, as does ServerAliveInterval"
+            )
+            spots.append(f"an idle target's quick reboot, or a firewall that forgets one flow: {cure}")
+        else:
+            why = "only SSH targets are probed" if settings.probe else "probes are off"
+            spots.append(f"a dead target, since {why}: {cure}")
+    if not (helped and settings.resume):
+        advice = "raise dead_after" if direct else "set resume"
+        spots.append(
+            f"an outage of over {span(settings.dead_after)} is noticed, but cuts: {advice} to survive it"
+        )
+    elif settings.helper_on == "bastion":
+        spots.append('a bastion\'s reboot is noticed, but cuts: helper = "target" survives it')
+    spots.append("a remote command that hangs on a healthy connection")
+    return spots

@@ -1,0 +1,81 @@
+"""The daemon as a process: its limits, log, loop and signals."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import resource
+import shutil
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import uvloop
+
+from jumpd.config.schema import Config
+from jumpd.control import paths
+from jumpd.control.client import CommandError
+from jumpd.control.launch import LOG_NAME, PRIVATE_PREFIX
+from jumpd.daemon import commands
+from jumpd.daemon.daemon import Daemon, Mode
+from jumpd.daemon.seat import Seat
+from jumpd.report import log as logs
+from jumpd.report.log import log
+
+# Above what the limit on tunnels needs, and below where programs that we start slow down.
+DESCRIPTORS = 65536
+
+
+def serve(config: Config, named_config: str | None, mode: Mode, ready: Callable[[], None]) -> None:
+    _raise_descriptor_limit()
+    state = paths.state_dir()
+    try:
+        os.makedirs(state, 0o700, exist_ok=True)
+        writer = logs.configure(None if mode is Mode.FOREGROUND else os.path.join(state, LOG_NAME))
+    except OSError as error:
+        raise CommandError(
+            f"can't use {state}: {error.strerror}; set JUMPD_STATE_DIR to a folder of yours"
+        ) from None
+    seat = Seat(paths.socket_path(named_config), take_over=mode in (Mode.FOREGROUND, Mode.DETACHED))
+
+    async def main() -> None:
+        daemon = Daemon(config, named_config, state, mode, seat)
+
+        def reload() -> None:
+            with contextlib.suppress(CommandError):  # It is logged.
+                daemon.reload()
+
+        def started() -> None:
+            commands.inherit_forwards(daemon)
+            gc.freeze()  # What start-up made stays for good, so collections need not walk it.
+            ready()
+
+        loop = asyncio.get_running_loop()
+        loop.set_exception_handler(_log_crash)
+        loop.add_signal_handler(signal.SIGTERM, daemon.stop)
+        loop.add_signal_handler(signal.SIGINT, daemon.stop)
+        loop.add_signal_handler(signal.SIGHUP, reload)
+        await daemon.run(commands.handlers(daemon), started)
+
+    try:
+        uvloop.run(main())
+    finally:
+        seat.leave()
+        if mode is Mode.PRIVATE and os.path.basename(folder := os.path.dirname(seat.path)).startswith(
+            PRIVATE_PREFIX
+        ):
+            shutil.rmtree(folder, ignore_errors=True)
+        writer.flush()
+
+
+def _raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (DESCRIPTORS, 10240):  # macOS refuses more than the second.
+        with contextlib.suppress(ValueError, OSError):
+            limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
+            return
+
+
+def _log_crash(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    log.error("unexpected_error", message=context.get("message"), exc_info=context.get("exception"))

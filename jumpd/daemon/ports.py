@@ -1,0 +1,79 @@
+"""The daemon's TCP ports. A change of config opens all that it asks for, or changes nothing."""
+
+import errno
+import socket
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from jumpd.control.client import CommandError
+from jumpd.core.address import Address
+from jumpd.core.causes import Failure
+from jumpd.net import owners, sockets
+from jumpd.report.log import log
+
+
+class Listener(Protocol):
+    def serve(self, sock: socket.socket) -> None: ...
+    def refuse(self, sock: socket.socket, failure: Failure) -> None: ...
+
+
+@dataclass(frozen=True)
+class Wish:
+    """A port that is asked for. `detail` tells apart several that ask for any free port."""
+
+    address: Address
+    what: str
+    detail: Hashable = None
+
+
+class Port:
+    def __init__(self, wish: Wish, listener: Listener) -> None:
+        self.listener, self.what = listener, wish.what
+        try:
+            sock = sockets.bind(wish.address)
+        except OSError as error:
+            why = sockets.reason(error)
+            if error.errno == errno.EADDRINUSE:
+                why = f"the port is taken by {owners.listener_on(wish.address.port) or 'another program'}"
+            raise CommandError(
+                f"can't listen on {wish.address} for {wish.what}: {why}; choose another address"
+            ) from None
+        self._acceptor = sockets.Acceptor(
+            sock, lambda client: self.listener.serve(client), lambda *refusal: self.listener.refuse(*refusal)
+        )
+        self.address = self._acceptor.address
+        log.info("listening", address=str(self.address), what=wish.what)
+
+    def close(self) -> None:
+        self._acceptor.close()
+
+
+class Ports:
+    def __init__(self) -> None:
+        self.open: dict[Wish, Port] = {}
+
+    def apply(self, wanted: Mapping[Wish, Listener], *, optional: bool = False) -> None:
+        """With `optional`, a port that can't be had costs a warning and no more."""
+        # A fixed address that changes its purpose keeps its socket, so that it is never closed.
+        fixed = {wish.address: port for wish, port in self.open.items() if wish.address.port}
+        result: dict[Wish, Port] = {}
+        for wish, listener in wanted.items():
+            try:
+                kept = fixed.pop(wish.address, None) if wish.address.port else self.open.get(wish)
+                result[wish] = kept or Port(wish, listener)
+            except CommandError as error:
+                if optional:
+                    log.warning("port_unavailable", message=str(error))
+                    continue
+                for port in set(result.values()) - set(self.open.values()):
+                    port.close()
+                raise
+        for port in set(self.open.values()) - set(result.values()):
+            port.close()
+        for wish, port in result.items():
+            port.listener, port.what = wanted[wish], wish.what
+        self.open = result
+
+    def address_of(self, listener: object) -> Address | None:
+        return next((port.address for port in self.open.values() if port.listener is listener), None)

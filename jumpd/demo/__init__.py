@@ -1,0 +1,1 @@
+"""`jumpd demo`: embedded hosts, and the story played on them with the real daemon."""

@@ -1,0 +1,1 @@
+"""The ways in. Each turns a client into a tunnel request."""

@@ -1,0 +1,233 @@
+"""The control socket: one request to a connection, and only from the owner."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+
+from jumpd import __version__
+from jumpd.config.load import tunnel_options
+from jumpd.control import messages, paths
+from jumpd.control.client import CommandError
+from jumpd.control.messages import Message
+from jumpd.core.causes import Cause, Failure, Record
+from jumpd.core.text import printable
+from jumpd.net import sockets
+from jumpd.net.descriptors import DescriptorEnd, is_stream
+from jumpd.net.tasks import Tasks, first
+from jumpd.report.log import log, warn_once
+from jumpd.tunnel.registry import Tunnels
+from jumpd.tunnel.request import Choices, Client, Request
+from jumpd.upstream.caller import Caller
+
+REQUEST_WITHIN = 10.0
+GOODBYE = 10.0
+MAX_UNREAD = 8
+
+
+class Peer(DescriptorEnd):
+    """One command's connection. It reads its own messages, and the descriptors that come with them."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._sock = sock
+        super().__init__(sock.fileno(), sock.fileno())
+        self.descriptors: list[int] = []
+        self.request: Message = {}
+        self._buffer = bytearray()
+        self._messages: asyncio.Queue[Message | None] = asyncio.Queue()
+        self._pulse: asyncio.TimerHandle | None = None
+
+    def _receive(self) -> bytes:
+        data, descriptors, _, _ = socket.recv_fds(self._sock, 1 << 16, 2)
+        for fd in descriptors:
+            os.set_inheritable(fd, False)
+        self.descriptors += descriptors
+        return data
+
+    def _arrived(self, data: bytes) -> None:
+        self._buffer += data
+        try:
+            while message := messages.take(self._buffer, messages.MAX_REQUEST):
+                self._messages.put_nowait(message)
+        except ValueError:
+            self.abort()
+        if self._messages.qsize() > MAX_UNREAD or len(self.descriptors) > 2:
+            self.abort()
+
+    def _ended(self) -> None:
+        self.abort()
+
+    def _release(self) -> None:
+        self._unwatch()
+        self._sock.close()
+        self._messages.put_nowait(None)
+        self.stop_pulse()
+        while self.descriptors:
+            os.close(self.descriptors.pop())
+
+    async def next(self) -> Message | None:
+        """None when the command has gone."""
+        return None if self.is_closed else await self._messages.get()
+
+    def say(self, kind: str, **fields: object) -> None:
+        self.write(messages.encode({"kind": kind} | {key: str(value) for key, value in fields.items()}))
+        if self.unsent > messages.MAX_REPLY:
+            self.abort()
+
+    def start_pulse(self) -> None:
+        """Show that the daemon is at work, for as long as the command waits with a deadline."""
+
+        def beat() -> None:
+            self.say("pending")
+            self.start_pulse()
+
+        if not self.is_closed:
+            self._pulse = self._loop.call_later(messages.HEARTBEAT, beat)
+
+    def stop_pulse(self) -> None:
+        if self._pulse:
+            self._pulse.cancel()
+
+    def notify(self, text: str) -> None:
+        self.say("notice", text=printable(text, 2000))
+
+    async def _ask(self, prompt: str, echo: bool) -> str | None:
+        self.say("prompt", text=prompt, echo="1" if echo else "")
+        return (await self.next() or {}).get("answer")
+
+    def caller(self, *, insists: bool = False) -> Caller:
+        env = {key[4:]: self.request.pop(key) for key in list(self.request) if key.startswith("env.")}
+        ask = self._ask if self.request.get("terminal") else None
+        return Caller(env, self.request.get("cwd"), ask, self.notify, insists)
+
+    def choices(self) -> Choices:
+        try:
+            return Choices(self.request.get("via"), tunnel_options(self.request))
+        except ValueError as error:
+            raise CommandError(printable(str(error)), 2) from None
+
+
+Handler = Callable[[Peer], Awaitable[None]]
+
+
+class ControlListener:
+    def __init__(self, tunnels: Tunnels, handlers: Mapping[str, Handler]) -> None:
+        self._tunnels = tunnels
+        self._handlers = {**handlers, "connect": self._connect}
+        self._silent = 0
+        self.tasks = Tasks()
+
+    def serve(self, sock: socket.socket) -> None:
+        limit = self._tunnels.services.config().limits.unauthenticated
+        if (uid := messages.peer_uid(sock)) != os.geteuid():
+            warn_once("user_refused", f"user {uid} tried the control socket, which only its owner may use")
+            self.refuse(sock, Failure(Cause.DENIED, "This daemon serves only the user who runs it."))
+        elif self._silent >= limit:
+            self.refuse(
+                sock, Failure(Cause.OVERLOADED, f"{limit} commands have yet to send a request. Try again.")
+            )
+        else:
+            self._silent += 1
+            self.tasks.spawn(self._converse(Peer(sock)))
+            return
+        sock.close()
+
+    def refuse(self, sock: socket.socket, failure: Failure) -> None:
+        self._tunnels.turn_away(failure)
+        with contextlib.suppress(OSError):
+            sock.send(
+                messages.encode(
+                    {"kind": "error", "status": "1", "text": f"[{failure.cause}] {failure.message}"}
+                )
+            )
+
+    async def _converse(self, peer: Peer) -> None:
+        try:
+            try:
+                async with asyncio.timeout(REQUEST_WITHIN):
+                    peer.request = await peer.next() or {}
+            finally:
+                self._silent -= 1
+            handler = self._handler(peer.request)
+            peer.start_pulse()
+            await first(handler(peer), peer.wait_closed())  # type: ignore[arg-type]
+        except TimeoutError:
+            pass
+        except CommandError as error:
+            peer.say("error", status=error.status, text=error)
+        except Exception as error:
+            if not isinstance(error, Failure):
+                log.error("command_crashed", op=peer.request.get("op"), exc_info=error)
+                error = Failure.internal(error)
+            status = 2 if error.cause is Cause.BAD_REQUEST else 1
+            peer.say("error", status=status, text=f"[{error.cause}] {error.message}")
+        finally:
+            peer.close()
+            if not peer.is_closed:
+                asyncio.get_running_loop().call_later(GOODBYE, peer.abort)
+
+    def _handler(self, request: Message) -> Handler:
+        op, config = request.get("op", ""), self._tunnels.services.config()
+        # `stop` must work across any two versions, since it is the cure.
+        if op != "stop" and (request.get("protocol") != messages.PROTOCOL or op not in self._handlers):
+            theirs = printable(request.get("version", "unknown"), 40)
+            raise CommandError(
+                f"this command is version {theirs} and the daemon is {__version__}; restart it, "
+                "with `jumpd stop` or your service manager"
+            )
+        if request.get("config") and not paths.same_file(request["config"], config.path):
+            named = printable(request["config"])
+            raise CommandError(
+                f"the daemon on this socket serves {config.path}, not {named}; unset JUMPD_SOCKET", 2
+            )
+        return self._handlers[op]
+
+    async def _connect(self, peer: Peer) -> None:
+        choices, caller = peer.choices(), peer.caller()
+        if len(peer.descriptors) < 2:  # The kernel drops those that we have no room for.
+            self._tunnels.turn_away(failure := sockets.out_of_descriptors())
+            raise failure
+        source, sink = peer.descriptors
+        modes = [fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE for fd in (source, sink)]
+        if not (is_stream(source) and is_stream(sink)) or modes[0] == os.O_WRONLY or modes[1] == os.O_RDONLY:
+            raise CommandError("stdin must be a pipe or socket to read, and stdout one to write", 2)
+        peer.descriptors = []
+        self._tunnels.services.pool.around.keyring.note_caller(caller)
+        client = _Connect(peer, DescriptorEnd(source, sink))
+        host, port = peer.request.get("host", ""), peer.request.get("port", "")
+        self._tunnels.start(Request(host, port, "connect", choices, caller), client)
+        await client.done.wait()
+
+
+class _Connect(Client):
+    """`jumpd connect` keeps copies of the descriptors, so its client sees EOF only after the cause."""
+
+    end: DescriptorEnd
+
+    def __init__(self, peer: Peer, end: DescriptorEnd) -> None:
+        super().__init__(end)
+        self._peer = peer
+        self._leaves_when_open = "fdpass" in peer.request
+        self.muffled = "muffled" in peer.request
+        self.done = asyncio.Event()
+        end.on_eof_written = lambda: peer.say("eof")
+        peer.on_close.append(end.hang_up)
+
+    def opened(self) -> None:
+        if self._leaves_when_open:
+            self.muffled = True
+            self._peer.on_close.remove(self.end.hang_up)
+        self._peer.stop_pulse()
+        self._peer.say("open")
+
+    def notice(self, text: str, *, progress: bool = False) -> None:
+        if not progress or "progress" in self._peer.request:
+            self._peer.notify(text)
+
+    async def conclude(self, record: Record) -> None:
+        await super().conclude(record)
+        status = 0 if record.ordinary else 2 if record.cause == Cause.BAD_REQUEST else 1
+        self._peer.say("end", status=status, text="" if record.ordinary else record.sentence())
+        self.done.set()

@@ -1,0 +1,168 @@
+"""Looks names up, connects, listens and accepts."""
+
+import asyncio
+import contextlib
+import errno
+import itertools
+import os
+import socket
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from jumpd.core.address import Address, as_ip
+from jumpd.core.causes import Cause, Failure
+from jumpd.net.tasks import staggered
+
+ADDRESS_STAGGER = 0.25
+MAX_ADDRESSES = 16
+MAX_LOOKUPS = 64
+EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+Candidate = tuple[socket.AddressFamily, tuple[Any, ...]]
+
+_lookups: dict[tuple[Address, int], "asyncio.Future[list[Candidate] | OSError]"] = {}
+
+
+def reason(error: OSError) -> str:
+    if isinstance(error, socket.gaierror) or not error.errno:
+        return error.strerror or str(error)
+    return os.strerror(error.errno)
+
+
+def out_of_descriptors() -> Failure:
+    return Failure(
+        Cause.OVERLOADED, "jumpd is out of file descriptors. Close some tunnels, or raise its `ulimit -n`."
+    )
+
+
+def _candidates(address: Address, family: int) -> list[Candidate] | OSError:
+    try:
+        found = socket.getaddrinfo(address.host, address.port, family, socket.SOCK_STREAM)
+    except OSError as error:
+        return error
+    except UnicodeError:
+        return socket.gaierror(socket.EAI_NONAME, "not a valid DNS name")
+    # The families take turns, so that a broken one costs a single stagger.
+    families: dict[int, list[Candidate]] = {}
+    for kind, _, _, _, where in found:
+        families.setdefault(kind, []).append((kind, where))
+    return [one for turn in itertools.zip_longest(*families.values()) for one in turn if one][:MAX_ADDRESSES]
+
+
+async def resolve(address: Address, family: int = socket.AF_UNSPEC) -> list[Candidate]:
+    """Ask DNS afresh. Callers who ask at the same time share the answer.
+
+    A lookup can't be cancelled, so each gets a thread of its own: a dead resolver would fill a
+    pool, and hold up our exit.
+    """
+    key = (address, family)
+    if as_ip(address.host):
+        result = _candidates(address, family)
+    else:
+        if key not in _lookups:
+            if len(_lookups) >= MAX_LOOKUPS:
+                raise Failure(Cause.OVERLOADED, f"{MAX_LOOKUPS} DNS lookups are stuck. Check your resolver.")
+            loop = asyncio.get_running_loop()
+            _lookups[key] = loop.create_future()
+
+            def look_up() -> None:
+                answer = _candidates(address, family)
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(lambda: _lookups.pop(key).set_result(answer))
+
+            threading.Thread(target=look_up, daemon=True).start()
+        result = await asyncio.shield(_lookups[key])
+    if isinstance(result, OSError):
+        raise result
+    return result
+
+
+async def connect(candidates: list[Candidate], prepare: Callable[[socket.socket], None]) -> socket.socket:
+    """Connect to whichever address answers first. The caller sets the deadline."""
+
+    async def attempt(family: socket.AddressFamily, where: tuple[Any, ...]) -> socket.socket:
+        sock = socket.socket(family, socket.SOCK_STREAM)
+        try:
+            sock.setblocking(False)
+            prepare(sock)
+            await asyncio.get_running_loop().sock_connect(sock, where)
+            sock.getpeername()
+        except BaseException:
+            sock.close()
+            raise
+        return sock
+
+    try:
+        starts = [partial(attempt, *candidate) for candidate in candidates]
+        return await staggered(starts, ADDRESS_STAGGER, discard=socket.socket.close)
+    except ExceptionGroup as group:
+        if any(getattr(error, "errno", None) in EXHAUSTED for error in group.exceptions):
+            raise out_of_descriptors() from None
+        # A refusal says more than another family's "network is unreachable".
+        raise max(group.exceptions, key=lambda error: isinstance(error, ConnectionRefusedError)) from None
+
+
+def bind(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    return socket.create_server(address, family=family, backlog=1024)
+
+
+class Acceptor:
+    """Hands each new connection to `serve`. Out of descriptors, it still answers: see `refuse`."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        serve: Callable[[socket.socket], None],
+        refuse: Callable[[socket.socket, Failure], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._sock, self._serve, self._refuse = sock, serve, refuse
+        self._spare: int | None = os.open(os.devnull, os.O_RDONLY)
+        sock.setblocking(False)
+        self._listen()
+
+    @property
+    def address(self) -> Address:
+        return Address(*self._sock.getsockname()[:2])
+
+    def _listen(self) -> None:
+        if self._sock.fileno() >= 0:
+            self._loop.add_reader(self._sock.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(32):
+            try:
+                sock, _address = self._sock.accept()
+            except OSError as error:
+                if error.errno in EXHAUSTED:
+                    self._shed()
+                return
+            sock.setblocking(False)
+            try:
+                self._serve(sock)
+            except OSError:  # It was reset before we got to it.
+                sock.close()
+
+    def _shed(self) -> None:
+        """Give up a spare descriptor for long enough to tell one client why it is turned away."""
+        if self._spare is not None:
+            os.close(self._spare)
+            self._spare = None
+            with contextlib.suppress(OSError), self._sock.accept()[0] as sock:
+                sock.setblocking(False)
+                self._refuse(sock, out_of_descriptors())
+        try:
+            self._spare = os.open(os.devnull, os.O_RDONLY)
+        except OSError:
+            self._loop.remove_reader(self._sock.fileno())
+            self._loop.call_later(0.1, self._listen)
+
+    def close(self) -> None:
+        if self._sock.fileno() >= 0:
+            self._loop.remove_reader(self._sock.fileno())
+            self._sock.close()
+            if self._spare is not None:
+                os.close(self._spare)

@@ -1,0 +1,72 @@
+"""Socket options and the kernel's counters. The helper ships this, so it suits Python 3.6.
+
+The counters are Linux's. Elsewhere they read as None, and plain TCP keepalive stands in.
+"""
+
+import contextlib
+import fcntl
+import socket
+import struct
+import sys
+import termios
+from typing import Optional
+
+from jumpd.core.tcpwatch import TcpSample
+
+LINUX = sys.platform.startswith("linux")
+TCP_RTO_MAX_MS = 44  # Linux 6.15
+NEVER_MS = 7 * 86400 * 1000
+
+
+def set_option(sock: socket.socket, name: str, value: int) -> bool:
+    """Set a TCP option where this system has it."""
+    number = TCP_RTO_MAX_MS if name == "TCP_RTO_MAX_MS" and LINUX else getattr(socket, name, None)
+    if number is None:
+        return False
+    try:
+        sock.setsockopt(socket.IPPROTO_TCP, number, value)
+    except OSError:
+        return False
+    return True
+
+
+def retry_promptly(sock: socket.socket, patience: float) -> None:
+    """Cap TCP's back-off, so that an outage's silence ends soon after the outage does.
+
+    The kernel gives up after 15 retries, which the cap would bring to 15 s. A huge user timeout
+    lifts that for data. For window probes nothing does, so 15 of them must outlast `patience`.
+    """
+    if set_option(sock, "TCP_USER_TIMEOUT", NEVER_MS):
+        set_option(sock, "TCP_RTO_MAX_MS", int(min(max(1000, 80 * patience), 120000)))
+
+
+def keep_alive(sock: socket.socket, dead_after: float) -> None:
+    """Make an idle socket ask for answers, so that TcpWatch has something to count."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    gap = int(min(max(1, dead_after // 20), 3600))
+    if not set_option(sock, "TCP_KEEPIDLE", gap):
+        set_option(sock, "TCP_KEEPALIVE", gap)
+    set_option(sock, "TCP_KEEPINTVL", gap)
+    set_option(sock, "TCP_KEEPCNT", 127 if LINUX else max(2, int(dead_after / gap)))
+    retry_promptly(sock, dead_after)
+
+
+def sample(sock: socket.socket) -> Optional[TcpSample]:
+    if not LINUX:
+        return None
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 60)
+    since_data, since_ack = struct.unpack_from("II", info, 52)
+    return TcpSample(unanswered=info[2] + info[3], silence=min(since_data, since_ack) / 1000)
+
+
+def unacknowledged(sock: socket.socket) -> Optional[int]:
+    """Bytes that the kernel has taken from us and the peer has not confirmed."""
+    if not LINUX:
+        return None
+    return int(struct.unpack("i", fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))[0])
+
+
+def reset(sock: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()

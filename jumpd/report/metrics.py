@@ -1,0 +1,100 @@
+"""Prometheus metrics. Labels come from small fixed sets: never a target or a user."""
+
+import platform
+from collections import Counter as Tally
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from jumpd import __version__
+from jumpd.core.causes import Cause
+from jumpd.core.probing import Answer
+
+DYNAMIC = "dynamic"
+LINK_STATES = ("dialing", "up", "suspect", "down", "login_required")
+DIAL_RESULTS = (
+    "ok",
+    Cause.BASTION_UNREACHABLE,
+    Cause.AUTH_FAILED,
+    Cause.LOGIN_REQUIRED,
+    Cause.HOST_KEY_REJECTED,
+)
+OPEN_BUCKETS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+
+
+class Metrics:
+    """Counters are counted as things happen. Gauges are read off the snapshot that `status` shows."""
+
+    def __init__(self, snapshot: Callable[[], dict[str, Any]]) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._snapshot = snapshot
+        self._bastions = {DYNAMIC}
+        self._registry = registry = prometheus.CollectorRegistry()
+
+        def counter(name: str, text: str, label: str, values: Iterable[str]) -> prometheus.Counter:
+            made = prometheus.Counter(name, text, [label], registry=registry)
+            for value in values:
+                made.labels(value)
+            return made
+
+        self.ended = counter("jumpd_tunnels_ended", "Tunnels that ended or never opened.", "cause", Cause)
+        results = [answer.value for answer in Answer]
+        self.probes = counter("jumpd_probes", "Probes of targets.", "result", results)
+        self.resumes = counter("jumpd_resumes", "Held tunnels, by outcome.", "result", ("resumed", "failed"))
+        self.reloads = counter("jumpd_config_reloads", "Reloads of the config.", "result", ("ok", "failed"))
+        self.dials = prometheus.Counter(
+            "jumpd_link_dials", "Attempts to log in to a hop.", ["bastion", "result"], registry=registry
+        )
+        self.open_duration = prometheus.Histogram(
+            "jumpd_tunnel_open_duration_seconds",
+            "Time from a request to its open tunnel.",
+            buckets=OPEN_BUCKETS,
+            registry=registry,
+        )
+        prometheus.ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def expect(self, bastions: Iterable[str]) -> None:
+        """Start each bastion's series at zero, so that its first failure shows as an increase."""
+        self._bastions = {DYNAMIC, *bastions}
+        for bastion in self._bastions:
+            for result in DIAL_RESULTS:
+                self.dials.labels(bastion, result)
+
+    def collect(self) -> Iterable[Metric]:
+        now = self._snapshot()
+        states = Tally(tunnel["state"] for tunnel in now["tunnels"])
+        yield GaugeMetricFamily(
+            "jumpd_tunnels_open", "Open tunnels, held or not.", states["open"] + states["held"]
+        )
+        yield GaugeMetricFamily("jumpd_tunnels_held", "Tunnels that wait to be resumed.", states["held"])
+        yield GaugeMetricFamily("jumpd_tasks", "Tasks in the daemon's event loop.", now["tasks"])
+
+        moved = CounterMetricFamily(
+            "jumpd_tunnel_bytes", "Bytes relayed; up is from clients.", labels=["direction"]
+        )
+        for direction in ("up", "down"):
+            moved.add_metric([direction], now[f"bytes_{direction}"])
+        yield moved
+
+        links = GaugeMetricFamily("jumpd_links", "Links, by state.", labels=["bastion", "state"])
+        rtt = GaugeMetricFamily(
+            "jumpd_link_rtt_seconds", "The slowest link's last round trip.", labels=["bastion"]
+        )
+        for bastion in sorted(self._bastions | {link["bastion"] for link in now["links"]}):
+            its = [link for link in now["links"] if link["bastion"] == bastion]
+            for state in LINK_STATES:
+                links.add_metric([bastion, state], sum(link["state"] == state for link in its))
+            if trips := [link["rtt_seconds"] for link in its if link["rtt_seconds"] is not None]:
+                rtt.add_metric([bastion], max(trips))
+        yield links
+        yield rtt
+
+        build = GaugeMetricFamily("jumpd_build_info", "The running version.", labels=["version", "python"])
+        build.add_metric([__version__, platform.python_version()], 1)
+        yield build
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(self._registry)

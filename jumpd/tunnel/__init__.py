@@ -1,0 +1,1 @@
+"""A tunnel from request to record: open, relay, watch the target, end with a cause."""

@@ -1,0 +1,76 @@
+"""Copies between two Ends, with half-close and back-pressure each way."""
+
+from collections.abc import Callable
+
+from jumpd.net.end import End
+from jumpd.tunnel.sentry import Sentry
+
+
+class _Pump:
+    """Reads `source` into `sink`."""
+
+    def __init__(self, source: End, sink: End, sentry: Sentry) -> None:
+        self.source, self.sink, self.sentry = source, sink, sentry
+        self.count = 0
+        self.passed_eof = False
+        self.other: _Pump = self
+
+    def data(self, data: bytes) -> None:
+        self.count += len(data)
+        self.sink.write(data)
+        if self.sink.full:
+            self.source.pause()
+
+    def eof(self) -> None:
+        self.passed_eof = True
+        self.sink.write_eof()
+        if self.other.passed_eof:
+            self.sink.close()
+            self.source.close()
+
+    def closed(self) -> None:
+        # After a failure the sink stays open: the tunnel ends it, in a way that shows the cut.
+        if not self.source.failure:
+            self.sink.close()
+
+    def writable(self) -> None:
+        self.sink.resume()
+
+
+class _Up(_Pump):
+    spoke = True
+
+    def data(self, data: bytes) -> None:
+        self.sentry.wrote = self.spoke = True
+        super().data(data)
+
+
+class _Down(_Pump):
+    other: _Up
+    # Told of each of the target's turns in the conversation, until it returns False.
+    on_turn: Callable[[bytes], bool] | None = None
+
+    def data(self, data: bytes) -> None:
+        self.sentry.heard = True
+        if self.on_turn and self.other.spoke:
+            self.other.spoke = False
+            if not self.on_turn(data):
+                self.on_turn = None
+        super().data(data)
+
+
+class Relay:
+    def __init__(self, client: End, upstream: End, sentry: Sentry) -> None:
+        self.up, self.down = _Up(client, upstream, sentry), _Down(upstream, client, sentry)
+        self.up.other, self.down.other = self.down, self.up
+
+    @property
+    def complete(self) -> bool:
+        return self.up.passed_eof and self.down.passed_eof
+
+    def start(self, already_up: int, on_turn: Callable[[bytes], bool]) -> None:
+        self.up.count = already_up
+        del self.up.source.inbox[:already_up]
+        self.down.on_turn = on_turn
+        self.down.source.attach(self.down)
+        self.up.source.attach(self.up)

@@ -1,0 +1,1 @@
+"""Links to bastions: dialling, logging in, supervising and sharing them."""

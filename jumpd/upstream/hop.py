@@ -1,0 +1,91 @@
+"""A hop with every setting decided. Equal chains of hops share a link."""
+
+import hashlib
+import re
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from jumpd.core.address import Address
+
+# These name a place, and unlike tokens they last, so learnt host keys can be filed under them.
+_PLACE = re.compile("PROFILE|PROJECT|REGION|ACCOUNT|SUBSCRIPTION|TENANT|CLUSTER|CONFIG_NAME|KUBECONFIG")
+
+
+@dataclass(frozen=True)
+class Proxy:
+    command: str
+    identity: tuple[tuple[str, str], ...] = field(repr=False)
+    place: tuple[tuple[str, str], ...] = field(repr=False)
+    env: Mapping[str, str] = field(compare=False, repr=False)
+    cwd: str | None = field(compare=False)
+
+    @cached_property
+    def tag(self) -> str:
+        lasting = [pair for pair in self.identity if _PLACE.search(pair[0])]
+        return "proxy-" + hashlib.sha256(ascii((self.command, self.place, lasting)).encode()).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class HostKeyRules:
+    policy: str
+    files: tuple[str, ...]
+    alias: str | None
+    # False when ssh would remember nothing, as with `UserKnownHostsFile /dev/null`.
+    remember: bool
+    ca_algorithms: tuple[str, ...] | None
+    least_rsa_bits: int
+
+
+@dataclass(frozen=True)
+class LoginRules:
+    identity_files: tuple[str, ...]
+    # The files are merely ssh's usual ones, so it is no news if they are missing.
+    usual_files: bool
+    certificate_files: tuple[str, ...]
+    identities_only: bool
+    # A socket's path, "" for none, or None for the caller's.
+    agent: str | None
+    key_algorithms: tuple[str, ...] | None
+    methods: tuple[str, ...]
+    # Ways to log in that ssh_config asks for and jumpd lacks, to be named if the login fails.
+    lacking: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Hop:
+    name: str = field(compare=False)
+    bastion: str = field(compare=False)  # The metrics' label.
+    address: Address
+    user: str
+    host_keys: HostKeyRules
+    login: LoginRules
+    algorithms: tuple[tuple[str, tuple[str, ...]], ...]
+    proxy: Proxy | None = None
+    family: int = socket.AF_UNSPEC
+    bind: str | None = None
+    max_age: float = 0.0
+    # The target itself, logged in to for `helper = "target"`.
+    is_target: bool = False
+
+    def __str__(self) -> str:
+        where = self.address.host if self.address.port == 22 else str(self.address)
+        return self.name if self.name.endswith((where, str(self.address))) else f"{self.name} ({where})"
+
+    @property
+    def spot(self) -> str:
+        """Where the hop is, seen from the one before."""
+        return f"{self.proxy.tag}>{self.address}" if self.proxy else str(self.address)
+
+
+Chain = tuple[Hop, ...]
+
+
+def way(chain: Chain) -> str:
+    """Names the network behind a chain. Private ranges overlap, so an address alone names nothing."""
+    return "".join(f"{hop.spot}>" for hop in chain)
+
+
+def chain_name(chain: Chain) -> str:
+    return ",".join(hop.name for hop in chain) or "direct"
