@@ -1,0 +1,60 @@
+"""One network with its daemon, and the ways from its client to its target."""
+
+import shlex
+import subprocess
+
+from tests.lab import JUMPD, need, wait_for
+
+CIPHER = "aes128-gcm@openssh.com"
+JUMP, MASTER = "ssh -J", "ControlMaster"
+CONNECT, LISTENER, RESUME = "`connect`", "the SSH listener", "`resume`"
+
+
+def route_through(bastion):
+    """Config for a daemon on default settings that reaches the inside network through `bastion`."""
+    return f'[[routes]]\ntargets = "10.201.0.0/24"\nvia = "{bastion.hop}"\n'
+
+
+class Rig:
+    def __init__(self, lab, delay_ms):
+        self.lab, self.label = lab, f"{delay_ms} ms" if delay_ms else "no delay"
+        self.network = lab.network(delay_ms=delay_ms)
+        self.client = self.network.client
+        self.bastion, self.target = self.network.bastions[0], self.network.targets[0]
+        self.jumpd = self.new_daemon()
+        self._warm = {}
+
+    def new_daemon(self):
+        return self.lab.jumpd(route_through(self.bastion), host=self.client)
+
+    def argv(self, way, command, *options):
+        """ssh's command line, for the daemon's environment. The first call for a way warms it up."""
+        if way not in self._warm:
+            self._warm[way] = self._ssh(way)
+            argv = [*self._warm[way], self.target.address, "true"]
+            self.client.run(argv, env=self.jumpd.env, check=True)
+        return [*self._warm[way], *options, self.target.address, command]
+
+    def spawn(self, way, command, *options, **popen_kw):
+        return self.client.spawn(self.argv(way, command, *options), env=self.jumpd.env, **popen_kw)
+
+    def _ssh(self, way):
+        if way == MASTER:
+            return self._start_master()
+        if way in (JUMP, LISTENER):
+            return self._configured(self.bastion if way == JUMP else self.jumpd.listener())
+        options = "--resume 90s " if way == RESUME else ""
+        return self._configured(None, f"ProxyCommand {shlex.quote(JUMPD)} connect {options}%h %p")
+
+    def _configured(self, through, first=""):
+        """OpenSSH gets the fast cipher on the outer hop as well, as someone who tunes it would choose."""
+        path = self.lab.ssh_config(self.target, through)
+        path.write_text(f"Ciphers {CIPHER}\n{first}\n{path.read_text()}")
+        return [need("ssh"), "-F", str(path)]
+
+    def _start_master(self):
+        path = self.lab.folder("master") / "socket"
+        ssh = self._configured(self.bastion, f"Host hop0\nControlPath {path}")
+        self.client.spawn([*ssh, "-M", "-N", "hop0"], stdout=subprocess.DEVNULL)
+        wait_for(path.exists, 30, "the ControlMaster")
+        return ssh

@@ -1,0 +1,140 @@
+"""jumpd beside tuned OpenSSH, against its targets: `python -m bench.speed`."""
+
+import argparse
+import operator
+from functools import cache, partial
+from statistics import median
+
+from tests.lab import Lab
+
+from . import samples
+from .crowd import crowd
+from .report import hardware, table_head, table_row
+from .rig import CONNECT, JUMP, LISTENER, MASTER, RESUME, Rig
+
+HEAD = ["Measure", "jumpd", "Beside", "Ratio", "Target", "Result"]
+RELATIONS = {"at most": operator.le, "at least": operator.ge, "under": operator.lt}
+DELAYS = (0, 50)
+# The least share of the throughput of ssh -J, by round trip.
+BULK_TARGETS = {CONNECT: {0: 0.9, 50: 1.0}, LISTENER: {0: 0.6, 50: 0.9}, RESUME: {0: 0.5, 50: 0.8}}
+RESOURCES, FEW, MANY = 20, 200, 2000
+
+
+def interleave(rounds, ways, sample):
+    """{way: its samples}. Each round starts one way later, so that none always follows the same one."""
+    taken = {way: [] for way in ways}
+    for turn in range(rounds):
+        for way in ways[turn % len(ways) :] + ways[: turn % len(ways)]:
+            taken[way].append(sample(way))
+    return taken
+
+
+def figure(values, unit):
+    middle = median(values)
+    digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
+    return f"{middle:.{digits}f} {unit} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def verdict(value, relation, bound):
+    return "met" if RELATIONS[relation](value, bound) else "**missed**"
+
+
+def compared(name, unit, ours, others, targets):
+    """A row for samples beside `others`. `targets` gives (relation, bound) for the ratio to some of them."""
+    ratios = {other: median(ours) / median(values) for other, values in others.items()}
+    return [
+        name,
+        figure(ours, unit),
+        "; ".join(f"{other}: {figure(values, unit)}" for other, values in others.items()),
+        "; ".join(f"{ratio:.2f}" for ratio in ratios.values()),
+        "; ".join(f"{relation} {bound:g} of {other}" for other, (relation, bound) in targets.items()),
+        "; ".join(verdict(ratios[other], *target) for other, target in targets.items()),
+    ]
+
+
+def beside_openssh(name, unit, taken, way, targets):
+    return compared(name, unit, taken[way], {other: taken[other] for other in (JUMP, MASTER)}, targets)
+
+
+def limited(name, unit, ours, bound):
+    return [name, figure(ours, unit), "", "", f"under {bound} {unit}", verdict(median(ours), "under", bound)]
+
+
+def login(rig, rounds=11):
+    for delay in DELAYS:
+        taken = interleave(rounds, [CONNECT, JUMP, MASTER], partial(samples.login, rig(delay)))
+        targets = {JUMP: ("at most", 0.6), MASTER: ("at most", 1.05)} if delay else {}
+        yield beside_openssh(f"`ssh target true`, warm, {rig(delay).label}", "ms", taken, CONNECT, targets)
+
+
+def terraform(rig, rounds=2):
+    taken = interleave(rounds, [LISTENER, JUMP], partial(samples.apply, rig(50), resources=RESOURCES))
+    name, other = f"Terraform apply, {RESOURCES} resources in turn, 50 ms", "the bastion alone"
+    yield compared(name, "s", taken[LISTENER], {other: taken[JUMP]}, {other: ("at most", 0.8)})
+
+
+def startup(rig, rounds=41):
+    other = '`python -c "import re"`'
+    taken = interleave(rounds, ["jumpd", other], partial(samples.start_up, rig(0)))
+    name = "start-up of `jumpd connect`"
+    yield compared(name, "ms", taken["jumpd"], {other: taken[other]}, {other: ("at most", 1.5)})
+
+
+def bulk(delay, rig, rounds=3):
+    for direction in ("up", "down"):
+        sample = partial(samples.bulk, rig(delay), direction=direction)
+        taken = interleave(rounds, [JUMP, MASTER, *BULK_TARGETS], sample)
+        for way, least in BULK_TARGETS.items():
+            name = f"bulk {direction}, {way}, {rig(delay).label}"
+            yield beside_openssh(name, "MB/s", taken, way, {JUMP: ("at least", least[delay])})
+
+
+def echo(rig, rounds=2):
+    taken = interleave(rounds, [CONNECT, JUMP, MASTER], partial(samples.echo, rig(50)))
+    name = "keystroke echo, 99th percentile, beside an upload at 10 Mbit/s, 50 ms"
+    yield beside_openssh(name, "ms", taken, CONNECT, {MASTER: ("at most", 1)})
+
+
+def idle(rig, rounds=2):
+    taken = interleave(rounds, [FEW, MANY], partial(crowd, rig(0)))
+    few, many = ({key: [one[key] for one in taken[n]] for key in taken[n][0]} for n in (FEW, MANY))
+    yield limited("daemon at rest, with a warm link", "MiB", few["rest"] + many["rest"], 70)
+    yield limited(f"{MANY:,} idle tunnels: memory", "MiB", many["memory"], 150)
+    yield limited(f"{MANY:,} idle tunnels: share of a core", "%", many["cpu"], 2)
+    yield limited(f"{MANY:,} idle tunnels: from a reset to the last close", "s", many["cut"], 1)
+    other = f"{FEW} tunnels"
+    linear = {other: ("at most", MANY / FEW)}
+    for key, what, unit in ("open", "time to open", "s"), ("added", "memory added", "MiB"):
+        yield compared(f"{MANY:,} tunnels: {what}", unit, many[key], {other: few[key]}, linear)
+
+
+MEASURES = {
+    "login": login,
+    "terraform": terraform,
+    "startup": startup,
+    **{f"bulk{delay}": partial(bulk, delay) for delay in DELAYS},
+    "echo": echo,
+    "idle": idle,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench.speed", description=__doc__)
+    parser.add_argument("--only", metavar="NAME,...", help=f"some of: {', '.join(MEASURES)}")
+    parser.add_argument("--rounds", type=int, metavar="N", help="samples of each; the default is by measure")
+    options = parser.parse_args()
+    names = options.only.split(",") if options.only else MEASURES
+    if unknown := set(names) - set(MEASURES):
+        parser.error(f"no measure is named {', '.join(unknown)}; there are {', '.join(MEASURES)}")
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    print(f"{hardware()}\n\nMedians, with the least and the greatest sample.\n\n{table_head(HEAD)}")
+    rounds = {"rounds": options.rounds} if options.rounds else {}
+    for name in names:
+        with Lab() as lab:  # afresh, so that no measure inherits another's links or queues
+            for row in MEASURES[name](cache(partial(Rig, lab)), **rounds):
+                print(table_row(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()
