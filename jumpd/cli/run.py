@@ -76,7 +76,9 @@ def _follow(session: Session, summary: Summary, ending: threading.Event) -> None
             )
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(
+    short_help="Run a command with a private daemon.", context_settings={"allow_interspersed_args": False}
+)
 @tunnel_options
 @click.option(
     "--identity", "identities", metavar="FILE", multiple=True, type=click.Path(), help="A bastion's key."

@@ -10,7 +10,7 @@ from string import Template
 
 import click
 
-from jumpd.cli.shared import config_option, given, load_config, tunnel_options
+from jumpd.cli.shared import config_option, daemon_state, given, load_config, tunnel_options
 from jumpd.config import load
 from jumpd.config.schema import DEFAULT_SSH, Config
 from jumpd.control import paths
@@ -66,7 +66,7 @@ def _globs(pattern: Pattern) -> list[str]:
 
 class _Installation:
     def __init__(self, config: Config, named: str | None, options: dict[str, str]) -> None:
-        self._config, self._via = config, options.get("via")
+        self._config, self._named, self._via = config, named, options.get("via")
         self._overrides = load.tunnel_options(options)
         if self._via is not None:
             parse_hops(self._via)
@@ -122,13 +122,14 @@ class _Installation:
     def _listener(self, name: str) -> str:
         address = self._config.listen.ssh or DEFAULT_SSH
         via = "+".join(map(str, parse_hops(self._via))) or "direct" if self._via else None
+        state = daemon_state(self._named)
         return Template(_template(name)).safe_substitute(
             run=shlex.join([*_program(), "run", *self._flags, "--"]),
             host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host),
             port=address.port,
             user=f"via={via}" if via else "jumpd",
-            key_file=shlex.quote(os.path.join(paths.state_dir(), "client_key")),
-            host_key_file=shlex.quote(os.path.join(paths.state_dir(), "host_key.pub")),
+            key_file=shlex.quote(os.path.join(state, "client_key")),
+            host_key_file=shlex.quote(os.path.join(state, "host_key.pub")),
         )
 
     def terraform(self) -> str:

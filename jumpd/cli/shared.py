@@ -64,6 +64,14 @@ def ask(
         return session.receive()
 
 
+def daemon_state(config: str | None) -> str:
+    """The running daemon's state folder, which for a service need not be this shell's."""
+    try:
+        return ask(config, "unsaved", {})["state"]
+    except CommandError:
+        return paths.state_dir()
+
+
 def print_json(document: dict[str, Any]) -> None:
     click.echo(json.dumps({"version": 1} | document, indent=2))
 

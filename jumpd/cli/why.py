@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 from datetime import datetime
 
 import click
@@ -24,9 +25,11 @@ def _records(config: str | None) -> list[Record]:
         if error.status == 2:
             raise
     # `jumpd run` writes to this shell's state folder, which a service's need not be.
-    found = [
-        record for folder in dict.fromkeys((state, paths.state_dir())) for record in history.read(folder)
-    ]
+    folders = {state, paths.state_dir()}
+    system_unit = f"/var/lib/jumpd-{paths.user_name()}"  # Its StateDirectory, for when it is stopped.
+    if not os.environ.get("JUMPD_STATE_DIR") and os.access(system_unit, os.R_OK):
+        folders.add(system_unit)
+    found = [record for folder in folders for record in history.read(folder)]
     unique = {(record.id, record.ended_at): record for record in (*found, *filter(None, unsaved))}
     return sorted(unique.values(), key=lambda record: record.ended_at)[::-1]
 
