@@ -1,0 +1,81 @@
+"""The usual set-up on loopback: jumpd, a cable that can fail, a bastion named prod, and a target."""
+
+import os
+import pty
+import select
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from .server import echo
+from .tools import need_root
+from .util import wait_for
+
+ROOT = Path(__file__).resolve().parents[2]
+NOBODY = 65534
+DEAD_AFTER = 3
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+
+class Site:
+    def __init__(self, lab, more="", start=True, bastion="", **jumpd):
+        """`more` is appended to jumpd's config, and `bastion` to the bastion's sshd_config."""
+        self.lab = lab
+        self.bastion = lab.sshd(config=bastion)
+        self.cable = lab.proxy(self.bastion)
+        self.echo = lab.server(echo)
+        self.config = (
+            f'supervise.dead_after = {DEAD_AFTER}\nroutes = [{{ targets = "127.0.0.1", via = "prod" }}]\n'
+            f'[bastions.prod]\nhost = "127.0.0.1"\nport = {self.cable.port}\nuser = "{lab.user}"\n'
+            'identity_files = "~/.ssh/id_ed25519"\nknown_hosts = []\n'
+        )
+        self.jumpd = lab.jumpd(self.config + more, start=start, **jumpd)
+
+    def tunnel(self, *options):
+        """An open tunnel to the echo server."""
+        stream = self.jumpd.connect("127.0.0.1", self.echo.port, *options)
+        assert echoes(stream.sock)
+        return stream
+
+
+def echoes(sock):
+    sock.sendall(b"ping")
+    return sock.recv(4) == b"ping"
+
+
+def as_nobody():
+    """Keywords for `Host.run` that make a program run as a user who owns nothing."""
+    need_root("running as another user")
+    return {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+
+
+class Screen:
+    """A program whose controlling terminal the test holds."""
+
+    def __init__(self, host, argv, env):
+        self._master, slave = pty.openpty()
+        ends = {"stdin": slave, "stdout": slave, "stderr": slave}
+        # setsid would fork if it led a session already, and the pid would not be the program's.
+        self.process = host.spawn(["setsid", "--ctty", *argv], env=env, start_new_session=False, **ends)
+        os.close(slave)
+        self._seen = b""
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        os.close(self._master)
+
+    def text(self):
+        with suppress(OSError):  # EIO, once the program has gone
+            while select.select([self._master], [], [], 0)[0]:
+                self._seen += os.read(self._master, 1 << 16)
+        return self._seen.decode(errors="replace")
+
+    def expect(self, text, timeout=30):
+        with suppress(AssertionError):
+            wait_for(lambda: text in self.text(), timeout)
+        assert text in self.text()
+
+    def type(self, text):
+        os.write(self._master, text.encode())

@@ -1,0 +1,100 @@
+"""`jumpd why`, and the file behind it."""
+
+import dataclasses
+import json
+
+from jumpd.core.causes import Record
+from jumpd.report import history
+from tests.lab import JUMPD, free_port
+from tests.lab.site import Screen
+
+
+def refused(jumpd, host="127.0.0.1"):
+    """End one tunnel, and return its target."""
+    port = free_port()
+    assert "[target_refused]" in jumpd.run("connect", host, port).stderr
+    return f"{host}:{port}"
+
+
+def targets(jumpd):
+    return [record["target"] for record in jumpd.why()]
+
+
+def record(number):
+    return Record(f"{number:08x}", "db:22", "prod", "finished", "Closed.", "2030-01-01T00:00:00.000Z", 1, 2)
+
+
+def test_why_knows_after_a_kill_a_torn_line_and_a_restart(lab):
+    jumpd = lab.jumpd()
+    first = refused(jumpd)
+    jumpd.process.kill()
+    jumpd.process.wait()
+    with (jumpd.state / "history.jsonl").open("a") as file:
+        file.write('{"version": 1, "id": "torn", "targ')
+    assert targets(jumpd) == [first]
+    jumpd.start()
+    second = refused(jumpd)
+    assert targets(jumpd) == [second, first]
+
+
+def test_a_full_disk_costs_no_tunnel_and_no_record(lab):
+    host = lab.namespace()
+    jumpd = lab.jumpd(host=host, start=False)
+    jumpd.state.mkdir()
+    host.run(["mount", "-t", "tmpfs", "-o", "size=64k,mode=700", "tmpfs", jumpd.state], check=True)
+    jumpd.start()
+    assert "No space left" in host.run(["dd", "if=/dev/zero", f"of={jumpd.state}/filler"]).stderr
+    first = refused(jumpd)
+    assert targets(jumpd) == [first]
+    assert len(jumpd.events("history_not_saved")) == 1
+    host.run(["rm", jumpd.state / "filler"], check=True)
+    second = refused(jumpd)
+    jumpd.stop()
+    assert targets(jumpd) == [second, first]
+
+
+def test_the_history_is_bounded_and_keeps_the_newest(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "MAX_FILE", 10_000)
+    writer = history.History(str(tmp_path))
+    for number in range(1000):
+        writer.add(record(number))
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 21_500
+    kept = history.read(str(tmp_path))
+    assert len(kept) > 30
+    assert kept == [record(number) for number in range(1000 - len(kept), 1000)]
+
+
+def test_lines_are_versioned_and_a_later_versions_fields_and_junk_are_passed_over(tmp_path):
+    history.History(str(tmp_path)).add(record(1))
+    path = tmp_path / "history.jsonl"
+    assert json.loads(path.read_text())["version"] == 1
+    later = dataclasses.asdict(record(2)) | {"version": 2, "colour": "red"}
+    with path.open("ab") as file:
+        for line in ([], {"id": "x"}, later | {"bytes_up": "many"}, later):
+            file.write(b"\xff\0\n" + json.dumps(line).encode() + b"\n")
+    assert history.read(str(tmp_path)) == [record(1), record(2)]
+
+
+def test_why_can_be_narrowed_to_a_host_a_port_or_a_count(lab):
+    jumpd = lab.jumpd()
+    first, second, other = refused(jumpd), refused(jumpd), refused(jumpd, "127.0.0.2")
+
+    def shown(*arguments):
+        return [one["target"] for one in json.loads(jumpd.run("why", "--json", *arguments).stdout)["tunnels"]]
+
+    assert shown("127.0.0.1") == [second, first]
+    assert shown(first) == [first]
+    assert shown("-n", "1") == [other]
+    assert jumpd.run("why", "db").stdout == "No tunnel to db has ended yet.\n"
+
+
+def test_why_has_colour_only_on_a_terminal_that_allows_it(lab):
+    jumpd = lab.jumpd(env={"TERM": "xterm"})
+    target = refused(jumpd)
+    head, message = jumpd.run("why").stdout.splitlines()
+    assert f"  {target}  target_refused  via direct, " in head
+    assert message == "    " + jumpd.why()[0]["message"]
+    for no_color in (None, "1"):
+        with Screen(jumpd.host, [JUMPD, "why"], jumpd.env | {"NO_COLOR": no_color}) as screen:
+            screen.expect("bastion")
+            assert ("31m" in screen.text()) == (not no_color)

@@ -1,0 +1,228 @@
+"""`jumpd run`: a private daemon for the life of one command."""
+
+import json
+import os
+import shlex
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.lab import JUMPD, free_port, keygen, wait_for
+from tests.lab.site import PIPES, Screen, Site
+
+UNUSED = "jumpd: no tunnel used jumpd; `jumpd setup` shows how to send a tool through it\n"
+# The lab's own ProxyCommand names the lab's socket. This one takes it from the environment.
+THROUGH_RUN = ["-o", f"ProxyCommand={JUMPD} connect %h %p"]
+
+# Stops gracefully, as Terraform does, and then reports on its tunnel and on the SIGINTs that it got.
+GRACEFUL = """
+import os, signal, socket, subprocess, sys
+address = subprocess.check_output(["jumpd", "forward", "127.0.0.1", sys.argv[1]], text=True).split(":")
+sock = socket.create_connection((address[0], int(address[1])))
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+sock.sendall(b"ready")
+print(sock.recv(9).decode(), flush=True)
+signal.sigwait([signal.SIGINT])
+count = 2 if signal.sigtimedwait([signal.SIGINT], 1) else 1
+sock.sendall(b"still up")
+print(count, "SIGINT,", sock.recv(9).decode(), flush=True)
+sys.exit(3)
+"""
+
+
+@pytest.fixture
+def site(lab):
+    return Site(lab, start=False)
+
+
+@pytest.fixture
+def bare(lab):
+    """No daemon, and no config file."""
+    jumpd = lab.jumpd(start=False, env={"JUMPD_CONFIG": None})
+    jumpd.config_path.unlink()
+    return jumpd
+
+
+def leftovers(jumpd):
+    return jumpd.host.processes.pids() + list((jumpd.home / "tmp").iterdir())
+
+
+def test_a_script_that_fails_is_not_blamed_on_the_network(lab, site):
+    report = lab.dir / "report.json"
+    done = site.jumpd.run(
+        "run", "--report", report, "--", *lab.ssh_argv(lab.sshd(), "exit 1", options=THROUGH_RUN)
+    )
+    assert done.returncode == 1
+    assert done.stderr == "jumpd: 1 tunnel, no network fault seen\n"
+    written = json.loads(report.read_text())
+    assert (written["version"], written["exit_status"], written["verdict"]) == (1, 1, "no_fault")
+
+
+def test_a_cut_link_is_named_at_once_then_in_the_summary_the_report_and_why(lab, site):
+    target, report = lab.sshd(), lab.dir / "report.json"
+    ssh = shlex.join(lab.ssh_argv(target, "echo up; sleep 99", options=THROUGH_RUN))
+    script = f"{ssh} 2>/dev/null; status=$?; read go; exit $status"
+    run = site.jumpd.spawn(
+        "run", "--report", report, "--", "sh", "-c", script, stdin=subprocess.PIPE, **PIPES
+    )
+    assert run.stdout.readline() == "up\n"
+    site.cable.silence()
+    where = f"127.0.0.1:{target.port}"
+    assert run.stderr.readline().startswith(f"jumpd: {where} cut [bastion_silent]: prod (")
+    run.stdin.close()
+    assert run.wait(20) == 255
+    assert run.stderr.read() == f"jumpd: 1 tunnel: 1 cut\njumpd:   {where} [bastion_silent] x1\n"
+    written = json.loads(report.read_text())
+    assert (written["verdict"], written["causes"]) == ("cut", {"bastion_silent": 1})
+    assert site.jumpd.why() == written["tunnels"]
+
+
+def test_a_repeated_failure_is_explained_once_and_counted(site):
+    port = free_port()
+    script = f"for try in 1 2 3; do jumpd connect 127.0.0.1 {port} 2>/dev/null; done"
+    first, *summary = site.jumpd.run("run", "--", "sh", "-c", script).stderr.splitlines()
+    assert first.startswith(f"jumpd: 127.0.0.1:{port} failed [target_refused]: ")
+    assert summary == [
+        "jumpd: 3 tunnels: 3 failed to open",
+        f"jumpd:   127.0.0.1:{port} [target_refused] x3",
+    ]
+
+
+def test_a_target_that_was_still_booting_counts_as_recovered(lab, site):
+    port, report = free_port(), lab.dir / "report.json"
+    script = f"jumpd connect 127.0.0.1 {port} 2>/dev/null </dev/null; read go; jumpd connect 127.0.0.1 {port}"
+    run = site.jumpd.spawn(
+        "run", "--report", report, "--", "sh", "-c", script, stdin=subprocess.PIPE, **PIPES
+    )
+    assert "[target_refused]" in run.stderr.readline()
+    lab.server(lambda sock: sock.sendall(b"hello"), port=port)
+    stdout, stderr = run.communicate("\n", 30)
+    assert (stdout, json.loads(report.read_text())["verdict"]) == ("hello", "recovered")
+    assert stderr.endswith(f"127.0.0.1:{port} [target_refused] x1, then connected\n")
+
+
+def test_a_command_that_never_used_jumpd_is_told_so_and_keeps_its_streams(bare):
+    done = bare.run("run", "--", "sh", "-c", "cat; exit 7", input="typed")
+    assert (done.returncode, done.stdout, done.stderr) == (7, "typed", UNUSED)
+
+
+def test_two_runs_get_their_own_port_key_and_socket_and_leave_nothing(bare):
+    script = "import json, os; print(json.dumps(dict(os.environ)), flush=True); input()"
+    runs = [
+        bare.spawn("run", "--", sys.executable, "-c", script, stdin=subprocess.PIPE, **PIPES)
+        for _ in range(2)
+    ]
+    one, other = (json.loads(run.stdout.readline()) for run in runs)
+    for name in ("JUMPD_SOCKET", "TF_VAR_jumpd_port", "TF_VAR_jumpd_private_key"):
+        assert one[name] != other[name]
+    assert (one["TF_VAR_jumpd_host"], one["TF_VAR_jumpd_user"]) == ("127.0.0.1", "jumpd")
+    for name in ("host", "port", "user", "private_key"):
+        assert one[f"PKR_VAR_jumpd_{name}"] == one[f"TF_VAR_jumpd_{name}"]
+    key_file = Path(one["PKR_VAR_jumpd_private_key_file"])
+    assert key_file.read_text() == one["TF_VAR_jumpd_private_key"]
+    assert stat.S_IMODE(key_file.stat().st_mode) == 0o600
+    for run in runs:
+        assert run.communicate("\n", 30) == ("", UNUSED)
+    assert leftovers(bare) == []
+    assert [path for path in bare.state.iterdir() if "PRIVATE KEY" in path.read_text()] == []
+
+
+def test_the_daemon_and_its_key_go_even_if_run_is_killed(bare):
+    run = bare.spawn("run", "--", "sh", "-c", "echo up; read go", stdin=subprocess.PIPE, **PIPES)
+    assert run.stdout.readline() == "up\n"
+    run.kill()
+    run.stdin.close()
+    wait_for(lambda: not leftovers(bare), 20, "the private daemon to clear up")
+
+
+def test_a_tunnel_that_controlpersist_leaves_open_is_closed_without_blame(lab, site):
+    persist = ["-oControlMaster=auto", "-oControlPersist=99", f"-oControlPath={lab.dir}/master"]
+    done = site.jumpd.run("run", "--", *lab.ssh_argv(lab.sshd(), "true", options=THROUGH_RUN + persist))
+    assert (done.returncode, done.stderr) == (0, "jumpd: 1 tunnel, no network fault seen\n")
+    [record] = site.jumpd.why()
+    assert record["cause"] == "finished"
+    assert "left this tunnel open" in record["message"]
+    wait_for(lambda: not (lab.dir / "master").exists(), what="the master to end")
+
+
+@pytest.mark.parametrize("option", ["--identity", "--login"])
+def test_credentials_are_in_place_before_the_command_starts(lab, option):
+    key = keygen(lab.dir / "bastion_key") if option == "--identity" else lab.key
+    bastion, jumpd = lab.sshd(authorized=[key]), lab.jumpd(start=False)
+    value = key.path if option == "--identity" else bastion.hop
+    script = f"jumpd status --json; jumpd connect 127.0.0.1 {lab.server(lambda sock: None).port}"
+    done = jumpd.run("run", "--via", bastion.hop, option, value, "--", "sh", "-c", script)
+    assert done.returncode == 0, done.stderr
+    states = [link["state"] for link in json.loads(done.stdout)["links"]]
+    assert states == (["up"] if option == "--login" else [])
+    assert bastion.logins() == 1
+
+
+def test_a_tunnels_own_route_overrides_that_of_run(lab, site):
+    port = lab.server(lambda sock: None).port
+    script = f"jumpd connect 127.0.0.1 {port}; jumpd connect --via prod 127.0.0.1 {port}"
+    site.jumpd.run("run", "--via", "direct", "--", "sh", "-c", script, check=True)
+    assert [record["route"] for record in site.jumpd.why()] == ["prod", "direct"]
+
+
+def test_ctrl_c_reaches_the_command_once_and_leaves_its_tunnel_up(site):
+    argv = [JUMPD, "run", "--", sys.executable, "-c", GRACEFUL, site.echo.port]
+    with Screen(site.jumpd.host, argv, site.jumpd.env) as screen:
+        screen.expect("ready")
+        screen.type("\x03")
+        screen.expect("1 SIGINT, still up")
+        assert screen.process.wait(20) == 3
+        screen.expect("no network fault seen")
+
+
+def test_a_runners_sigint_reaches_the_command_once_and_leaves_its_tunnel_up(site):
+    run = site.jumpd.spawn("run", "--", sys.executable, "-c", GRACEFUL, site.echo.port, **PIPES)
+    assert run.stdout.readline() == "ready\n"
+    run.send_signal(signal.SIGINT)
+    assert run.communicate(timeout=20)[0] == "1 SIGINT, still up\n"
+    assert run.returncode == 3
+
+
+def test_the_command_can_read_the_terminal(bare):
+    argv = [JUMPD, "run", "--", "sh", "-c", "echo Sure?; read word </dev/tty; echo got $word"]
+    with Screen(bare.host, argv, bare.env) as screen:
+        screen.expect("Sure?")
+        screen.type("yes\n")
+        screen.expect("got yes")
+
+
+def test_run_dies_of_the_signal_that_ended_its_command(bare):
+    run = bare.spawn("run", "--", "sh", "-c", "echo up; exec sleep 99", **PIPES)
+    assert run.stdout.readline() == "up\n"
+    run.terminate()
+    assert run.wait(20) == -signal.SIGTERM
+    assert leftovers(bare) == []
+
+
+def test_a_dead_private_daemon_is_not_reported_as_a_healthy_network(lab, bare):
+    report = lab.dir / "report.json"
+    script = "jumpd status --json | tr -d '\\n'; echo; read go"
+    run = bare.spawn("run", "--report", report, "--", "sh", "-c", script, stdin=subprocess.PIPE, **PIPES)
+    os.kill(json.loads(run.stdout.readline())["daemon"]["pid"], signal.SIGKILL)
+    assert "the private daemon has died" in run.stderr.readline()
+    run.communicate("\n", 20)
+    assert json.loads(report.read_text())["verdict"] == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        (["--", "no-such-program"], 127, "can't run 'no-such-program'"),
+        (["--report", "no/such/folder/report.json", "--", "echo"], 2, "can't be written"),
+        (["--dead-after", "soon", "--", "echo"], 2, "soon"),
+    ],
+)
+def test_bad_usage_stops_before_the_command_runs(bare, arguments, status, text):
+    done = bare.run("run", *arguments)
+    assert (done.returncode, done.stdout) == (status, "")
+    assert text in done.stderr
+    assert leftovers(bare) == []

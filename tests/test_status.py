@@ -1,0 +1,73 @@
+"""`jumpd status`, once and live."""
+
+import json
+import re
+
+import pytest
+
+from tests.lab import JUMPD, wait_for
+from tests.lab.site import PIPES, Screen, Site, echoes
+
+GREEN = "\x1b[32m"
+
+
+@pytest.fixture
+def site(lab):
+    return Site(lab, env={"TERM": "xterm", "COLUMNS": "100"})
+
+
+def test_the_table_and_the_json_show_the_same_link_and_tunnel(site):
+    site.tunnel()
+    wait_for(lambda: site.jumpd.status()["links"][0]["rtt_seconds"], what="a round trip")
+    status, table = site.jumpd.status(), site.jumpd.run("status", check=True).stdout
+    [link], [tunnel] = status["links"], status["tunnels"]
+    assert (status["version"], link["name"], link["state"], link["tunnels"]) == (1, "prod", "up", 1)
+    target = f"127.0.0.1:{site.echo.port}"
+    assert (tunnel["target"], tunnel["route"], tunnel["guard"]) == (target, "prod", "none")
+    assert re.search(r"(?m)^prod +up +[\d.]+ ms +1 *$", table)
+    assert re.search(rf"(?m)^{tunnel['id']} +{target} +prod +open +none .* 4 B +4 B *$", table)
+    assert "\x1b" not in table
+
+
+def test_watch_redraws_with_rates_follows_an_outage_and_ends_on_ctrl_c(site):
+    stream = site.tunnel()
+    with Screen(site.jumpd.host, [JUMPD, "status", "--watch"], site.jumpd.env) as screen:
+        screen.expect(GREEN + "up")
+        wait_for(lambda: echoes(stream.sock) and re.search(r"\([1-9]\d* B/s\)", screen.text()), 20, "a rate")
+        site.cable.silence()
+        screen.expect("has not answered")
+        assert "\x1b[1A" in screen.text()  # the cursor goes up, to draw over the last table
+        screen.type("\x03")
+        assert screen.process.wait(10) == 0
+
+
+def test_no_color_is_respected_on_a_terminal(site):
+    site.tunnel()
+    with Screen(site.jumpd.host, [JUMPD, "status", "--watch"], site.jumpd.env | {"NO_COLOR": "1"}) as screen:
+        screen.expect("B/s")
+        assert not re.search(r"\x1b\[[\d;]*3\dm", screen.text())
+
+
+def test_watch_writes_plain_tables_to_a_pipe_and_ends_quietly_with_it(site):
+    watch = site.jumpd.spawn("status", "--watch", **PIPES)
+    lines = [watch.stdout.readline() for _ in range(6)]
+    assert lines.count("No open tunnels.\n") == 2
+    assert "\x1b" not in "".join(lines)
+    watch.stdout.close()
+    watch.wait(10)
+    assert watch.stderr.read() == ""
+
+
+def test_watch_with_json_writes_an_object_to_a_line(site):
+    watch = site.jumpd.spawn("status", "--watch", "--json", **PIPES)
+    one, other = (json.loads(watch.stdout.readline())["daemon"]["uptime_seconds"] for _ in range(2))
+    assert other - one >= 0.9
+
+
+def test_status_says_when_no_daemon_runs_and_starts_none(lab):
+    jumpd = lab.jumpd(start=False)
+    done = jumpd.run("status")
+    assert (done.returncode, jumpd.pid) == (1, None)
+    assert (
+        done.stderr == f"jumpd: no daemon is running on {jumpd.socket_path}; start one with `jumpd serve`\n"
+    )
