@@ -42,6 +42,7 @@ class Resumer:
         self._asked = False
         self.count = 0
         stream.on_trouble = self._trouble
+        stream.on_close.append(self._closed)
 
     @property
     def time_left(self) -> float | None:
@@ -76,10 +77,13 @@ class Resumer:
                 stream.abort(Failure(Cause.RESUME_FAILED, f"{what} {why}"))
         finally:
             self._task = None
-        if stream.failure and stream.failure.cause is Cause.RESUME_FAILED:
-            self._pool.around.metrics.resumes.labels("failed").inc()
-        elif not stream.is_closed:
+        if not stream.is_closed:
             self._resumed()
+
+    def _closed(self) -> None:
+        failure = self._stream.failure
+        if self._task and failure and failure.cause is Cause.RESUME_FAILED:
+            self._pool.around.metrics.resumes.labels("failed").inc()
 
     def _resumed(self) -> None:
         self.count += 1

@@ -61,7 +61,7 @@ def _admit(options: str, peer: str) -> Guest:
                 )
             )
         elif name == "from":
-            if re.search(r"[g-z]", value, re.IGNORECASE):
+            if any(re.search("[A-Za-z]", one) and ":" not in one for one in value.split(",")):
                 raise ValueError("its from= has a host name, and jumpd matches only addresses")
             if not any_covers(map(Pattern.parse, value.split(",")), peer):
                 raise ValueError(f"its from= does not allow {peer}")

@@ -22,8 +22,10 @@ from jumpd.tunnel.opener import Opened
 
 # A drop can overtake the client's first bytes. This is how long they get to show that it is SSH.
 CLIENT_GRACE = 1.0
-# While others get in, the target is merely crowded, and is worth trying for this long.
-CROWD_PATIENCE = 60.0
+# A target that says it is full is tried for this long after the last client got in, and no longer
+# than the second in all.
+CROWD_PATIENCE = 30.0
+LONGEST_REPLAY = 300.0
 POLL = 0.25
 
 
@@ -39,10 +41,13 @@ class Handshake:
         while (sent := await self._greet(opened)) is None:
             now, target = self._clock.now(), opened.approach.target
             drops += 1
-            opened.approach.speaks_ssh |= greeting.is_brush_off(opened.end.inbox)
+            approach, says_full = opened.approach, greeting.is_brush_off(opened.end.inbox)
+            approach.speaks_ssh |= says_full
+            approach.dropped()
             opened.end.abort()
-            crowded = now - opened.approach.greeted_at < self._timeout and now - began < CROWD_PATIENCE
-            if not crowded and now >= max(began + self._timeout, self._wait_until):
+            patience = max(self._timeout, CROWD_PATIENCE) if says_full else self._timeout
+            deadline = min(max(began, approach.greeted_at) + patience, began + LONGEST_REPLAY)
+            if now >= max(deadline, self._wait_until):
                 tally = f"{counted(drops, 'connection')} in {span(now - began)}"
                 what = f"{target} dropped {tally} before its SSH banner."
                 advice = "Its sshd may be starting, past MaxStartups, or penalising the bastion."

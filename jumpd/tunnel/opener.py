@@ -191,7 +191,7 @@ class Opener:
         except Failure as failure:
             if link.failure or (failure.cause in _NOT_CONNECTED and hop.address == self._target):
                 raise link.failure or failure from None
-            why = f"the login there failed [{failure.cause}]: {failure.message}"
+            why = f"the login there failed [{failure.cause}]: {failure.evidence}; see target_login"
             if failure.cause in _NOT_CONNECTED:
                 raise self._services.launcher.give_up(chain, why, NO_LOGIN_FOR) from None
             raise Unavailable(why) from None

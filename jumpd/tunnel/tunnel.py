@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import secrets
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -188,6 +189,8 @@ class Tunnel:
         self._sentry = sentry = self._services.sentries.join(approach, upstream)
         self._relay = relay = Relay(self.client.end, upstream, sentry)
 
+        turns = itertools.count(1)
+
         def turn(data: bytes) -> bool:
             if not relay.down.count:
                 if not greeting.is_banner(data):
@@ -196,7 +199,7 @@ class Tunnel:
                 approach.greeted()
                 if opened.link and self._settings.probe and not isinstance(upstream, HelperEnd):
                     sentry.protect(upstream, self.client.end, opened.link, self._settings.dead_after)
-            return approach.login_turn(upstream)
+            return approach.login_turn(upstream, next(turns))
 
         if upstream.is_closed:
             self._upstream_closed()

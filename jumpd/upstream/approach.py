@@ -31,8 +31,11 @@ ANSWERING_FOR = 1.0
 # A login is encrypted, so its end is inferred: from the server's turn that a key login ends on,
 # or from a pause. If that is wrong, sshd drops someone, and their opening is replayed.
 LOGIN_TURNS = 7
-LOGIN_PAUSE = 0.5
-LONGEST_QUEUE = 120.0
+LOGIN_PAUSE = 1.0
+# After a drop, a pause more likely means a busy machine than a finished login.
+CROWDED_PAUSE = 10.0
+CROWDED_FOR = 60.0
+LONGEST_QUEUE = 300.0
 
 
 @dataclass(frozen=True)
@@ -75,8 +78,9 @@ class Approach:
         self._queue: dict[_Waiter, None] = {}
         self._waiters: dict[_Waiter, None] = {}
         self._opens: set[_Open] = set()
-        self._logins: dict[End, tuple[int, float, asyncio.TimerHandle]] = {}
-        self._answered_at = -math.inf
+        # When each login in progress last moved.
+        self._logins: dict[End, float] = {}
+        self._answered_at = self._dropped_at = -math.inf
 
     @property
     def busy(self) -> bool:
@@ -110,7 +114,7 @@ class Approach:
         if now - self._answered_at > ANSWERING_FOR and len(fresh) >= WHILE_SILENT:
             return False
         wanted = sum(one.waiter is not None for one in fresh)
-        return wanted + len(self._logins) < LOGGING_IN if self.speaks_ssh else wanted < OTHER_PROTOCOLS
+        return wanted + self._logging_in(now) < LOGGING_IN if self.speaks_ssh else wanted < OTHER_PROTOCOLS
 
     def _advance(self) -> None:
         now = self._clock.now()
@@ -159,7 +163,7 @@ class Approach:
                 heir.open.waiter = None
             heir.result.set_result(end)
             self._queue.pop(heir, None)
-            self._login_began(end, one.lane.link)
+            self.login_turn(end, 0)
         else:
             end.abort()
         if one.probed:
@@ -187,6 +191,9 @@ class Approach:
 
     def _tick(self, now: float) -> None:
         self._advance()
+        if self._logging_in(now) or now - self._answered_at < ANSWERING_FOR:
+            for waiter in self._queue:  # The queue is moving.
+                waiter.timer = ProvenTimer(now)
         for waiter in self._waiters:
             if not waiter.result.done() and (failure := self._overdue(waiter, now)):
                 waiter.result.set_exception(failure)
@@ -195,8 +202,6 @@ class Approach:
         link = waiter.lane.link
         if link and (failure := link.blame(waiter.patience)):
             return failure
-        if waiter.open is None and (self._logins or now - self._answered_at < ANSWERING_FOR):
-            waiter.timer = ProvenTimer(now)  # The queue is moving.
         if waiter.timer.elapsed(now, link.life.proven_until if link else now) >= waiter.timeout:
             origin = str(link.hop) if link else "this machine"
             return connect_failure(self.target, f"timed out after {span(now - waiter.since)}", origin)
@@ -211,28 +216,23 @@ class Approach:
         self.speaks_ssh = True
         self.greeted_at = self._clock.now()
 
-    def _login_began(self, end: End, link: Link | None) -> None:
-        if not end.is_closed:
-            pause = LOGIN_PAUSE + min(2 * (link.life.rtt or 0), 2) if link else LOGIN_PAUSE
-            self._logins[end] = 0, pause, asyncio.get_running_loop().call_later(pause, self.login_ended, end)
-            end.on_close.append(lambda: self.login_ended(end))
+    def dropped(self) -> None:
+        """sshd dropped a connection before its banner, so more were logging in than we thought."""
+        self._dropped_at = self._clock.now()
 
-    def login_turn(self, end: End) -> bool:
-        """The host has answered the client once more. False when there is no need to tell again."""
-        if end not in self._logins:
-            return False
-        turns, pause, timer = self._logins[end]
-        timer.cancel()
-        # A client that has begun to log in is given longer, since its machine may be busy.
-        later = asyncio.get_running_loop().call_later(
-            pause + (LOGIN_PAUSE if turns else 0), self.login_ended, end
-        )
-        self._logins[end] = turns + 1, pause, later
-        if turns + 1 >= LOGIN_TURNS:
+    def _logging_in(self, now: float) -> int:
+        self._logins = {end: at for end, at in self._logins.items() if now - at < CROWDED_PAUSE}
+        pause = CROWDED_PAUSE if now - self._dropped_at < CROWDED_FOR else LOGIN_PAUSE
+        return sum(now - at < pause and not end.is_closed for end, at in self._logins.items())
+
+    def login_turn(self, end: End, turns: int) -> bool:
+        """The host has answered a new connection `turns` times. False once the login must be over."""
+        if turns >= LOGIN_TURNS:
             self.login_ended(end)
-        return end in self._logins
+        elif self.speaks_ssh:
+            self._logins[end] = self._clock.now()
+        return turns < LOGIN_TURNS
 
     def login_ended(self, end: End) -> None:
-        if login := self._logins.pop(end, None):
-            login[2].cancel()
+        if self._logins.pop(end, None):
             self._advance()

@@ -1,0 +1,191 @@
+"""A dead link is cut on time, and a link that is merely slow, paused or briefly out is not."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+
+from tests.lab import echo, wait_for
+from tests.scenes import (
+    answers,
+    blocks,
+    cuts,
+    digest,
+    echo_tunnel,
+    echoes,
+    outage,
+    pieces,
+    route,
+    script,
+    seconds_to_exit,
+    send_in_background,
+    shell,
+    tunnel,
+)
+
+DEAD_AFTER = 3
+
+
+@pytest.mark.parametrize("fault", ["dropped", "frozen"])
+def test_a_silent_bastion_fails_both_clients_on_time(lab, fault):
+    net = lab.network()
+    bastion, target = net.bastions[0], net.targets[0]
+    jumpd = lab.jumpd(route(bastion, dead_after=DEAD_AFTER))
+    apply, ssh = script(lab, target, jumpd, "sleep 600"), shell(lab, target, jumpd)
+    net.link.silence() if fault == "dropped" else bastion.freeze()
+    for took in seconds_to_exit(apply.process, ssh):
+        assert DEAD_AFTER - 1 < took < DEAD_AFTER + 1
+    assert apply.process.returncode == 1 and "Apply complete" not in apply.output()
+    assert ssh.returncode == 255 and "cut [bastion_silent]" in ssh.stderr.read()
+    assert [record["cause"] for record in jumpd.why()] == ["bastion_silent"] * 2
+    assert [event["cause"] for event in jumpd.events("tunnel_ended")] == ["bastion_silent"] * 2
+    assert jumpd.metric("jumpd_tunnels_ended_total", cause="bastion_silent") == 2
+
+    net.link.restore() if fault == "dropped" else bastion.thaw()
+    assert lab.ssh(target, "echo back", through=jumpd).stdout == "back\n"
+
+
+@pytest.mark.parametrize("silent", [0, 1])
+def test_a_chain_blames_its_first_silent_hop(lab, silent):
+    cables = [lab.proxy(lab.sshd()) for _ in range(2)]
+    stream = echo_tunnel(lab, lab.jumpd(route(*cables, dead_after=2)))
+    cables[silent].silence()
+    status, said = stream.finish()
+    assert status == 1
+    assert f"[bastion_silent]: {cables[silent].hop} has not answered for 2" in said
+
+
+def test_each_tunnel_on_a_link_has_its_own_dead_after(lab):
+    cable = lab.proxy(lab.sshd())
+    jumpd = lab.jumpd(route(cable, dead_after=2))
+    hasty, patient = (echo_tunnel(lab, jumpd, "--dead-after", time) for time in ("1s", "1m"))
+    cable.silence()
+    assert hasty.finish()[0] == 1
+    wait_for(lambda: [link["state"] for link in jumpd.status()["links"]] == ["suspect"])
+    time.sleep(1)
+    cable.restore()
+    assert echoes(patient)
+    assert cable.connections == 1
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_dead_target_on_a_direct_route_is_cut_on_time(lab, busy):
+    net = lab.network(bastions=0, targets=0)
+    stream = echo_tunnel(lab, lab.jumpd(route(dead_after=4)), host=net.direct_target().host)
+    net.link.silence()
+    if busy:
+        stream.sock.sendall(b"anyone there?")
+    assert 2.5 < seconds_to_exit(stream.process)[0] < 5
+    assert "cut [target_silent]" in stream.finish()[1]
+
+
+@pytest.mark.parametrize("delay_ms", [0, 20, 50])
+def test_an_outage_of_8_s_cuts_nothing_on_default_settings(lab, delay_ms):
+    net = lab.network(delay_ms=delay_ms)
+    jumpd = lab.jumpd(route(net.bastions[0]))
+    ssh = shell(lab, net.targets[0], jumpd)
+    direct = echo_tunnel(lab, jumpd, "--via", "direct", host=net.bastions[0].host)
+    outage(net.link, 8)
+    assert answers(ssh) and echoes(direct)
+    assert cuts(jumpd) == []
+
+
+def test_a_capped_back_off_does_not_make_the_kernel_give_up_first(lab):
+    """With TCP_RTO_MAX_MS alone, its 15 retries are over in under 20 s."""
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], dead_after=2))
+    stream = echo_tunnel(lab, jumpd, "--dead-after", "25s", host=net.targets[0].host)
+    outage(net.link, 19)
+    assert echoes(stream)
+
+
+@pytest.mark.parametrize("hops", [1, 2])
+@pytest.mark.parametrize("upward", [True, False])
+@pytest.mark.parametrize(("dead_after", "seconds"), [(8, 14), pytest.param(20, 60, marks=pytest.mark.slow)])
+def test_a_saturated_slow_link_is_not_cut(lab, hops, upward, dead_after, seconds):
+    net = lab.network(bastions=hops, chain=hops > 1)
+    jumpd = lab.jumpd(route(*net.bastions, dead_after=dead_after))
+    target = net.targets[0]
+    idle, pinging = shell(lab, target, jumpd), shell(lab, target, jumpd, options=["-oServerAliveInterval=30"])
+    moved = [0]
+
+    def drain(sock):
+        for piece in pieces(sock):
+            moved[0] += len(piece)
+
+    def flood(sock):
+        with suppress(OSError):
+            for piece in blocks(1 << 30):
+                sock.sendall(piece)
+
+    stream = tunnel(jumpd, lab.server(drain if upward else flood, host=target.host))
+    stream.sock.settimeout(None)
+    net.link.limit(256_000)
+    threading.Thread(target=flood if upward else drain, args=[stream.sock], daemon=True).start()
+    wait_for(lambda: moved[0] > seconds * 30_000 or stream.process.poll(), 3 * seconds, "the transfer")
+    assert cuts(jumpd) == []
+    stream.process.kill()
+    net.link.limit(None)
+    assert answers(idle) and answers(pinging)
+
+
+def test_a_fast_link_that_suddenly_turns_slow_is_not_cut(lab):
+    net = lab.network(bastions=2, chain=True)
+    jumpd = lab.jumpd(route(*net.bastions))
+    stream = tunnel(
+        jumpd, lab.server(lambda sock: sock.sendall(digest(pieces(sock)).encode()), host=net.targets[0].host)
+    )
+    stream.sock.settimeout(90)
+    send_in_background(stream.sock, blocks(200 << 20))
+    wait_for(lambda: jumpd.metric("jumpd_tunnel_bytes_total", direction="up") > 20 << 20, 30)
+    net.inner_link.limit(256_000)
+    time.sleep(24)
+    net.inner_link.limit(None)
+    assert stream.sock.recv(64).decode() == digest(blocks(200 << 20))
+
+
+@pytest.mark.parametrize("way", ["direct", "bastion", "helper"])
+@pytest.mark.parametrize(("dead_after", "pause"), [(2, 6), pytest.param(20, 60, marks=pytest.mark.slow)])
+def test_a_target_that_stops_reading_is_not_cut(lab, way, dead_after, pause):
+    hops = [] if way == "direct" else [lab.sshd()]
+    jumpd = lab.jumpd(route(*hops, dead_after=dead_after, helper=way == "helper" and "bastion"))
+    stream = tunnel(jumpd, lab.server(lambda sock: (time.sleep(pause), echo(sock))))
+    stream.sock.settimeout(pause + 30)
+    send_in_background(stream.sock, blocks(32 << 20))
+    assert digest(pieces(stream.sock)) == digest(blocks(32 << 20))
+    assert stream.finish() == (0, "")
+
+
+@pytest.mark.parametrize(("dead_after", "pause"), [(2, 5), pytest.param(20, 30, marks=pytest.mark.slow)])
+def test_a_stopped_daemon_blames_nobody(lab, dead_after, pause):
+    jumpd = lab.jumpd(route(lab.sshd(), lab.sshd(), dead_after=dead_after))
+    ssh, direct = shell(lab, lab.sshd(), jumpd), echo_tunnel(lab, jumpd, "--via", "direct")
+    os.kill(jumpd.pid, signal.SIGSTOP)
+    time.sleep(pause)
+    os.kill(jumpd.pid, signal.SIGCONT)
+    assert answers(ssh) and echoes(direct)
+    assert cuts(jumpd) == []
+
+
+def test_slow_dns_on_the_bastion_cuts_nothing(lab):
+    net = lab.network()
+    bastion, target = net.bastions[0], net.targets[0]
+    lab.slow_dns(bastion.host, {"app.internal": target.address}, 4)
+    jumpd = lab.jumpd(route(bastion, dead_after=2, connect_timeout=2))
+    bystander = echo_tunnel(lab, jumpd, host=target.host)
+    by_name = jumpd.connect("app.internal", 22)
+    assert by_name.sock.recv(8) == b"SSH-2.0-"
+    assert echoes(bystander)
+    assert bastion.logins() == 1
+
+
+def test_an_open_by_name_does_not_excuse_dropped_packets(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], dead_after=DEAD_AFTER))
+    stream = echo_tunnel(lab, jumpd, host=net.targets[0].host)
+    net.link.silence()
+    jumpd.connect("app.internal", 22)
+    assert seconds_to_exit(stream.process)[0] < DEAD_AFTER + 1
