@@ -104,8 +104,14 @@ def idle(rig, rounds=2):
     yield limited(f"{MANY:,} idle tunnels: from a reset to the last close", "s", many["cut"], 1)
     other = f"{FEW} tunnels"
     linear = {other: ("at most", MANY / FEW)}
-    for key, what, unit in ("open", "time to open", "s"), ("added", "memory added", "MiB"):
-        yield compared(f"{MANY:,} tunnels: {what}", unit, many[key], {other: few[key]}, linear)
+    for key, what, unit, targets in [
+        ("open", "time to open", "s", linear),
+        ("cut", "time to cut", "s", linear),
+        ("memory", "memory", "MiB", linear),
+        # No target: free space in the heap hides an unsteady share of what the few tunnels take.
+        ("added", "memory above rest", "MiB", {}),
+    ]:
+        yield compared(f"{MANY:,} tunnels: {what}", unit, many[key], {other: few[key]}, targets)
 
 
 MEASURES = {
