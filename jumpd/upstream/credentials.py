@@ -81,6 +81,9 @@ def _read_files(rules: LoginRules, problems: list[str]) -> tuple[list[tuple[str,
 async def gather(rules: LoginRules, keyring: Keyring, caller: Caller) -> Credentials:
     """Configured keys go first, so that an agent with twenty does not use up sshd's six tries."""
     found = Credentials()
+    if "publickey" not in rules.methods:
+        found.problems.append("PubkeyAuthentication or PreferredAuthentications rules out keys")
+        return found
     files, certificates = await asyncio.to_thread(_read_files, rules, found.problems)
     agent = next(iter(keyring.agents(caller)), "") if rules.agent is None else rules.agent
     held: list[bytes] = []
@@ -92,6 +95,9 @@ async def gather(rules: LoginRules, keyring: Keyring, caller: Caller) -> Credent
     def with_certificates(source: str, public: bytes | None, file: KeyFile | None) -> list[Credential]:
         if public is None:
             return [Credential(source, None, file)]
+        if (keys.rsa_bits(public) or rules.least_rsa_bits) < rules.least_rsa_bits:
+            found.problems.append(f"RequiredRSASize rules out {source}")
+            return []
         signer = (agent, public) if file is None else None
         return [
             *(Credential(source, blob, file, signer) for blob in certificates if _certifies(blob, public)),

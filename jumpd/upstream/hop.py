@@ -51,6 +51,7 @@ class LoginRules:
     methods: tuple[str, ...]
     # Ways to log in that ssh_config asks for and jumpd lacks, to be named if the login fails.
     lacking: tuple[str, ...]
+    least_rsa_bits: int = 1024
 
 
 @dataclass(frozen=True)

@@ -50,9 +50,18 @@ def parse_public(text: str) -> bytes:
     raise ValueError("it holds no valid public key")
 
 
+def _parse_public_file(text: str) -> bytes:
+    return parse_public(re.sub(r"(?m)^[ \t]*#.*", "", text))
+
+
+def rsa_bits(blob: bytes) -> int | None:
+    """None for a key of another type."""
+    return int.from_bytes(fields(blob, 3)[2]).bit_length() if kind(blob) == "ssh-rsa" else None
+
+
 def read_public(path: str) -> bytes | None:
     try:
-        return parse_public(read_text(path, MAX_KEY_FILE))
+        return _parse_public_file(read_text(path, MAX_KEY_FILE))
     except (OSError, ValueError):
         return None
 
@@ -83,7 +92,7 @@ def parse_private(text: str) -> KeyFile:
     found = _PRIVATE.search(text.replace("\\n", "\n"))
     if not found:
         with contextlib.suppress(ValueError):
-            return KeyFile(parse_public(text), public_only=True)
+            return KeyFile(_parse_public_file(text), public_only=True)
         raise ValueError("it is not a private key in OpenSSH or PEM form")
     # Editors and YAML leave indentation and trailing spaces.
     pem = "\n".join(line.strip() for line in found[0].splitlines()) + "\n"

@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import hmac
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -192,7 +193,7 @@ class HostKeyJudge:
             raise Failure(Cause.BAD_REQUEST, f"{self._hop} is jumpd's own listener. Name the real bastion.")
         self._refuse_revoked(blob)
         least = self._rules.least_rsa_bits
-        if keys.kind(blob) == "ssh-rsa" and int.from_bytes(keys.fields(blob, 3)[2]).bit_length() < least:
+        if (keys.rsa_bits(blob) or least) < least:
             raise self._refusal(
                 f"has an RSA host key under {least} bits. Replace it, or lower RequiredRSASize."
             )
@@ -205,7 +206,7 @@ class HostKeyJudge:
             self.doubtful, self.verdict = bool(others), "not checked"
         elif others:
             old = next((entry for entry in others if keys.kind(entry.blob) == keys.kind(blob)), others[0])
-            remedy = f"ssh-keygen -f '{old.path}' -R '{self._name}'"
+            remedy = shlex.join(["ssh-keygen", "-f", old.path, "-R", self._name])
             if old.path == self._own_file:
                 remedy = f"jumpd forget {chain_name(self._chain)}"
             raise self._refusal(

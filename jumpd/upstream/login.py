@@ -62,7 +62,7 @@ class Login(asyncssh.SSHClient):
         self._offered: list[str] = []
         self._tries = self._prompts = 0
         self._banner = ""
-        self._verified = self._talking = False
+        self._verified = self._talking = self._challenged = self._abandoned = False
         self._wanted: str | None = None
         # A person answered something, so no login in the background can succeed.
         self.needed_person = False
@@ -88,6 +88,9 @@ class Login(asyncssh.SSHClient):
                 raise Failure(
                     Cause.BAD_REQUEST, f"jumpd has none of the {setting} set for {self._hop}. Allow more."
                 )
+        if "hostkeyalgorithms" not in dict(self._hop.algorithms):
+            # ssh's order. Dropbear 2022.83 offers RSA even with no such key, and crashes if that is chosen.
+            chosen["hostkeyalgorithms"].sort(key=lambda name: ("rsa" in name, "ecdsa" in name))
         return {
             "kex_algs": chosen["kexalgorithms"],
             # AES-GCM costs a quarter less CPU than chacha20, and is as strong.
@@ -120,6 +123,9 @@ class Login(asyncssh.SSHClient):
                 )
                 self._host_verified()
         except (TimeoutError, OSError, asyncssh.Error, ValueError) as error:
+            # With no way to log in that both sides allow, nothing else tells us that the handshake ended.
+            if isinstance(error, asyncssh.PermissionDenied):
+                self._host_verified()
             raise (wire.end.failure or self._explain(error)) from None
         finally:
             if self._verified:
@@ -151,12 +157,12 @@ class Login(asyncssh.SSHClient):
         hop = self._hop
         tried = ", ".join(dict.fromkeys(self._offered))
         notes = "".join(f" Note: {problem}." for problem in self._problems)
-        if self._wanted and not self._tries:
+        if self._wanted and (self._abandoned or not self._tries):
             command = f"jumpd login {chain_name(self._chain)}"
             after = f", after being offered {tried}" if tried else ""
             what = f"{hop} needs {self._wanted} for {hop.user}{after}. Run `{command}` in a terminal.{notes}"
             return Failure(Cause.LOGIN_REQUIRED, what, passing=True)
-        if self._tries:
+        if self._tries or self._challenged:
             what = (
                 "did not accept the answers in time"
                 if isinstance(error, TimeoutError)
@@ -195,6 +201,12 @@ class Login(asyncssh.SSHClient):
         async with self._allowing(PERSON_TIMEOUT):
             answer = await self._audience.ask(banner + prompt, echo)
         self.needed_person |= answer is not None
+        return answer
+
+    async def _relay(self, prompt: str, echo: bool = False) -> str | None:
+        """Ask the bastion's own question. If nobody answers, nothing was refused, and no more is asked."""
+        if (answer := await self._ask(prompt, echo)) is None:
+            self._abandoned, self._wanted = True, "an answer to its prompt"
         return answer
 
     # From asyncssh.
@@ -257,7 +269,7 @@ class Login(asyncssh.SSHClient):
         self._host_verified()
         if self._judge.doubtful:
             self._problems.append("its host key has changed, so no password is sent")
-        elif not self._audience.attended:
+        elif self._abandoned or not self._audience.attended:
             self._wanted = self._wanted or what
         elif self._tries < ANSWER_TRIES:
             return True
@@ -274,7 +286,7 @@ class Login(asyncssh.SSHClient):
     async def kbdint_challenge_received(
         self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
     ) -> list[str] | None:
-        self.needed_person = True
+        self.needed_person = self._challenged = True
         if preface := "\n".join(filter(None, (name, instructions))).strip():
             self._banner += _shown(preface) + "\n"
             if not prompts:
@@ -286,7 +298,7 @@ class Login(asyncssh.SSHClient):
         answers = []
         for prompt, echo in prompts:
             if (
-                answer := await self._ask(f"({self._hop.user}@{self._hop.name}) {_shown(prompt)}", echo)
+                answer := await self._relay(f"({self._hop.user}@{self._hop.name}) {_shown(prompt)}", echo)
             ) is None:
                 return None
             answers.append(answer)
@@ -296,4 +308,4 @@ class Login(asyncssh.SSHClient):
         if not self._may_talk("a password"):
             return None
         self._tries += 1
-        return await self._ask(f"{self._hop.user}@{self._hop.name}'s password: ")
+        return await self._relay(f"{self._hop.user}@{self._hop.name}'s password: ")

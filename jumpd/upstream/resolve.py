@@ -87,7 +87,7 @@ class Resolver:
             if not first:
                 return hop, ()
             command = own.proxy_command or view.one("proxycommand")
-            if command in _OFF:
+            if command in (None, "none"):
                 jump = None if own.proxy_command else view.one("proxyjump")
                 return hop, parse_hops(jump) if jump else ()
             assert command is not None
@@ -206,8 +206,11 @@ class _View:
             alias=self.one("hostkeyalias"),
             remember=remember,
             ca_algorithms=self._list("casignaturealgorithms"),
-            least_rsa_bits=int(self.one("requiredrsasize") or 1024),
+            least_rsa_bits=self._least_rsa_bits(),
         )
+
+    def _least_rsa_bits(self) -> int:
+        return int(self.one("requiredrsasize") or 1024)
 
     def _agent(self) -> str | None:
         if self._own.identity_agent:
@@ -237,4 +240,5 @@ class _View:
                 m for m in methods if m in _METHODS and self.one(_METHODS[m]) not in ("no", "false")
             ),
             lacking=tuple(keyword for keyword in _LACKING if self.one(keyword.lower()) not in _OFF),
+            least_rsa_bits=self._least_rsa_bits(),
         )

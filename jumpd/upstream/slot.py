@@ -31,6 +31,8 @@ from jumpd.upstream.wire import Wire
 
 # Each caller gets a real try, but a crowd of them can't hammer a host that refuses at once.
 DIAL_SPACING = 0.25
+# After our own stall every link is suspect. A healthy one answers within this, and saves a login.
+LAST_CHANCE = 0.3
 SPARE_LINK_IDLE = 30.0
 _REFUSALS = (Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED, Cause.HOST_KEY_REJECTED)
 
@@ -171,6 +173,10 @@ class Slot:
     async def _run_dial(self, parent: Link | None, caller: Caller, settings: Supervise) -> Failure | None:
         try:
             await asyncio.sleep(max(0.0, self._dialled_at + DIAL_SPACING - self._clock.now()))
+            if self._takers():
+                await asyncio.sleep(LAST_CHANCE)
+            if self.ready():
+                return None
             around = self._around
             judge = await asyncio.to_thread(HostKeyJudge, self.chain, around.state, around.own_host_key)
             offers = await credentials.gather(self.hop.login, around.keyring, caller)
