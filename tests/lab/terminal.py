@@ -1,0 +1,58 @@
+"""A person at a terminal."""
+
+import os
+import select
+import subprocess
+import termios
+
+from .daemon import JUMPD
+from .util import wait_for
+
+
+class Terminal:
+    """A command with a pty as its /dev/tty, and pipes as its stdin, stdout and stderr."""
+
+    def __init__(self, lab, host, argv, env):
+        self._master, self._slave = ends = os.openpty()
+        for end in ends:
+            lab._cleanup.callback(os.close, end)
+        self._screen = b""
+        self._read_to = 0
+        # The first terminal that a session's leader opens becomes its controlling one.
+        adopt = ["sh", "-c", 'true <>"$0" && exec "$@"', os.ttyname(self._slave)]
+        adopt += ["env", "--default-signal=INT"]  # a suite run with & inherits it as ignored
+        pipe = subprocess.PIPE
+        self.process = host.spawn([*adopt, *argv], env=env, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+
+    @property
+    def screen(self):
+        while select.select([self._master], [], [], 0)[0]:
+            self._screen += os.read(self._master, 4096)
+        return self._screen.decode()
+
+    @property
+    def echoing(self):
+        return bool(termios.tcgetattr(self._slave)[3] & termios.ECHO)
+
+    def expect(self, prompt):
+        wait_for(
+            lambda: prompt in self.screen[self._read_to :] or self.process.poll() is not None, 20, prompt
+        )
+        assert prompt in self.screen[self._read_to :], (self.screen, self.finish())
+        self._read_to = len(self.screen)
+
+    def type(self, text):
+        os.write(self._master, text.encode())
+
+    def answer(self, prompt, text):
+        self.expect(prompt)
+        self.type(text + "\n")
+
+    def finish(self, input=None):
+        """(exit status, stdout, stderr)"""
+        stdout, stderr = self.process.communicate(input, timeout=30)
+        return self.process.returncode, stdout, stderr
+
+
+def at_terminal(lab, jumpd, *args):
+    return Terminal(lab, jumpd.host, [JUMPD, *args], jumpd.env)

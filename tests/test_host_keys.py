@@ -1,0 +1,133 @@
+"""Learning, refusing and forgetting host keys. test_ssh_config compares entries' meaning with ssh."""
+
+import re
+import shlex
+
+from tests.lab import echo, keygen
+from tests.lab.trips import Trips, bastion, certify, fingerprint, wait_states
+
+
+def remedy(message):
+    return shlex.split(re.search(r"run `(.*?)`", message)[1])
+
+
+def test_new_key_is_learnt_in_jumpds_own_file_only(lab):
+    sshd = lab.sshd(host_key_types=("ed25519", "ecdsa", "rsa"))
+    jumpd = lab.jumpd(bastion(sshd))
+    users = jumpd.home / ".ssh/known_hosts"
+    users.write_text("# mine\n")
+    Trips(lab, jumpd).succeed()
+    assert users.read_text() == "# mine\n"
+    assert (jumpd.state / "known_hosts").read_text() == f"[127.0.0.1]:{sshd.port} {sshd.host_key.pub}\n"
+
+
+def test_changed_learnt_key_is_explained_and_its_remedy_works_at_once(lab):
+    sshd = lab.sshd()
+    jumpd = lab.jumpd(bastion(sshd))
+    trips = Trips(lab, jumpd)
+    trips.succeed()
+    old = fingerprint(sshd.host_key)
+    sshd.replace_host_key()
+    message = trips.fail("host_key_rejected")
+    assert f"shows {fingerprint(sshd.host_key)}, but {jumpd.state}/known_hosts line 1 has {old}." in message
+    assert sshd.logins() == 1
+    assert remedy(message) == ["jumpd", "forget", "b"]
+    assert jumpd.run("forget", "b").stdout == f"forgot [127.0.0.1]:{sshd.port}\n"
+    trips.succeed()
+    assert (jumpd.state / "known_hosts").read_text() == sshd.known_hosts
+
+
+def test_changed_key_in_the_users_file_is_explained_and_its_remedy_works_at_once(lab):
+    sshd, path = lab.sshd(), lab.dir / "Bob's known hosts"
+    text = f"# first\n\n[127.0.0.1]:{sshd.port} {lab.key.pub}\n"
+    path.write_text(text)
+    jumpd = lab.jumpd(bastion(sshd, known_hosts=path))
+    trips = Trips(lab, jumpd)
+    message = trips.fail("host_key_rejected")
+    assert f"shows {fingerprint(sshd.host_key)}, but {path} line 3 has {fingerprint(lab.key)}." in message
+    assert (jumpd.run("forget", "b").stdout, path.read_text()) == ("jumpd had learnt no key for it\n", text)
+    assert remedy(message) == ["ssh-keygen", "-f", str(path), "-R", f"[127.0.0.1]:{sshd.port}"]
+    lab.local.run(remedy(message), check=True)
+    trips.succeed()
+
+
+def test_forgetting_an_inner_hop_leaves_the_outer(lab):
+    outer, inner = lab.sshd(), lab.sshd()
+    jumpd = lab.jumpd(bastion(outer) + bastion(inner, "inner"))
+    trips = Trips(lab, jumpd)
+    trips.succeed("b,inner")
+    inner.replace_host_key()
+    assert remedy(trips.fail("host_key_rejected", "b,inner")) == ["jumpd", "forget", "b,inner"]
+    jumpd.run("forget", "b,inner", check=True)
+    assert (jumpd.state / "known_hosts").read_text() == outer.known_hosts
+    trips.succeed("b,inner")
+
+
+def test_strict_policy_names_the_unknown_key_and_accepts_it_once_added(lab):
+    sshd = lab.sshd()
+    jumpd = lab.jumpd(bastion(sshd, host_key_policy="strict"))
+    trips = Trips(lab, jumpd)
+    assert f"unknown host key {fingerprint(sshd.host_key)}" in trips.fail("host_key_rejected")
+    assert (sshd.logins(), (jumpd.state / "known_hosts").exists()) == (0, False)
+    (jumpd.home / ".ssh/known_hosts").write_text(sshd.known_hosts)
+    trips.succeed()
+
+
+def test_host_that_gains_a_key_type_has_not_changed(lab):
+    sshd = lab.sshd(host_key_types=("rsa",))
+    trips = Trips(lab, lab.jumpd(bastion(sshd)))
+    trips.succeed()
+    sshd.config = f"HostKey {keygen(lab.dir / 'new').path}"
+    sshd.kill()
+    sshd.start()
+    trips.succeed()
+    assert sshd.logins() == 2
+
+
+def test_expired_host_certificate_is_not_trusted(lab):
+    authority, sshd = keygen(lab.dir / "ca"), lab.sshd(start=False)
+    sshd.config = (
+        f"HostCertificate {certify(authority, sshd.host_key, '-h', '-n', '127.0.0.1', '-V', '-2h:-1h')}"
+    )
+    sshd.start()
+    jumpd = lab.jumpd(bastion(sshd, host_key_policy="strict"))
+    (jumpd.home / ".ssh/known_hosts").write_text(f"@cert-authority * {authority.pub}\n")
+    Trips(lab, jumpd).fail("host_key_rejected")
+
+
+def test_unreadable_known_hosts_does_not_make_a_host_new(lab):
+    jumpd = lab.jumpd(bastion(lab.sshd(), known_hosts=lab.dir))
+    assert f"{lab.dir} can't be read" in Trips(lab, jumpd).fail("host_key_rejected")
+
+
+def test_two_networks_with_one_address_share_no_link_host_key_or_verdict(lab):
+    """Each route ends in a hop, and then a target, whose addresses are the same in both networks."""
+    network = lab.network(bastions=2, targets=0)
+    config, inner, targets = '[supervise]\nconnect_timeout = "2s"\n', {}, {}
+    for name, gate in zip(("red", "blue"), network.bastions, strict=True):
+        gate.host.ip("address add 192.168.7.7/32 dev lo")
+        inner[name] = lab.sshd(gate.host, port=2222, config="ListenAddress 192.168.7.7:2222")
+        targets[name] = lab.server(echo, gate.host, port=7000, address="192.168.7.7")
+        config += bastion(gate, f"{name}-gate")
+        config += f'[[routes]]\nname = "{name}"\ntargets = "192.168.0.0/16"\nvia = "{name}-gate,inner"\n'
+    jumpd = lab.jumpd(config + bastion(inner["red"], "inner", host="192.168.7.7"))
+    trips = Trips(lab, jumpd, targets["red"])
+
+    trips.succeed("red")
+    trips.succeed("blue")
+    wait_states(jumpd, ["up"] * 4)
+    assert [(inner[name].logins(), targets[name].accepted) for name in inner] == [(1, 1), (1, 1)]
+    learnt = (jumpd.state / "known_hosts").read_text().splitlines()
+    for gate, sshd in zip(network.bastions, inner.values(), strict=True):
+        assert f"{gate.address}:22>[192.168.7.7]:2222 {sshd.host_key.pub}" in learnt
+
+    # Opens pile up on red's silent target, and then red's inner hop is refused. Blue notices neither.
+    drop = "table ip red { chain input { type filter hook input priority 0; tcp dport 7000 drop; }; }"
+    network.bastions[0].host.run(["nft", "-f", "-"], input=drop, check=True)
+    for stream in [jumpd.connect("192.168.7.7", 7000, "--via", "red") for _ in range(3)]:
+        assert "[target_unreachable]" in stream.finish()[1]
+    trips.succeed("blue")
+    inner["red"].replace_host_key()
+    trips.fail("host_key_rejected", "red")
+    trips.succeed("blue")
+    assert inner["blue"].logins() == 1
