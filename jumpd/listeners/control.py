@@ -22,7 +22,7 @@ from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Choices, Client, Request
 from jumpd.upstream.caller import Caller
 
-REQUEST_WITHIN = 10.0
+REQUEST_WITHIN = 20.0
 GOODBYE = 10.0
 MAX_UNREAD = 8
 
@@ -145,16 +145,10 @@ class ControlListener:
 
     async def _converse(self, peer: Peer) -> None:
         try:
-            try:
-                async with asyncio.timeout(REQUEST_WITHIN):
-                    peer.request = await peer.next() or {}
-            finally:
-                self._silent -= 1
+            peer.request = await self._request(peer)
             handler = self._handler(peer.request)
             peer.start_pulse()
             await first(handler(peer), peer.wait_closed())  # type: ignore[arg-type]
-        except TimeoutError:
-            pass
         except CommandError as error:
             peer.say("error", status=error.status, text=error)
         except Exception as error:
@@ -167,6 +161,20 @@ class ControlListener:
             peer.close()
             if not peer.is_closed:
                 asyncio.get_running_loop().call_later(GOODBYE, peer.abort)
+
+    async def _request(self, peer: Peer) -> Message:
+        """The deadline is on the daemon's clock: a request must not expire while we are the slow one."""
+        clock = self._tunnels.services.clock
+        deadline = clock.now() + REQUEST_WITHIN
+        try:
+            request = await first(peer.next(), clock.until(lambda: clock.now() > deadline))
+        finally:
+            self._silent -= 1
+        if request is None:
+            raise CommandError(
+                f"the request did not reach the daemon within {REQUEST_WITHIN:.0f} s; try again"
+            )
+        return request
 
     def _handler(self, request: Message) -> Handler:
         op, config = request.get("op", ""), self._tunnels.services.config()

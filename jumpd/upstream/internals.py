@@ -6,10 +6,19 @@ from typing import Any
 import asyncssh
 from asyncssh import encryption, kex, mac, public_key
 from asyncssh.constants import DEFAULT_LANG, MSG_CHANNEL_WINDOW_ADJUST, MSG_IGNORE
-from asyncssh.packet import UInt32
+from asyncssh.packet import SSHPacketLogger, UInt32
 
 Connection = asyncssh.SSHClientConnection | asyncssh.SSHServerConnection
 CERTIFICATE = "-cert-v01@openssh.com"
+_SLICE = 40 * 1024
+
+
+def _log_nothing(*_: object) -> None:
+    pass
+
+
+# asyncssh words a log line for each packet before it looks whether anyone wants it.
+SSHPacketLogger.log_sent_packet = SSHPacketLogger.log_received_packet = _log_nothing  # type: ignore[assignment,method-assign]
 
 
 def supported(kind: str) -> list[str]:
@@ -111,6 +120,23 @@ def disconnect(conn: Any, reason: str) -> None:
     if is_open(conn):
         conn._send_disconnect(asyncssh.DISC_BY_APPLICATION, reason, DEFAULT_LANG)
         conn.abort()
+
+
+def feed(conn: Any, data: bytes) -> None:
+    """Hand over a read one packet at a time, since asyncssh copies all that is left for each packet.
+
+    Only where it is cut is at stake: under AES-GCM a packet's length is in the clear, and under
+    other ciphers the cuts fall anywhere.
+    """
+    start = 0
+    while start < len(data) and is_open(conn):
+        if conn._packet:
+            size = 4 + conn._pktlen + conn._recv_macsize - conn._recv_blocksize - len(conn._inpbuf)
+        else:
+            size = 4 + int.from_bytes(data[start : start + 4]) + conn._recv_macsize
+        end = start + (size if 0 < size <= _SLICE else _SLICE)
+        conn.data_received(data[start:end])
+        start = end
 
 
 def take_over_window(chan: Any) -> None:

@@ -64,9 +64,8 @@ class Wire:
     def data(self, data: bytes) -> None:
         if self.meter:
             self.meter.arrived(len(data))
-        if internals.is_open(self.conn):
-            self.conn.data_received(data)
-            self.writable()
+        internals.feed(self.conn, data)
+        self.writable()
         if self.end.unsent > MAX_UNSENT:
             self.end.abort()
 
