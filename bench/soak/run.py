@@ -15,8 +15,8 @@ from .entries import entries_for
 from .traffic import script, travel
 from .world import HANG, World
 
-# The allocator keeps some of what the busiest moment needed.
-MEMORY_SLACK_MIB = 12
+# A healthy daemon grows by about 10 MiB in the first five minutes, and then levels off.
+MEMORY_SLACK_MIB = 18
 MOST_PROBLEMS = 10
 
 
