@@ -32,7 +32,8 @@ def test_every_file_works_however_it_was_saved(lab, save):
             gate, identity_files="~/my fïles/a key", known_hosts="my fïles/hosts", host_key_policy="strict"
         )
         + '[[routes]]\ntargets = "*"\nvia = "b"\n'
-        + f'[listen]\nssh = "127.0.0.1:{jumpd.ssh_port}"\nmetrics = false\nauthorized_keys = "my fïles/guests"\n'
+        + f'[listen]\nssh = "127.0.0.1:{jumpd.ssh_port}"\nmetrics = false\n'
+        + 'authorized_keys = "my fïles/guests"\n'
     )
     for path, text in {
         jumpd.config_path: jumpd.config_path.read_text().replace("ï", "\\u00ef"),
