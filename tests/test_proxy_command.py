@@ -110,6 +110,6 @@ def test_saturated_slow_link_is_not_cut(lab):
     stream = jumpd.connect(counter.address, counter.port, "--via", "b", "--dead-after", "4s")
     began = time.monotonic()
     threading.Thread(target=lambda: (stream.sock.sendall(bytes(size)), stream.sock.shutdown(1))).start()
+    assert stream.finish(timeout=90) == (0, "")
     assert read_all(stream.sock) == b"%d" % size
-    assert stream.finish() == (0, "")
     assert time.monotonic() - began > 7
