@@ -5,6 +5,7 @@ import random
 import subprocess
 import threading
 import time
+from contextlib import suppress
 
 from tests.lab import echo, remote_exec, wait_for
 
@@ -126,3 +127,17 @@ def outage(link, seconds):
     link.silence()
     time.sleep(seconds)
     link.restore()
+
+
+def flood(sock):
+    sock.settimeout(None)
+    with suppress(OSError):
+        for piece in blocks(1 << 30):
+            sock.sendall(piece)
+
+
+def drain(sock, seen=lambda count: None):
+    sock.settimeout(None)
+    with suppress(OSError):
+        for piece in pieces(sock):
+            seen(len(piece))

@@ -62,7 +62,7 @@ def test_only_an_ssh_opening_is_replayed(lab, brush_off):
 
 
 def test_replay_ends_in_bounded_time(lab):
-    stream = tunnel(lab.jumpd(route(lab.sshd(), connect_timeout=1)), lab.server(lambda sock: None))
+    stream = tunnel(lab.jumpd(route(lab.sshd(), connect_timeout=3)), lab.server(lambda sock: None))
     stream.sock.sendall(VERSION)
     status, said = stream.finish()
     assert status == 1 and "[target_no_banner]" in said

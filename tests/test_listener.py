@@ -220,3 +220,12 @@ def test_a_peers_text_stays_text(lab):
     shown = jumpd.run("why").stdout
     assert "evil\\x1b[2J\\nhost" in shown
     assert "\x1b" not in shown + jumpd.events("tunnel_ended")[0]["target"]
+
+
+def test_a_guest_cannot_borrow_the_owners_forward(lab, server, stranger):
+    jumpd = with_guests(lab, route())
+    jumpd.guests.write_text(stranger.pub)
+    port = int(jumpd.run("forward", server.address, str(server.port)).stdout.split(":")[1])
+    for address in ("127.0.0.1", "localhost"):
+        assert "[denied]" in visit(jumpd, stranger, SimpleNamespace(address=address, port=port))
+    assert server.accepted == 0

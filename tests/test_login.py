@@ -233,3 +233,46 @@ def test_link_past_its_maximum_age_keeps_its_tunnels_and_takes_no_more(lab):
     assert terminal.finish("ping")[:2] == (0, "ping")
     wait_for(lambda: jumpd.events("link_down"), what="the old link to be closed")
     assert gate.challenges == 1
+
+
+def test_what_is_typed_for_one_bastion_never_reaches_the_next(lab):
+    first, second = (PromptingBastion(lab, "password") for _ in range(2))
+    cable = lab.proxy(first)
+    route = '[[routes]]\nname = "r"\nvia = "first"\nfallback = "second"\n'
+    jumpd = lab.jumpd(bastion(cable, "first") + bastion(second, "second") + route)
+    terminal = at_terminal(lab, jumpd, *Trips(lab, jumpd).arguments("r"))
+    terminal.expect("first's password: ")
+    terminal.type("half of the first one")
+    cable.reset()
+    terminal.answer("second's password: ", SECRET)
+    assert terminal.finish("ping")[:2] == (0, "ping")
+    assert terminal.screen.count("second's password") == 1
+
+
+def test_a_fallbacks_prompt_is_withdrawn_when_the_first_choice_gets_through(lab):
+    cable = lab.proxy(lab.sshd())
+    route = '[[routes]]\nname = "r"\nvia = "first"\nfallback = "second"\n'
+    jumpd = lab.jumpd(bastion(cable, "first") + bastion(PromptingBastion(lab, "password"), "second") + route)
+    cable.silence()
+    terminal = at_terminal(lab, jumpd, *Trips(lab, jumpd).arguments("r"))
+    terminal.expect("second's password: ")
+    cable.restore()
+    terminal.expect("no longer needed")
+    wait_for(lambda: terminal.echoing)
+    assert terminal.finish("ping")[:2] == (0, "ping")
+
+
+def test_a_held_tunnel_waits_for_the_person_to_log_in_again(lab):
+    """The prompting hop is only on the way, since the helper needs a real sshd."""
+    gate = PromptingBastion(lab)
+    cable, server = lab.proxy(gate), lab.server(echo)
+    jumpd = lab.jumpd(bastion(cable) + bastion(lab.sshd(), "inner"))
+    log_in(lab, jumpd)
+    stream = jumpd.connect(server.address, server.port, "--via", "b,inner", "--resume", "60s")
+    assert_echoes(stream.sock)
+    cable.reset()
+    assert "holding" in stream.process.stderr.readline()
+    assert "run `jumpd login b`" in stream.process.stderr.readline()
+    assert gate.challenges == 1
+    log_in(lab, jumpd)
+    assert_echoes(stream.sock)

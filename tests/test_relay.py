@@ -5,6 +5,7 @@ import struct
 import subprocess
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -142,3 +143,64 @@ def test_what_arrived_before_a_cut_is_delivered(lab):
     cable.reset()
     assert len(client.stdout.read()) == MIB
     assert client.wait(5) == 1
+
+
+def test_last_bytes_that_never_arrive_are_a_cut(lab):
+    cable = lab.proxy(lab.sshd())
+    jumpd = lab.jumpd(route(cable))
+    stream = echo_tunnel(lab, jumpd)
+    cable.silence()
+    stream.sock.sendall(bytes(50_000))
+    stream.process.kill()
+    stream.sock.close()
+    wait_for(lambda: jumpd.metric("jumpd_tunnel_bytes_total", direction="up") == 50_004)
+    cable.reset()
+    assert wait_for(jumpd.why)[0]["cause"] == "bastion_closed"
+
+
+def test_a_word_that_only_begins_like_ssh_is_passed_on(lab):
+    stream = tunnel(lab.jumpd(), lab.server(echo))
+    stream.sock.sendall(b"SS")
+    assert receive(stream.sock, 2) == b"SS"
+
+
+def test_a_clients_reset_reaches_a_direct_target(lab):
+    endings = []
+
+    def listen(sock):
+        sock.sendall(b"!")
+        try:
+            endings.append(read_all(sock))
+        except ConnectionResetError:
+            endings.append("reset")
+
+    server, jumpd = lab.server(listen), lab.jumpd()
+    port = jumpd.run("forward", server.address, str(server.port)).stdout.split(":")[1]
+    with lab.local.connect("127.0.0.1", int(port)) as sock:
+        assert sock.recv(1) == b"!"
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    assert wait_for(lambda: endings) == ["reset"]
+
+
+def test_a_tampered_bulk_packet_ends_the_link_and_is_not_delivered(lab):
+    bastion = lab.sshd()
+
+    def meddle(near):
+        far = lab.local.connect(bastion.address, bastion.port)
+        threading.Thread(target=copy, args=[near, far], daemon=True).start()
+        with far:
+            copy(far, near, flip_at=MIB)
+
+    def copy(source, sink, flip_at=-1):
+        with suppress(OSError):
+            for piece in map(bytearray, pieces(source)):
+                if 0 <= flip_at < len(piece):
+                    piece[flip_at] ^= 1
+                flip_at -= len(piece)
+                sink.sendall(piece)
+
+    middle, source = lab.server(meddle), lab.server(lambda sock: sock.sendall(bytes(4 * MIB)))
+    stream = tunnel(lab.jumpd(), source, "--via", f"127.0.0.1:{middle.port}")
+    received = read_all(stream.sock)
+    assert 0 < len(received) < MIB and not any(received)
+    assert "cut [bastion_closed]" in stream.finish()[1]

@@ -18,9 +18,11 @@ from tests.scenes import (
     blocks,
     cuts,
     digest,
+    drain,
     echo_tunnel,
     echoes,
     failure,
+    flood,
     outage,
     pieces,
     route,
@@ -296,3 +298,35 @@ def test_the_oldest_python_and_noisy_start_up_files_will_do(lab):
     assert len(traces(bastion)) == 4
     cable.reset()
     assert all(map(answers, clients))
+
+
+def test_the_banner_deadline_outlasts_a_resume(lab):
+    cable, heard = lab.proxy(lab.sshd()), []
+    jumpd = lab.jumpd(route(cable, resume=60, connect_timeout=3))
+    stream = tunnel(jumpd, lab.server(lambda sock: (heard.append(sock.recv(99)), sock.recv(1))))
+    stream.sock.sendall(b"SSH-2.0-test\r\n")
+    wait_for(lambda: heard)
+    cable.reset()
+    assert "[target_no_banner]" in stream.finish(15)[1]
+
+
+@pytest.mark.parametrize("upward", [True, False])
+def test_a_crowded_slow_link_costs_no_tunnel_its_helper(lab, upward):
+    """Each tunnel's turn comes less often than `resume` or `dead_after`."""
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], resume=6, dead_after=6))
+
+    def serve(sock):
+        sock.sendall(sock.recv(4))
+        sock.recv(1)
+        drain(sock) if upward else flood(sock)
+
+    server = lab.server(serve, host=net.targets[0].host)
+    streams = [tunnel(jumpd, server) for _ in range(12)]
+    assert all(map(echoes, streams))
+    net.link.limit(256_000)
+    for stream in streams:
+        stream.sock.sendall(b"!")
+        threading.Thread(target=flood if upward else drain, args=[stream.sock], daemon=True).start()
+    time.sleep(25)
+    assert jumpd.why() == []

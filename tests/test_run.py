@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import JUMPD, free_port, keygen, wait_for
+from tests.lab import JUMPD, free_port, keygen, read_all, wait_for
 from tests.lab.site import PIPES, Screen, Site
 
 UNUSED = "jumpd: no tunnel used jumpd; `jumpd setup` shows how to send a tool through it\n"
@@ -226,3 +226,18 @@ def test_bad_usage_stops_before_the_command_runs(bare, arguments, status, text):
     assert (done.returncode, done.stdout) == (status, "")
     assert text in done.stderr
     assert leftovers(bare) == []
+
+
+def test_what_the_command_wrote_before_it_ended_still_arrives(lab):
+    cable, heard = lab.proxy(lab.sshd()), []
+    server = lab.server(lambda sock: (sock.sendall(b"!"), heard.append(len(read_all(sock)))))
+    cable.limit(2_000_000)
+    upload = (
+        "import socket, sys; host, port = sys.argv[1].split(':');"
+        "sock = socket.create_connection((host, port));"
+        "sock.recv(1); sock.sendall(bytes(600_000))"
+    )
+    command = f'{sys.executable} -c "{upload}" "$({JUMPD} forward {server.address} {server.port})"'
+    done = lab.jumpd(start=False).run("run", "--via", cable.hop, "--", "sh", "-c", command)
+    assert done.returncode == 0 and "no network fault seen" in done.stderr
+    assert wait_for(lambda: heard) == [600_000]

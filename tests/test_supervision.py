@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -14,8 +14,10 @@ from tests.scenes import (
     blocks,
     cuts,
     digest,
+    drain,
     echo_tunnel,
     echoes,
+    flood,
     outage,
     pieces,
     route,
@@ -110,22 +112,12 @@ def test_a_saturated_slow_link_is_not_cut(lab, hops, upward, dead_after, seconds
     jumpd = lab.jumpd(route(*net.bastions, dead_after=dead_after))
     target = net.targets[0]
     idle, pinging = shell(lab, target, jumpd), shell(lab, target, jumpd, options=["-oServerAliveInterval=30"])
-    moved = [0]
-
-    def drain(sock):
-        for piece in pieces(sock):
-            moved[0] += len(piece)
-
-    def flood(sock):
-        with suppress(OSError):
-            for piece in blocks(1 << 30):
-                sock.sendall(piece)
-
-    stream = tunnel(jumpd, lab.server(drain if upward else flood, host=target.host))
-    stream.sock.settimeout(None)
+    moved = []
+    count = partial(drain, seen=moved.append)
+    stream = tunnel(jumpd, lab.server(count if upward else flood, host=target.host))
     net.link.limit(256_000)
-    threading.Thread(target=flood if upward else drain, args=[stream.sock], daemon=True).start()
-    wait_for(lambda: moved[0] > seconds * 30_000 or stream.process.poll(), 3 * seconds, "the transfer")
+    threading.Thread(target=flood if upward else count, args=[stream.sock], daemon=True).start()
+    wait_for(lambda: sum(moved) > seconds * 30_000 or stream.process.poll(), 3 * seconds, "the transfer")
     assert cuts(jumpd) == []
     stream.process.kill()
     net.link.limit(None)

@@ -129,18 +129,18 @@ def test_a_saturated_link_convicts_no_idle_or_pinging_target(lab):
 
 
 def test_other_protocols_are_never_probed_and_may_stay_silent(lab):
-    jumpd = lab.jumpd(route(lab.sshd(), dead_after=1, connect_timeout=0.5))
+    jumpd = lab.jumpd(route(lab.sshd(), dead_after=2, connect_timeout=2))
     server = lab.server(lambda sock: sock.sendall(read_all(sock)))
     mute, asking = tunnel(jumpd, server), tunnel(jumpd, server)
     asking.sock.sendall(b"GET / HTTP/1.0\r\n")
     wait_for(lambda: server.accepted == 2)
-    time.sleep(2.5)
+    time.sleep(4)
     assert guards(jumpd) == ["none", "none"]
     assert (mute.process.poll(), asking.process.poll(), server.accepted) == (None, None, 2)
 
 
 def test_a_target_that_accepts_and_says_nothing_is_closed(lab):
-    jumpd = lab.jumpd(route(lab.sshd(), connect_timeout=1))
+    jumpd = lab.jumpd(route(lab.sshd(), connect_timeout=3))
     stream = tunnel(jumpd, lab.server(read_all))
     stream.sock.sendall(VERSION)
     status, said = stream.finish()
@@ -150,7 +150,7 @@ def test_a_target_that_accepts_and_says_nothing_is_closed(lab):
 def test_terraform_retries_after_a_missing_banner(lab):
     cable = lab.proxy(lab.sshd())
     cable.tmp = lab.folder("scripts")
-    jumpd = lab.jumpd(route(lab.sshd(), connect_timeout=1))
+    jumpd = lab.jumpd(route(lab.sshd(), connect_timeout=3))
     cable.silence()
     apply = lab.terraform(remote_exec(cable, "echo got-in", through=jumpd.listener())).apply(wait=False)
     jumpd.wait_cause("target_no_banner", 30)

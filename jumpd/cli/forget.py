@@ -3,8 +3,7 @@ import os
 
 import click
 
-from jumpd.cli.shared import config_option, load_config
-from jumpd.control import paths
+from jumpd.cli.shared import config_option, daemon_state, load_config
 from jumpd.control.client import CommandError
 from jumpd.core.causes import Failure
 
@@ -23,7 +22,7 @@ def forget(hop: str, config: str | None) -> None:
     from jumpd.upstream.hop import Chain
     from jumpd.upstream.resolve import Resolver
 
-    loaded, state = load_config(config), paths.state_dir()
+    loaded, state = load_config(config), daemon_state(config)
 
     async def resolve() -> list[Chain]:
         resolver = Resolver(lambda: None)

@@ -117,7 +117,7 @@ def run(
         status = child.wait()
         ending.set()
         session.send({"op": "finish"})
-        follower.join(STOP_WITHIN)
+        follower.join(float(listener["drain"]) + STOP_WITHIN)
     for line in summary.lines():
         say(line)
     if report:

@@ -113,11 +113,21 @@ class Session:
             if kind == "notice":
                 say("jumpd: " + message["text"])
             elif kind == "prompt":
-                from jumpd.control.terminal import ask
-
-                self.send({"answer": ask(message["text"], echo=bool(message["echo"]))})
-            elif kind != "pending":
+                self._prompt(message)
+            elif kind not in ("pending", "withdrawn"):
                 return message
+
+    def _prompt(self, prompt: Message) -> None:
+        from jumpd.control.terminal import Prompt
+
+        with Prompt(prompt["text"], echo=bool(prompt["echo"])) as person:
+            while self._buffer or not person.answers_before(self.sock.fileno()):
+                message = self._next(ANSWER_WITHIN)
+                if message.get("kind") not in ("pending", "notice"):
+                    # The question no longer stands.
+                    self._buffer[:0] = messages.encode(message)
+                    return
+            self.send({"answer": person.answer(), "number": prompt["number"]})
 
     def wait_closed(self) -> None:
         try:

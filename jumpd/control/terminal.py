@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import termios
+import time
 
 from jumpd.control.client import CommandError
 
@@ -12,31 +13,49 @@ PROMPT_TIMEOUT = 120.0
 _ENDINGS = (signal.SIGHUP, signal.SIGTERM)
 
 
-def ask(text: str, *, echo: bool) -> str:
-    try:
-        terminal = os.open("/dev/tty", os.O_RDWR)
-    except OSError:
-        raise CommandError("the login needs an answer, and there is no terminal to ask on") from None
-    before = termios.tcgetattr(terminal)
-    during = list(before)
-    during[0] |= termios.ICRNL
-    during[1] |= termios.OPOST
-    during[3] = (during[3] | termios.ICANON | termios.ISIG) & ~termios.ECHO | (termios.ECHO if echo else 0)
-    # ssh hangs up on its ProxyCommand when it gives up. The echo must come back then too.
-    handlers = {number: signal.signal(number, signal.default_int_handler) for number in _ENDINGS}
-    try:
-        termios.tcsetattr(terminal, termios.TCSANOW, during)
-        os.write(terminal, text.encode("utf-8", "replace"))
-        if not select.select([terminal], [], [], PROMPT_TIMEOUT)[0]:
+class Prompt:
+    def __init__(self, text: str, *, echo: bool) -> None:
+        self._text, self._echo = text, echo
+        self._deadline = time.monotonic() + PROMPT_TIMEOUT
+        self._answered = False
+
+    def __enter__(self) -> "Prompt":
+        try:
+            self._terminal = os.open("/dev/tty", os.O_RDWR)
+        except OSError:
+            raise CommandError("the login needs an answer, and there is no terminal to ask on") from None
+        self._before = termios.tcgetattr(self._terminal)
+        during = list(self._before)
+        during[0] |= termios.ICRNL
+        during[1] |= termios.OPOST
+        during[3] = (during[3] | termios.ICANON | termios.ISIG) & ~termios.ECHO | termios.ECHO * self._echo
+        # ssh hangs up on its ProxyCommand when it gives up. The echo must come back then too.
+        self._handlers = {number: signal.signal(number, signal.default_int_handler) for number in _ENDINGS}
+        termios.tcsetattr(self._terminal, termios.TCSANOW, during)
+        os.write(self._terminal, self._text.encode("utf-8", "replace"))
+        return self
+
+    def answers_before(self, other: int) -> bool:
+        """Wait for a whole line, or for input on `other`, which wins a tie."""
+        ready = select.select([self._terminal, other], [], [], max(0, self._deadline - time.monotonic()))[0]
+        if not ready:
             raise CommandError(f"no answer in {PROMPT_TIMEOUT:.0f} s; try again")
-        line = os.read(terminal, 4096)
-        if not line:
+        return other not in ready
+
+    def answer(self) -> str:
+        if not (line := os.read(self._terminal, 4096)):
             raise CommandError("the login was cancelled")
+        self._answered = True
         return line.rstrip(b"\r\n").decode("utf-8", "replace")
-    finally:
-        termios.tcsetattr(terminal, termios.TCSANOW, before)
-        if not echo:
-            os.write(terminal, b"\n")
-        os.close(terminal)
-        for number, handler in handlers.items():
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if not self._answered:
+            # Half a password must not become the start of the next answer.
+            termios.tcflush(self._terminal, termios.TCIFLUSH)
+            os.write(self._terminal, b"\n" if error else b"(no longer needed)\n")
+        elif not self._echo:
+            os.write(self._terminal, b"\n")
+        termios.tcsetattr(self._terminal, termios.TCSANOW, self._before)
+        os.close(self._terminal)
+        for number, handler in self._handlers.items():
             signal.signal(number, handler)

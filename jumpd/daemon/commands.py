@@ -136,10 +136,11 @@ async def claim(daemon: Daemon, peer: Peer) -> None:
             port=address.port,
             key=key.export_private_key().decode(),
             host_key=host_key,
+            drain=daemon.config.limits.drain,
         )
         await peer.next()
     finally:
-        daemon.stop(drain=False, outcome=RUN_ENDED)
+        daemon.stop(dismissal=RUN_ENDED)
     await peer.wait_closed()
 
 

@@ -62,6 +62,9 @@ class Daemon:
             Resolver(lambda: self.ssh_address),
             Launcher(clock, self.pool.around.tasks),
             Sentries(clock, self.metrics),
+            lambda: {
+                at.port for at, one in self.forwards(self.ports, self.added_ports) if one.allow != "all"
+            },
         )
         self.tunnels = Tunnels(self.services, History(state))
         self.owner_keys = OwnerKeys(self.pool.around.keyring)
@@ -72,7 +75,7 @@ class Daemon:
         self._systemd = Systemd()
         self._began = clock.now()
         self._stop_by: float | None = None
-        self._outcome = SHUTDOWN
+        self._dismissal: Failure | None = None
 
     # Ports.
 
@@ -100,8 +103,8 @@ class Daemon:
         for warning in load.warnings(config):
             log.warning("config_warning", message=warning)
 
-    def forwards(self, ports: Ports) -> list[tuple[Address, Forward]]:
-        listening = ports.open.values()
+    def forwards(self, *among: Ports) -> list[tuple[Address, Forward]]:
+        listening = [port for ports in among for port in ports.open.values()]
         return [
             (port.address, port.listener.forward)
             for port in listening
@@ -110,7 +113,7 @@ class Daemon:
 
     def add_forward(self, forward: Forward, caller: Caller) -> Address:
         """Asking again for the same thing gives the same port."""
-        for address, other in self.forwards(self.added_ports) + self.forwards(self.ports):
+        for address, other in self.forwards(self.added_ports, self.ports):
             same_place = forward.listen in (address, Address(address.host, 0))
             if same_place and (other.to, other.via, other.allow, other.options) == (
                 forward.to,
@@ -163,7 +166,7 @@ class Daemon:
 
         self._close_doors()
         self.tunnels.refusal = SHUTDOWN
-        self.tunnels.end_all(self._outcome)
+        self.tunnels.end_all(SHUTDOWN)
         await self.tunnels.tasks.wait(1.5)
         self._ssh.close()
         self.pool.close()
@@ -192,6 +195,8 @@ class Daemon:
 
     def _finished(self) -> bool:
         now = self.clock.now()
+        if self._dismissal:
+            self.tunnels.dismiss_all(self._dismissal)
         if self._stop_by is not None:
             return now >= self._stop_by or not len(self.tunnels)
         if self.mode is Mode.PRIVATE:
@@ -201,13 +206,15 @@ class Daemon:
             return False
         return now - self.tunnels.used_at > self.config.limits.idle_exit
 
-    def stop(self, *, drain: bool = True, outcome: Failure = SHUTDOWN) -> None:
-        """Take no new tunnels, and give the open ones a bounded time. Asking twice means now."""
+    def stop(self, *, drain: bool = True, dismissal: Failure | None = None) -> None:
+        """Take no new tunnels, and give the open ones a bounded time. Asking twice means now.
+
+        With `dismissal`, they get that time only to deliver what their clients have written.
+        """
         self._stop_by = self.clock.now() + (
             self.config.limits.drain if drain and not self.tunnels.refusal else 0
         )
-        if not self.tunnels.refusal:
-            self._outcome = outcome
+        self._dismissal = self._dismissal or dismissal
         self.tunnels.refusal = Failure(Cause.SHUTDOWN, "jumpd is stopping. Try again in a moment.")
         self._systemd.notify("STOPPING=1")
         log.info("stopping", tunnels=len(self.tunnels))
@@ -227,7 +234,7 @@ class Daemon:
     def snapshot(self) -> dict[str, Any]:
         """What `status` prints and the gauges are read from."""
         listeners = {"ssh": self.ssh_address, "metrics": self.ports.address_of(self._metrics_listener)}
-        forwards = self.forwards(self.ports) + self.forwards(self.added_ports)
+        forwards = self.forwards(self.ports, self.added_ports)
         return {
             "version": 1,
             "daemon": {

@@ -48,6 +48,8 @@ class Helper:
     session: End
     # A tunnel has reached it, so a later refusal means that it has exited, not that sshd forbids it.
     reached: bool = False
+    # When any tunnel last heard from it.
+    heard: float = 0.0
 
 
 class Launcher:

@@ -5,7 +5,7 @@ attachment carries frames: a kind, a four-byte length and a payload.
 
     jumpd                                helper
     HELLO {secret, stream, attempt,
-           received, open?}         ->
+           link, received, open?}   ->
                                     <-   READY (received), or END {reason}
     DATA, EOF, ACK                 <->   DATA, EOF, ACK
                                     <-   END {reason}: the target's side is over

@@ -57,6 +57,7 @@ class Attachment:
         self.stream: Optional[Stream] = None
         self.outbox = bytearray()
         self.opened = time.monotonic()
+        self.link = ""
         self._parser = Parser()
         server.attachments.add(self)
         self.flush()
@@ -78,6 +79,8 @@ class Attachment:
         data = self.sock.recv(CHUNK)
         if not data:
             self.close()
+        elif self.stream:
+            self.stream.heard = self.server.heard[self.link] = time.monotonic()
         for kind, payload in self._parser.feed(data):
             if self.stream:
                 self.stream.take(kind, payload)
@@ -89,7 +92,7 @@ class Attachment:
             hello = json.loads(payload.decode())
             if kind != HELLO or not hmac.compare_digest(hello["secret"], self.server.secret):
                 raise ProtocolError("a wrong secret")
-            name = str(hello["stream"])
+            name, self.link = str(hello["stream"]), str(hello.get("link"))
             if "open" in hello and name not in self.server.streams:
                 Stream(self.server, name, hello["open"])
             if name not in self.server.streams:
@@ -184,7 +187,6 @@ class Stream:
         self.heard = time.monotonic()
 
     def take(self, kind: int, payload: bytes) -> None:
-        self.heard = time.monotonic()
         if kind == CLOSE:
             self._close(whole=payload == b"whole")
             return
@@ -303,8 +305,12 @@ class Stream:
                 self.drop(gently=sent)
                 return
         elif self.hold:
-            # While an attachment stands, jumpd waits at least `dead_after` for its link.
-            lease = max(self.hold, self.dead_after) if self.attachment else self.hold
+            lease = self.hold
+            if self.attachment:
+                # jumpd waits at least `dead_after` for a link that stands. On a crowded one a stream's
+                # turn can be long in coming, so its neighbours' bytes count too.
+                lease = max(self.hold, self.dead_after)
+                self.heard = max(self.heard, self.server.heard.get(self.attachment.link, 0))
             if now - self.heard > lease + self.beat + LEASE_MARGIN:
                 self._close(whole=False)
                 return
@@ -325,6 +331,8 @@ class Server:
         self.secret = os.urandom(16).hex()
         self.streams: Dict[str, Stream] = {}
         self.attachments: Set[Attachment] = set()
+        # When each of jumpd's links last brought anything.
+        self.heard: Dict[str, float] = {}
         self._selector = selectors.DefaultSelector()
         self._handed: List[Callable[[], None]] = []
         self._linked = True
@@ -395,6 +403,7 @@ class Server:
                 swept = now
                 for stream in list(self.streams.values()):
                     stream.sweep(now)
+                self.heard.clear()
                 for attachment in list(self.attachments):
                     if not attachment.stream and now - attachment.opened > HELLO_WITHIN:
                         attachment.close()

@@ -75,6 +75,9 @@ class Resumer:
                     f"{stream.link.hop} did not come back within {span(self._allowed)}, and {STILL_RUNNING}."
                 )
                 stream.abort(Failure(Cause.RESUME_FAILED, f"{what} {why}"))
+        except Exception as error:
+            stream.abort(Failure.internal(error))
+            raise
         finally:
             self._task = None
         if not stream.is_closed:

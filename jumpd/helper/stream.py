@@ -66,7 +66,6 @@ class HelperEnd(End):
         self._flow = Flow()
         self._attachment: _Attachment | None = None
         self._attempts = 0
-        self._heard = clock.now()
         self._loop = asyncio.get_running_loop()
         self._beat: asyncio.TimerHandle | None = None
         self._pump_due = self._closing = self._was_full = self._whole = False
@@ -101,7 +100,12 @@ class HelperEnd(End):
             old.abort()
         self._attachment = attachment = _Attachment(self, channel, link)
         self._attempts += 1
-        hello = {"secret": self._helper.secret, "stream": self._name, "attempt": self._attempts}
+        hello = {
+            "secret": self._helper.secret,
+            "stream": self._name,
+            "attempt": self._attempts,
+            "link": link.born,
+        }
         channel.write(
             frame(protocol.HELLO, json.dumps(hello | {"received": self._flow.received} | more).encode())
         )
@@ -132,7 +136,7 @@ class HelperEnd(End):
             self.abort(failure)
 
     def take(self, attachment: _Attachment, data: bytes) -> None:
-        self._heard = self._clock.now()
+        self._helper.heard = self._clock.now()
         try:
             for kind, payload in attachment.parser.feed(data):
                 if not attachment.stream:
@@ -206,8 +210,8 @@ class HelperEnd(End):
         if self._attachment is None or not self._attachment.ready:
             return
         if self.link.late or life.silence(self._clock.now()) > 2 * life.interval:
-            self._heard = self._clock.now()  # The link's trouble is not the helper's.
-        if life.proven_until - self._heard > self._settings.dead_after + interval:
+            self._helper.heard = self._clock.now()  # The link's trouble is not the helper's.
+        if life.proven_until - self._helper.heard > self._settings.dead_after + interval:
             self.abort(self._helper_failure("has stopped answering"))
         elif not self._attachment.channel.unsent:
             self._acknowledge()

@@ -38,6 +38,8 @@ class Peer(DescriptorEnd):
         self._buffer = bytearray()
         self._messages: asyncio.Queue[Message | None] = asyncio.Queue()
         self._pulse: asyncio.TimerHandle | None = None
+        self._prompting = asyncio.Lock()
+        self._prompts = 0
 
     def _receive(self) -> bytes:
         data, descriptors, _, _ = socket.recv_fds(self._sock, 1 << 16, 2)
@@ -94,8 +96,18 @@ class Peer(DescriptorEnd):
         self.say("notice", text=printable(text, 2000))
 
     async def _ask(self, prompt: str, echo: bool) -> str | None:
-        self.say("prompt", text=prompt, echo="1" if echo else "")
-        return (await self.next() or {}).get("answer")
+        """One prompt at a time, and numbered: what was typed for one host must never reach another."""
+        async with self._prompting:
+            self._prompts += 1
+            number = str(self._prompts)
+            self.say("prompt", text=prompt, echo="1" if echo else "", number=number)
+            try:
+                while (reply := await self.next()) and reply.get("number") != number:
+                    pass
+            except asyncio.CancelledError:
+                self.say("withdrawn")
+                raise
+            return (reply or {}).get("answer")
 
     def caller(self, *, insists: bool = False) -> Caller:
         env = {key[4:]: self.request.pop(key) for key in list(self.request) if key.startswith("env.")}

@@ -19,10 +19,18 @@ class ForwardListener:
 
     def serve(self, sock: socket.socket) -> None:
         forward, refusal = self.forward, None
-        if forward.allow != "all" and sys.platform == "linux" and owners.peer_uid(sock) != os.geteuid():
-            refusal = Failure(
-                Cause.DENIED, 'This forward serves only its owner. Set allow = "all" to share it.'
+        if (
+            forward.allow != "all"
+            and sys.platform == "linux"
+            and (uid := owners.peer_uid(sock)) != os.geteuid()
+        ):
+            who = (
+                "The client closed before its user could be told"
+                if uid is None
+                else f"The client is user {uid}"
             )
+            advice = 'Set allow = "all" to share it.'
+            refusal = Failure(Cause.DENIED, f"{who}, and this forward serves only its owner. {advice}")
         choices = Choices(forward.via, dict(forward.options))
         request = Request(*forward.to, "forward", choices, self._caller, refusal=refusal)
         self._tunnels.start(request, Client(TcpEnd(sock)))

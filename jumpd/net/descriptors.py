@@ -19,8 +19,10 @@ from jumpd.net import tcp
 from jumpd.net.end import End
 
 READ_SIZE = 256 * 1024
-# Writes of one turn of the loop go out in one system call, up to this much.
+# Writes of one turn of the loop go out in one system call, up to this much. While the kernel is
+# full the batch is small, since a keystroke would have to wait behind it.
 BATCH = 256 * 1024
+SMALL_BATCH = 16 * 1024
 MAX_PIECES = 512
 # A pipe that carries bulk data grows to this. Users have a quota, so idle ones stay small.
 BULK_PIPE = 1024 * 1024
@@ -46,6 +48,7 @@ class DescriptorEnd(End):
         self._source, self._sink = source, sink
         self._batch: list[bytes] = []
         self._batched = 0
+        self._batch_limit = BATCH
         # What the kernel would not take. While there is any, the sink is being watched.
         self._backlog = bytearray()
         self._eof_wanted = self._eof_written = self._closing = self._reading = self._grown = False
@@ -89,7 +92,6 @@ class DescriptorEnd(End):
         return len(data)
 
     def hang_up(self, failure: Failure | None = None) -> None:
-        """The peer has gone. Deliver what it wrote before it went, then close."""
         left = LAST_WORDS
         while left > 0 and not (self.at_eof or self.is_closed) and (count := self._read(failure)):
             left -= count
@@ -134,7 +136,7 @@ class DescriptorEnd(End):
             self._loop.call_soon(self.flush)
         self._batch.append(data)
         self._batched += len(data)
-        if self._batched >= BATCH or len(self._batch) >= MAX_PIECES:
+        if self._batched >= self._batch_limit or len(self._batch) >= MAX_PIECES:
             self.flush()
 
     def _send(self, pieces: list[bytes] | list[bytearray]) -> int | None:
@@ -153,7 +155,12 @@ class DescriptorEnd(End):
     def flush(self) -> None:
         batch, size = self._batch, self._batched
         self._batch, self._batched = [], 0
-        if batch and (count := self._send(batch)) is not None and count < size:
+        if not batch or (count := self._send(batch)) is None:
+            return
+        if count == size:
+            self._batch_limit = min(self._batch_limit + size // 2, BATCH)
+        else:
+            self._batch_limit = SMALL_BATCH
             self._backlog += memoryview(b"".join(batch))[count:]
             self._loop.add_writer(self._sink, self._send_backlog)
             self._grow()
@@ -229,6 +236,7 @@ class TcpEnd(DescriptorEnd):
     def _blame(self, error: OSError) -> Failure | None:
         # EPIPE follows the peer's orderly close: it said all that it had, and we wrote on.
         orderly = error.errno == errno.EPIPE or (self.at_eof and error.errno == errno.ECONNRESET)
+        self.was_reset = not (orderly or self._name_failure)
         return self._name_failure(error) if self._name_failure and not orderly else None
 
     def _grow(self) -> None:

@@ -35,6 +35,8 @@ class End(ABC):
         self.is_closed = False
         # Why it closed, unless that was orderly.
         self.failure: Failure | None = None
+        # A client's reset is no failure of the tunnel's, but the target should see it.
+        self.was_reset = False
         # Called on each arrival and on closing, while no reader is attached.
         self.on_change: Callable[[], None] | None = None
         self.on_close: list[Callable[[], None]] = []
@@ -77,6 +79,10 @@ class End(ABC):
         if not self.is_closed:
             self._release()
             self._closed(failure)
+
+    def hang_up(self, failure: Failure | None = None) -> None:
+        """The peer has gone. Deliver what it wrote before it went, then close."""
+        self.abort(failure)
 
     def cut(self) -> None:
         """Like `close`, but so that the peer can tell the stream from a whole one, if there is a way."""

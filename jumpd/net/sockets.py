@@ -13,11 +13,13 @@ from typing import Any
 
 from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import Cause, Failure
+from jumpd.net import tcp
 from jumpd.net.tasks import staggered
 
 ADDRESS_STAGGER = 0.25
 MAX_ADDRESSES = 16
 MAX_LOOKUPS = 64
+CLIENT_IDLE = 600
 EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 Candidate = tuple[socket.AddressFamily, tuple[Any, ...]]
@@ -106,7 +108,12 @@ async def connect(candidates: list[Candidate], prepare: Callable[[socket.socket]
 
 def bind(address: Address) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    return socket.create_server(address, family=family, backlog=1024)
+    sock = socket.create_server(address, family=family, backlog=1024)
+    if not address.loopback:
+        # Clients inherit this. One on another machine may vanish, and would keep its tunnels for ever.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        tcp.set_option(sock, "TCP_KEEPIDLE", CLIENT_IDLE)
+    return sock
 
 
 class Acceptor:

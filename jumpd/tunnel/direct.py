@@ -2,7 +2,7 @@
 
 import asyncio
 
-from jumpd.core.address import Address
+from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure
 from jumpd.core.tcpwatch import TcpWatch
 from jumpd.core.text import span
@@ -13,11 +13,15 @@ from jumpd.net.end import End
 from jumpd.upstream.link import connect_failure
 
 
-async def connect(target: Address, dead_after: float, clock: Clock) -> End:
+async def connect(target: Address, dead_after: float, clock: Clock, remote_only: bool) -> End:
     try:
-        sock = await sockets.connect(
-            await sockets.resolve(target), lambda sock: tcp.keep_alive(sock, dead_after)
-        )
+        candidates = await sockets.resolve(target)
+        addresses = (as_ip(where[0]) for _, where in candidates)
+        if remote_only and any(ip is None or ip.is_loopback or ip.is_unspecified for ip in addresses):
+            raise Failure(
+                Cause.DENIED, f"{target} is a forward that serves only jumpd's owner. Ask for a route."
+            )
+        sock = await sockets.connect(candidates, lambda sock: tcp.keep_alive(sock, dead_after))
     except OSError as error:
         raise connect_failure(target, sockets.reason(error), "this machine") from None
 

@@ -59,15 +59,19 @@ class Handshake:
 
     async def _greet(self, opened: Opened) -> int | None:
         """None if the target dropped an SSH opening."""
-        client, upstream, link = self._client, opened.end, opened.link
+        client, upstream = self._client, opened.end
         upstream.on_change = self._changed.set
         sent = 0
         dropped_at: float | None = None
+        stammered_at: float | None = None
         timer: ProvenTimer | None = None
         while True:
-            now = self._clock.now()
+            now, link = self._clock.now(), opened.current_link
             is_ssh = greeting.is_version(client.inbox)
             undecided = b"SSH-".startswith(client.inbox) and not (is_ssh or client.at_eof)
+            if undecided and client.inbox:
+                stammered_at = stammered_at or now
+                undecided = now - stammered_at < CLIENT_GRACE
             reset = upstream.failure is not None and upstream.failure.cause is Cause.TARGET_RESET
             ended = upstream.at_eof or upstream.is_closed
             dropped = greeting.is_brush_off(upstream.inbox) or (ended and not upstream.inbox)
@@ -88,7 +92,7 @@ class Handshake:
                 self._check_deadline(opened, timer.elapsed(now, link.life.proven_until if link else now))
             self._changed.clear()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(POLL if timer or dropped_at else None):
+                async with asyncio.timeout(POLL if timer or dropped_at or stammered_at else None):
                     await self._changed.wait()
 
     def _check_deadline(self, opened: Opened, waited: float) -> None:

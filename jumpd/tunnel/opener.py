@@ -47,6 +47,11 @@ class Opened:
     # Why there is no helper, though one was asked for.
     no_helper: str | None = None
 
+    @property
+    def current_link(self) -> Link | None:
+        """A helper's stream may have moved since."""
+        return self.end.link if isinstance(self.end, HelperEnd) else self.link
+
 
 def discard(result: object) -> None:
     if isinstance(result, Opened):
@@ -130,7 +135,9 @@ class Opener:
         )
 
     async def _direct(self) -> End:
-        start = partial(direct.connect, self._target, self._settings.dead_after, self._clock)
+        # To one of our own forwards, a guest's connection would come from the owner.
+        remote_only = self._plan.guest and self._target.port in self._services.private_ports()
+        start = partial(direct.connect, self._target, self._settings.dead_after, self._clock, remote_only)
         return await self._take(self._pool.approach((), self._target), Lane(None, start, object()))
 
     async def _take(self, approach: Approach, lane: Lane) -> End:

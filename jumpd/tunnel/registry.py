@@ -80,6 +80,10 @@ class Tunnels:
                 if isinstance(end, DescriptorEnd) and not end.alive():
                     end.hang_up()
 
+    def dismiss_all(self, outcome: Failure) -> None:
+        for tunnel in list(self._open):
+            tunnel.dismiss(outcome)
+
     def end_all(self, outcome: Failure) -> None:
         for tunnel in self._open:
             tunnel.end(outcome)

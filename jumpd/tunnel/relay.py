@@ -31,7 +31,7 @@ class _Pump:
     def closed(self) -> None:
         # After a failure the sink stays open: the tunnel ends it, in a way that shows the cut.
         if not self.source.failure:
-            self.sink.close()
+            self.sink.cut() if self.source.was_reset else self.sink.close()
 
     def writable(self) -> None:
         self.sink.resume()
@@ -63,10 +63,6 @@ class Relay:
     def __init__(self, client: End, upstream: End, sentry: Sentry) -> None:
         self.up, self.down = _Up(client, upstream, sentry), _Down(upstream, client, sentry)
         self.up.other, self.down.other = self.down, self.up
-
-    @property
-    def complete(self) -> bool:
-        return self.up.passed_eof and self.down.passed_eof
 
     def start(self, already_up: int, on_turn: Callable[[bytes], bool]) -> None:
         self.up.count = already_up

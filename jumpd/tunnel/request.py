@@ -67,6 +67,7 @@ class Plan:
     target_login: Bastion = field(default_factory=Bastion)
     # `direct`, only because nothing says otherwise.
     implicit: bool = False
+    guest: bool = False
 
     @classmethod
     def of(cls, config: Config, route: Route) -> "Plan":
@@ -96,4 +97,4 @@ def make_plan(
         raise Failure(Cause.NO_ROUTE, f"None of jumpd's [[routes]] matches {target}. {advice}")
     else:
         plan = Plan(DIRECT, ((),), config.supervise, implicit=True)
-    return replace(plan, settings=plan.settings.over(defaults.overrides).over(choices.overrides))
+    return replace(plan, guest=guest, settings=plan.settings.over(defaults.overrides).over(choices.overrides))

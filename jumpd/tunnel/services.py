@@ -20,5 +20,7 @@ class Services:
     resolver: Resolver
     launcher: Launcher
     sentries: Sentries
+    # The ports of the forwards that serve only the owner.
+    private_ports: Callable[[], set[int]]
     # The OPTIONS of `jumpd run`.
     defaults: Choices = field(default_factory=Choices)

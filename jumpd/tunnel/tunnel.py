@@ -45,6 +45,8 @@ class Tunnel:
         self._sentry: Sentry | None = None
         self._resumer: Resumer | None = None
         self._silent_for = 0.0
+        # The ordinary cause that stands if what the client wrote before it left gets through.
+        self._parting: Failure | None = None
         client.end.on_close.append(self._client_closed)
 
     # The end.
@@ -53,39 +55,43 @@ class Tunnel:
         if not self._outcome.done():
             self._outcome.set_result(outcome)
 
+    def dismiss(self, outcome: Failure) -> None:
+        """End without blame, as if the client had left, once what it has written is under way."""
+        client = self.client.end
+        if not client.is_closed and not (self._opened and self._opened.end.unsent):
+            self._parting = outcome
+            client.hang_up()
+
     def _client_closed(self) -> None:
-        if self.client.end.failure or self._opened is None:
-            self.end(self.client.end.failure or self._ordinary())
-        elif self._opened.end.is_closed or (
-            self._relay and not (self._opened.end.unsent or self._relay.complete)
-        ):
-            self.end(self._opened.end.failure or self._ordinary())
+        opened, link = self._opened, self._link
+        silence = link.life.silence(self._clock.now()) if link and link.suspect else 0.0
+        self._parting = self._parting or self._ordinary()
+        if self.client.end.failure or opened is None or opened.end.is_closed:
+            self.end(self.client.end.failure or (opened and opened.end.failure) or self._parting)
+        elif link and silence >= SUSPECT_MARGIN and not opened.end.at_eof:
+            self._silent_for = round(silence, 1)
+            what = f"The client left while {link.hop} had not answered for {span(silence)}."
+            self.end(
+                Failure(Cause.CLIENT_GONE, f"{what} Its last bytes may not have arrived; check your network.")
+            )
         else:
-            # Whether the client's last bytes arrive is still open, so the upstream's close decides.
-            timer = asyncio.get_running_loop().call_later(LINGER, self._opened.end.abort)
+            # Only the upstream's close shows that the client's last bytes arrived, so that decides.
+            what = f"{self._target} did not take the client's last bytes within {span(LINGER)}."
+            stuck = Failure(Cause.TARGET_SILENT, f"{what} Check the program there.")
+            timer = asyncio.get_running_loop().call_later(LINGER, opened.end.abort, stuck)
             self._outcome.add_done_callback(lambda _: timer.cancel())
 
     def _upstream_closed(self) -> None:
         assert self._opened is not None
-        if self._opened.end.failure or self.client.end.is_closed:
-            self.end(self._opened.end.failure or self._ordinary())
+        if outcome := self._opened.end.failure or (self._parting if self.client.end.is_closed else None):
+            self.end(outcome)
 
     def _ordinary(self) -> Failure:
-        upstream, link = self._opened.end if self._opened else None, self._link
-        if upstream and (upstream.at_eof or (upstream.is_closed and not self.client.end.unsent)):
+        if self._opened is None:
+            return Failure(Cause.CLIENT_GONE, "The client left before the tunnel was open.")
+        if self._opened.end.at_eof or self._opened.end.is_closed or self.client.end.at_eof:
             return Failure(Cause.FINISHED, "The stream closed.")
-        silence = link.life.silence(self._clock.now()) if link and link.suspect else 0.0
-        if link and silence >= SUSPECT_MARGIN:
-            self._silent_for = round(silence, 1)
-            what = f"The client left while {link.hop} had not answered for {span(silence)}."
-            return Failure(
-                Cause.CLIENT_GONE, f"{what} Its own keepalive may have given up; check your network."
-            )
-        if upstream and self.client.end.at_eof:
-            return Failure(Cause.FINISHED, "The client closed the stream.")
-        return Failure(
-            Cause.CLIENT_GONE, "The client left" + ("." if upstream else " before the tunnel was open.")
-        )
+        return Failure(Cause.CLIENT_GONE, "The client left.")
 
     async def run(self, publish: Callable[[Record], None]) -> None:
         try:
@@ -210,9 +216,7 @@ class Tunnel:
 
     @property
     def _link(self) -> Link | None:
-        if (opened := self._opened) is None:
-            return None
-        return opened.end.link if isinstance(opened.end, HelperEnd) else opened.link
+        return self._opened.current_link if self._opened else None
 
     @property
     def bytes_up(self) -> int:

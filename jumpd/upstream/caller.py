@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 # Variables that choose an account, a cluster or a proxy for the cloud tools used as ProxyCommands.
 _IDENTITY = re.compile(
@@ -13,7 +14,7 @@ _IDENTITY = re.compile(
 )
 
 # Shows a prompt, with or without echo. None means that the person has left.
-Ask = Callable[[str, bool], Awaitable[str | None]]
+Ask = Callable[[str, bool], Coroutine[Any, Any, str | None]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import asyncssh
 
+from jumpd.net.sockets import EXHAUSTED
 from jumpd.report.log import warn_once
 from jumpd.upstream import internals, keys
 from jumpd.upstream.caller import Caller
@@ -64,6 +65,8 @@ def _read_files(rules: LoginRules, problems: list[str]) -> tuple[list[tuple[str,
             else:
                 files.append((path, keys.read_private(path)))
         except OSError as error:
+            if error.errno in EXHAUSTED:  # A login without this key would count as a failed one.
+                raise
             if not (rules.usual_files and isinstance(error, FileNotFoundError)):
                 problems.append(f"{path} can't be read: {error.strerror}")
         except ValueError as error:

@@ -1,16 +1,23 @@
 """The one module that touches asyncssh's private names. pyproject.toml pins the version for it."""
 
+import os
+import struct
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import asyncssh
 from asyncssh import encryption, kex, mac, public_key
-from asyncssh.constants import DEFAULT_LANG, MSG_CHANNEL_WINDOW_ADJUST, MSG_IGNORE
+from asyncssh.constants import DEFAULT_LANG, MSG_CHANNEL_DATA, MSG_CHANNEL_WINDOW_ADJUST, MSG_IGNORE
+from asyncssh.encryption import GCMEncryption
 from asyncssh.packet import SSHPacketLogger, UInt32
 
 Connection = asyncssh.SSHClientConnection | asyncssh.SSHServerConnection
 CERTIFICATE = "-cert-v01@openssh.com"
-_SLICE = 40 * 1024
+# A data packet's padding length, kind, channel and data length.
+_DATA_HEAD = struct.Struct(">BBII")
+_GCM_BLOCK = _GCM_TAG = 16
+_BULK = 1024
 
 
 def _log_nothing(*_: object) -> None:
@@ -122,23 +129,6 @@ def disconnect(conn: Any, reason: str) -> None:
         conn.abort()
 
 
-def feed(conn: Any, data: bytes) -> None:
-    """Hand over a read one packet at a time, since asyncssh copies all that is left for each packet.
-
-    Only where it is cut is at stake: under AES-GCM a packet's length is in the clear, and under
-    other ciphers the cuts fall anywhere.
-    """
-    start = 0
-    while start < len(data) and is_open(conn):
-        if conn._packet:
-            size = 4 + conn._pktlen + conn._recv_macsize - conn._recv_blocksize - len(conn._inpbuf)
-        else:
-            size = 4 + int.from_bytes(data[start : start + 4]) + conn._recv_macsize
-        end = start + (size if 0 < size <= _SLICE else _SLICE)
-        conn.data_received(data[start:end])
-        start = end
-
-
 def take_over_window(chan: Any) -> None:
     """Stop asyncssh from refilling the window by itself, which it does even for a stalled reader."""
     chan._init_recv_window = 0
@@ -166,3 +156,78 @@ def streamline(conn: Any) -> None:
             send(kind, *args, handler=handler)
 
     conn.send_packet = send_packet
+
+
+# Bulk data. asyncssh spends some fifty calls and a dozen copies on each packet, fifteen times what
+# the cipher costs. The two functions below frame channel data in the plainest case only: logged
+# in, AES-GCM, no key exchange due. The cipher, its keys and its nonces stay asyncssh's, and every
+# other packet, or any that is at all wrong, goes through asyncssh as usual.
+
+
+def send_data(chan: Any, data: bytes | bytearray) -> None:
+    conn, size = chan._conn, len(data)
+    plain = conn._kex_complete and type(conn._send_encryption) is GCMEncryption and not conn._compressor
+    if (
+        not (plain and _BULK <= size <= min(chan._send_window, chan._send_pktsize))
+        or chan._send_buf
+        or _rekey_due(conn)
+    ):
+        chan.write(data)
+        return
+    padding = 4 + -(_DATA_HEAD.size + size + 4) % _GCM_BLOCK
+    packet = b"".join(
+        (_DATA_HEAD.pack(padding, MSG_CHANNEL_DATA, chan._send_chan, size), data, os.urandom(padding))
+    )
+    sealed, tag = conn._send_encryption.encrypt_packet(conn._send_seq, len(packet).to_bytes(4), packet)
+    conn._send_seq = (conn._send_seq + 1) & 0xFFFFFFFF
+    conn._rekey_bytes_sent += len(packet)
+    chan._send_window -= size
+    conn._send(sealed)
+    conn._send(tag)
+
+
+def _rekey_due(conn: Any) -> bool:
+    return bool(conn._rekey_bytes_sent >= conn._rekey_bytes or time.monotonic() >= conn._rekey_time)
+
+
+def feed(conn: Any, data: bytes) -> bytes:
+    """Process a read. Returns the start of a packet that is not whole yet, to be fed again with the rest."""
+    start, total = 0, len(data)
+    while start < total and is_open(conn):
+        if not (conn._auth_final and type(conn._recv_encryption) is GCMEncryption):
+            end = total
+        elif conn._packet or conn._inpbuf:
+            # asyncssh has the start of a packet. Give it just the rest, so that it ends up with nothing.
+            whole = 4 + conn._pktlen + _GCM_TAG if conn._packet else _GCM_BLOCK
+            missing = whole - len(conn._packet) - len(conn._inpbuf)
+            end = start + missing if missing > 0 else total
+        else:
+            # Under AES-GCM a packet's length is in the clear.
+            length = int.from_bytes(data[start : start + 4])
+            end = start + 4 + length + _GCM_TAG
+            if end > total and length <= conn._max_recv_pktlen:
+                return data[start:]
+            if _BULK <= length <= conn._max_recv_pktlen and _take_data(conn, data, start, end):
+                start = end
+                continue
+        conn.data_received(data[start:end])
+        start = end
+    return b""
+
+
+def _take_data(conn: Any, data: bytes, start: int, end: int) -> bool:
+    if conn._recv_handler != conn._recv_pkthdr or conn._decompressor or not conn._auth_complete:
+        return False
+    cipher = conn._recv_encryption._cipher
+    nonce = cipher._iv
+    packet = cipher.verify_and_decrypt(data[start : start + 4], data[start + 4 : end], b"")
+    if packet:
+        padding, kind, number, size = _DATA_HEAD.unpack_from(packet)
+        chan = conn._channels.get(number)
+        whole = kind == MSG_CHANNEL_DATA and 0 < size == len(packet) - _DATA_HEAD.size - padding
+        if whole and chan and chan._recv_state == "open" and size <= chan._recv_window:
+            conn._recv_seq = (conn._recv_seq + 1) & 0xFFFFFFFF
+            chan._accept_data(packet[_DATA_HEAD.size : -padding or None])
+            return True
+    cipher._iv = nonce  # asyncssh reads the same packet again, and judges it.
+    return False

@@ -15,6 +15,7 @@ from jumpd.config.files import read_text
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.routes import glob_matches
+from jumpd.net.sockets import EXHAUSTED
 from jumpd.report.log import log, warn_once
 from jumpd.upstream import internals, keys
 from jumpd.upstream.hop import Chain, chain_name, way
@@ -45,6 +46,8 @@ def _entries(path: str, name: str) -> Iterator[Entry]:
     except (FileNotFoundError, NotADirectoryError):
         return
     except OSError as error:
+        if error.errno in EXHAUSTED:
+            raise
         # Going on would take a known host for a new one, and trust whatever it shows.
         problem = f"{path} can't be read: {error.strerror}. Repair it, so that host keys can be checked."
         raise Failure(Cause.HOST_KEY_REJECTED, problem) from None

@@ -13,6 +13,7 @@ from jumpd.core.backoff import BAN_WINDOW, Restraint, redial_delay
 from jumpd.core.causes import CUTS, Cause, Failure
 from jumpd.core.standing import Standing
 from jumpd.core.text import span
+from jumpd.net import sockets
 from jumpd.net.clock import Clock
 from jumpd.net.end import End
 from jumpd.net.tasks import Tasks, first
@@ -151,12 +152,16 @@ class Slot:
         """One caller is asked for all. If that one leaves, the next is."""
         asked: list[Caller] = []
         while caller := next((one for one in self._callers if one.ask and one not in asked), None):
-            assert caller.ask is not None
             self.prompting = True
             asked.append(caller)
-            if (answer := await caller.ask(prompt, echo)) is not None:
+            if (answer := await self._ask_while_waiting(caller, prompt, echo)) is not None:
                 return answer
         return None
+
+    async def _ask_while_waiting(self, caller: Caller, prompt: str, echo: bool) -> str | None:
+        """A caller who gets through by another way needs the terminal back."""
+        assert caller.ask is not None
+        return await first(caller.ask(prompt, echo), self._clock.until(lambda: caller not in self._callers))
 
     def tell(self, text: str) -> None:
         self.prompting = True
@@ -186,6 +191,10 @@ class Slot:
         except Failure as failure:
             self.failure = failure
             return failure
+        except OSError as error:
+            if error.errno not in sockets.EXHAUSTED:
+                raise
+            return sockets.out_of_descriptors()
         finally:
             self._dial, self.prompting = None, False
         return None

@@ -46,6 +46,7 @@ class Wire:
         self._peer = peer
         self._waiting: dict[ChannelEnd, None] = {}
         self._pumping = False
+        self._partial = b""
 
     def start(self, conn: internals.Connection) -> None:
         self.conn = conn
@@ -64,7 +65,7 @@ class Wire:
     def data(self, data: bytes) -> None:
         if self.meter:
             self.meter.arrived(len(data))
-        internals.feed(self.conn, data)
+        self._partial = internals.feed(self.conn, self._partial + data)
         self.writable()
         if self.end.unsent > MAX_UNSENT:
             self.end.abort()
@@ -226,7 +227,7 @@ class ChannelEnd(End, asyncssh.SSHTCPSession[bytes]):
         piece = self._queued[:TURN]
         del self._queued[:TURN]
         if piece and not chan.is_closing():
-            chan.write(piece)
+            internals.send_data(chan, piece)
         if self._queued or self._out_of_window:
             self._wire.queue(self)
         elif self._closing:

@@ -19,6 +19,7 @@ DEBIAN = {
     "nft": "nftables",
     "ip": "iproute2",
     "rsync": "rsync",
+    "git": "git",
     "promtool": "prometheus",
     "prometheus": "prometheus",
     "systemd-analyze": "systemd",
