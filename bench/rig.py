@@ -4,6 +4,7 @@ import shlex
 import subprocess
 
 from tests.lab import JUMPD, need, wait_for
+from tests.lab.openssh import CHEAP_KEX
 
 CIPHER = "aes128-gcm@openssh.com"
 JUMP, MASTER = "ssh -J", "ControlMaster"
@@ -49,7 +50,8 @@ class Rig:
     def _configured(self, through, first=""):
         """OpenSSH gets the fast cipher on the outer hop as well, as someone who tunes it would choose."""
         path = self.lab.ssh_config(self.target, through)
-        path.write_text(f"Ciphers {CIPHER}\n{first}\n{path.read_text()}")
+        stock = path.read_text().replace(CHEAP_KEX, "")
+        path.write_text(f"Ciphers {CIPHER}\n{first}\n{stock}")
         return [need("ssh"), "-F", str(path)]
 
     def _start_master(self):

@@ -1,7 +1,3 @@
-import asyncio
-import logging
-import tempfile
-
 import click
 
 from jumpd.cli.shared import config_option
@@ -17,6 +13,10 @@ def demo(config: str | None) -> None:
 
     It needs no root, config or network, and touches none of your files.
     """
+    import asyncio
+    import logging
+    import tempfile
+
     from jumpd.demo.show import show
 
     logging.disable()

@@ -1,4 +1,3 @@
-import asyncio
 import os
 
 import click
@@ -16,6 +15,8 @@ def forget(hop: str, config: str | None) -> None:
 
     Of hops joined by commas, the last one's key is dropped. Your own known_hosts is never changed.
     """
+    import asyncio
+
     from jumpd.tunnel.request import named_plan
     from jumpd.upstream import known_hosts
     from jumpd.upstream.caller import Caller

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ from jumpd.upstream.wire import WINDOW, ChannelEnd, Wire
 LOGIN_WITHIN = 20.0
 MAX_KEYS_OFFERED = 64
 MAX_BYTES_BEFORE_LOGIN = 256 * 1024
+REFUSED_LINGER = 3.0
+MAX_REFUSED = 64
 VIA = "via="
 ONLY_FORWARDS = "jumpd only forwards TCP: use it with ssh -J, -L, -D or -W, or as a bastion_host"
 _DENIALS = (Cause.DENIED, Cause.FORWARD_PROHIBITED, Cause.NO_ROUTE)
@@ -33,6 +36,7 @@ class SshListener:
         self.tunnels, self.owner = tunnels, owner
         self.strangers: dict[_Visit, None] = {}
         self.visits: set[_Visit] = set()
+        self._refused: deque[socket.socket] = deque()
 
     async def prepare(self, host_key: asyncssh.SSHKey) -> None:
         await asyncssh.listen(
@@ -72,7 +76,11 @@ class SshListener:
             wire.start(self._new_connection("", 0))
             return
         self.refuse(sock, Failure(Cause.OVERLOADED, what))
-        sock.close()
+        # ssh writes twice before it reads the reason, and would only see a broken pipe.
+        self._refused.append(sock)
+        asyncio.get_running_loop().call_later(REFUSED_LINGER, sock.close)
+        if len(self._refused) > MAX_REFUSED:
+            self._refused.popleft().close()
 
     def refuse(self, sock: socket.socket, failure: Failure) -> None:
         self.tunnels.turn_away(failure)

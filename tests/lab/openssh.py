@@ -4,6 +4,9 @@ import shlex
 
 from .daemon import JUMPD, Jumpd
 
+# The default exchange costs ten times the CPU, which would be most of what a test run uses.
+CHEAP_KEX = "KexAlgorithms curve25519-sha256"
+
 
 def _hops(through):
     if through is None or isinstance(through, Jumpd):
@@ -49,6 +52,7 @@ def write_config(folder, key, target, through, connect_options):
         "GlobalKnownHostsFile /dev/null",
         "StrictHostKeyChecking accept-new",
         "UpdateHostKeys no",
+        CHEAP_KEX,
     ]
     path = folder / "ssh_config"
     path.write_text("\n".join([*lines, ""]))
