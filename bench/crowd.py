@@ -40,9 +40,9 @@ async def _measure(rig, jumpd, count):
         await first.wait_closed()
         rest = jumpd.rss()
 
-        began = time.perf_counter()
+        began, spent = time.perf_counter(), _cpu_seconds(jumpd.pid)
         tunnels = await asyncio.gather(*(_open(clients[i % CLIENTS], target, gate) for i in range(count)))
-        opening = time.perf_counter() - began
+        opening, working = time.perf_counter() - began, _cpu_seconds(jumpd.pid) - spent
 
         await asyncio.sleep(1)
         spent = _cpu_seconds(jumpd.pid)
@@ -60,6 +60,7 @@ async def _measure(rig, jumpd, count):
         "added": (memory - rest) / 2**20,
         "cpu": spent / IDLE_SECONDS * 100,
         "open": opening,
+        "work": working,
         "cut": cutting,
     }
 

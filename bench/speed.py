@@ -106,6 +106,7 @@ def idle(rig, rounds=2):
     linear = {other: ("at most", MANY / FEW)}
     for key, what, unit, targets in [
         ("open", "time to open", "s", linear),
+        ("work", "the daemon's CPU time to open", "s", linear),
         ("cut", "time to cut", "s", linear),
         ("memory", "memory", "MiB", linear),
         # No target: free space in the heap hides an unsteady share of what the few tunnels take.

@@ -5,7 +5,7 @@ import os
 import stat
 
 from jumpd.control.client import CommandError, Session, caller_fields, rights, say
-from jumpd.control.messages import Message
+from jumpd.control.messages import Message, is_stream
 
 USAGE = "jumpd connect [--via ROUTE] [--dead-after D] [--wait D] [--resume D] [--fdpass] HOST [PORT]"
 _WITH_VALUE = ("--via", "--dead-after", "--wait", "--resume", "--config")
@@ -45,11 +45,6 @@ def parse(arguments: list[str]) -> Message:
     return fields | {"host": places[0], "port": places[1] if len(places) == 2 else "22"}
 
 
-def _is_stream(fd: int) -> bool:
-    mode = os.fstat(fd).st_mode
-    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
-
-
 def _stderr_discarded() -> bool:
     return os.path.samestat(os.fstat(2), os.stat(os.devnull))
 
@@ -67,12 +62,12 @@ def connect(fields: Message) -> int:
         return _pass_socket(session, fields)
     if _stderr_discarded():
         fields["muffled"] = "1"
-    if _is_stream(0) and _is_stream(1):
+    if is_stream(0) and is_stream(1):
         return _hand_over(session, fields, 0, 1)
 
     from jumpd.cli.copying import Copier
 
-    copier = Copier(copy_in=not _is_stream(0), copy_out=not _is_stream(1))
+    copier = Copier(copy_in=not is_stream(0), copy_out=not is_stream(1))
     status = _hand_over(session, fields, copier.source, copier.sink)
     copier.finish()
     return status

@@ -6,6 +6,8 @@ know, so PROTOCOL changes only when an old client would be misunderstood.
 """
 
 import _socket
+import os
+import stat
 import sys
 
 PROTOCOL = "1"
@@ -35,6 +37,12 @@ def take(buffer: bytearray, limit: int) -> Message | None:
     fields = buffer[4:end].decode("utf-8", "surrogateescape").split("\0")
     del buffer[:end]
     return {key: value for key, _, value in (field.partition("=") for field in fields)}
+
+
+def is_stream(fd: int) -> bool:
+    """Only these may be handed over: the daemon can't wait on a file, and must not touch a terminal."""
+    mode = os.fstat(fd).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
 
 def peer_uid(sock: _socket.socket) -> int:

@@ -215,6 +215,7 @@ class Daemon:
             self.config.limits.drain if drain and not self.tunnels.refusal else 0
         )
         self._dismissal = self._dismissal or dismissal
+        self.pool.around.stopping = True
         self.tunnels.refusal = Failure(Cause.SHUTDOWN, "jumpd is stopping. Try again in a moment.")
         self._systemd.notify("STOPPING=1")
         log.info("stopping", tunnels=len(self.tunnels))

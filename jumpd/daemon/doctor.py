@@ -14,7 +14,8 @@ from jumpd.daemon.daemon import Daemon, Mode
 from jumpd.helper.stream import HelperEnd
 from jumpd.listeners.control import Peer
 from jumpd.net import owners
-from jumpd.tunnel.opener import Opened, Opener
+from jumpd.tunnel.last_leg import Opened
+from jumpd.tunnel.opener import Opener
 from jumpd.tunnel.request import Plan, make_plan, named_plan
 from jumpd.upstream.caller import Caller
 from jumpd.upstream.hop import Chain, chain_name
@@ -142,13 +143,13 @@ class _Visit:
             await self._daemon.pool.link([chain], self._caller, settings)
         except Failure as error:
             failure = error
-        for name, seconds, detail in slot.steps:
+        for name, seconds, detail in slot.dialer.steps:
             if not (failure and name == "login"):
                 self._step(
                     "ok", name, f"{chain_name(chain)}: {detail}{reused if name == 'login' else ''}", seconds
                 )
         if failure:
-            done = [name for name, _, _ in slot.steps]
+            done = [name for name, _, _ in slot.dialer.steps]
             asks_dns = not (done or len(chain) > 1 or slot.hop.proxy)
             self._fail(
                 _STEP_OF.get(failure.cause, "DNS" if asks_dns else "host key" if "TCP" in done else "TCP"),

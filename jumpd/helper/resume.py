@@ -108,7 +108,7 @@ class Resumer:
         chain = self._stream.link.chain
         for length in range(1, len(chain) + 1):
             slot = self._pool.slot(chain[:length])
-            if slot.needs_person and not slot.ready() and not self._asked:
+            if slot.dialer.needs_person and not slot.ready() and not self._asked:
                 self._asked = True
                 self._obstacle = f"{slot.hop} needed `jumpd login {chain_name(slot.chain)}`."
                 self._report(

@@ -11,11 +11,11 @@ from jumpd import __version__
 from jumpd.config.load import tunnel_options
 from jumpd.control import messages, paths
 from jumpd.control.client import CommandError
-from jumpd.control.messages import Message
+from jumpd.control.messages import Message, is_stream
 from jumpd.core.causes import Cause, Failure, Record
 from jumpd.core.text import printable
 from jumpd.net import sockets
-from jumpd.net.descriptors import DescriptorEnd, is_stream
+from jumpd.net.descriptors import DescriptorEnd
 from jumpd.net.tasks import Tasks, first
 from jumpd.report.log import log, warn_once
 from jumpd.tunnel.registry import Tunnels

@@ -34,11 +34,6 @@ LINGER = 30.0
 CUT_LINGER = 0.5
 
 
-def is_stream(fd: int) -> bool:
-    mode = os.fstat(fd).st_mode
-    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
-
-
 class DescriptorEnd(End):
     """Owns both descriptors, which may be the same."""
 

@@ -18,7 +18,7 @@ from jumpd.core.text import counted, span
 from jumpd.net.clock import Clock
 from jumpd.net.end import End
 from jumpd.report.log import log
-from jumpd.tunnel.opener import Opened
+from jumpd.tunnel.last_leg import Opened
 
 # A drop can overtake the client's first bytes. This is how long they get to show that it is SSH.
 CLIENT_GRACE = 1.0

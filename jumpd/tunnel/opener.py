@@ -1,59 +1,31 @@
-"""Gets a stream to the target: along the best way, through the helper if asked, patiently if asked."""
+"""Gets a stream to the target: along the best way, and patiently if asked."""
 
 import asyncio
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
-from weakref import WeakKeyDictionary
 
-import asyncssh
-
-from jumpd.core import greeting
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.text import span
-from jumpd.helper.launcher import Unavailable
-from jumpd.helper.stream import HelperEnd
 from jumpd.net.end import End
 from jumpd.net.tasks import first
 from jumpd.tunnel import direct
+from jumpd.tunnel.last_leg import NOT_CONNECTED, LastLeg, Opened
 from jumpd.tunnel.request import Plan
 from jumpd.tunnel.services import Services
-from jumpd.upstream.approach import Approach, Lane
+from jumpd.upstream.approach import Lane
 from jumpd.upstream.caller import Caller
-from jumpd.upstream.hop import Chain, Hop
+from jumpd.upstream.hop import Chain
 from jumpd.upstream.link import Link
 from jumpd.upstream.proxy_command import DIALING
 
 WAIT_GAP = 0.75
 MAX_MOVES = 8
-# How long a target whose sshd can't be reached gets plain tunnels before the next try.
-NO_LOGIN_FOR = 30.0
 _LINK_LOST = (Cause.BASTION_CLOSED, Cause.BASTION_SILENT)
-_NOT_CONNECTED = (Cause.TARGET_REFUSED, Cause.TARGET_UNREACHABLE, Cause.FORWARD_PROHIBITED)
-
-# The targets to which each link has been seen to forward.
-_permitted: WeakKeyDictionary[Link, set[Address]] = WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
-class Opened:
-    end: End
-    approach: Approach
-    link: Link | None = None
-    # The ways by which a helper's stream can be reached again.
-    ways_back: tuple[Chain, ...] = ()
-    # Why there is no helper, though one was asked for.
-    no_helper: str | None = None
-
-    @property
-    def current_link(self) -> Link | None:
-        """A helper's stream may have moved since."""
-        return self.end.link if isinstance(self.end, HelperEnd) else self.link
-
-
-def discard(result: object) -> None:
+def _discard(result: object) -> None:
     if isinstance(result, Opened):
         result.end.abort()
 
@@ -83,7 +55,7 @@ class Opener:
     def _final(self, failure: Failure) -> Failure:
         if self._settings.wait and failure.passing:
             failure = failure.adding(f"jumpd kept trying for {span(self._settings.wait)}.")
-        if self._plan.implicit and failure.cause in _NOT_CONNECTED:
+        if self._plan.implicit and failure.cause in NOT_CONNECTED:
             failure = failure.adding("No bastion is configured: pass --via, or add [[routes]] to the config.")
         return failure
 
@@ -105,6 +77,7 @@ class Opener:
     async def _attempt(self) -> Opened:
         self._chains = await self.chains()
         way = await self._reach(self._chains)
+        last_leg = LastLeg(self._services, self._plan, self._target, self._caller, self._chains)
         stalled: set[Chain] = set()
         moves = 0
         while isinstance(way, Link):
@@ -115,7 +88,9 @@ class Opener:
             moves += 1
             link.claims += 1
             try:
-                way = await first(self._through(link), self._better(link, stalled, moves), discard=discard)
+                way = await first(
+                    last_leg.through(link), self._better(link, stalled, moves), discard=_discard
+                )
             except Failure as failure:
                 if failure.cause not in _LINK_LOST:
                     raise
@@ -138,10 +113,10 @@ class Opener:
         # To one of our own forwards, a guest's connection would come from the owner.
         remote_only = self._plan.guest and self._target.port in self._services.private_ports()
         start = partial(direct.connect, self._target, self._settings.dead_after, self._clock, remote_only)
-        return await self._take(self._pool.approach((), self._target), Lane(None, start, object()))
-
-    async def _take(self, approach: Approach, lane: Lane) -> End:
-        return await approach.open(lane, self._settings.connect_timeout, self._settings.dead_after)
+        approach = self._pool.approach((), self._target)
+        return await approach.open(
+            Lane(None, start, object()), self._settings.connect_timeout, self._settings.dead_after
+        )
 
     async def _better(self, link: Link, stalled: set[Chain], moves: int) -> Link | Opened:
         """Another way, should this link stop answering while the open is pending."""
@@ -160,108 +135,3 @@ class Opener:
                 if link.suspect and not link.resolving:
                     raise
                 await asyncio.sleep(WAIT_GAP)
-
-    async def _through(self, link: Link) -> Link | Opened:
-        no_helper = None
-        if where := self._settings.helper_on:
-            try:
-                return await (
-                    self._helper_on_target(link) if where == "target" else self._helper_on_bastion(link)
-                )
-            except Unavailable as error:
-                host = self._target.host if where == "target" else link.hop
-                no_helper = f"no helper on {host}, so tunnels are plain and can't resume: {error}"
-        opened = await self._plain(link)
-        link.guard(opened.end, self._settings, self._settings.dead_after)
-        return replace(opened, no_helper=no_helper)
-
-    async def _plain(self, link: Link) -> Opened:
-        approach = self._pool.approach(link.chain, self._target)
-        link.expect(self._settings, self._settings.dead_after)
-        return Opened(
-            await self._take(approach, Lane(link, partial(link.open_tcp, self._target))), approach, link
-        )
-
-    # The helper.
-
-    async def _helper_on_bastion(self, link: Link) -> Opened:
-        ways = tuple(chain for chain in self._chains if chain and chain[-1].address == link.hop.address)
-        return await self._helped(link, self._pool.approach(link.chain, self._target), ways)
-
-    async def _helper_on_target(self, link: Link) -> Opened:
-        approach = self._pool.approach(link.chain, self._target)
-        hop = await self._target_hop(link, approach)
-        chain = (*link.chain, hop)
-        self._services.launcher.check(chain)
-        try:
-            inner = await self._pool.link([chain], self._caller, self._settings)
-        except Failure as failure:
-            if link.failure or (failure.cause in _NOT_CONNECTED and hop.address == self._target):
-                raise link.failure or failure from None
-            why = f"the login there failed [{failure.cause}]: {failure.evidence}; see target_login"
-            if failure.cause in _NOT_CONNECTED:
-                raise self._services.launcher.give_up(chain, why, NO_LOGIN_FOR) from None
-            raise Unavailable(why) from None
-        return await self._helped(inner, approach, tuple((*chain, hop) for chain in self._chains if chain))
-
-    async def _target_hop(self, link: Link, approach: Approach) -> Hop:
-        login = self._plan.target_login
-        try:
-            hop = await self._services.resolver.target(
-                self._services.config(), self._target, login, self._caller
-            )
-        except Failure as failure:
-            raise Unavailable(failure.message) from None
-        if hop.address != self._target:
-            await self._check_permitted(link, approach)
-            if approach.speaks_ssh and hop.address.port == 22 and login.port is None:
-                return replace(hop, address=self._target)
-        return hop
-
-    async def _check_permitted(self, link: Link, approach: Approach) -> None:
-        """A helper on the target could reach a port to which the bastion does not forward. So ask it once."""
-        if self._target in _permitted.setdefault(link, set()):
-            return
-        end = (await self._plain(link)).end
-        try:
-            until = self._clock.now() + 0.3 + (link.life.rtt or 0)
-            await self._clock.until(lambda: end.inbox or self._clock.now() > until)
-            if greeting.is_banner(end.inbox):
-                approach.greeted()
-                approach.watch.ration.charge(self._clock.now(), None)
-        finally:
-            end.abort()
-        _permitted[link].add(self._target)
-
-    async def _helped(self, link: Link, approach: Approach, ways: tuple[Chain, ...]) -> Opened:
-        launcher = self._services.launcher
-
-        async def start() -> End:
-            for _ in range(2):
-                helper = await launcher.helper(link)
-                try:
-                    channel = await link.open_unix(helper.path)
-                except asyncssh.Error:
-                    helper.session.abort()
-                    if helper.reached:
-                        continue
-                    break
-                helper.reached = True
-                stream = HelperEnd(helper, link, self._target, self._settings, self._clock)
-                try:
-                    await stream.open(channel)
-                except Failure as failure:
-                    if failure.cause is not Cause.RESUME_FAILED:
-                        raise
-                    helper.session.abort()  # It exited, being idle, just as we came.
-                    continue
-                return stream
-            advice = "check AllowStreamLocalForwarding, AllowTcpForwarding and PermitOpen"
-            raise launcher.give_up(link.chain, f"sshd does not forward to its socket; {advice}")
-
-        link.claims += 1
-        try:
-            await launcher.helper(link)  # Its start is not the target's time.
-            return Opened(await self._take(approach, Lane(link, start, object())), approach, link, ways)
-        finally:
-            link.claims -= 1

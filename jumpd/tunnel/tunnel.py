@@ -19,7 +19,8 @@ from jumpd.net import sockets
 from jumpd.net.tasks import first
 from jumpd.report.log import log, warn_once
 from jumpd.tunnel.handshake import Handshake
-from jumpd.tunnel.opener import Opened, Opener
+from jumpd.tunnel.last_leg import Opened
+from jumpd.tunnel.opener import Opener
 from jumpd.tunnel.relay import Relay
 from jumpd.tunnel.request import Client, Request, make_plan
 from jumpd.tunnel.sentry import Sentry

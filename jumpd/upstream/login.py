@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import asyncssh
 
@@ -12,6 +12,7 @@ from jumpd import __version__
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.text import printable
 from jumpd.upstream import internals
+from jumpd.upstream.audience import Audience
 from jumpd.upstream.credentials import Credential, Credentials, algorithms
 from jumpd.upstream.hop import Chain, chain_name
 from jumpd.upstream.keyring import SIGN_TIMEOUT, agent_sign
@@ -36,26 +37,21 @@ _DEFAULTS = {
 _KEYWORDS = {"kexalgorithms": "KexAlgorithms", "ciphers": "Ciphers", "macs": "MACs"}
 
 
-class Audience(Protocol):
-    """The callers who wait for this login."""
-
-    @property
-    def attended(self) -> bool: ...
-    async def ask(self, prompt: str, echo: bool) -> str | None: ...
-    def tell(self, text: str) -> None: ...
-    def step(self, name: str, detail: str = "") -> None: ...
-
-
 def _shown(text: str) -> str:
     return "\n".join(printable(line) for line in text.replace("\r", "").split("\n")[:40])
 
 
 class Login(asyncssh.SSHClient):
     def __init__(
-        self, chain: Chain, judge: HostKeyJudge, credentials: Credentials, audience: Audience
+        self,
+        chain: Chain,
+        judge: HostKeyJudge,
+        credentials: Credentials,
+        audience: Audience,
+        step: Callable[[str, str], None],
     ) -> None:
         self._chain, self._hop = chain, chain[-1]
-        self._judge, self._audience = judge, audience
+        self._judge, self._audience, self._step = judge, audience, step
         self._untried = list(credentials.offers)
         self._offer_marks = credentials.marks
         self._problems = list(credentials.problems)
@@ -224,7 +220,7 @@ class Login(asyncssh.SSHClient):
     def _host_verified(self) -> None:
         if not self._verified:
             self._verified = True
-            self._audience.step("host key", self._judge.verdict)
+            self._step("host key", self._judge.verdict)
 
     async def public_key_auth_requested(self) -> list[asyncssh.SSHKeyPair] | None:
         self._host_verified()

@@ -14,10 +14,11 @@ from jumpd.net.tasks import Tasks, Work, staggered
 from jumpd.report.metrics import Metrics
 from jumpd.upstream.approach import Approach
 from jumpd.upstream.caller import Caller
+from jumpd.upstream.dialer import Surroundings
 from jumpd.upstream.hop import Chain, chain_name, way
 from jumpd.upstream.keyring import Keyring
 from jumpd.upstream.link import Link
-from jumpd.upstream.slot import Slot, Surroundings
+from jumpd.upstream.slot import Slot
 
 # Longer than most logins, so that a healthy first choice is the only one dialled.
 STAGGER = 1.0
@@ -114,7 +115,7 @@ class Pool:
     @property
     def held_open(self) -> bool:
         """A link that a person logged in to is worth keeping a daemon for."""
-        return any(slot.needs_person and slot.links for slot in self._slots.values())
+        return any(slot.dialer.needs_person and slot.links for slot in self._slots.values())
 
     def describe(self) -> list[dict[str, Any]]:
         return [row for slot in self._slots.values() for row in slot.describe()]
@@ -127,7 +128,7 @@ class Pool:
 
 
 def _prompting(slot: Slot | None) -> bool:
-    return slot is not None and (slot.prompting or _prompting(slot.parent))
+    return slot is not None and (slot.audience.prompting or _prompting(slot.parent))
 
 
 def _all_failed(slots: list[Slot | None], errors: dict[Slot | None, Exception]) -> Exception:

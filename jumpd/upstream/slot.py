@@ -1,55 +1,27 @@
-"""The links to one chain of hops, and their life: dial once for all, restrain, redial, retire."""
+"""The links to one chain of hops, and their life: dial once for all, redial, retire."""
 
 import asyncio
 import math
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from jumpd.config.schema import Supervise
-from jumpd.core.address import Address
-from jumpd.core.backoff import BAN_WINDOW, Restraint, redial_delay
-from jumpd.core.causes import CUTS, Cause, Failure
+from jumpd.core.backoff import BAN_WINDOW, redial_delay
+from jumpd.core.causes import Cause, Failure
 from jumpd.core.standing import Standing
-from jumpd.core.text import span
-from jumpd.net import sockets
-from jumpd.net.clock import Clock
-from jumpd.net.end import End
-from jumpd.net.tasks import Tasks, first
+from jumpd.net.tasks import first
 from jumpd.report.log import log
-from jumpd.report.metrics import Metrics
-from jumpd.upstream import credentials, dial, internals
-from jumpd.upstream.approach import Approach
+from jumpd.upstream.audience import Audience
 from jumpd.upstream.caller import Caller
+from jumpd.upstream.dialer import REFUSALS, Dialer, Surroundings
 from jumpd.upstream.hop import Chain, chain_name
-from jumpd.upstream.keyring import Keyring
-from jumpd.upstream.known_hosts import HostKeyJudge
 from jumpd.upstream.link import Link
-from jumpd.upstream.login import Login
-from jumpd.upstream.proxy_command import ProxyEnd
-from jumpd.upstream.wire import Wire
 
 # Each caller gets a real try, but a crowd of them can't hammer a host that refuses at once.
 DIAL_SPACING = 0.25
 # After our own stall every link is suspect. A healthy one answers within this, and saves a login.
 LAST_CHANCE = 0.3
 SPARE_LINK_IDLE = 30.0
-_REFUSALS = (Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED, Cause.HOST_KEY_REJECTED)
-
-
-@dataclass
-class Surroundings:
-    """What every slot shares."""
-
-    clock: Clock
-    tasks: Tasks
-    metrics: Metrics
-    keyring: Keyring
-    state: str
-    defaults: Callable[[], Supervise]
-    approach: Callable[[Chain, Address], Approach]
-    own_host_key: bytes | None = None
 
 
 class Slot:
@@ -60,16 +32,10 @@ class Slot:
         self.standing = Standing()
         # Why there is no link, if one is missed.
         self.failure: Failure | None = None
-        # The latest dial's steps, for `doctor`: name, seconds, detail.
-        self.steps: list[tuple[str, float, str]] = []
-        self.needs_person = self.prompting = False
-        self._needs_touch = self._pinned = False
-        self._restraint = Restraint()
-        self._refusal: Failure | None = None
-        self._marks_with_person: set[bytes] = set()
+        self.audience = Audience(self._clock)
+        self.dialer = Dialer(chain, around, self.audience)
+        self._pinned = False
         self._dial: asyncio.Task[Failure | None] | None = None
-        self._dialled_at = self._step_began = -math.inf
-        self._callers: list[Caller] = []
         self._last_caller, self._settings = Caller(), around.defaults()
         self._wanted_at = self._clock.now()
         self._redial_at: float | None = None
@@ -102,13 +68,13 @@ class Slot:
         def may_dial() -> bool:
             if not (doubtful := self._takers()):
                 return True
-            unattended = refused or (self.needs_person and not caller.insists)
+            unattended = refused or (self.dialer.needs_person and not caller.insists)
             return not unattended and all(link.suspect and not link.resolving for link in doubtful)
 
         def out_of_time() -> bool:
             return earlier is not None and self._clock.now() - arrived >= settings.connect_timeout
 
-        self._callers.append(caller)
+        self.audience.callers.append(caller)
         try:
             while not (link := self.ready()):
                 if not may_dial():
@@ -125,9 +91,12 @@ class Slot:
                 if failure is None:
                     if earlier and out_of_time() and not self.ready():
                         raise earlier
-                elif failure.cause in _REFUSALS and self._takers() and not caller.insists:
+                elif failure.cause in REFUSALS and self._takers() and not caller.insists:
                     refused = True
-                elif failure.cause is Cause.BASTION_UNREACHABLE and self._dialled_at < arrived - DIAL_SPACING:
+                elif (
+                    failure.cause is Cause.BASTION_UNREACHABLE
+                    and self.dialer.began_at < arrived - DIAL_SPACING
+                ):
                     earlier = failure
                     if out_of_time() or not failure.passing:
                         raise failure
@@ -136,140 +105,28 @@ class Slot:
             link.used_at = self._clock.now()
             return link
         finally:
-            self._callers.remove(caller)
+            self.audience.callers.remove(caller)
 
     @staticmethod
     async def _outcome(task: "asyncio.Task[Failure | None]") -> Failure | None:
         return await asyncio.shield(task)
 
-    # As the audience of a login.
-
-    @property
-    def attended(self) -> bool:
-        return any(caller.ask for caller in self._callers)
-
-    async def ask(self, prompt: str, echo: bool) -> str | None:
-        """One caller is asked for all. If that one leaves, the next is."""
-        asked: list[Caller] = []
-        while caller := next((one for one in self._callers if one.ask and one not in asked), None):
-            self.prompting = True
-            asked.append(caller)
-            if (answer := await self._ask_while_waiting(caller, prompt, echo)) is not None:
-                return answer
-        return None
-
-    async def _ask_while_waiting(self, caller: Caller, prompt: str, echo: bool) -> str | None:
-        """A caller who gets through by another way needs the terminal back."""
-        assert caller.ask is not None
-        return await first(caller.ask(prompt, echo), self._clock.until(lambda: caller not in self._callers))
-
-    def tell(self, text: str) -> None:
-        self.prompting = True
-        if caller := next((one for one in self._callers if one.ask), None):
-            caller.notify(text)
-
-    def step(self, name: str, detail: str = "") -> None:
-        now = self._clock.now()
-        self.steps.append((name, now - self._step_began, detail))
-        self._step_began = now
-
-    # Dialling.
-
     async def _run_dial(self, parent: Link | None, caller: Caller, settings: Supervise) -> Failure | None:
         try:
-            await asyncio.sleep(max(0.0, self._dialled_at + DIAL_SPACING - self._clock.now()))
+            await asyncio.sleep(max(0.0, self.dialer.began_at + DIAL_SPACING - self._clock.now()))
             if self._takers():
                 await asyncio.sleep(LAST_CHANCE)
-            if self.ready():
-                return None
-            around = self._around
-            judge = await asyncio.to_thread(HostKeyJudge, self.chain, around.state, around.own_host_key)
-            offers = await credentials.gather(self.hop.login, around.keyring, caller)
-            login = Login(self.chain, judge, offers, self)
-            self._hold_back(login.marks)
-            await self._log_in(parent, login, settings)
+            if not self.ready():
+                link = await self.dialer.dial(parent, caller, settings)
+                link.on_close.append(lambda: self._closed(link))
+                self.links.append(link)
+                self.failure = self._redial_at = None
         except Failure as failure:
             self.failure = failure
             return failure
-        except OSError as error:
-            if error.errno not in sockets.EXHAUSTED:
-                raise
-            return sockets.out_of_descriptors()
         finally:
-            self._dial, self.prompting = None, False
+            self._dial = None
         return None
-
-    def _hold_back(self, marks: set[bytes]) -> None:
-        """Raise what is remembered, unless a try now could end differently and harms nobody."""
-        if any(caller.insists for caller in self._callers):
-            return
-        if self.needs_person and not self.attended and marks <= self._marks_with_person:
-            command = f"jumpd login {chain_name(self.chain)}"
-            what = f"{self.hop} needs a person to log in again. Run `{command}` in a terminal."
-            raise Failure(Cause.LOGIN_REQUIRED, what, passing=True)
-        if self._refusal is None or (self._refusal.cause is Cause.LOGIN_REQUIRED and self.attended):
-            return
-        if delay := self._restraint.delay(self._clock.now(), marks):
-            raise self._refusal.adding(
-                f"To avoid a ban, the next try is in {span(delay)}, or when the keys change."
-            )
-
-    async def _log_in(self, parent: Link | None, login: Login, settings: Supervise) -> None:
-        around, name = self._around, chain_name(self.chain)
-        self._dialled_at = self._step_began = self._clock.now()
-        self.steps = []
-        end: End | None = None
-        try:
-            if parent:
-                end = await dial.through(
-                    parent, self.hop, around.approach(parent.chain, self.hop.address), settings
-                )
-                self.step("TCP", f"{self.hop.address} from {parent.hop.name}")
-            elif self.hop.proxy:
-                end = ProxyEnd(self.hop, around.tasks)
-                self.step("TCP", "by ProxyCommand")
-            else:
-                end = await dial.over_tcp(self.hop, settings, self.step)
-            wire = Wire(end)
-            if not internals.is_open(await login.run(wire, settings.connect_timeout)):
-                raise Failure(Cause.BASTION_CLOSED, "it hung up after the login.")
-        except BaseException as error:
-            if not isinstance(error, Failure):
-                if end:
-                    end.abort()
-                raise
-            failure = await self._explain(error, end)
-            if failure.cause in _REFUSALS or (end and not failure.passing):
-                self._restraint.failed(self._clock.now(), login.marks)
-                self._refusal = failure
-            around.metrics.dials.labels(self.hop.bastion, failure.cause).inc()
-            log.warning("dial_failed", link=name, cause=failure.cause.value, message=failure.message)
-            raise failure from None
-        self.step("login", f"as {self.hop.user}")
-        link = Link(self.chain, parent, wire, self._clock, around.tasks, around.defaults())
-        link.expect(settings, settings.dead_after)
-        login.on_lost = link.lost
-        link.on_close.append(lambda: self._closed(link))
-        self.links.append(link)
-        self.failure = self._refusal = self._redial_at = None
-        self._restraint.succeeded()
-        self.needs_person, self._needs_touch = login.needed_person, login.needed_touch
-        self._marks_with_person = login.marks
-        around.metrics.dials.labels(self.hop.bastion, "ok").inc()
-        log.info("link_up", link=name, seconds=round(self._clock.now() - self._dialled_at, 3))
-
-    async def _explain(self, failure: Failure, end: End | None) -> Failure:
-        if failure.cause in CUTS:
-            what = f"The way to {self.hop} broke during the login: {failure.evidence}."
-            failure = Failure(
-                Cause.BASTION_UNREACHABLE, f"{what} Check your network, and try again.", passing=True
-            )
-        if isinstance(end, ProxyEnd) and failure.cause is Cause.BASTION_UNREACHABLE:
-            await asyncio.sleep(0.05)  # Its stdout may close a moment before its last words.
-            failure = failure.adding(end.last_words())
-        if end:
-            end.abort()
-        return failure
 
     # Upkeep.
 
@@ -308,11 +165,11 @@ class Slot:
             await self.acquire(self._last_caller, self._settings)
         except Failure as failure:
             self.failure = failure
-            if failure.cause not in _REFUSALS and failure.passing:
+            if failure.cause not in REFUSALS and failure.passing:
                 self.missed()
 
     def _people_needed(self) -> bool:
-        if self.needs_person or self._needs_touch:
+        if self.dialer.needs_person or self.dialer.needs_touch:
             return True
         return self.parent is not None and not self.parent.ready() and self.parent._people_needed()
 
@@ -327,8 +184,8 @@ class Slot:
             if link.busy:
                 link.used_at = self._wanted_at = now
                 continue
-            limit = math.inf if self._pinned or self.needs_person else self._settings.link_idle
-            if link not in takers:
+            limit = math.inf if self._pinned or self.dialer.needs_person else self._settings.link_idle
+            if link not in takers or self._around.stopping:
                 limit = 0.0
             elif link is not takers[0]:
                 limit = min(limit, SPARE_LINK_IDLE)
@@ -337,15 +194,15 @@ class Slot:
                     Failure(Cause.SHUTDOWN, f"The link to {self.hop} was no longer in use."), politely=True
                 )
         wanted = now - self._wanted_at < self._settings.link_idle
-        if self._redial_at is not None and now >= self._redial_at and not self._callers:
+        if self._redial_at is not None and now >= self._redial_at and not self.audience.callers:
             self._redial_at = None
             # A target that is gone has most likely been destroyed.
             if wanted and not (self.ready() or self._people_needed() or self.hop.is_target):
                 self._around.tasks.spawn(self._redial())
-        if not wanted and not self.needs_person:
+        if not wanted and not self.dialer.needs_person:
             self.failure = None
-        remembered = now - self._wanted_at < BAN_WINDOW or self.needs_person
-        return bool(self.links or self._dial or self._callers or wanted or remembered)
+        remembered = now - self._wanted_at < BAN_WINDOW or self.dialer.needs_person
+        return bool(self.links or self._dial or self.audience.callers or wanted or remembered)
 
     def describe(self) -> list[dict[str, Any]]:
         def row(state: str, link: Link | None = None) -> dict[str, Any]:
@@ -364,6 +221,6 @@ class Slot:
         if self._dial:
             rows.append(row("dialing"))
         elif self.failure and not rows:
-            asks = self.needs_person or self.failure.cause is Cause.LOGIN_REQUIRED
+            asks = self.dialer.needs_person or self.failure.cause is Cause.LOGIN_REQUIRED
             rows.append(row("login_required" if asks else "down"))
         return rows
