@@ -28,6 +28,9 @@ DESCRIPTORS = 65536
 
 def serve(config: Config, named_config: str | None, mode: Mode, ready: Callable[[], None]) -> None:
     _raise_descriptor_limit()
+    # Freeing a block this large teaches glibc to keep twice as much. Otherwise it returns the heap's top
+    # after each read of bulk data and faults it in again, which can cost more than the cipher.
+    bytes(2 << 20)
     state = paths.state_dir()
     try:
         os.makedirs(state, 0o700, exist_ok=True)

@@ -417,6 +417,7 @@ def main() -> None:
     with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (4096 if hard < 0 else min(4096, hard), hard))
+    bytes(2 << 20)  # Freeing this stops glibc from shrinking and regrowing the heap at each large read.
     threading.stack_size(512 << 10)
     short = len(tempfile.gettempdir()) < 70  # A socket's path is limited to about 100 bytes.
     folder = tempfile.mkdtemp(prefix="jumpd-", dir=None if short else "/tmp")

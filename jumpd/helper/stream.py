@@ -17,7 +17,8 @@ from jumpd.net.clock import Clock
 from jumpd.net.end import End
 from jumpd.upstream.link import Link, connect_failure
 
-WINDOW = 4 * 1024 * 1024
+# A little over OpenSSH's 2 MiB. A stalled tunnel holds this much in each direction.
+WINDOW = 2560 * 1024
 # What may wait beyond the helper's window before the client is held back.
 OVERHANG = 256 * 1024
 

@@ -15,9 +15,9 @@ from jumpd.core.causes import Failure
 from jumpd.net.end import End
 from jumpd.upstream import internals
 
-# Twice OpenSSH's, so that this window is never what limits an SSH stream inside it.
-WINDOW = 4 * 1024 * 1024
-GRANT = WINDOW // 16
+# Well over OpenSSH's 2 MiB, so that this window is never what limits an SSH stream inside it.
+WINDOW = 3 * 1024 * 1024
+GRANT = WINDOW // 12
 TURN = 32 * 1024
 HIGH_WATER = 256 * 1024
 # Only replies are written past back-pressure. A peer that asks for this many and reads none is dropped.
