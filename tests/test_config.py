@@ -138,3 +138,8 @@ def test_a_tunnels_choice_beats_runs_which_beats_the_routes(config):
     assert dead_after(Choices(), Choices("elsewhere")) == 20
     assert dead_after(Choices(None, {"dead_after": 5}), Choices()) == 5
     assert dead_after(Choices(None, {"dead_after": 5}), Choices(None, {"dead_after": 7})) == 7
+
+
+def test_a_misspelt_bastion_brings_a_warning(config):
+    (warning,) = warnings(config("[bastions.prod]\n[[routes]]\ntargets = '*'\nvia = 'prdo'"))
+    assert warning.endswith("did you mean prod?")

@@ -216,3 +216,19 @@ def test_running_out_of_descriptors_is_overloaded_and_passes(lab, hops):
         assert status == 0 or "[overloaded]" in said
     resource.prlimit(jumpd.pid, resource.RLIMIT_NOFILE, (hard, hard))
     assert echoes(tunnel(jumpd, server)) and echoes(stream)
+
+
+def test_an_on_demand_daemon_follows_its_config(lab):
+    bastion, jumpd = lab.sshd(), lab.jumpd(start=False, listen=False)
+    echo_tunnel(lab, jumpd)
+    jumpd.write_config(route(bastion))
+    echo_tunnel(lab, jumpd)
+    assert bastion.logins() == 1
+
+
+def test_common_slips_get_their_own_advice(shared_daemon):
+    for host in ("app:22", "root@app"):
+        assert "is more than a host" in shared_daemon.run("connect", host, input="").stderr
+    assert shared_daemon.run("setup", "systemd", "--resume", "90s").returncode == 2
+    done = shared_daemon.host.run(["sh", "-c", f"{JUMPD} status >/dev/full"], env=shared_daemon.env)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)

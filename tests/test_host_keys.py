@@ -45,7 +45,10 @@ def test_changed_key_in_the_users_file_is_explained_and_its_remedy_works_at_once
     trips = Trips(lab, jumpd)
     message = trips.fail("host_key_rejected")
     assert f"shows {fingerprint(sshd.host_key)}, but {path} line 3 has {fingerprint(lab.key)}." in message
-    assert (jumpd.run("forget", "b").stdout, path.read_text()) == ("jumpd had learnt no key for it\n", text)
+    assert (jumpd.run("forget", "b").stdout, path.read_text()) == (
+        f"jumpd had learnt no key for b in {jumpd.state}\n",
+        text,
+    )
     assert remedy(message) == ["ssh-keygen", "-f", str(path), "-R", f"[127.0.0.1]:{sshd.port}"]
     lab.local.run(remedy(message), check=True)
     trips.succeed()

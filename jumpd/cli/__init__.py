@@ -4,11 +4,14 @@ import sys
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["connect"] and not {"-h", "--help"} & set(sys.argv):
-        from jumpd.cli.connect import main as connect
+    try:
+        if sys.argv[1:2] == ["connect"] and not {"-h", "--help"} & set(sys.argv):
+            from jumpd.cli.connect import main as connect
 
-        connect(sys.argv[2:])
-    else:
-        from jumpd.cli.app import main as app
+            connect(sys.argv[2:])
+        else:
+            from jumpd.cli.app import main as app
 
-        app()
+            app()
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,5 +1,6 @@
 """The command line, for every command but the fast path of `connect`."""
 
+import os
 import sys
 import warnings
 
@@ -70,4 +71,5 @@ def main() -> None:
         sys.exit(error.status)
     except OSError as error:
         say(f"jumpd: {error.filename or 'the system refused'}: {error.strerror or error}")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would complain again at its last flush.
         sys.exit(1)

@@ -2,14 +2,14 @@ import sys
 
 import click
 
-from jumpd.cli.shared import config_option, console, given, load_config, via_option
+from jumpd.cli.shared import config_option, console, given, load_config, tunnel_options
 from jumpd.control.client import Session, caller_fields
 
 _STYLES = {"ok": "green", "note": "yellow", "failed": "bold red"}
 
 
 @click.command()
-@via_option
+@tunnel_options
 @config_option
 @click.argument("host", required=False)
 @click.argument("port", required=False)

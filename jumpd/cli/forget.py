@@ -34,4 +34,6 @@ def forget(hop: str, config: str | None) -> None:
     except Failure as failure:
         raise CommandError(failure.message, 2) from None
     dropped = known_hosts.forget(state, chains) if os.path.isdir(state) else []
-    click.echo("\n".join(f"forgot {name}" for name in dropped) or "jumpd had learnt no key for it")
+    click.echo(
+        "\n".join(f"forgot {name}" for name in dropped) or f"jumpd had learnt no key for {hop} in {state}"
+    )

@@ -31,6 +31,8 @@ UNIT_PROGRAM = "%h/.local/bin/jumpd"
 @config_option
 def setup(tool: str, hosts: str | None, config: str | None, **options: str | None) -> None:
     """Print ready config for this installation."""
+    if tool in ("systemd", "launchd") and given(options):
+        raise CommandError("a service takes its route and timers from the config; set them there", 2)
     try:
         installation = _Installation(load_config(config), paths.named_config(config), given(options))
         click.echo(installation.ssh(hosts) if tool == "ssh" else getattr(installation, tool)(), nl=False)

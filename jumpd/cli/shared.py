@@ -28,9 +28,6 @@ config_option = click.option(
     "--config", metavar="FILE", type=click.Path(readable=False), callback=_inherit, help="The config file."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-via_option = click.option(
-    "--via", metavar="ROUTE", help="A route's name, `direct`, or hops joined by commas."
-)
 
 
 def tunnel_options(command: F) -> F:
@@ -38,7 +35,7 @@ def tunnel_options(command: F) -> F:
         click.option("--resume", metavar="D", help="Hold tunnels through an outage of up to this long."),
         click.option("--wait", metavar="D", help="Keep trying a host that is still booting for this long."),
         click.option("--dead-after", metavar="D", help="Cut after this much silence (20s)."),
-        via_option,
+        click.option("--via", metavar="ROUTE", help="A route's name, `direct`, or hops joined by commas."),
     ):
         command = option(command)
     return command

@@ -52,6 +52,10 @@ def warnings(config: Config) -> list[str]:
     for place, settings in places:
         if settings.resume > TERRAFORM_PATIENCE:
             found.append(f"{place}: resume is above 100 s, and Terraform gives up by itself at 120 s")
+    hosts = {hop.host.lower() for route in config.routes for hops in route.ways for hop in hops}
+    for host in sorted(hosts - set(config.bastions)):
+        if "." not in host and (guess := nearest(host, set(config.bastions) - hosts)):
+            found.append(f"a route goes through {host}, which is not in [bastions]; did you mean {guess}?")
     files = [("listen.authorized_keys", path) for path in config.listen.authorized_keys]
     for bastion in config.bastions.values():
         files += [(f"bastions.{bastion.name}.identity_files", path) for path in bastion.identity_files or ()]

@@ -67,7 +67,9 @@ class Session:
             sock.close()
             return None
         except OSError as error:
-            raise CommandError(f"can't reach the daemon on {self.path}: {error.strerror or error}") from None
+            raise CommandError(
+                f"can't reach the daemon on {self.path}: {error.strerror or error}; check JUMPD_SOCKET"
+            ) from None
         if uid != os.geteuid():
             raise CommandError(f"{self.path} belongs to user {uid}, not to you; set JUMPD_SOCKET to your own")
         return sock

@@ -40,6 +40,8 @@ def parse_host(text: str) -> str:
         return str(ip)
     if _NAME.fullmatch(bare):
         return bare
+    if "@" in text or re.fullmatch(r"[^:]+:\d+|\[.*\]:\d+", text):
+        raise ValueError(f"{text[:80]!r} is more than a host; leave out any user, and give the port apart")
     raise ValueError(f"{text[:80]!r} is not a host name or an address; use letters, digits, '.', '-' and '_'")
 
 

@@ -1,6 +1,7 @@
 """The parts put together, and the daemon's life: start, reload, drain, stop."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from enum import StrEnum
@@ -8,6 +9,7 @@ from typing import Any
 
 from jumpd import __version__
 from jumpd.config import load
+from jumpd.config.files import stamp
 from jumpd.config.schema import Config, Forward
 from jumpd.control.client import CommandError
 from jumpd.core.address import Address
@@ -55,8 +57,9 @@ class Daemon:
         self.clock = clock = Clock()
         self.metrics = Metrics(self.snapshot)
         self.pool = Pool(clock, self.metrics, state, lambda: self.config.supervise)
+        self._config_stamp = stamp(config.path)
         self.services = Services(
-            lambda: self.config,
+            self._current_config,
             clock,
             self.pool,
             Resolver(lambda: self.ssh_address),
@@ -132,6 +135,14 @@ class Daemon:
         kept = {wish: port.listener for wish, port in self.added_ports.open.items()}
         self.added_ports.apply(kept | {_wish(forward): listener})
         return self.added_ports.open[_wish(forward)].address
+
+    def _current_config(self) -> Config:
+        """Nobody knowingly started an on-demand daemon, so nobody would think of reloading it."""
+        if self.mode is Mode.ON_DEMAND and (now := stamp(self.config.path)) != self._config_stamp:
+            self._config_stamp = now
+            with contextlib.suppress(CommandError):  # It is logged.
+                self.reload()
+        return self.config
 
     def reload(self) -> None:
         """Open tunnels keep the settings that they began with. Raises CommandError and changes nothing."""

@@ -113,13 +113,12 @@ class _Visit:
         config, defaults = self._daemon.config, self._daemon.services.defaults
         if target:
             return [make_plan(config, defaults, target, self._choices)]
-        if via := self._choices.via or defaults.via:
-            return [named_plan(config, via)]
-        plans = [Plan.of(config, route) for route in config.routes]
+        via = self._choices.via or defaults.via
+        plans = [named_plan(config, via)] if via else [Plan.of(config, route) for route in config.routes]
         plans = plans or [named_plan(config, name) for name in config.bastions]
         if not plans:
             self._step("note", "route", "no bastion is configured. Try `jumpd doctor --via BASTION HOST`.")
-        return plans
+        return [plan.under(defaults, self._choices) for plan in plans]
 
     async def _route(self, plan: Plan) -> None:
         chains = []

@@ -73,6 +73,9 @@ class Plan:
     def of(cls, config: Config, route: Route) -> "Plan":
         return cls(route.label, route.ways, config.supervise.over(route.overrides), route.target_login)
 
+    def under(self, defaults: Choices, choices: Choices) -> "Plan":
+        return replace(self, settings=self.settings.over(defaults.overrides).over(choices.overrides))
+
 
 def named_plan(config: Config, via: str) -> Plan:
     if route := config.route_named(via):
@@ -97,4 +100,4 @@ def make_plan(
         raise Failure(Cause.NO_ROUTE, f"None of jumpd's [[routes]] matches {target}. {advice}")
     else:
         plan = Plan(DIRECT, ((),), config.supervise, implicit=True)
-    return replace(plan, guest=guest, settings=plan.settings.over(defaults.overrides).over(choices.overrides))
+    return replace(plan, guest=guest).under(defaults, choices)
