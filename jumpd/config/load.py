@@ -277,7 +277,7 @@ class _Loader:
             "host_key_policy": _choice("accept-new", "strict", "off"),
             "proxy_command": _text,
             "env": _env,
-            "max_age": lambda value: parse_duration(value) and _at_least(1)(value),
+            "max_age": lambda value: parse_duration(value) and _at_least(0.1)(value),
         }
         return Bastion(**_table(where, table, readers))
 
