@@ -17,7 +17,6 @@ CERTIFICATE = "-cert-v01@openssh.com"
 # A data packet's padding length, kind, channel and data length.
 _DATA_HEAD = struct.Struct(">BBII")
 _GCM_BLOCK = _GCM_TAG = 16
-_BULK = 1024
 
 
 def _log_nothing(*_: object) -> None:
@@ -158,7 +157,7 @@ def streamline(conn: Any) -> None:
     conn.send_packet = send_packet
 
 
-# Bulk data. asyncssh spends some fifty calls and a dozen copies on each packet, fifteen times what
+# Channel data. asyncssh spends some fifty calls and a dozen copies on each packet, several times what
 # the cipher costs. The two functions below frame channel data in the plainest case only: logged
 # in, AES-GCM, no key exchange due. The cipher, its keys and its nonces stay asyncssh's, and every
 # other packet, or any that is at all wrong, goes through asyncssh as usual.
@@ -168,7 +167,7 @@ def send_data(chan: Any, data: bytes | bytearray) -> None:
     conn, size = chan._conn, len(data)
     plain = conn._kex_complete and type(conn._send_encryption) is GCMEncryption and not conn._compressor
     if (
-        not (plain and _BULK <= size <= min(chan._send_window, chan._send_pktsize))
+        not (plain and 0 < size <= min(chan._send_window, chan._send_pktsize))
         or chan._send_buf
         or _rekey_due(conn)
     ):
@@ -207,7 +206,7 @@ def feed(conn: Any, data: bytes) -> bytes:
             end = start + 4 + length + _GCM_TAG
             if end > total and length <= conn._max_recv_pktlen:
                 return data[start:]
-            if _BULK <= length <= conn._max_recv_pktlen and _take_data(conn, data, start, end):
+            if _GCM_BLOCK <= length <= conn._max_recv_pktlen and _take_data(conn, data, start, end):
                 start = end
                 continue
         conn.data_received(data[start:end])

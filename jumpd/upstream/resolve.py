@@ -135,6 +135,8 @@ class _View:
         return tuple(value.split(",")) if (value := self.one(keyword)) else None
 
     def expand(self, text: str, *, quote: bool = False) -> str:
+        if "%" not in text:
+            return text  # The tokens cost a look-up of the user, which may go to a directory server.
         local, (host, port) = socket.gethostname(), self._address
         jump = self.one("proxyjump") or ""
         tokens = {
