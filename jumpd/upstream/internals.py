@@ -163,19 +163,19 @@ def streamline(conn: Any) -> None:
 # other packet, or any that is at all wrong, goes through asyncssh as usual.
 
 
-def send_data(chan: Any, data: bytes | bytearray) -> None:
-    conn, size = chan._conn, len(data)
+def send_data(chan: Any, pieces: list[memoryview], size: int) -> None:
+    conn = chan._conn
     plain = conn._kex_complete and type(conn._send_encryption) is GCMEncryption and not conn._compressor
     if (
         not (plain and 0 < size <= min(chan._send_window, chan._send_pktsize))
         or chan._send_buf
         or _rekey_due(conn)
     ):
-        chan.write(data)
+        chan.write(b"".join(pieces))
         return
     padding = 4 + -(_DATA_HEAD.size + size + 4) % _GCM_BLOCK
     packet = b"".join(
-        (_DATA_HEAD.pack(padding, MSG_CHANNEL_DATA, chan._send_chan, size), data, os.urandom(padding))
+        (_DATA_HEAD.pack(padding, MSG_CHANNEL_DATA, chan._send_chan, size), *pieces, os.urandom(padding))
     )
     sealed, tag = conn._send_encryption.encrypt_packet(conn._send_seq, len(packet).to_bytes(4), packet)
     conn._send_seq = (conn._send_seq + 1) & 0xFFFFFFFF

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import asyncssh
 
 from jumpd.core.causes import Failure
+from jumpd.net.backlog import Backlog
 from jumpd.net.end import End
 from jumpd.upstream import internals
 
@@ -132,7 +133,7 @@ class ChannelEnd(End, asyncssh.SSHTCPSession[bytes]):
         super().__init__()
         self._wire = wire
         self._chan: Any = None
-        self._queued = bytearray()
+        self._queued = Backlog()
         # Bytes that arrived and whose window we have not given back. Pausing is withholding it.
         self._owed = 0
         self._out_of_window = self._was_full = self._eof_wanted = self._closing = False
@@ -200,13 +201,13 @@ class ChannelEnd(End, asyncssh.SSHTCPSession[bytes]):
 
     @property
     def unsent(self) -> int:
-        return len(self._queued) + (self._chan.get_write_buffer_size() if self._chan else 0)
+        return self._queued.size + (self._chan.get_write_buffer_size() if self._chan else 0)
 
     def write(self, data: bytes) -> None:
         if not (self._eof_wanted or self._closing or self.is_closed):
-            self._queued += data
+            self._queued.add(data)
             self._wire.queue(self)
-            if len(self._queued) >= HIGH_WATER:
+            if self._queued.size >= HIGH_WATER:
                 self._was_full = True
 
     def write_eof(self) -> None:
@@ -224,24 +225,24 @@ class ChannelEnd(End, asyncssh.SSHTCPSession[bytes]):
         chan = self._chan
         if chan is None or self._out_of_window:
             return 0
-        piece = self._queued[:TURN]
-        del self._queued[:TURN]
-        if piece and not chan.is_closing():
-            internals.send_data(chan, piece)
-        if self._queued or self._out_of_window:
+        size = min(self._queued.size, TURN)
+        pieces = self._queued.take(size)
+        if size and not chan.is_closing():
+            internals.send_data(chan, pieces, size)
+        if self._queued.size or self._out_of_window:
             self._wire.queue(self)
         elif self._closing:
             chan.close()
         elif self._eof_wanted:
             chan.write_eof()
-        if self._was_full and len(self._queued) < HIGH_WATER // 2:
+        if self._was_full and self._queued.size < HIGH_WATER // 2:
             self._was_full = False
             self._drained()
-        return len(piece)
+        return size
 
     def _release(self) -> None:
         self._wire.forget(self)
-        self._queued = bytearray()
+        self._queued = Backlog()
         chan, self._chan = self._chan, None
         if chan is not None:
             chan.abort()
