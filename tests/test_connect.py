@@ -85,6 +85,17 @@ def test_a_bad_config_reaches_the_caller_who_started_the_daemon(lab):
     assert status == 2 and "did you mean 'dead_after'" in said
 
 
+def test_pipes_are_left_blocking_when_the_daemon_dies(lab):
+    jumpd, server = lab.jumpd(), lab.server(echo)
+    source, feed = os.pipe()
+    with open(source), open(feed, "w"):
+        client = jumpd.spawn("connect", server.address, server.port, stdin=source)
+        wait_for(lambda: not os.get_blocking(source), what="the daemon to take the pipe")
+        jumpd.process.kill()
+        assert client.wait(10) == 1
+        assert os.get_blocking(source)
+
+
 def test_it_says_when_the_daemon_dies_or_hangs(lab):
     jumpd = lab.jumpd()
     stream = echo_tunnel(lab, jumpd)

@@ -4,7 +4,7 @@ import _socket
 import os
 import stat
 
-from jumpd.control.client import CommandError, Session, caller_fields, rights, say
+from jumpd.control.client import Closed, CommandError, Session, caller_fields, rights, say
 from jumpd.control.messages import Message, is_stream
 
 USAGE = "jumpd connect [--via ROUTE] [--dead-after D] [--wait D] [--resume D] [--fdpass] HOST [PORT]"
@@ -76,16 +76,25 @@ def connect(fields: Message) -> int:
 def _hand_over(session: Session, fields: Message, source: int, sink: int) -> int:
     # The daemon makes them non-blocking, which our copies share, and so may a shell's.
     blocking = [fd for fd in (source, sink) if os.get_blocking(fd)]
+
+    def restore() -> None:
+        """Only once the daemon has let go: a blocking write there would stall every tunnel."""
+        for fd in blocking:
+            os.set_blocking(fd, True)
+
     session.request("connect", caller_fields() | fields, (source, sink))
-    message = session.receive()
-    while message["kind"] != "end":
-        if message["kind"] == "eof" and stat.S_ISFIFO(os.fstat(sink).st_mode):
-            os.set_blocking(sink, sink in blocking)
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sink)
-        # An open tunnel may outlast a pause of the daemon, so from here only its death ends the wait.
-        message = session.receive(None)
-    for fd in blocking:
-        os.set_blocking(fd, True)
+    try:
+        message = session.receive()
+        while message["kind"] != "end":
+            if message["kind"] == "eof" and stat.S_ISFIFO(os.fstat(sink).st_mode):
+                os.set_blocking(sink, sink in blocking)
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sink)
+            # An open tunnel may outlast a pause of the daemon, so from here only its death ends the wait.
+            message = session.receive(None)
+    except Closed:
+        restore()
+        raise
+    restore()
     if message["text"]:
         say(message["text"])
     return int(message["status"])
