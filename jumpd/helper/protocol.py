@@ -84,6 +84,10 @@ class Flow:
     def finish(self) -> None:
         self.finished = True
 
+    def forget(self) -> None:
+        """The stream is over, so nothing will be sent again."""
+        self._kept = bytearray()
+
     @property
     def kept(self) -> int:
         return len(self._kept)

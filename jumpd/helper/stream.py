@@ -271,6 +271,7 @@ class HelperEnd(End):
         if self._beat:
             self._beat.cancel()
         self.on_trouble = None
+        self._flow.forget()  # A cut tunnel may wait minutes for the cycle collector.
         if channel := self._detach():
             channel.write(frame(protocol.CLOSE, b"whole" if self._whole else b""))
             channel.close()
