@@ -63,6 +63,22 @@ def test_one_totp_login_serves_fifty_tunnels_through_an_outage(lab):
     assert_secret_kept(jumpd, terminal)
 
 
+def test_a_real_sshd_takes_a_key_and_then_a_code(lab):
+    sshd = lab.sshd(config="LogLevel VERBOSE", second_factor=True)
+    jumpd = lab.jumpd(bastion(sshd))
+    trips = Trips(lab, jumpd)
+    assert "Run `jumpd login b`" in trips.fail("login_required")
+    assert "Postponed keyboard-interactive" not in sshd.log()
+
+    terminal = at_terminal(lab, jumpd, "login", "b")
+    terminal.answer("Password: ", "000000")
+    terminal.answer("Password: ", sshd.code)
+    assert terminal.finish()[0] == 0
+    trips.succeed()
+    assert "Postponed keyboard-interactive" in sshd.log()
+    assert sshd.log().count("Accepted keyboard-interactive/pam") == 1
+
+
 def test_password_is_relayed_and_the_idle_link_is_kept(lab):
     gate, plain = PromptingBastion(lab, "password"), lab.sshd()
     jumpd = lab.jumpd('[supervise]\nlink_idle = "1s"\n' + bastion(gate) + bastion(plain, "plain"))

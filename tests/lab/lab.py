@@ -15,7 +15,7 @@ from .namespace import Namespace
 from .network import Network
 from .proxy import Proxy
 from .server import Server
-from .sshd import Dropbear, Sshd
+from .sshd import Dropbear, PamSshd, Sshd
 from .terraform import Terraform
 from .tools import need, need_root
 from .util import USER, free_port, keygen
@@ -78,12 +78,13 @@ class Lab:
         host_key_types=("ed25519",),
         env=None,
         start=True,
+        second_factor=False,
     ):
         """`authorized` lists Keys or authorized_keys lines, and `env` adds to its sessions' variables."""
         host = host or self.local
         port = port or (free_port() if host is self.local else 22)
         authorized = [self.key] if authorized is None else authorized
-        kind = Dropbear if program == "dropbear" else Sshd
+        kind = Dropbear if program == "dropbear" else PamSshd if second_factor else Sshd
         sshd = kind(self.folder("sshd"), host, port, program, config, env or {}, authorized, host_key_types)
         self._logging.append((f"{program} {sshd.hop}", sshd))
         if start:

@@ -117,6 +117,30 @@ class Sshd(Endpoint):
         return [self._program, "-D", "-f", path, "-E", self._log]
 
 
+class PamSshd(Sshd):
+    """OpenSSH that wants a key, and then `code` through PAM, as a bastion with TOTP does."""
+
+    code = "314159"
+
+    def _prepare(self):
+        need_root("sshd with a private PAM stack")
+        check, stack = self.dir / "check", self.dir / "pam.d"
+        check.write_text(f'[ "$(tr -d "\\0")" = {self.code} ]\n')
+        stack.mkdir(exist_ok=True)
+        (stack / "sshd").write_text(
+            f"auth required pam_exec.so quiet expose_authtok /bin/sh {check}\n"
+            + "".join(f"{phase} required pam_permit.so\n" for phase in ("auth", "account", "session"))
+        )
+        options = ["UsePAM=yes", "KbdInteractiveAuthentication=yes", "PermitRootLogin=yes"]
+        options.append("AuthenticationMethods=publickey,keyboard-interactive")
+        return [*_with_private("/etc/pam.d", stack), *super()._prepare(), *(f"-o{one}" for one in options)]
+
+
+def _with_private(path, substitute):
+    """The start of a command line for a program that alone sees `substitute` at `path`."""
+    return ["unshare", "--mount", "sh", "-c", f'mount --bind "$0" {path} && exec "$@"', substitute]
+
+
 class Dropbear(Sshd):
     """`config` holds extra command-line options."""
 
@@ -137,5 +161,4 @@ class Dropbear(Sshd):
             converted = f"{key.path}.dropbear"
             self.host.run(["dropbearconvert", "openssh", "dropbear", key.path, converted], check=True)
             options += ["-r", converted]
-        private = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/passwd && exec "$@"', passwd]
-        return [*private, self._program, *options, *self.config.split()]
+        return [*_with_private("/etc/passwd", passwd), self._program, *options, *self.config.split()]
