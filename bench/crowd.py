@@ -40,9 +40,11 @@ async def _measure(rig, jumpd, count):
         await first.wait_closed()
         rest = jumpd.rss()
 
+        sshd = _cpu_seconds(*rig.bastion.pids())
         began, spent = time.perf_counter(), _cpu_seconds(jumpd.pid)
         tunnels = await asyncio.gather(*(_open(clients[i % CLIENTS], target, gate) for i in range(count)))
         opening, working = time.perf_counter() - began, _cpu_seconds(jumpd.pid) - spent
+        sshd = _cpu_seconds(*rig.bastion.pids()) - sshd
 
         await asyncio.sleep(1)
         spent = _cpu_seconds(jumpd.pid)
@@ -61,6 +63,7 @@ async def _measure(rig, jumpd, count):
         "cpu": spent / IDLE_SECONDS * 100,
         "open": opening,
         "work": working,
+        "sshd": sshd,
         "cut": cutting,
     }
 
@@ -102,6 +105,7 @@ async def _closed(reader):
         await reader.read()
 
 
-def _cpu_seconds(pid):
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+def _cpu_seconds(*pids):
+    """User and system time together."""
+    stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split() for pid in pids)
+    return sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")

@@ -80,7 +80,7 @@ def startup(rig, rounds=41):
     yield compared(name, "ms", taken["jumpd"], {other: taken[other]}, {other: ("at most", 1.5)})
 
 
-def bulk(delay, rig, rounds=3):
+def bulk(delay, rig, rounds=5):
     for direction in ("up", "down"):
         sample = partial(samples.bulk, rig(delay), direction=direction)
         taken = interleave(rounds, [JUMP, MASTER, *BULK_TARGETS], sample)
@@ -95,7 +95,7 @@ def echo(rig, rounds=2):
     yield beside_openssh(name, "ms", taken, CONNECT, {MASTER: ("at most", 1)})
 
 
-def idle(rig, rounds=2):
+def idle(rig, rounds=3):
     taken = interleave(rounds, [FEW, MANY], partial(crowd, rig(0)))
     few, many = ({key: [one[key] for one in taken[n]] for key in taken[n][0]} for n in (FEW, MANY))
     yield limited("daemon at rest, with a warm link", "MiB", few["rest"] + many["rest"], 70)
@@ -107,6 +107,7 @@ def idle(rig, rounds=2):
     for key, what, unit, targets in [
         ("open", "time to open", "s", linear),
         ("work", "the daemon's CPU time to open", "s", linear),
+        ("sshd", "the bastion's CPU time to open", "s", {}),
         ("cut", "time to cut", "s", linear),
         ("memory", "memory", "MiB", linear),
         # No target: free space in the heap hides an unsteady share of what the few tunnels take.

@@ -15,7 +15,8 @@ from .entries import entries_for
 from .traffic import script, travel
 from .world import HANG, World
 
-# A healthy daemon grows by about 10 MiB in the first five minutes, and then levels off.
+# A healthy daemon grows by about 12 MiB and then levels off: cut tunnels and lost links wait for
+# Python's first full collection, about four minutes in, and later ones reuse their space.
 MEMORY_SLACK_MIB = 18
 MOST_PROBLEMS = 10
 
