@@ -1,11 +1,15 @@
 """Fixtures and rules for the whole suite."""
 
 import os
+import signal
 import sys
 
 import pytest
 
 from tests.lab import Lab
+
+# A suite started with & inherits SIGINT as ignored, and would hand that on to every program that it tests.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

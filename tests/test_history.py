@@ -5,8 +5,8 @@ import json
 
 from jumpd.core.causes import Record
 from jumpd.report import history
-from tests.lab import JUMPD, free_port
-from tests.lab.site import Screen
+from tests.lab import free_port
+from tests.lab.terminal import at_terminal
 
 
 def refused(jumpd, host="127.0.0.1"):
@@ -95,6 +95,6 @@ def test_why_has_colour_only_on_a_terminal_that_allows_it(lab):
     assert f"  {target}  target_refused  via direct, " in head
     assert message == "    " + jumpd.why()[0]["message"]
     for no_color in (None, "1"):
-        with Screen(jumpd.host, [JUMPD, "why"], jumpd.env | {"NO_COLOR": no_color}) as screen:
-            screen.expect("bastion")
-            assert ("31m" in screen.text()) == (not no_color)
+        terminal = at_terminal(lab, jumpd, "why", piped=False, env={"NO_COLOR": no_color})
+        terminal.expect("bastion")
+        assert ("31m" in terminal.screen) == (not no_color)

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from tests.lab import JUMPD, free_port, keygen, read_all, wait_for
-from tests.lab.site import PIPES, Screen, Site
+from tests.lab.site import PIPES, Site
+from tests.lab.terminal import at_terminal
 
 UNUSED = "jumpd: no tunnel used jumpd; `jumpd setup` shows how to send a tool through it\n"
 # The lab's own ProxyCommand names the lab's socket. This one takes it from the environment.
@@ -170,13 +171,13 @@ def test_a_tunnels_own_route_overrides_that_of_run(lab, site):
 
 
 def test_ctrl_c_reaches_the_command_once_and_leaves_its_tunnel_up(site):
-    argv = [JUMPD, "run", "--", sys.executable, "-c", GRACEFUL, site.echo.port]
-    with Screen(site.jumpd.host, argv, site.jumpd.env) as screen:
-        screen.expect("ready")
-        screen.type("\x03")
-        screen.expect("1 SIGINT, still up")
-        assert screen.process.wait(20) == 3
-        screen.expect("no network fault seen")
+    arguments = ["run", "--", sys.executable, "-c", GRACEFUL, site.echo.port]
+    terminal = at_terminal(site.lab, site.jumpd, *arguments, piped=False)
+    terminal.expect("ready")
+    terminal.type("\x03")
+    terminal.expect("1 SIGINT, still up")
+    assert terminal.process.wait(20) == 3
+    terminal.expect("no network fault seen")
 
 
 def test_a_runners_sigint_reaches_the_command_once_and_leaves_its_tunnel_up(site):
@@ -187,12 +188,12 @@ def test_a_runners_sigint_reaches_the_command_once_and_leaves_its_tunnel_up(site
     assert run.returncode == 3
 
 
-def test_the_command_can_read_the_terminal(bare):
-    argv = [JUMPD, "run", "--", "sh", "-c", "echo Sure?; read word </dev/tty; echo got $word"]
-    with Screen(bare.host, argv, bare.env) as screen:
-        screen.expect("Sure?")
-        screen.type("yes\n")
-        screen.expect("got yes")
+def test_the_command_can_read_the_terminal(lab, bare):
+    script = "echo Sure?; read word </dev/tty; echo got $word"
+    terminal = at_terminal(lab, bare, "run", "--", "sh", "-c", script, piped=False)
+    terminal.expect("Sure?")
+    terminal.type("yes\n")
+    terminal.expect("got yes")
 
 
 def test_run_dies_of_the_signal_that_ended_its_command(bare):

@@ -5,8 +5,9 @@ import re
 
 import pytest
 
-from tests.lab import JUMPD, wait_for
-from tests.lab.site import PIPES, Screen, Site, echoes
+from tests.lab import wait_for
+from tests.lab.site import PIPES, Site, echoes
+from tests.lab.terminal import at_terminal
 
 GREEN = "\x1b[32m"
 
@@ -31,21 +32,21 @@ def test_the_table_and_the_json_show_the_same_link_and_tunnel(site):
 
 def test_watch_redraws_with_rates_follows_an_outage_and_ends_on_ctrl_c(site):
     stream = site.tunnel()
-    with Screen(site.jumpd.host, [JUMPD, "status", "--watch"], site.jumpd.env) as screen:
-        screen.expect(GREEN + "up")
-        wait_for(lambda: echoes(stream.sock) and re.search(r"\([1-9]\d* B/s\)", screen.text()), 20, "a rate")
-        site.cable.silence()
-        screen.expect("has not answered")
-        assert "\x1b[1A" in screen.text()  # the cursor goes up, to draw over the last table
-        screen.type("\x03")
-        assert screen.process.wait(10) == 0
+    terminal = at_terminal(site.lab, site.jumpd, "status", "--watch", piped=False)
+    terminal.expect(GREEN + "up")
+    wait_for(lambda: echoes(stream.sock) and re.search(r"\([1-9]\d* B/s\)", terminal.screen), 20, "a rate")
+    site.cable.silence()
+    terminal.expect("has not answered")
+    assert "\x1b[1A" in terminal.screen  # the cursor goes up, to draw over the last table
+    terminal.type("\x03")
+    assert terminal.process.wait(10) == 0
 
 
 def test_no_color_is_respected_on_a_terminal(site):
     site.tunnel()
-    with Screen(site.jumpd.host, [JUMPD, "status", "--watch"], site.jumpd.env | {"NO_COLOR": "1"}) as screen:
-        screen.expect("B/s")
-        assert not re.search(r"\x1b\[[\d;]*3\dm", screen.text())
+    terminal = at_terminal(site.lab, site.jumpd, "status", "--watch", piped=False, env={"NO_COLOR": "1"})
+    terminal.expect("B/s")
+    assert not re.search(r"\x1b\[[\d;]*3\dm", terminal.screen)
 
 
 def test_watch_writes_plain_tables_to_a_pipe_and_ends_quietly_with_it(site):

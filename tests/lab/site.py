@@ -1,15 +1,10 @@
 """The usual set-up on loopback: jumpd, a cable that can fail, a bastion named prod, and a target."""
 
-import os
-import pty
-import select
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 from .server import echo
 from .tools import need_root
-from .util import wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
 NOBODY = 65534
@@ -47,35 +42,3 @@ def as_nobody():
     """Keywords for `Host.run` that make a program run as a user who owns nothing."""
     need_root("running as another user")
     return {"user": NOBODY, "group": NOBODY, "extra_groups": []}
-
-
-class Screen:
-    """A program whose controlling terminal the test holds."""
-
-    def __init__(self, host, argv, env):
-        self._master, slave = pty.openpty()
-        ends = {"stdin": slave, "stdout": slave, "stderr": slave}
-        # setsid would fork if it led a session already, and the pid would not be the program's.
-        self.process = host.spawn(["setsid", "--ctty", *argv], env=env, start_new_session=False, **ends)
-        os.close(slave)
-        self._seen = b""
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        os.close(self._master)
-
-    def text(self):
-        with suppress(OSError):  # EIO, once the program has gone
-            while select.select([self._master], [], [], 0)[0]:
-                self._seen += os.read(self._master, 1 << 16)
-        return self._seen.decode(errors="replace")
-
-    def expect(self, text, timeout=30):
-        with suppress(AssertionError):
-            wait_for(lambda: text in self.text(), timeout)
-        assert text in self.text()
-
-    def type(self, text):
-        os.write(self._master, text.encode())

@@ -10,9 +10,9 @@ from .util import wait_for
 
 
 class Terminal:
-    """A command with a pty as its /dev/tty, and pipes as its stdin, stdout and stderr."""
+    """A command with a pty as its /dev/tty. With `piped`, its stdin, stdout and stderr are pipes."""
 
-    def __init__(self, lab, host, argv, env):
+    def __init__(self, lab, host, argv, env, piped=True):
         self._master, self._slave = ends = os.openpty()
         for end in ends:
             lab._cleanup.callback(os.close, end)
@@ -20,26 +20,24 @@ class Terminal:
         self._read_to = 0
         # The first terminal that a session's leader opens becomes its controlling one.
         adopt = ["sh", "-c", 'true <>"$0" && exec "$@"', os.ttyname(self._slave)]
-        adopt += ["env", "--default-signal=INT"]  # a suite run with & inherits it as ignored
-        pipe = subprocess.PIPE
-        self.process = host.spawn([*adopt, *argv], env=env, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE if piped else self._slave)
+        self.process = host.spawn([*adopt, *argv], env=env, text=True, **streams)
 
     @property
     def screen(self):
         while select.select([self._master], [], [], 0)[0]:
-            self._screen += os.read(self._master, 4096)
-        return self._screen.decode()
+            self._screen += os.read(self._master, 1 << 16)
+        return self._screen.decode(errors="replace")
 
     @property
     def echoing(self):
         return bool(termios.tcgetattr(self._slave)[3] & termios.ECHO)
 
-    def expect(self, prompt):
-        wait_for(
-            lambda: prompt in self.screen[self._read_to :] or self.process.poll() is not None, 20, prompt
-        )
-        assert prompt in self.screen[self._read_to :], (self.screen, self.finish())
-        self._read_to = len(self.screen)
+    def expect(self, text):
+        """Wait for `text`, further on than what was last expected."""
+        wait_for(lambda: text in self.screen[self._read_to :] or self.process.poll() is not None, 30, text)
+        assert text in self.screen[self._read_to :], (self.screen, self.finish())
+        self._read_to = self.screen.index(text, self._read_to) + len(text)
 
     def type(self, text):
         os.write(self._master, text.encode())
@@ -54,5 +52,5 @@ class Terminal:
         return self.process.returncode, stdout, stderr
 
 
-def at_terminal(lab, jumpd, *args):
-    return Terminal(lab, jumpd.host, [JUMPD, *args], jumpd.env)
+def at_terminal(lab, jumpd, *args, piped=True, env=None):
+    return Terminal(lab, jumpd.host, [JUMPD, *args], jumpd.env | (env or {}), piped)
