@@ -91,6 +91,9 @@ def test_more_tunnels_than_one_sshd_has_descriptors_for(lab):
     counts = asyncio.run(asyncio.wait_for(crowd(), 60))
     assert sum(counts) == 1100 and max(counts) <= 900
     assert bastion.logins() == 2
+    # They all ended at once, and are more than the history keeps in memory.
+    assert jumpd.stop() == 0
+    assert len(jumpd.why()) == len(jumpd.events("tunnel_ended")) == 1100
 
 
 def test_wait_connects_soon_after_the_bastion_and_then_the_target_come_up(lab):

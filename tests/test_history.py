@@ -24,6 +24,12 @@ def record(number):
     return Record(f"{number:08x}", "db:22", "prod", "finished", "Closed.", "2030-01-01T00:00:00.000Z", 1, 2)
 
 
+def save(folder, one):
+    writer = history.History(str(folder))
+    writer.unsaved.append(one)
+    writer.save()
+
+
 def test_why_knows_after_a_kill_a_torn_line_and_a_restart(lab):
     jumpd = lab.jumpd()
     first = refused(jumpd)
@@ -55,9 +61,8 @@ def test_a_full_disk_costs_no_tunnel_and_no_record(lab):
 
 def test_the_history_is_bounded_and_keeps_the_newest(tmp_path, monkeypatch):
     monkeypatch.setattr(history, "MAX_FILE", 10_000)
-    writer = history.History(str(tmp_path))
     for number in range(1000):
-        writer.add(record(number))
+        save(tmp_path, record(number))
         assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 21_500
     kept = history.read(str(tmp_path))
     assert len(kept) > 30
@@ -65,7 +70,7 @@ def test_the_history_is_bounded_and_keeps_the_newest(tmp_path, monkeypatch):
 
 
 def test_lines_are_versioned_and_a_later_versions_fields_and_junk_are_passed_over(tmp_path):
-    history.History(str(tmp_path)).add(record(1))
+    save(tmp_path, record(1))
     path = tmp_path / "history.jsonl"
     assert json.loads(path.read_text())["version"] == 1
     later = dataclasses.asdict(record(2)) | {"version": 2, "colour": "red"}

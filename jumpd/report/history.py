@@ -19,21 +19,25 @@ def _file(state: str) -> str:
     return os.path.join(state, "history.jsonl")
 
 
+def _line(record: Record) -> str:
+    return json.dumps({"version": VERSION} | {name: getattr(record, name) for name in _TYPES}) + "\n"
+
+
 class History:
     def __init__(self, state: str) -> None:
         self._path = _file(state)
-        # What a full disk would not take. `why` asks the daemon for these.
+        # What waits for `save`, or a full disk would not take. `why` asks the daemon for these.
         self.unsaved: deque[Record] = deque(maxlen=MAX_UNSAVED)
 
-    def add(self, record: Record) -> None:
-        """Raises OSError when the disk fails, and tries those records again with the next."""
-        self.unsaved.append(record)
+    def save(self) -> None:
+        """Raises OSError when the disk fails, and keeps the records for the next time."""
+        if not self.unsaved:
+            return
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         try:
             size = os.fstat(descriptor).st_size
             torn = size and os.pread(descriptor, 1, size - 1) != b"\n"
-            lines = (json.dumps({"version": VERSION} | dataclasses.asdict(one)) for one in self.unsaved)
-            data = (("\n" if torn else "") + "\n".join(lines) + "\n").encode()
+            data = (("\n" if torn else "") + "".join(map(_line, self.unsaved))).encode()
             if os.write(descriptor, data) < len(data):
                 raise OSError(0, "the disk is full")
             self.unsaved.clear()

@@ -14,6 +14,7 @@ import structlog
 from jumpd.core.text import printable
 
 MAX_QUEUED = 20_000
+BATCH = 100
 MAX_FILE = 4 << 20
 REPEAT_AFTER = 600.0
 
@@ -48,7 +49,10 @@ class _Writer:
 
     def _drain(self) -> None:
         while True:
-            data = (self._lines.get() + "\n").encode("utf-8", "replace")
+            lines = [self._lines.get()]
+            while len(lines) < BATCH and not self._lines.empty():
+                lines.append(self._lines.get())
+            data = "".join(line + "\n" for line in lines).encode("utf-8", "replace")
             try:
                 while data:
                     data = data[os.write(2, data) :]
@@ -61,7 +65,8 @@ class _Writer:
             if self._dropped and self._lines.empty():
                 dropped, self._dropped = self._dropped, 0
                 log.warning("log_lines_dropped", count=dropped)
-            self._lines.task_done()
+            for _ in lines:
+                self._lines.task_done()
 
     def flush(self) -> None:
         deadline = time.monotonic() + 1

@@ -1,5 +1,6 @@
 """All of a daemon's tunnels. Each record goes from here to the log, the metrics and the history."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,7 @@ from jumpd.tunnel.services import Services
 from jumpd.tunnel.tunnel import Tunnel
 
 SWEEP = 1.0
+BATCH = 100
 
 
 class Tunnels:
@@ -65,12 +67,20 @@ class Tunnels:
             bytes_up=record.bytes_up,
             bytes_down=record.bytes_down,
         )
-        try:
-            self.history.add(record)
-        except OSError as error:
-            warn_once("history_not_saved", f"the history can't be written: {error.strerror}")
+        # When a link dies, its tunnels end in one turn of the loop, and share their writes.
+        self.history.unsaved.append(record)
+        if len(self.history.unsaved) >= BATCH:
+            self._save()
+        else:
+            asyncio.get_running_loop().call_soon(self._save)
         for watcher in self.watchers:
             watcher(record)
+
+    def _save(self) -> None:
+        try:
+            self.history.save()
+        except OSError as error:
+            warn_once("history_not_saved", f"the history can't be written: {error.strerror}")
 
     def _tick(self, now: float) -> None:
         """EOF does not say whether a client has half closed or died. Its other descriptor does."""

@@ -34,7 +34,8 @@ class Client:
         if not self.end.is_closed:
             self.end.cut()
             try:
-                await asyncio.wait_for(self.end.wait_closed(), LAST_BYTES)
+                async with asyncio.timeout(LAST_BYTES):
+                    await self.end.wait_closed()
             except TimeoutError:
                 self.end.abort()
 

@@ -113,9 +113,10 @@ class Tunnel:
         if not record.ordinary and not record.bytes_down:
             await self._tell_in_stream(record)
         await self.client.conclude(record)
-        if upstream:
+        if upstream and not upstream.is_closed:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(upstream.wait_closed(), LINGER)
+                async with asyncio.timeout(LINGER):
+                    await upstream.wait_closed()
             upstream.abort()
 
     async def _interrupted(self) -> None:

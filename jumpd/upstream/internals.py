@@ -10,6 +10,7 @@ import asyncssh
 from asyncssh import encryption, kex, mac, public_key
 from asyncssh.constants import DEFAULT_LANG, MSG_CHANNEL_DATA, MSG_CHANNEL_WINDOW_ADJUST, MSG_IGNORE
 from asyncssh.encryption import GCMEncryption
+from asyncssh.logging import SSHLogger
 from asyncssh.packet import SSHPacketLogger, UInt32
 
 Connection = asyncssh.SSHClientConnection | asyncssh.SSHServerConnection
@@ -19,12 +20,13 @@ _DATA_HEAD = struct.Struct(">BBII")
 _GCM_BLOCK = _GCM_TAG = 16
 
 
-def _log_nothing(*_: object) -> None:
+def _log_nothing(*_: object, **__: object) -> None:
     pass
 
 
-# asyncssh words a log line for each packet before it looks whether anyone wants it.
-SSHPacketLogger.log_sent_packet = SSHPacketLogger.log_received_packet = _log_nothing  # type: ignore[assignment,method-assign]
+# asyncssh words a log line for each packet and channel before it looks whether anyone wants it.
+SSHLogger.log = _log_nothing  # type: ignore[method-assign]
+SSHPacketLogger.log_sent_packet = SSHPacketLogger.log_received_packet = _log_nothing  # type: ignore[method-assign]
 
 
 def supported(kind: str) -> list[str]:
