@@ -7,7 +7,7 @@ import threading
 import time
 from contextlib import suppress
 
-from tests.lab import echo, remote_exec, wait_for
+from tests.lab import echo, echoes, remote_exec, wait_for
 
 
 def route(*hops, **settings):
@@ -21,22 +21,10 @@ def tunnel(jumpd, server, *options):
     return jumpd.connect(server.address, server.port, *options)
 
 
-def receive(sock, count):
-    data = bytearray()
-    while len(data) < count and (more := sock.recv(min(count - len(data), 1 << 20))):
-        data += more
-    return bytes(data)
-
-
-def echoes(stream):
-    stream.sock.sendall(b"ping")
-    return receive(stream.sock, 4) == b"ping"
-
-
 def echo_tunnel(lab, jumpd, *options, host=None):
     """An open tunnel to an echo server, shown to work."""
     stream = tunnel(jumpd, lab.server(echo, host=host), *options)
-    assert echoes(stream), stream.finish()
+    assert echoes(stream.sock), stream.finish()
     return stream
 
 

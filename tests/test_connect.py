@@ -10,11 +10,10 @@ from contextlib import suppress
 import pytest
 
 from jumpd.control import messages
-from tests.lab import JUMPD, Lab, echo, free_port, read_all, wait_for
+from tests.lab import JUMPD, Lab, echo, echoes, free_port, read_all, wait_for
+from tests.lab.site import NOBODY
 from tests.lab.tools import need_root
-from tests.scenes import echo_tunnel, echoes, failure, route, tunnel
-
-NOBODY = 65534
+from tests.scenes import echo_tunnel, failure, route, tunnel
 
 
 def test_it_imports_only_a_little_of_the_standard_library(lab):
@@ -31,7 +30,7 @@ def test_it_imports_only_a_little_of_the_standard_library(lab):
 def test_no_byte_passes_through_it(lab):
     stream = echo_tunnel(lab, lab.jumpd())
     stream.process.send_signal(signal.SIGSTOP)
-    assert echoes(stream)
+    assert echoes(stream.sock)
 
 
 def test_it_copies_for_files_and_terminals(lab):
@@ -195,11 +194,11 @@ def test_it_hands_nothing_to_another_users_socket(lab):
 def test_the_limit_on_tunnels_refuses_quickly_and_spares_open_ones(lab):
     jumpd, server = lab.jumpd("[limits]\ntunnels = 2\nunauthenticated = 3"), lab.server(echo)
     streams = [tunnel(jumpd, server) for _ in range(2)]
-    assert all(map(echoes, streams))
+    assert all(echoes(one.sock) for one in streams)
     assert "[overloaded]" in failure(jumpd, server.address, server.port)
     idlers = [lab.local.connect("127.0.0.1", jumpd.ssh_port) for _ in range(3)]
     assert "[overloaded]" in lab.ssh(jumpd.listener(), "true").stderr
-    assert all(map(echoes, streams))
+    assert all(echoes(one.sock) for one in streams)
     for sock in idlers:
         sock.close()
 
@@ -208,25 +207,25 @@ def test_the_limit_on_tunnels_refuses_quickly_and_spares_open_ones(lab):
 def test_running_out_of_descriptors_is_overloaded_and_passes(lab, hops):
     jumpd, server = lab.jumpd(route(*[lab.sshd()] * hops)), lab.server(echo)
     stream = tunnel(jumpd, server)
-    assert echoes(stream)
+    assert echoes(stream.sock)
     hard = resource.prlimit(jumpd.pid, resource.RLIMIT_NOFILE)[1]
     used = {int(fd) for fd in os.listdir(f"/proc/{jumpd.pid}/fd")}
     free = [fd for fd in range(200) if fd not in used]
     for spare in range(3):
         resource.prlimit(jumpd.pid, resource.RLIMIT_NOFILE, (free[spare], hard))
         assert "[overloaded]" in failure(jumpd, server.address, server.port)
-        assert echoes(stream)
+        assert echoes(stream.sock)
     # Enough to take the request, and too few to read keys and dial.
     for spare in (3, 4):
         resource.prlimit(jumpd.pid, resource.RLIMIT_NOFILE, (free[spare], hard))
         other = tunnel(jumpd, server, "--via", lab.sshd().hop)
         with suppress(OSError):
-            if echoes(other):
+            if echoes(other.sock):
                 other.sock.close()
         status, said = other.finish()
         assert status == 0 or "[overloaded]" in said
     resource.prlimit(jumpd.pid, resource.RLIMIT_NOFILE, (hard, hard))
-    assert echoes(tunnel(jumpd, server)) and echoes(stream)
+    assert echoes(tunnel(jumpd, server).sock) and echoes(stream.sock)
 
 
 def test_an_on_demand_daemon_follows_its_config(lab):

@@ -9,8 +9,8 @@ import time
 import asyncssh
 import pytest
 
-from tests.lab import echo, free_port, read_all, remote_exec, wait_for
-from tests.scenes import cuts, echoes, failure, receive, route, tunnel
+from tests.lab import echo, echoes, free_port, read_all, receive, remote_exec, wait_for
+from tests.scenes import cuts, failure, route, tunnel
 
 VERSION = b"SSH-2.0-test\r\n"
 
@@ -128,7 +128,7 @@ def test_wait_covers_a_name_that_is_not_in_dns_yet_and_a_silent_target(lab):
     bastion.host.set_hosts({"app.internal": target.address})
     time.sleep(2.5)
     net.last_leg().restore()
-    assert echoes(stream)
+    assert echoes(stream.sock)
 
 
 def test_wait_ends_with_its_time_or_its_client(lab):

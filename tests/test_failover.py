@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from tests.lab import echo, free_port, wait_for
-from tests.lab.trips import Trips, assert_echoes, bastion
+from tests.lab import echo, echoes, free_port, wait_for
+from tests.lab.trips import Trips, bastion
 
 
 def route(first, second):
@@ -98,7 +98,7 @@ def test_new_tunnels_leave_a_suspect_link_and_return_only_once_it_has_settled(la
     proxy.restore()
     restored = time.monotonic()
     for stream in old, new:
-        assert_echoes(stream.sock)
+        assert echoes(stream.sock)
         stream.sock.close()
         stream.finish()
     assert chosen(trips) == "second"

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import pytest
 
-from tests.lab import echo, free_port, need, read_all, wait_for
-from tests.lab.site import Site, as_nobody, echoes
+from tests.lab import echo, echoes, free_port, need, read_all, wait_for
+from tests.lab.site import Site, as_nobody
 
 
 def forward(jumpd, *arguments):

@@ -7,18 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import Lab, echo, read_all, remote_exec, wait_for
+from tests.lab import Lab, echo, echoes, read_all, remote_exec, wait_for
 
 
 def dial(host, server, timeout=10):
     sock = host.connect(server.address, server.port, timeout)
-    assert_echoes(sock)
+    assert echoes(sock)
     return sock
-
-
-def assert_echoes(sock):
-    sock.sendall(b"?")
-    assert sock.recv(1) == b"?"
 
 
 def assert_silent(sock):
@@ -73,7 +68,7 @@ def test_proxy_refuses_only_new_connections(lab):
     proxy.refuse()
     with pytest.raises(ConnectionRefusedError):
         dial(lab.local, proxy)
-    assert_echoes(sock)
+    assert echoes(sock)
     proxy.restore()
     dial(lab.local, proxy).close()
     assert proxy.connections == 2
@@ -86,7 +81,7 @@ def test_faults_that_tell_old_flows_from_new(lab):
     net.link.drop_new()
     with pytest.raises(TimeoutError):
         dial(net.client, server, timeout=0.3)
-    assert_echoes(sock)
+    assert echoes(sock)
     net.link.restore()
 
     for fault in net.link.drop_flows, net.link.drop_flows, net.change_client_address:
@@ -116,7 +111,7 @@ def test_a_reboot_says_nothing_until_the_old_flow_speaks(lab):
     with pytest.raises(BlockingIOError):
         os.read(sock.fileno(), 1)
     with pytest.raises(ConnectionResetError):
-        assert_echoes(sock)
+        assert echoes(sock)
 
 
 def test_a_chain_is_the_only_way_in(lab):
@@ -147,7 +142,7 @@ def test_sessions_outlive_a_restart_and_a_freeze(lab, program):
     with ours, theirs:
         ours.settimeout(10)
         lab.ssh(sshd, "cat", wait=False, stdin=theirs, stdout=theirs)
-        assert_echoes(ours)
+        assert echoes(ours)
         sshd.restart()
         sshd.freeze()
         assert_silent(ours)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.lab import echo, free_port, wait_for
-from tests.scenes import echo_tunnel, echoes, failure, route, tunnel
+from tests.lab import echo, echoes, free_port, wait_for
+from tests.scenes import echo_tunnel, failure, route, tunnel
 
 
 def states(jumpd):
@@ -13,7 +13,7 @@ def states(jumpd):
 def test_a_chain_of_four_is_dialled_once_however_many_wait(lab):
     bastions, server = [lab.sshd() for _ in range(4)], lab.server(echo)
     jumpd = lab.jumpd(route(*bastions))
-    assert all(map(echoes, [tunnel(jumpd, server) for _ in range(20)]))
+    assert all(map(echoes, [tunnel(jumpd, server).sock for _ in range(20)]))
     assert [bastion.logins() for bastion in bastions] == [1] * 4
     status = jumpd.status()
     assert [(link["state"], link["tunnels"]) for link in status["links"]] == [("up", 0)] * 3 + [("up", 20)]
@@ -25,7 +25,7 @@ def test_ipv6_works_bare_and_bracketed(lab):
     server, bastion = lab.server(echo, host=host, address="::1"), lab.sshd(host, config="ListenAddress ::1")
     jumpd = lab.jumpd('[[routes]]\ntargets = "::/64"\nvia = "[::1]:22"', host=host)
     for address, options in [("::1", []), ("[::1]", []), ("0:0::1", ["--via", "::1"])]:
-        assert echoes(jumpd.connect(address, server.port, *options))
+        assert echoes(jumpd.connect(address, server.port, *options).sock)
     assert bastion.logins() == 1
     assert {one["target"] for one in jumpd.status()["tunnels"]} == {f"[::1]:{server.port}"}
 
@@ -53,7 +53,7 @@ def test_an_open_has_a_deadline_and_disturbs_no_other_tunnel(lab, silent):
     options = ["--via", net.bastions[1].hop] if silent == "bastion" else []
     assert f"[{silent}_unreachable]" in failure(jumpd, net.targets[1].address, 22, *options)
     assert jumpd.why()[0]["duration_seconds"] < 3.5
-    assert echoes(bystander)
+    assert echoes(bystander.sock)
 
 
 def test_a_lost_link_is_redialled_with_dns_asked_afresh(lab):
@@ -77,7 +77,7 @@ def test_an_unused_link_is_closed_and_a_used_one_is_not(lab):
     stream, unused = echo_tunnel(lab, jumpd), echo_tunnel(lab, jumpd, "--via", lab.sshd().hop)
     unused.sock.close()
     wait_for(lambda: states(jumpd) == ["up", "up"])
-    assert echoes(stream)
+    assert echoes(stream.sock)
     stream.sock.close()
     wait_for(lambda: states(jumpd) == [])
     assert [bastion.logins() for bastion in bastions] == [1, 1]

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import asyncssh
 import pytest
 
-from tests.lab import Key, echo, free_port, keygen, read_all, wait_for
-from tests.scenes import echo_tunnel, echoes, route
+from tests.lab import Key, echo, echoes, free_port, keygen, read_all, wait_for
+from tests.scenes import echo_tunnel, route
 
 
 def visit(jumpd, key, target, user="jumpd"):
@@ -210,7 +210,7 @@ def test_garbage_and_idlers_are_dropped_on_every_listener_while_tunnels_go_on(la
             until_dropped(sock, 4)
     for sock in idlers:
         until_dropped(sock, 25)
-    assert echoes(stream)
+    assert echoes(stream.sock)
 
 
 def test_a_peers_text_stays_text(lab):

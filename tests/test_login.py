@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from tests.lab import echo, keygen, wait_for
+from tests.lab import echo, echoes, keygen, wait_for
 from tests.lab.prompting import CODE_PROMPT, PUSH_NOTICE, SECRET, PromptingBastion
 from tests.lab.terminal import Terminal, at_terminal
-from tests.lab.trips import Trips, assert_echoes, bastion, wait_states
+from tests.lab.trips import Trips, bastion, wait_states
 
 
 def log_in(lab, jumpd, prompt=CODE_PROMPT, hop="b"):
@@ -54,7 +54,7 @@ def test_one_totp_login_serves_fifty_tunnels_through_an_outage(lab):
 
     assert [sock.recv(4) for sock in during] == [b"ping"] * 50
     for sock in before:
-        assert_echoes(sock)
+        assert echoes(sock)
     assert attended.finish("ping")[:2] == (0, "ping")
     assert (attended.screen, gate.challenges, proxy.connections) == ("", 1, 1)
     assert {record["cause"] for record in jumpd.why()} == {"finished"}
@@ -285,10 +285,10 @@ def test_a_held_tunnel_waits_for_the_person_to_log_in_again(lab):
     jumpd = lab.jumpd(bastion(cable) + bastion(lab.sshd(), "inner"))
     log_in(lab, jumpd)
     stream = jumpd.connect(server.address, server.port, "--via", "b,inner", "--resume", "60s")
-    assert_echoes(stream.sock)
+    assert echoes(stream.sock)
     cable.reset()
     assert "holding" in stream.process.stderr.readline()
     assert "run `jumpd login b`" in stream.process.stderr.readline()
     assert gate.challenges == 1
     log_in(lab, jumpd)
-    assert_echoes(stream.sock)
+    assert echoes(stream.sock)

@@ -9,19 +9,8 @@ from contextlib import suppress
 
 import pytest
 
-from tests.lab import echo, read_all, wait_for
-from tests.scenes import (
-    blocks,
-    causes,
-    digest,
-    echo_tunnel,
-    echoes,
-    pieces,
-    receive,
-    route,
-    send_in_background,
-    tunnel,
-)
+from tests.lab import echo, echoes, read_all, receive, wait_for
+from tests.scenes import blocks, causes, digest, echo_tunnel, pieces, route, send_in_background, tunnel
 
 MIB = 1 << 20
 
@@ -88,7 +77,7 @@ def test_stalled_and_crawling_readers_cost_little_and_stall_nobody(lab, jumpd, s
         nonlocal peak
         for _ in range(100):
             yield receive(stream.sock, 20_000)
-            assert echoes(neighbour)
+            assert echoes(neighbour.sock)
             time.sleep(0.005)
         for number, piece in enumerate(pieces(stream.sock)):
             yield piece

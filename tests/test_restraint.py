@@ -7,8 +7,8 @@ import time
 import pytest
 
 from jumpd.core.backoff import Restraint
-from tests.lab import keygen, remote_exec, wait_for
-from tests.lab.trips import Trips, assert_echoes, bastion, wait_states
+from tests.lab import echoes, keygen, remote_exec, wait_for
+from tests.lab.trips import Trips, bastion, wait_states
 
 
 def test_callers_get_the_remembered_cause_without_a_new_login(lab):
@@ -82,7 +82,7 @@ def test_pause_of_the_daemon_costs_no_second_login(lab):
     stream = jumpd.connect(trips.server.address, trips.server.port, "--via", "b")
     time.sleep(2)  # the pause
     jumpd.process.send_signal(signal.SIGCONT)
-    assert_echoes(stream.sock)
+    assert echoes(stream.sock)
     wait_states(jumpd, ["up"])
     assert proxy.connections == 1
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import echo, keygen, need, wait_for
+from tests.lab import echo, echoes, keygen, need, wait_for
 from tests.scenes import (
     answers,
     blocks,
@@ -20,7 +20,6 @@ from tests.scenes import (
     digest,
     drain,
     echo_tunnel,
-    echoes,
     failure,
     flood,
     outage,
@@ -117,7 +116,7 @@ def test_a_lost_helper_is_a_cut_at_once_and_the_target_is_not_dialled_again(lab)
     jumpd = lab.jumpd(route(net.bastions[0], resume=90))
     server = lab.server(echo, host=net.targets[0].host)
     stream = tunnel(jumpd, server)
-    assert echoes(stream)
+    assert echoes(stream.sock)
     net.reboot(net.bastions[0])
     status, said = stream.finish(10)
     assert status == 1 and "cut [resume_failed]" in said
@@ -151,7 +150,7 @@ def test_an_orphan_leaves_after_jumpd_is_killed(lab):
             echo(sock)
         closed.set()
 
-    assert echoes(tunnel(jumpd, lab.server(until_closed)))
+    assert echoes(tunnel(jumpd, lab.server(until_closed)).sock)
     (folder,) = bastion.tmp.glob("jumpd-*")
     assert folder.stat().st_mode & 0o777 == 0o700
     jumpd.process.kill()
@@ -195,9 +194,9 @@ def test_fifty_tunnels_resume_together_on_one_login(lab):
     cable, server = lab.proxy(bastion), lab.server(echo)
     jumpd = lab.jumpd(route(cable, resume=90))
     streams = [tunnel(jumpd, server) for _ in range(50)]
-    assert all(map(echoes, streams))
+    assert all(echoes(one.sock) for one in streams)
     cable.reset()
-    assert all(map(echoes, streams))
+    assert all(echoes(one.sock) for one in streams)
     wait_for(lambda: jumpd.metric("jumpd_resumes_total", result="resumed") == 50)
     assert (bastion.logins(), server.accepted, len(traces(bastion))) == (2, 50, 2)
     streams[0].sock.close()
@@ -323,7 +322,7 @@ def test_a_crowded_slow_link_costs_no_tunnel_its_helper(lab, upward):
 
     server = lab.server(serve, host=net.targets[0].host)
     streams = [tunnel(jumpd, server) for _ in range(12)]
-    assert all(map(echoes, streams))
+    assert all(echoes(one.sock) for one in streams)
     net.link.limit(256_000)
     for stream in streams:
         stream.sock.sendall(b"!")

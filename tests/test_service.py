@@ -10,8 +10,8 @@ import pytest
 
 from jumpd import __version__
 from jumpd.control import messages
-from tests.lab import JUMPD, free_port, need, read_all, wait_for
-from tests.lab.site import PIPES, ROOT, Site, echoes
+from tests.lab import JUMPD, echoes, free_port, need, read_all, wait_for
+from tests.lab.site import PIPES, ROOT, Site
 
 USER_UNIT, SYSTEM_UNIT = ROOT / "deploy/systemd/jumpd.service", ROOT / "deploy/systemd/jumpd@.service"
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import JUMPD, Lab, free_port, keygen, need, netcat, wait_for
+from tests.lab import JUMPD, Lab, echoes, free_port, keygen, need, netcat, wait_for
 from tests.lab.tools import need_root
-from tests.lab.trips import Trips, assert_echoes, bastion, certify, outcome, start_agent
+from tests.lab.trips import Trips, bastion, certify, outcome, start_agent
 
 OK, HOST_KEY, AUTH, UNREACHABLE = "finished", "host_key_rejected", "auth_failed", "bastion_unreachable"
 BAD = "bad_request"
@@ -286,10 +286,10 @@ def test_slow_match_exec_does_not_stall_open_tunnels(world):
     waiting = world.jumpd.connect(server.address, server.port, "--via", "slow")
     wait_for(started.exists)
     began = time.monotonic()
-    assert_echoes(stream.sock)
+    assert echoes(stream.sock)
     assert time.monotonic() - began < 3
     gate.write_text("")
-    assert_echoes(waiting.sock)
+    assert echoes(waiting.sock)
 
 
 def write_ssh_config(lab, text):

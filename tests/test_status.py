@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.lab import wait_for
-from tests.lab.site import PIPES, Site, echoes
+from tests.lab import echoes, wait_for
+from tests.lab.site import PIPES, Site
 from tests.lab.terminal import at_terminal
 
 GREEN = "\x1b[32m"

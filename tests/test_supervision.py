@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from tests.lab import echo, wait_for
+from tests.lab import echo, echoes, wait_for
 from tests.scenes import (
     answers,
     blocks,
@@ -16,7 +16,6 @@ from tests.scenes import (
     digest,
     drain,
     echo_tunnel,
-    echoes,
     flood,
     outage,
     pieces,
@@ -69,7 +68,7 @@ def test_each_tunnel_on_a_link_has_its_own_dead_after(lab):
     wait_for(lambda: [link["state"] for link in jumpd.status()["links"]] == ["suspect"])
     time.sleep(1)
     cable.restore()
-    assert echoes(patient)
+    assert echoes(patient.sock)
     assert cable.connections == 1
 
 
@@ -91,7 +90,7 @@ def test_an_outage_of_8_s_cuts_nothing_on_default_settings(lab, delay_ms):
     ssh = shell(lab, net.targets[0], jumpd)
     direct = echo_tunnel(lab, jumpd, "--via", "direct", host=net.bastions[0].host)
     outage(net.link, 8)
-    assert answers(ssh) and echoes(direct)
+    assert answers(ssh) and echoes(direct.sock)
     assert cuts(jumpd) == []
 
 
@@ -101,7 +100,7 @@ def test_a_capped_back_off_does_not_make_the_kernel_give_up_first(lab):
     jumpd = lab.jumpd(route(net.bastions[0], dead_after=2))
     stream = echo_tunnel(lab, jumpd, "--dead-after", "25s", host=net.targets[0].host)
     outage(net.link, 19)
-    assert echoes(stream)
+    assert echoes(stream.sock)
 
 
 @pytest.mark.parametrize("hops", [1, 2])
@@ -158,7 +157,7 @@ def test_a_stopped_daemon_blames_nobody(lab, dead_after, pause):
     os.kill(jumpd.pid, signal.SIGSTOP)
     time.sleep(pause)
     os.kill(jumpd.pid, signal.SIGCONT)
-    assert answers(ssh) and echoes(direct)
+    assert answers(ssh) and echoes(direct.sock)
     assert cuts(jumpd) == []
 
 
@@ -170,7 +169,7 @@ def test_slow_dns_on_the_bastion_cuts_nothing(lab):
     bystander = echo_tunnel(lab, jumpd, host=target.host)
     by_name = jumpd.connect("app.internal", 22)
     assert by_name.sock.recv(8) == b"SSH-2.0-"
-    assert echoes(bystander)
+    assert echoes(bystander.sock)
     assert bastion.logins() == 1
 
 

@@ -9,11 +9,11 @@ from .host import Host
 from .lab import Lab
 from .network import Network
 from .proxy import Proxy
-from .server import Server, echo
+from .server import Server, echo, echoes
 from .sshd import Sshd
 from .terraform import Terraform, remote_exec
 from .tools import need
-from .util import Key, free_port, keygen, read_all, wait_for
+from .util import Key, free_port, keygen, read_all, receive, wait_for
 
 __all__ = [
     "JUMPD",
@@ -28,10 +28,12 @@ __all__ = [
     "Stream",
     "Terraform",
     "echo",
+    "echoes",
     "free_port",
     "keygen",
     "need",
     "read_all",
+    "receive",
     "remote_exec",
     "wait_for",
 ]

@@ -4,10 +4,17 @@ import socket
 import threading
 from contextlib import suppress
 
+from .util import receive
+
 
 def echo(sock):
     while data := sock.recv(1 << 18):
         sock.sendall(data)
+
+
+def echoes(sock):
+    sock.sendall(b"ping")
+    return receive(sock, 4) == b"ping"
 
 
 class Server:

@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from .server import echo
+from .server import echo, echoes
 from .tools import need_root
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -31,11 +31,6 @@ class Site:
         stream = self.jumpd.connect("127.0.0.1", self.echo.port, *options)
         assert echoes(stream.sock)
         return stream
-
-
-def echoes(sock):
-    sock.sendall(b"ping")
-    return sock.recv(4) == b"ping"
 
 
 def as_nobody():

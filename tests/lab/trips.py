@@ -5,7 +5,7 @@ import re
 import subprocess
 from dataclasses import dataclass
 
-from .server import echo
+from .server import echo, echoes
 from .util import wait_for
 
 
@@ -51,13 +51,8 @@ class Trips:
         """A tunnel that is open and stays so."""
         options = ["--via", via] if via else []
         stream = self.jumpd.connect(self.server.address, self.server.port, *options)
-        assert_echoes(stream.sock)
+        assert echoes(stream.sock)
         return stream
-
-
-def assert_echoes(sock):
-    sock.sendall(b"ping")
-    assert sock.recv(4) == b"ping"
 
 
 def bastion(endpoint, name="b", **settings):

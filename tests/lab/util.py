@@ -50,6 +50,13 @@ def free_port():
         return port
 
 
+def receive(sock, count):
+    data = bytearray()
+    while len(data) < count and (more := sock.recv(min(count - len(data), 1 << 20))):
+        data += more
+    return bytes(data)
+
+
 def read_all(sock):
     """Everything up to EOF."""
     return b"".join(iter(lambda: sock.recv(1 << 18), b""))
