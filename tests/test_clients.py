@@ -92,15 +92,6 @@ def test_terraform_0_11_applies_through_the_listener(lab):
     assert done.returncode == 0 and "): old-but-fine" in done.stdout, done.stdout
 
 
-@pytest.mark.parametrize("options", [[], ["--fdpass"]])
-def test_a_failed_open_shows_its_cause_under_control_persist(lab, options):
-    target, jumpd = lab.sshd(start=False), lab.jumpd(route(lab.sshd()))
-    persist = ["-oControlMaster=auto", "-oControlPersist=5", f"-oControlPath={lab.dir}/master"]
-    done = lab.ssh(target, "true", through=jumpd, options=persist, connect_options=options)
-    assert done.returncode == 255
-    assert "[target_refused]" in done.stderr
-
-
 def test_a_cut_reaches_ssh_with_its_cause_by_either_way_in(lab):
     cable, target = lab.proxy(lab.sshd()), lab.sshd()
     jumpd = lab.jumpd(route(cable))

@@ -209,7 +209,7 @@ def test_running_out_of_descriptors_is_overloaded_and_passes(lab, hops):
     stream = tunnel(jumpd, server)
     assert echoes(stream.sock)
     hard = resource.prlimit(jumpd.pid, resource.RLIMIT_NOFILE)[1]
-    used = {int(fd) for fd in os.listdir(f"/proc/{jumpd.pid}/fd")}
+    used = jumpd.descriptors()
     free = [fd for fd in range(200) if fd not in used]
     for spare in range(3):
         resource.prlimit(jumpd.pid, resource.RLIMIT_NOFILE, (free[spare], hard))

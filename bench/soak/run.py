@@ -1,6 +1,5 @@
 """A soak from start to end: a calm round, the storm, another calm round, and the count of what is left."""
 
-import os
 import random
 import threading
 import time
@@ -100,7 +99,7 @@ class Soak:
     def _usage(self):
         jumpd = self.world.jumpd
         return {
-            "descriptors": len(os.listdir(f"/proc/{jumpd.pid}/fd")),
+            "descriptors": len(jumpd.descriptors()),
             "MiB": jumpd.rss() >> 20,
             "tasks": int(jumpd.metric("jumpd_tasks")),
         }

@@ -12,11 +12,19 @@ _WITH_VALUE = ("--via", "--dead-after", "--wait", "--resume", "--config")
 
 
 def main(arguments: list[str]) -> None:
+    for fd in (0, 1, 2):
+        try:
+            os.fstat(fd)
+        except OSError:  # Otherwise the control socket would get this number.
+            os.open(os.devnull, os.O_RDWR)
     try:
         status = connect(parse(arguments))
     except CommandError as error:
-        say(f"jumpd: {error}")
-        status = error.status
+        status, fdpass = error.status, "--fdpass" in arguments
+        if isinstance(error, Closed) and not fdpass:  # The stream may have begun.
+            say(f"jumpd: {error}")
+        else:
+            _refuse(f"jumpd: {error}", fdpass=fdpass)
     except KeyboardInterrupt:
         status = 130
     os._exit(status)  # Nothing is buffered, and a copying thread may be stuck reading a terminal.
@@ -49,12 +57,16 @@ def _stderr_discarded() -> bool:
     return os.path.samestat(os.fstat(2), os.stat(os.devnull))
 
 
+def _refuse(reason: str, *, fdpass: bool) -> None:
+    """Say why there will be no stream."""
+    say(reason)
+    if _stderr_discarded():
+        from jumpd.cli.muffled import tell
+
+        tell(reason, fdpass=fdpass)
+
+
 def connect(fields: Message) -> int:
-    for fd in (0, 1, 2):
-        try:
-            os.fstat(fd)
-        except OSError:  # Otherwise the control socket would get this number.
-            os.open(os.devnull, os.O_RDWR)
     if os.isatty(2):
         fields["progress"] = "1"
     session = Session(fields.pop("config", None), start=True)
@@ -107,25 +119,7 @@ def _pass_socket(session: Session, fields: Message) -> int:
     session.request("connect", caller_fields() | fields, (for_daemon.fileno(), for_daemon.fileno()))
     message = session.receive()
     if message["kind"] == "end":
-        say(message["text"])
-        if not _stderr_discarded():
-            return int(message["status"])
-        from jumpd.core.greeting import farewell
-
-        for_ssh, ours = _socket.socketpair()
-        ours.send(farewell(message["text"]))
-        _linger(ours)
+        _refuse(message["text"], fdpass=True)
+        return int(message["status"])
     _socket.socket(fileno=os.dup(1)).sendmsg([b"\0"], rights((for_ssh.fileno(),)))
     return 0
-
-
-def _linger(sock: _socket.socket) -> None:
-    """ssh writes before it reads, and only after we have exited. A child keeps the socket open for that."""
-    if os.fork() == 0:
-        try:
-            os.closerange(0, 3)
-            sock.settimeout(2)
-            while sock.recv(1 << 16):
-                pass
-        finally:
-            os._exit(0)

@@ -5,6 +5,11 @@ import struct
 # What sshd writes before it drops a connection past MaxStartups. Up to 8.1 it writes nothing.
 _BRUSH_OFFS = (b"Exceeded MaxStartups", b"Not allowed at this time")
 _DISCONNECT, _BY_APPLICATION = 1, 11
+# How long a client gets to show that it speaks SSH, and so can be sent a farewell.
+VERSION_WITHIN = 0.3
+# ssh writes its version, looks through known_hosts and writes again before it reads a farewell. A close
+# before then shows as a broken pipe, so the sender stays until ssh has left, or for this long.
+FAREWELL_LINGER = 5.0
 
 
 def is_version(data: bytes | bytearray) -> bool:

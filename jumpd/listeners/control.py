@@ -143,12 +143,11 @@ class ControlListener:
         else:
             self._silent += 1
             self.tasks.spawn(self._converse(Peer(sock)))
-            return
-        sock.close()
 
     def refuse(self, sock: socket.socket, failure: Failure) -> None:
         self._tunnels.turn_away(failure)
-        with contextlib.suppress(OSError):
+        # Closed at once: an unread request holds copies of the client's descriptors.
+        with sock, contextlib.suppress(OSError):
             sock.send(
                 messages.encode(
                     {"kind": "error", "status": "1", "text": f"[{failure.cause}] {failure.message}"}

@@ -24,7 +24,6 @@ from jumpd.upstream.wire import WINDOW, ChannelEnd, Wire
 LOGIN_WITHIN = 20.0
 MAX_KEYS_OFFERED = 64
 MAX_BYTES_BEFORE_LOGIN = 256 * 1024
-REFUSED_LINGER = 3.0
 MAX_REFUSED = 64
 VIA = "via="
 ONLY_FORWARDS = "jumpd only forwards TCP: use it with ssh -J, -L, -D or -W, or as a bastion_host"
@@ -76,9 +75,8 @@ class SshListener:
             wire.start(self._new_connection("", 0))
             return
         self.refuse(sock, Failure(Cause.OVERLOADED, what))
-        # ssh writes twice before it reads the reason, and would only see a broken pipe.
         self._refused.append(sock)
-        asyncio.get_running_loop().call_later(REFUSED_LINGER, sock.close)
+        asyncio.get_running_loop().call_later(greeting.FAREWELL_LINGER, sock.close)
         if len(self._refused) > MAX_REFUSED:
             self._refused.popleft().close()
 

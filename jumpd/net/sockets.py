@@ -13,6 +13,7 @@ from typing import Any
 
 from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import Cause, Failure
+from jumpd.core.greeting import FAREWELL_LINGER
 from jumpd.net import tcp
 from jumpd.net.tasks import staggered
 
@@ -117,7 +118,7 @@ def bind(address: Address) -> socket.socket:
 
 
 class Acceptor:
-    """Hands each new connection to `serve`. Out of descriptors, it still answers: see `refuse`."""
+    """Hands each new connection to `serve`. Out of descriptors, it still answers, through `refuse`."""
 
     def __init__(
         self,
@@ -127,7 +128,8 @@ class Acceptor:
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._sock, self._serve, self._refuse = sock, serve, refuse
-        self._spare: int | None = os.open(os.devnull, os.O_RDONLY)
+        self._spare = socket.socket(socket.AF_UNIX)
+        self._parting: asyncio.TimerHandle | None = None
         sock.setblocking(False)
         self._listen()
 
@@ -154,22 +156,35 @@ class Acceptor:
                 sock.close()
 
     def _shed(self) -> None:
-        """Give up a spare descriptor for long enough to tell one client why it is turned away."""
-        if self._spare is not None:
-            os.close(self._spare)
-            self._spare = None
-            with contextlib.suppress(OSError), self._sock.accept()[0] as sock:
-                sock.setblocking(False)
-                self._refuse(sock, out_of_descriptors())
+        """Give up the spare descriptor to tell one client why it is turned away.
+
+        The client may write before it reads that, so its socket stays open for a while, as the spare.
+        """
+        self._drop_spare()
+        with contextlib.suppress(OSError):
+            self._spare = sock = self._sock.accept()[0]
+            sock.setblocking(False)
+            self._refuse(sock, out_of_descriptors())
+            sock.shutdown(socket.SHUT_WR)
+            self._parting = self._loop.call_later(FAREWELL_LINGER, self._renew_spare)
+            return
+        self._renew_spare()
+
+    def _renew_spare(self) -> None:
+        self._drop_spare()
         try:
-            self._spare = os.open(os.devnull, os.O_RDONLY)
+            self._spare = socket.socket(socket.AF_UNIX)
         except OSError:
             self._loop.remove_reader(self._sock.fileno())
             self._loop.call_later(0.1, self._listen)
+
+    def _drop_spare(self) -> None:
+        if self._parting:
+            self._parting.cancel()
+        self._spare.close()
 
     def close(self) -> None:
         if self._sock.fileno() >= 0:
             self._loop.remove_reader(self._sock.fileno())
             self._sock.close()
-            if self._spare is not None:
-                os.close(self._spare)
+            self._drop_spare()

@@ -14,6 +14,9 @@ class Tasks:
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 
+    def __len__(self) -> int:
+        return len(self._running)
+
     def spawn(self, work: Work[T]) -> "asyncio.Task[T]":
         task = asyncio.create_task(work)
         self._running.add(task)

@@ -17,6 +17,8 @@ from jumpd.tunnel.tunnel import Tunnel
 
 SWEEP = 1.0
 BATCH = 100
+# Ended tunnels that may be waiting for their clients to read a reason. Past this, clients get none.
+MAX_PARTING = 256
 
 
 class Tunnels:
@@ -52,6 +54,8 @@ class Tunnels:
 
     def _publish(self, tunnel: Tunnel, record: Record) -> None:
         del self._open[tunnel]
+        if len(self.tasks) - len(self._open) > MAX_PARTING:
+            tunnel.client.muffled = False
         self.used_at = self.services.clock.now()
         self._bytes_up += record.bytes_up
         self._bytes_down += record.bytes_down

@@ -29,7 +29,6 @@ from jumpd.upstream.link import Link
 
 # How long a target that has stopped reading may keep the last bytes of a client that has left.
 LINGER = 300.0
-FIRST_WORDS = 0.3
 
 
 class Tunnel:
@@ -110,7 +109,7 @@ class Tunnel:
         upstream = self._opened.end if self._opened else None
         if upstream and not (record.ordinary and self._relay and self.client.end.is_closed):
             upstream.abort(self._outcome.result())
-        if not record.ordinary and not record.bytes_down:
+        if self.client.muffled and not record.ordinary and not record.bytes_down:
             await self._tell_in_stream(record)
         await self.client.conclude(record)
         if upstream and not upstream.is_closed:
@@ -123,13 +122,17 @@ class Tunnel:
         await asyncio.shield(self._outcome)
 
     async def _tell_in_stream(self, record: Record) -> None:
-        if self.client.muffled:
-            end, until = self.client.end, self._began + FIRST_WORDS
-            await self._clock.until(
-                lambda: end.inbox or end.at_eof or end.is_closed or self._clock.now() > until
-            )
-            if greeting.is_version(end.inbox):
-                end.write(greeting.farewell(record.sentence()))
+        end, clock = self.client.end, self._clock
+
+        def over(deadline: float) -> bool:
+            return end.at_eof or end.is_closed or clock.now() > deadline
+
+        await clock.until(lambda: end.inbox or over(self._began + greeting.VERSION_WITHIN))
+        if greeting.is_version(end.inbox):
+            end.write(greeting.farewell(record.sentence()))
+            end.write_eof()
+            told = clock.now()
+            await clock.until(lambda: over(told + greeting.FAREWELL_LINGER))
 
     def _record(self, outcome: Failure) -> Record:
         return Record(

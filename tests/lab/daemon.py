@@ -1,7 +1,9 @@
 """A jumpd with a home of its own, driven only through its commands, its log and its metrics."""
 
 import json
+import os
 import re
+import resource
 import shutil
 import signal
 import socket
@@ -78,9 +80,7 @@ class Jumpd:
         """Wait for this very process to answer, since it may be taking over from an on-demand daemon."""
         with self._log.open("a") as log:
             process = self.process = self.spawn("serve", family=self._family, stdout=log, stderr=log)
-        wait_for(
-            lambda: process.poll() is not None or self._socket_owner() == process.pid, 30, "jumpd to start"
-        )
+        wait_for(lambda: process.poll() is not None or self._answered_by(process.pid), 30, "jumpd to start")
         assert process.poll() is None, f"jumpd serve exited {process.returncode}:\n{self.log()}"
 
     def stop(self, timeout=30):
@@ -156,6 +156,15 @@ class Jumpd:
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) * 1024
 
+    def descriptors(self):
+        return {int(fd) for fd in os.listdir(f"/proc/{self.pid}/fd")}
+
+    def leave_descriptors(self, count):
+        """Lower its limit until it can open only so many more."""
+        used, hard = self.descriptors(), resource.prlimit(self.pid, resource.RLIMIT_NOFILE)[1]
+        free = sorted(set(range(len(used) + count + 1)) - used)
+        resource.prlimit(self.pid, resource.RLIMIT_NOFILE, (free[count], hard))
+
     def close(self):
         """Clients go first, so that the daemon has nothing to drain. Its host kills whatever is left."""
         self.host.processes.kill_attached()
@@ -178,5 +187,18 @@ class Jumpd:
         with socket.socket(socket.AF_UNIX) as sock, suppress(OSError):
             sock.settimeout(1)
             sock.connect(str(self.socket_path))
-            return struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+            return _peer_pid(sock)
         return None
+
+    def _answered_by(self, pid):
+        """It must also have closed this call, or tests that count its descriptors would see one go."""
+        with socket.socket(socket.AF_UNIX) as sock, suppress(OSError):
+            sock.settimeout(10)
+            sock.connect(str(self.socket_path))
+            sock.shutdown(socket.SHUT_WR)
+            return _peer_pid(sock) == pid and sock.recv(1) == b""
+        return False
+
+
+def _peer_pid(sock):
+    return struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
