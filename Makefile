@@ -9,7 +9,8 @@ demo: .venv/installed
 	$(BIN)/jumpd demo
 
 test: lint tools
-	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not slow"
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not slow and not crowd"
+	$(BIN)/pytest -m crowd
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

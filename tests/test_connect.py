@@ -58,6 +58,7 @@ def test_a_shells_pipes_are_left_blocking(lab):
     assert done.stdout == "hi True True\n"
 
 
+@pytest.mark.crowd
 def test_fifty_first_calls_start_one_daemon_that_holds_nothing_of_theirs(lab):
     bastion, server = lab.sshd(), lab.server(echo)
     jumpd = lab.jumpd(route(bastion), start=False, listen=False)

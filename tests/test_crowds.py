@@ -15,6 +15,7 @@ from tests.scenes import cuts, failure, route, tunnel
 VERSION = b"SSH-2.0-test\r\n"
 
 
+@pytest.mark.crowd
 def test_200_simultaneous_logins_all_succeed(lab):
     net = lab.network()
     target, jumpd = net.targets[0], lab.jumpd(route(net.bastions[0]))
@@ -24,6 +25,7 @@ def test_200_simultaneous_logins_all_succeed(lab):
     assert cuts(jumpd) == []
 
 
+@pytest.mark.crowd
 def test_fifty_terraform_resources_on_one_target_all_succeed(lab):
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0]))

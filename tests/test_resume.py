@@ -189,6 +189,7 @@ def test_bulk_data_arrives_whole_through_many_cuts(lab, size, count):
     assert points == [] and cable.connections > count
 
 
+@pytest.mark.crowd
 def test_fifty_tunnels_resume_together_on_one_login(lab):
     bastion = lab.sshd()
     cable, server = lab.proxy(bastion), lab.server(echo)

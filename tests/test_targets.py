@@ -158,6 +158,7 @@ def test_terraform_retries_after_a_missing_banner(lab):
     assert "): got-in" in apply.wait().stdout
 
 
+@pytest.mark.crowd
 def test_fifty_idle_tunnels_cost_the_target_one_probe(lab):
     net = lab.network(target={"program": "sshd10"})
     target, jumpd = net.targets[0], lab.jumpd(route(net.bastions[0], dead_after=6))
