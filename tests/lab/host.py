@@ -29,6 +29,7 @@ def private_home(home):
 def clean_env():
     """Built from nothing, so that no agent, proxy or cloud credential leaks into a test."""
     kept = {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "COVERAGE_"))}
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed jumpd does not compile itself at each start.
     return kept | {"PATH": SEARCH_PATH, "LANG": "C.UTF-8", "SHELL": "/bin/sh", "USER": USER, "LOGNAME": USER}
 
 
