@@ -10,7 +10,7 @@ import pytest
 
 from jumpd import __version__
 from jumpd.control import messages
-from tests.lab import JUMPD, echoes, free_port, need, read_all, wait_for
+from tests.lab import JUMPD, echo, echoes, free_port, need, read_all, wait_for
 from tests.lab.site import PIPES, ROOT, Site
 
 USER_UNIT, SYSTEM_UNIT = ROOT / "deploy/systemd/jumpd.service", ROOT / "deploy/systemd/jumpd@.service"
@@ -63,6 +63,38 @@ def test_a_reload_that_cannot_open_one_port_changes_none(lab):
     assert echoes(lab.local.connect("127.0.0.1", new))
     with pytest.raises(ConnectionRefusedError):
         lab.local.connect("127.0.0.1", old)
+
+
+def test_a_reload_can_widen_and_narrow_an_address_on_the_same_port(lab):
+    host = lab.namespace()
+    server, jumpd = lab.server(echo, host), lab.jumpd(host=host, start=False)
+    port, taken = free_port(), host.listen().getsockname()[1]
+
+    def write(*addresses):
+        to = f"127.0.0.1:{server.port}"
+        tables = (f'[[forwards]]\nlisten = "{at}"\nto = "{to}"\nallow = "all"\n' for at in addresses)
+        jumpd.write_config("".join(tables))
+
+    def only_the_narrow_one_listens():
+        assert echoes(host.connect("127.0.0.1", port))
+        with pytest.raises(ConnectionRefusedError):
+            host.connect("127.0.0.2", port)
+
+    write(port)
+    jumpd.start()
+    sock = host.connect("127.0.0.1", port)
+    assert echoes(sock)
+    write(f"0.0.0.0:{port}", taken)
+    assert f"127.0.0.1:{taken}" in jumpd.run("reload").stderr
+    only_the_narrow_one_listens()
+
+    write(f"0.0.0.0:{port}")
+    jumpd.run("reload", check=True)
+    assert echoes(host.connect("127.0.0.2", port))
+    write(port)
+    jumpd.run("reload", check=True)
+    only_the_narrow_one_listens()
+    assert echoes(sock)
 
 
 def test_sigterm_drains_for_a_bounded_time_and_then_cuts(lab):

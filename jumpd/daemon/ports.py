@@ -29,21 +29,25 @@ class Wish:
 
 class Port:
     def __init__(self, wish: Wish, listener: Listener) -> None:
-        self.listener, self.what = listener, wish.what
+        self.listener, self.what, self.address = listener, wish.what, wish.address
+        self.listen()
+
+    def listen(self) -> None:
         try:
-            sock = sockets.bind(wish.address)
+            self._acceptor = sockets.Acceptor(
+                sockets.bind(self.address),
+                lambda client: self.listener.serve(client),
+                lambda *refusal: self.listener.refuse(*refusal),
+            )
         except OSError as error:
             why = sockets.reason(error)
             if error.errno == errno.EADDRINUSE:
-                why = f"the port is taken by {owners.listener_on(wish.address.port) or 'another program'}"
+                why = f"the port is taken by {owners.listener_on(self.address.port) or 'another program'}"
             raise CommandError(
-                f"can't listen on {wish.address} for {wish.what}: {why}; choose another address"
+                f"can't listen on {self.address} for {self.what}: {why}; choose another address"
             ) from None
-        self._acceptor = sockets.Acceptor(
-            sock, lambda client: self.listener.serve(client), lambda *refusal: self.listener.refuse(*refusal)
-        )
         self.address = self._acceptor.address
-        log.info("listening", address=str(self.address), what=wish.what)
+        log.info("listening", address=str(self.address), what=self.what)
 
     def close(self) -> None:
         self._acceptor.close()
@@ -57,6 +61,12 @@ class Ports:
         """With `optional`, a port that can't be had costs a warning and no more."""
         # A fixed address that changes its purpose keeps its socket, so that it is never closed.
         fixed = {wish.address: port for wish, port in self.open.items() if wish.address.port}
+        # One that keeps only its number, as from 127.0.0.1 to 0.0.0.0, would be in its own way.
+        addresses = {wish.address for wish in wanted}
+        numbers = {address.port for address in addresses}
+        moving = [port for at, port in fixed.items() if at not in addresses and at.port in numbers]
+        for port in moving:
+            port.close()
         result: dict[Wish, Port] = {}
         for wish, listener in wanted.items():
             try:
@@ -68,12 +78,21 @@ class Ports:
                     continue
                 for port in set(result.values()) - set(self.open.values()):
                     port.close()
+                for port in moving:
+                    self._put_back(port)
                 raise
         for port in set(self.open.values()) - set(result.values()):
             port.close()
         for wish, port in result.items():
             port.listener, port.what = wanted[wish], wish.what
         self.open = result
+
+    def _put_back(self, port: Port) -> None:
+        try:
+            port.listen()
+        except CommandError as error:
+            log.error("port_unavailable", message=str(error))
+            self.open = {wish: other for wish, other in self.open.items() if other is not port}
 
     def address_of(self, listener: object) -> Address | None:
         return next((port.address for port in self.open.values() if port.listener is listener), None)
