@@ -93,8 +93,8 @@ def test_clients_that_stay_cannot_use_up_the_descriptors(lab):
     before = len(jumpd.descriptors())
     with ExitStack() as clients:
         for _ in range(MAX_PARTING + 50):
-            sock = clients.enter_context(lab.local.connect("127.0.0.1", port))
-            with suppress(ConnectionError):
+            with suppress(ConnectionResetError, BrokenPipeError):  # Past the limit, even while connecting.
+                sock = clients.enter_context(lab.local.connect("127.0.0.1", port))
                 sock.sendall(b"SSH-2.0-stubborn\r\n")
                 read_all(sock)
         assert len(jumpd.descriptors()) < before + MAX_PARTING + 25

@@ -41,7 +41,7 @@ def script(rng, beats):
 
 def travel(world, lane, route, entry, chunks, vanish=False):
     trip, process = Trip(route, entry.__name__), None
-    with suppress(TimeoutError, subprocess.TimeoutExpired):
+    try:
         sock, process = entry(world, lane, route)
         with sock:
             result = _converse(trip, sock, chunks, vanish)
@@ -53,6 +53,10 @@ def travel(world, lane, route, entry, chunks, vanish=False):
         if process:
             trip.stderr, trip.status = process.communicate(timeout=HANG)[1], process.returncode
         trip.result = result
+    except (TimeoutError, subprocess.TimeoutExpired):
+        trip.result = "hang"
+    except ConnectionResetError:  # A forward's refusal can arrive before its client's connect returns.
+        trip.result = "broken"
     trip.ended = trip.ended or time.monotonic()
     with suppress(AssertionError):
         trip.record = wait_for(lambda: world.next_record(lane), HANG)
