@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 import time
 
 import pytest
@@ -215,6 +216,20 @@ def test_cancelled_prompt_does_not_block_the_next_caller(lab):
     second = at_terminal(lab, jumpd, *trips.arguments("b"))
     second.answer(CODE_PROMPT, SECRET)
     assert second.finish("ping")[:2] == (0, "ping")
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGHUP", "SIGTERM", "SIGQUIT"])
+def test_the_echo_comes_back_whenever_a_signal_ends_a_prompt(lab, name):
+    """The signal comes just after the question is written, and then in the midst of tidying up."""
+    for module, call in [("os", "write"), ("termios", "tcflush")]:
+        program = (
+            f"import signal, {module}; from jumpd.control.terminal import Prompt; real = {module}.{call}\n"
+            f"{module}.{call} = lambda *args: (real(*args), signal.raise_signal(signal.{name}))\n"
+            "with Prompt('Code:', echo=False): pass"
+        )
+        terminal = Terminal(lab, lab.local, [sys.executable, "-c", program], lab.local.env)
+        assert "KeyboardInterrupt" in terminal.finish()[2]
+        assert "Code:" in terminal.screen and terminal.echoing
 
 
 def test_login_to_a_first_hop_serves_the_hops_behind_it(lab):

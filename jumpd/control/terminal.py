@@ -1,5 +1,6 @@
 """Asks a bastion's question on the controlling terminal, never on stdin or stdout."""
 
+import contextlib
 import os
 import select
 import signal
@@ -10,7 +11,8 @@ from jumpd.control.client import CommandError
 
 # sshd's LoginGraceTime ends the login at 120 s anyway.
 PROMPT_TIMEOUT = 120.0
-_ENDINGS = (signal.SIGHUP, signal.SIGTERM)
+# ssh hangs up on its ProxyCommand when it gives up. The echo must come back then too.
+_ENDINGS = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM)
 
 
 class Prompt:
@@ -29,11 +31,16 @@ class Prompt:
         during[0] |= termios.ICRNL
         during[1] |= termios.OPOST
         during[3] = (during[3] | termios.ICANON | termios.ISIG) & ~termios.ECHO | termios.ECHO * self._echo
-        # ssh hangs up on its ProxyCommand when it gives up. The echo must come back then too.
-        self._handlers = {number: signal.signal(number, signal.default_int_handler) for number in _ENDINGS}
+        self._handlers = {number: signal.signal(number, self._interrupt) for number in _ENDINGS}
         termios.tcsetattr(self._terminal, termios.TCSANOW, during)
         os.write(self._terminal, self._text.encode("utf-8", "replace"))
         return self
+
+    def _interrupt(self, *_: object) -> None:
+        """A signal can land where `__exit__` would not run, or within it, so this does not count on it."""
+        with contextlib.suppress(termios.error):
+            termios.tcsetattr(self._terminal, termios.TCSANOW, self._before)
+        raise KeyboardInterrupt
 
     def answers_before(self, other: int) -> bool:
         """Wait for a whole line, or for input on `other`, which wins a tie."""
@@ -56,6 +63,6 @@ class Prompt:
         elif not self._echo:
             os.write(self._terminal, b"\n")
         termios.tcsetattr(self._terminal, termios.TCSANOW, self._before)
-        os.close(self._terminal)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+        os.close(self._terminal)
