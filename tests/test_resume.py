@@ -230,6 +230,16 @@ def test_a_frozen_helper_is_no_hang(lab):
     assert status == 1 and "has stopped answering" in said
 
 
+def test_nor_is_one_that_never_answers_a_resume(lab):
+    bastion = lab.sshd()
+    cable = lab.proxy(bastion)
+    stream = echo_tunnel(lab, lab.jumpd(route(cable, resume=3, dead_after=3)))
+    os.kill(helper_pid(bastion), signal.SIGSTOP)
+    cable.reset()
+    status, said = stream.finish(20)
+    assert status == 1 and "cut [resume_failed]" in said
+
+
 @pytest.mark.parametrize(
     "obstacle",
     ["no python", "ForceCommand /bin/true", "PermitOpen", "AllowStreamLocalForwarding no", "MaxSessions 0"],
@@ -310,9 +320,9 @@ def test_the_banner_deadline_outlasts_a_resume(lab):
     assert "[target_no_banner]" in stream.finish(15)[1]
 
 
-@pytest.mark.parametrize("upward", [True, False])
-def test_a_crowded_slow_link_costs_no_tunnel_its_helper(lab, upward):
-    """Each tunnel's turn comes less often than `resume` or `dead_after`."""
+@pytest.mark.parametrize(("upward", "reset"), [(True, False), (False, False), (False, True)])
+def test_a_crowded_slow_link_costs_no_tunnel_its_helper(lab, upward, reset):
+    """Each tunnel's turn, and so the answer to its resume, takes longer than `resume` or `dead_after`."""
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0], resume=6, dead_after=6))
 
@@ -321,6 +331,9 @@ def test_a_crowded_slow_link_costs_no_tunnel_its_helper(lab, upward):
         sock.recv(1)
         drain(sock) if upward else flood(sock)
 
+    def resumed():
+        return {event["tunnel"] for event in jumpd.events("tunnel_resumed")}
+
     server = lab.server(serve, host=net.targets[0].host)
     streams = [tunnel(jumpd, server) for _ in range(12)]
     assert all(echoes(one.sock) for one in streams)
@@ -328,5 +341,8 @@ def test_a_crowded_slow_link_costs_no_tunnel_its_helper(lab, upward):
     for stream in streams:
         stream.sock.sendall(b"!")
         threading.Thread(target=flood if upward else drain, args=[stream.sock], daemon=True).start()
-    time.sleep(25)
+    time.sleep(3 if reset else 25)
+    if reset:
+        net.link.reset()
+        wait_for(lambda: jumpd.events("tunnel_ended") or len(resumed()) == 12, 120, "every tunnel to resume")
     assert jumpd.why() == []

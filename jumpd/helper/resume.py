@@ -102,7 +102,7 @@ class Resumer:
             return True
         self._ask_for_login()
         # While the old link stands, it is the link that decides when its silence has lasted too long.
-        return not self._stream.attached and self.time_left == 0
+        return self.time_left == 0 and not (self._stream.attached or self._stream.answer_due)
 
     def _ask_for_login(self) -> None:
         chain = self._stream.link.chain
@@ -121,7 +121,8 @@ class Resumer:
         while not self._stream.is_closed:
             try:
                 link = await self._pool.link(self._chains, self._caller, self._settings)
-                if not self._carried():
+                # Once the time is up, a greeting that awaits its answer is the last.
+                if not (self._carried() or (self.time_left == 0 and self._stream.answer_due)):
                     await first(self._attach(link), self._clock.until(lambda link=link: link.suspect))  # type: ignore[misc]
             except Failure as failure:
                 self._obstacle = f"The last try: {failure.message}"
@@ -134,7 +135,7 @@ class Resumer:
         stream = self._stream
         with contextlib.suppress(asyncssh.Error):
             channel = await link.open_unix(stream.path)
-            if stream.is_closed:
+            if stream.is_closed or self._carried():
                 channel.abort()
             else:
                 await stream.attach_to(channel, link)

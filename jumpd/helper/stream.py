@@ -26,9 +26,9 @@ OVERHANG = 256 * 1024
 class _Attachment:
     """Reads one channel to the helper. Once it is replaced, it reports to nobody."""
 
-    def __init__(self, stream: "HelperEnd", channel: End, link: Link) -> None:
+    def __init__(self, stream: "HelperEnd", channel: End, link: Link, began: float) -> None:
         self.stream: HelperEnd | None = stream
-        self.channel, self.link = channel, link
+        self.channel, self.link, self.began = channel, link, began
         self.parser = Parser()
         self.ready = False
         self.settled = asyncio.Event()
@@ -75,6 +75,17 @@ class HelperEnd(End):
     def attached(self) -> bool:
         return self._attachment is not None and self._attachment.ready
 
+    @property
+    def answer_due(self) -> bool:
+        """We have greeted the helper, and neither it nor that link has been silent for `dead_after`.
+
+        On a crowded link the answer queues behind other tunnels' data, which is no outage.
+        """
+        attachment, dead_after = self._attachment, self._settings.dead_after
+        if attachment is None or attachment.ready or attachment.link.blame(dead_after):
+            return False
+        return attachment.link.life.proven_until - max(attachment.began, self._helper.heard) < dead_after
+
     async def open(self, channel: End) -> None:
         """Have the helper connect to the target."""
         settings = self._settings
@@ -99,7 +110,7 @@ class HelperEnd(End):
         # The old one is dropped first, so that no byte arrives after we have said how many we have.
         if old := self._detach():
             old.abort()
-        self._attachment = attachment = _Attachment(self, channel, link)
+        self._attachment = attachment = _Attachment(self, channel, link, self._clock.now())
         self._attempts += 1
         hello = {
             "secret": self._helper.secret,
