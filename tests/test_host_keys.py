@@ -61,9 +61,12 @@ def test_forgetting_an_inner_hop_leaves_the_outer(lab):
     trips.succeed("b,inner")
     inner.replace_host_key()
     assert remedy(trips.fail("host_key_rejected", "b,inner")) == ["jumpd", "forget", "b,inner"]
-    jumpd.run("forget", "b,inner", check=True)
-    assert (jumpd.state / "known_hosts").read_text() == outer.known_hosts
+    way = f"127.0.0.1:{outer.port}>"
+    assert jumpd.run("forget", "b,inner").stdout == f"forgot {way}[127.0.0.1]:{inner.port}\n"
+    # A redial may learn the new key at any moment, so the file is read only once that has happened.
     trips.succeed("b,inner")
+    assert (jumpd.state / "known_hosts").read_text() == outer.known_hosts + way + inner.known_hosts
+    assert outer.logins() == 1
 
 
 def test_strict_policy_names_the_unknown_key_and_accepts_it_once_added(lab):
