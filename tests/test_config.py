@@ -9,7 +9,7 @@ from jumpd.config.load import ConfigError, load, warnings
 from jumpd.config.schema import Limits, Listen, Supervise
 from jumpd.core.address import Address
 from jumpd.core.routes import HopName
-from jumpd.tunnel.request import Choices, make_plan
+from jumpd.tunnel.request import TunnelOptions, make_plan
 
 EXAMPLE = Path(__file__).parent.parent / "config.example.toml"
 
@@ -122,7 +122,7 @@ via = "direct"
     ],
 )
 def test_the_first_matching_route_serves(config, host, port, label):
-    assert make_plan(config(ROUTES), Choices(), Address(host, port), Choices()).label == label
+    assert make_plan(config(ROUTES), TunnelOptions(), Address(host, port), TunnelOptions()).label == label
 
 
 def test_fallbacks_may_name_routes_and_a_route_may_share_its_bastions_name(config):
@@ -134,10 +134,10 @@ def test_a_tunnels_choice_beats_runs_which_beats_the_routes(config):
     def dead_after(run, own):
         return make_plan(config(ROUTES), run, Address("10.0.0.1", 5432), own).settings.dead_after
 
-    assert dead_after(Choices(), Choices()) == 60
-    assert dead_after(Choices(), Choices("elsewhere")) == 20
-    assert dead_after(Choices(None, {"dead_after": 5}), Choices()) == 5
-    assert dead_after(Choices(None, {"dead_after": 5}), Choices(None, {"dead_after": 7})) == 7
+    assert dead_after(TunnelOptions(), TunnelOptions()) == 60
+    assert dead_after(TunnelOptions(), TunnelOptions("elsewhere")) == 20
+    assert dead_after(TunnelOptions(None, {"dead_after": 5}), TunnelOptions()) == 5
+    assert dead_after(TunnelOptions(None, {"dead_after": 5}), TunnelOptions(None, {"dead_after": 7})) == 7
 
 
 def test_a_misspelt_bastion_brings_a_warning(config):

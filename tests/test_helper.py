@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from jumpd.helper import launcher, protocol
-from jumpd.helper.protocol import ACK, CLOSE, DATA, END, EOF, HELLO, READY, Flow, Parser, ProtocolError, frame
+from jumpd.resume import launcher, protocol
+from jumpd.resume.protocol import ACK, CLOSE, DATA, END, EOF, HELLO, READY, Flow, Parser, ProtocolError, frame
 from tests.lab import echo, need, wait_for
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150, stateful_step_count=60)

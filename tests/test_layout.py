@@ -12,8 +12,12 @@ LAYERS = [
     "daemon",
     "listeners",
     "tunnel",
-    "helper",
-    "upstream",
+    "access",
+    "resume",
+    "targets",
+    "links",
+    "routing",
+    "ssh",
     "report",
     "net",
     "config",
@@ -58,7 +62,7 @@ def test_core_has_no_io_no_clock_and_no_randomness():
     assert outside <= sys.stdlib_module_names - forbidden
 
 
-def test_one_module_touches_other_peoples_private_names():
+def test_one_package_touches_other_peoples_private_names():
     def pries(node):
         private = (
             isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
@@ -67,6 +71,5 @@ def test_one_module_touches_other_peoples_private_names():
             word in ast.unparse(node.value).lower() for word in ("conn", "chan", "asyncssh")
         )
 
-    assert [name for name, tree in SOURCES.items() if any(map(pries, ast.walk(tree)))] == [
-        "jumpd.upstream.internals"
-    ]
+    prying = {name for name, tree in SOURCES.items() if any(map(pries, ast.walk(tree)))}
+    assert {name.split(".")[1] for name in prying} == {"ssh"}

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from jumpd.core.backoff import Restraint
+from jumpd.core.backoff import LoginBackoff
 from tests.lab import echoes, keygen, remote_exec, wait_for
 from tests.lab.trips import Trips, bastion, wait_states
 
@@ -88,10 +88,10 @@ def test_pause_of_the_daemon_costs_no_second_login(lab):
 
 
 def test_an_hour_of_asking_stays_under_five_failures_in_ten_minutes():
-    restraint, tries = Restraint(), []
+    backoff, tries = LoginBackoff(), []
     for now in range(3600):
-        if not restraint.delay(now, {b"key"}):
-            restraint.failed(now, {b"key"})
+        if not backoff.delay(now, {b"key"}):
+            backoff.failed(now, {b"key"})
             tries.append(now)
     assert tries[:5] == [0, 20, 60, 240, 610]
     assert min(fifth - first for first, fifth in zip(tries, tries[4:], strict=False)) > 600

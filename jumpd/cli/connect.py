@@ -61,7 +61,7 @@ def _refuse(reason: str, *, fdpass: bool) -> None:
     """Say why there will be no stream."""
     say(reason)
     if _stderr_discarded():
-        from jumpd.cli.muffled import tell
+        from jumpd.cli.in_stream import tell
 
         tell(reason, fdpass=fdpass)
 

@@ -17,17 +17,17 @@ def forget(hop: str, config: str | None) -> None:
     """
     import asyncio
 
+    from jumpd.routing.resolve import Resolver
+    from jumpd.ssh import known_hosts
+    from jumpd.ssh.context import DialContext
+    from jumpd.ssh.hop import Chain
     from jumpd.tunnel.request import named_plan
-    from jumpd.upstream import known_hosts
-    from jumpd.upstream.caller import Caller
-    from jumpd.upstream.hop import Chain
-    from jumpd.upstream.resolve import Resolver
 
     loaded, state = load_config(config), daemon_state(config)
 
     async def resolve() -> list[Chain]:
         resolver = Resolver(lambda: None)
-        return [await resolver.chain(loaded, hops, Caller()) for hops in named_plan(loaded, hop).ways]
+        return [await resolver.chain(loaded, hops, DialContext()) for hops in named_plan(loaded, hop).ways]
 
     try:
         chains = [chain for chain in asyncio.run(resolve()) if chain]

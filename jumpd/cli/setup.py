@@ -16,7 +16,8 @@ from jumpd.config.schema import DEFAULT_SSH, Config
 from jumpd.control import paths
 from jumpd.control.client import CommandError
 from jumpd.control.launch import LOG_NAME
-from jumpd.core.routes import Pattern, parse_hops
+from jumpd.core.patterns import Pattern
+from jumpd.core.routes import parse_hops
 
 ALIVE_INTERVAL = 5
 TOOLS = ("ssh", "terraform", "packer", "ansible", "systemd", "launchd")

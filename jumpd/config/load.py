@@ -12,7 +12,8 @@ from jumpd.config.schema import Bastion, Config, Forward, Limits, Listen, Route,
 from jumpd.control import paths
 from jumpd.core.address import Address, parse_address, parse_host, parse_listen, parse_port
 from jumpd.core.durations import parse_duration
-from jumpd.core.routes import DIRECT, Hops, Pattern, parse_hops
+from jumpd.core.patterns import Pattern
+from jumpd.core.routes import DIRECT, Hops, parse_hops
 from jumpd.core.text import nearest, printable
 
 MAX_CONFIG = 1 << 20

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jumpd.core.address import Address
-from jumpd.core.routes import Hops, Pattern, any_covers
+from jumpd.core.patterns import Pattern, any_covers
+from jumpd.core.routes import Hops
 
 DEFAULT_SSH = Address("127.0.0.1", 22022)
 DEFAULT_METRICS = Address("127.0.0.1", 9722)

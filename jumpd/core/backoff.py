@@ -18,7 +18,7 @@ def redial_delay(failures: int, chance: float, *, first: float = 0.5, longest: f
     return min(longest, first * 2.0 ** min(failures, 16)) * (1 + chance) / 2
 
 
-class Restraint:
+class LoginBackoff:
     """Keeps failed logins to one host under the limits of fail2ban and of sshd's penalties.
 
     `marks` stand for what a login has to offer: keys, certificates and trusted host keys. One that

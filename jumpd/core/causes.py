@@ -53,10 +53,10 @@ class Failure(Exception):
     `passing` marks what a host that is still booting would also show, so `wait` tries again.
     """
 
-    def __init__(self, cause: Cause, message: str, *, passing: bool = False) -> None:
+    def __init__(self, cause: Cause, message: str, *, retryable: bool = False) -> None:
         self.cause = cause
         self.message = printable(message, 1500)
-        self.passing = passing
+        self.retryable = retryable
         super().__init__(self.message)
 
     @classmethod
@@ -70,7 +70,7 @@ class Failure(Exception):
         return self.message.partition(". ")[0]
 
     def adding(self, more: str) -> "Failure":
-        return Failure(self.cause, f"{self.message} {more}".rstrip(), passing=self.passing)
+        return Failure(self.cause, f"{self.message} {more}".rstrip(), retryable=self.retryable)
 
 
 class Unanswered(Failure):

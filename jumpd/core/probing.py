@@ -42,7 +42,7 @@ class Answer(Enum):
     NO_VERDICT = "no_verdict"
 
 
-class Ration:
+class ProbeBudget:
     """Connections that reached the target's sshd and never logged in."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class Ration:
 
 class TargetWatch:
     def __init__(self, now: float) -> None:
-        self.ration = Ration()
+        self.budget = ProbeBudget()
         self.last_life = now
         self._first_write: float | None = None
         self._last_write = -math.inf
@@ -107,7 +107,7 @@ class TargetWatch:
 
     def probe_ended(self, now: float, answer: Answer) -> None:
         if answer is Answer.CONNECTED:
-            self.ration.charge(now, self._in_flight)
+            self.budget.charge(now, self._in_flight)
         self._in_flight = None
         if answer is Answer.UNREACHABLE:
             self._not_before = now + RETRY_GAP
@@ -135,7 +135,7 @@ class TargetWatch:
             # One write is enough: Terraform sends no second ping before the first is answered.
             unprompted = self._last_write - self.last_life >= UNPROMPTED
             reasons = [Reason.SUSPICION, Reason.IDLE] if unprompted else [Reason.IDLE]
-        return next((reason for reason in reasons if self.ration.allows(now, reason)), None)
+        return next((reason for reason in reasons if self.budget.allows(now, reason)), None)
 
     @property
     def accused(self) -> bool:

@@ -16,10 +16,10 @@ from jumpd.daemon import doctor
 from jumpd.daemon.daemon import Daemon, Mode
 from jumpd.listeners.control import Handler, Peer
 from jumpd.report.log import log
-from jumpd.tunnel.request import Choices, named_plan
-from jumpd.upstream import keys
-from jumpd.upstream.caller import Caller
-from jumpd.upstream.hop import chain_name
+from jumpd.ssh import keys
+from jumpd.ssh.context import DialContext
+from jumpd.ssh.hop import chain_name
+from jumpd.tunnel.request import TunnelOptions, named_plan
 
 RUN_ENDED = Failure(Cause.FINISHED, "The command under `jumpd run` ended and left this tunnel open.")
 
@@ -47,7 +47,7 @@ async def stop(daemon: Daemon, peer: Peer) -> None:
 async def step_down(daemon: Daemon, peer: Peer) -> None:
     if daemon.mode is not Mode.ON_DEMAND:
         raise CommandError(
-            f"a daemon is already running on {daemon.seat.path} (pid {os.getpid()}); see `jumpd status`"
+            f"a daemon is already running on {daemon.lock.path} (pid {os.getpid()}); see `jumpd status`"
         )
     forwards = [dataclasses.replace(one, listen=at) for at, one in daemon.forwards(daemon.added_ports)]
     daemon.step_down()
@@ -55,10 +55,10 @@ async def step_down(daemon: Daemon, peer: Peer) -> None:
 
 
 def inherit_forwards(daemon: Daemon) -> None:
-    for listen, to, via, allow, options, *_ in json.loads(daemon.seat.inherited):
+    for listen, to, via, allow, options, *_ in json.loads(daemon.lock.inherited):
         try:
             daemon.add_forward(
-                Forward(Address(*listen), Address(*to), via, allow, tuple(map(tuple, options))), Caller()
+                Forward(Address(*listen), Address(*to), via, allow, tuple(map(tuple, options))), DialContext()
             )
         except CommandError as error:
             log.warning("port_unavailable", message=str(error))
@@ -71,7 +71,7 @@ async def add_key(daemon: Daemon, peer: Peer) -> None:
         file = keys.parse_private(peer.request.get("key", ""))
     except ValueError as error:
         raise CommandError(f"{source} can't be used: {error}", 2) from None
-    key, ask = file.private, peer.caller().ask
+    key, ask = file.private, peer.context().ask
     if file.encrypted:
         if ask is None:
             raise CommandError(f"{source} has a passphrase, and there is no terminal to ask on; use ssh-add")
@@ -86,7 +86,7 @@ async def add_key(daemon: Daemon, peer: Peer) -> None:
 
 
 async def forward(daemon: Daemon, peer: Peer) -> None:
-    request, choices = peer.request, _checked_choices(daemon, peer)
+    request, choices = peer.request, _checked_options(daemon, peer)
     try:
         listen, to = parse_listen(request.get("listen", "0")), parse_target(request["host"], request["port"])
     except ValueError as error:
@@ -97,18 +97,18 @@ async def forward(daemon: Daemon, peer: Peer) -> None:
             f"other machines would get in on {listen} with no login; add --allow all if you mean it", 2
         )
     options = tuple(sorted(choices.overrides.items()))
-    address = daemon.add_forward(Forward(listen, to, choices.via, allow, options), peer.caller().absent())
+    address = daemon.add_forward(Forward(listen, to, choices.via, allow, options), peer.context().absent())
     peer.say("done", host=address.host, port=address.port, listen=address, to=to)
 
 
 async def login(daemon: Daemon, peer: Peer) -> None:
-    caller = peer.caller(insists=True)
-    daemon.pool.around.keyring.note_caller(caller)
+    context = peer.context(force=True)
+    daemon.pool.around.keyring.note_agent(context)
     plan = named_plan(daemon.config, peer.request.get("hop", ""))
-    chains = [await daemon.services.resolver.chain(daemon.config, hops, caller) for hops in plan.ways]
+    chains = [await daemon.services.resolver.chain(daemon.config, hops, context) for hops in plan.ways]
     if not any(chains):
         raise CommandError("`direct` has no bastion to log in to; name one", 2)
-    link = await daemon.pool.link([chain for chain in chains if chain], caller, plan.settings)
+    link = await daemon.pool.link([chain for chain in chains if chain], context, plan.settings)
     peer.say("done", link=chain_name(link.chain), user=link.hop.user)
 
 
@@ -122,7 +122,7 @@ async def claim(daemon: Daemon, peer: Peer) -> None:
 
     daemon.claimed = True
     try:
-        daemon.services.defaults = _checked_choices(daemon, peer)
+        daemon.services.defaults = _checked_options(daemon, peer)
         key = keys.generate()
         daemon.owner_keys.generated.add(key.public_data)
         daemon.tunnels.watchers.append(report)
@@ -144,7 +144,7 @@ async def claim(daemon: Daemon, peer: Peer) -> None:
     await peer.wait_closed()
 
 
-def _checked_choices(daemon: Daemon, peer: Peer) -> Choices:
+def _checked_options(daemon: Daemon, peer: Peer) -> TunnelOptions:
     choices = peer.choices()
     if choices.via is not None:
         named_plan(daemon.config, choices.via)

@@ -8,33 +8,33 @@ from enum import StrEnum
 from typing import Any
 
 from jumpd import __version__
+from jumpd.access.owner_keys import OwnerKeys
 from jumpd.config import load
 from jumpd.config.files import stamp
 from jumpd.config.schema import Config, Forward
 from jumpd.control.client import CommandError
 from jumpd.core.address import Address
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure
-from jumpd.daemon.ports import Listener, Ports, Wish
-from jumpd.daemon.seat import Seat
+from jumpd.daemon.instance_lock import InstanceLock
+from jumpd.daemon.ports import Listener, ListenSpec, Ports
 from jumpd.daemon.systemd import Systemd
-from jumpd.helper.launcher import Launcher
+from jumpd.links.pool import Pool
 from jumpd.listeners.control import ControlListener, Handler
 from jumpd.listeners.forward import ForwardListener
 from jumpd.listeners.metrics import MetricsListener
-from jumpd.listeners.owner_keys import OwnerKeys
 from jumpd.listeners.ssh import SshListener
 from jumpd.net.clock import Clock
 from jumpd.net.sockets import Acceptor
 from jumpd.report.history import History
 from jumpd.report.log import log
 from jumpd.report.metrics import Metrics
+from jumpd.resume.launcher import Launcher
+from jumpd.routing.resolve import Resolver
+from jumpd.ssh import keys
+from jumpd.ssh.context import DialContext
+from jumpd.targets.monitor import Sentries
 from jumpd.tunnel.registry import Tunnels
-from jumpd.tunnel.sentry import Sentries
 from jumpd.tunnel.services import Services
-from jumpd.upstream import keys
-from jumpd.upstream.caller import Caller
-from jumpd.upstream.pool import Pool
-from jumpd.upstream.resolve import Resolver
 
 ANY_PORT = Address("127.0.0.1", 0)
 MAX_FORWARDS = 256
@@ -51,8 +51,10 @@ class Mode(StrEnum):
 
 
 class Daemon:
-    def __init__(self, config: Config, named_config: str | None, state: str, mode: Mode, seat: Seat) -> None:
-        self.config, self.mode, self.seat, self.state = config, mode, seat, state
+    def __init__(
+        self, config: Config, named_config: str | None, state: str, mode: Mode, lock: InstanceLock
+    ) -> None:
+        self.config, self.mode, self.lock, self.state = config, mode, lock, state
         self.named_config = named_config
         self.clock = clock = Clock()
         self.metrics = Metrics(self.snapshot)
@@ -88,18 +90,18 @@ class Daemon:
 
     def _open_ports(self, config: Config) -> None:
         listen = config.listen
-        wanted: dict[Wish, Listener] = {}
+        wanted: dict[ListenSpec, Listener] = {}
         if self.mode is Mode.PRIVATE:
-            wanted[Wish(ANY_PORT, "listen.ssh")] = self._ssh
+            wanted[ListenSpec(ANY_PORT, "listen.ssh")] = self._ssh
         else:
             for key, address, listener in (
                 ("ssh", listen.ssh, self._ssh),
                 ("metrics", listen.metrics, self._metrics_listener),
             ):
                 if address and (self.mode is not Mode.ON_DEMAND or key in listen.explicit):
-                    wanted[Wish(address, f"listen.{key}")] = listener
+                    wanted[ListenSpec(address, f"listen.{key}")] = listener
         for forward in config.forwards:
-            wanted[_wish(forward)] = ForwardListener(self.tunnels, forward, Caller())
+            wanted[_spec(forward)] = ForwardListener(self.tunnels, forward, DialContext())
         # A tunnel on stdin needs no port, and two runs at once must not collide.
         self.ports.apply(wanted, optional=self.mode in (Mode.PRIVATE, Mode.ON_DEMAND))
         self.metrics.expect(config.bastions)
@@ -114,7 +116,7 @@ class Daemon:
             if isinstance(port.listener, ForwardListener)
         ]
 
-    def add_forward(self, forward: Forward, caller: Caller) -> Address:
+    def add_forward(self, forward: Forward, context: DialContext) -> Address:
         """Asking again for the same thing gives the same port."""
         for address, other in self.forwards(self.added_ports, self.ports):
             same_place = forward.listen in (address, Address(address.host, 0))
@@ -131,10 +133,10 @@ class Daemon:
             raise Failure(
                 Cause.OVERLOADED, f"jumpd has {MAX_FORWARDS} added forwards. Restart it to drop them."
             )
-        listener = ForwardListener(self.tunnels, forward, caller)
-        kept = {wish: port.listener for wish, port in self.added_ports.open.items()}
-        self.added_ports.apply(kept | {_wish(forward): listener})
-        return self.added_ports.open[_wish(forward)].address
+        listener = ForwardListener(self.tunnels, forward, context)
+        kept = {spec: port.listener for spec, port in self.added_ports.open.items()}
+        self.added_ports.apply(kept | {_spec(forward): listener})
+        return self.added_ports.open[_spec(forward)].address
 
     def _current_config(self) -> Config:
         """Nobody knowingly started an on-demand daemon, so nobody would think of reloading it."""
@@ -167,10 +169,10 @@ class Daemon:
         await self._load_keys()
         self._open_ports(self.config)
         control = ControlListener(self.tunnels, handlers)
-        self._control = Acceptor(self.seat.listen(), control.serve, control.refuse)
+        self._control = Acceptor(self.lock.listen(), control.serve, control.refuse)
         self.clock.subscribe(self._systemd.tick)
         ticking = asyncio.create_task(self.clock.run())
-        log.info("ready", version=__version__, pid=os.getpid(), mode=self.mode.value, socket=self.seat.path)
+        log.info("ready", version=__version__, pid=os.getpid(), mode=self.mode.value, socket=self.lock.path)
         self._systemd.notify("READY=1")
         ready()
         await self.clock.until(self._finished)
@@ -241,7 +243,7 @@ class Daemon:
         self._control.close()
         self.ports.apply({})
         self.added_ports.apply({})
-        self.seat.leave()
+        self.lock.leave()
 
     def snapshot(self) -> dict[str, Any]:
         """What `status` prints and the gauges are read from."""
@@ -254,7 +256,7 @@ class Daemon:
                 "pid": os.getpid(),
                 "mode": self.mode.value,
                 "config": self.config.path if self.config.exists else None,
-                "socket": self.seat.path,
+                "socket": self.lock.path,
                 "uptime_seconds": round(self.clock.now() - self._began, 3),
                 **{name: address and str(address) for name, address in listeners.items()},
             },
@@ -265,5 +267,5 @@ class Daemon:
         }
 
 
-def _wish(forward: Forward) -> Wish:
-    return Wish(forward.listen, f"the forward to {forward.to}", forward)
+def _spec(forward: Forward) -> ListenSpec:
+    return ListenSpec(forward.listen, f"the forward to {forward.to}", forward)

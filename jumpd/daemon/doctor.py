@@ -6,19 +6,19 @@ from dataclasses import replace
 from jumpd.config import load
 from jumpd.config.schema import Supervise
 from jumpd.control.client import CommandError
-from jumpd.core import greeting
+from jumpd.core import banner
 from jumpd.core.address import Address, parse_target
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.text import printable, span
 from jumpd.daemon.daemon import Daemon, Mode
-from jumpd.helper.stream import HelperEnd
 from jumpd.listeners.control import Peer
 from jumpd.net import owners
+from jumpd.resume.stream import HelperStream
+from jumpd.ssh.context import DialContext
+from jumpd.ssh.hop import Chain, chain_name
 from jumpd.tunnel.last_leg import Opened
 from jumpd.tunnel.opener import Opener
 from jumpd.tunnel.request import Plan, make_plan, named_plan
-from jumpd.upstream.caller import Caller
-from jumpd.upstream.hop import Chain, chain_name
 
 BANNER_WITHIN = 2.0
 _STEP_OF = {Cause.HOST_KEY_REJECTED: "host key", Cause.AUTH_FAILED: "login", Cause.LOGIN_REQUIRED: "login"}
@@ -35,16 +35,16 @@ async def doctor(daemon: Daemon, peer: Peer) -> None:
     except ValueError as error:
         raise CommandError(str(error), 2) from None
     with contextlib.suppress(_Halt):
-        await _Visit(daemon, peer).run(target)
+        await _Examination(daemon, peer).run(target)
     peer.say("done")
 
 
-class _Visit:
+class _Examination:
     def __init__(self, daemon: Daemon, peer: Peer) -> None:
         self._daemon, self._peer, self._clock = daemon, peer, daemon.clock
         self._choices = peer.choices()
         # The daemon's own environment is what Terraform's tunnels get, so that is what is tried.
-        self._caller = Caller(ask=peer.caller().ask, notify=peer.notify)
+        self._context = DialContext(ask=peer.context().ask, notify=peer.notify)
         self._since = self._clock.now()
 
     def _step(self, result: str, name: str, detail: str, seconds: float | None = None) -> None:
@@ -68,7 +68,7 @@ class _Visit:
         for plan in plans:
             await self._route(plan)
             opened = await self._target(plan, target) if target else None
-            helped = isinstance(opened.end, HelperEnd) if opened else bool(plan.settings.helper_on)
+            helped = isinstance(opened.stream, HelperStream) if opened else bool(plan.settings.helper_on)
             speaks_ssh = opened.approach.speaks_ssh if opened else True
             for fault in blind_spots(
                 plan.settings, direct=not any(plan.ways), helped=helped, speaks_ssh=speaks_ssh
@@ -125,7 +125,7 @@ class _Visit:
         try:
             for hops in plan.ways:
                 chains.append(
-                    await self._daemon.services.resolver.chain(self._daemon.config, hops, self._caller)
+                    await self._daemon.services.resolver.chain(self._daemon.config, hops, self._context)
                 )
         except Failure as failure:
             self._fail("route", failure)
@@ -139,7 +139,7 @@ class _Visit:
         slot, failure = self._daemon.pool.slot(chain), None
         reused = ", when its link was made" if slot.ready() else ""
         try:
-            await self._daemon.pool.link([chain], self._caller, settings)
+            await self._daemon.pool.link([chain], self._context, settings)
         except Failure as error:
             failure = error
         for name, seconds, detail in slot.dialer.steps:
@@ -160,14 +160,14 @@ class _Visit:
             self._daemon.services,
             replace(plan, settings=replace(plan.settings, wait=0)),
             target,
-            self._caller,
+            self._context,
         )
         try:
             opened = await opener.open(lambda text: None)
         except Failure as failure:
             self._fail("forward" if failure.cause is Cause.FORWARD_PROHIBITED else "target", failure)
             return None
-        end = opened.end
+        stream = opened.stream
         try:
             self._step(
                 "ok", "forward", f"{opened.link.hop if opened.link else 'this machine'} reaches {target}"
@@ -176,12 +176,12 @@ class _Visit:
                 plan.settings.connect_timeout if target.port == 22 else BANNER_WITHIN
             )
             await self._clock.until(
-                lambda: end.inbox or end.at_eof or end.is_closed or self._clock.now() > until
+                lambda: stream.inbox or stream.at_eof or stream.is_closed or self._clock.now() > until
             )
-            if greeting.is_banner(end.inbox):
+            if banner.is_banner(stream.inbox):
                 opened.approach.greeted()
-                opened.approach.watch.ration.charge(self._clock.now(), None)
-                self._step("ok", "target", end.inbox.splitlines()[0][:100].decode("utf-8", "replace"))
+                opened.approach.watch.budget.charge(self._clock.now(), None)
+                self._step("ok", "target", stream.inbox.splitlines()[0][:100].decode("utf-8", "replace"))
             elif opened.approach.speaks_ssh:
                 self._fail(
                     "target", Failure(Cause.TARGET_NO_BANNER, f"{target} sent no SSH banner. Check its sshd.")
@@ -189,10 +189,10 @@ class _Visit:
             else:
                 self._step("ok", "target", "it accepts connections, and is not an SSH server")
         finally:
-            end.abort()
+            stream.abort()
         if opened.no_helper:
             self._step("failed", "helper", opened.no_helper)
-        helped = isinstance(end, HelperEnd) and opened.link
+        helped = isinstance(stream, HelperStream) and opened.link
         self._step(
             "ok", "helper", f"it runs on {helped.hop}" if helped else "off, so no command runs on any host"
         )

@@ -18,7 +18,7 @@ from jumpd.control.client import CommandError
 from jumpd.control.launch import LOG_NAME, PRIVATE_PREFIX
 from jumpd.daemon import commands
 from jumpd.daemon.daemon import Daemon, Mode
-from jumpd.daemon.seat import Seat
+from jumpd.daemon.instance_lock import InstanceLock
 from jumpd.report import log as logs
 from jumpd.report.log import log
 
@@ -39,10 +39,10 @@ def serve(config: Config, named_config: str | None, mode: Mode, ready: Callable[
         raise CommandError(
             f"can't use {state}: {error.strerror}; set JUMPD_STATE_DIR to a folder of yours"
         ) from None
-    seat = Seat(paths.socket_path(named_config), take_over=mode in (Mode.FOREGROUND, Mode.DETACHED))
+    lock = InstanceLock(paths.socket_path(named_config), take_over=mode in (Mode.FOREGROUND, Mode.DETACHED))
 
     async def main() -> None:
-        daemon = Daemon(config, named_config, state, mode, seat)
+        daemon = Daemon(config, named_config, state, mode, lock)
 
         def reload() -> None:
             with contextlib.suppress(CommandError):  # It is logged.
@@ -63,8 +63,8 @@ def serve(config: Config, named_config: str | None, mode: Mode, ready: Callable[
     try:
         uvloop.run(main())
     finally:
-        seat.leave()
-        if mode is Mode.PRIVATE and os.path.basename(folder := os.path.dirname(seat.path)).startswith(
+        lock.leave()
+        if mode is Mode.PRIVATE and os.path.basename(folder := os.path.dirname(lock.path)).startswith(
             PRIVATE_PREFIX
         ):
             shutil.rmtree(folder, ignore_errors=True)

@@ -19,7 +19,7 @@ class Listener(Protocol):
 
 
 @dataclass(frozen=True)
-class Wish:
+class ListenSpec:
     """A port that is asked for. `detail` tells apart several that ask for any free port."""
 
     address: Address
@@ -28,8 +28,8 @@ class Wish:
 
 
 class Port:
-    def __init__(self, wish: Wish, listener: Listener) -> None:
-        self.listener, self.what, self.address = listener, wish.what, wish.address
+    def __init__(self, spec: ListenSpec, listener: Listener) -> None:
+        self.listener, self.what, self.address = listener, spec.what, spec.address
         self.listen()
 
     def listen(self) -> None:
@@ -55,23 +55,23 @@ class Port:
 
 class Ports:
     def __init__(self) -> None:
-        self.open: dict[Wish, Port] = {}
+        self.open: dict[ListenSpec, Port] = {}
 
-    def apply(self, wanted: Mapping[Wish, Listener], *, optional: bool = False) -> None:
+    def apply(self, wanted: Mapping[ListenSpec, Listener], *, optional: bool = False) -> None:
         """With `optional`, a port that can't be had costs a warning and no more."""
         # A fixed address that changes its purpose keeps its socket, so that it is never closed.
-        fixed = {wish.address: port for wish, port in self.open.items() if wish.address.port}
+        fixed = {spec.address: port for spec, port in self.open.items() if spec.address.port}
         # One that keeps only its number, as from 127.0.0.1 to 0.0.0.0, would be in its own way.
-        addresses = {wish.address for wish in wanted}
+        addresses = {spec.address for spec in wanted}
         numbers = {address.port for address in addresses}
         moving = [port for at, port in fixed.items() if at not in addresses and at.port in numbers]
         for port in moving:
             port.close()
-        result: dict[Wish, Port] = {}
-        for wish, listener in wanted.items():
+        result: dict[ListenSpec, Port] = {}
+        for spec, listener in wanted.items():
             try:
-                kept = fixed.pop(wish.address, None) if wish.address.port else self.open.get(wish)
-                result[wish] = kept or Port(wish, listener)
+                kept = fixed.pop(spec.address, None) if spec.address.port else self.open.get(spec)
+                result[spec] = kept or Port(spec, listener)
             except CommandError as error:
                 if optional:
                     log.warning("port_unavailable", message=str(error))
@@ -83,8 +83,8 @@ class Ports:
                 raise
         for port in set(self.open.values()) - set(result.values()):
             port.close()
-        for wish, port in result.items():
-            port.listener, port.what = wanted[wish], wish.what
+        for spec, port in result.items():
+            port.listener, port.what = wanted[spec], spec.what
         self.open = result
 
     def _put_back(self, port: Port) -> None:
@@ -92,7 +92,7 @@ class Ports:
             port.listen()
         except CommandError as error:
             log.error("port_unavailable", message=str(error))
-            self.open = {wish: other for wish, other in self.open.items() if other is not port}
+            self.open = {spec: other for spec, other in self.open.items() if other is not port}
 
     def address_of(self, listener: object) -> Address | None:
         return next((port.address for port in self.open.values() if port.listener is listener), None)

@@ -9,7 +9,7 @@ from typing import Any
 
 import asyncssh
 
-from jumpd.helper import launcher
+from jumpd.resume import launcher
 
 STEP = 0.5
 

@@ -15,19 +15,19 @@ from jumpd.control.messages import Message, is_stream
 from jumpd.core.causes import Cause, Failure, Record
 from jumpd.core.text import printable
 from jumpd.net import sockets
-from jumpd.net.descriptors import DescriptorEnd
+from jumpd.net.descriptors import DescriptorStream
 from jumpd.net.tasks import Tasks, first
 from jumpd.report.log import log, warn_once
+from jumpd.ssh.context import DialContext
 from jumpd.tunnel.registry import Tunnels
-from jumpd.tunnel.request import Choices, Client, Request
-from jumpd.upstream.caller import Caller
+from jumpd.tunnel.request import Client, Request, TunnelOptions
 
 REQUEST_WITHIN = 20.0
 GOODBYE = 10.0
 MAX_UNREAD = 8
 
 
-class Peer(DescriptorEnd):
+class Peer(DescriptorStream):
     """One command's connection. It reads its own messages, and the descriptors that come with them."""
 
     def __init__(self, sock: socket.socket) -> None:
@@ -109,14 +109,14 @@ class Peer(DescriptorEnd):
                 raise
             return (reply or {}).get("answer")
 
-    def caller(self, *, insists: bool = False) -> Caller:
+    def context(self, *, force: bool = False) -> DialContext:
         env = {key[4:]: self.request.pop(key) for key in list(self.request) if key.startswith("env.")}
         ask = self._ask if self.request.get("terminal") else None
-        return Caller(env, self.request.get("cwd"), ask, self.notify, insists)
+        return DialContext(env, self.request.get("cwd"), ask, self.notify, force)
 
-    def choices(self) -> Choices:
+    def choices(self) -> TunnelOptions:
         try:
-            return Choices(self.request.get("via"), tunnel_options(self.request))
+            return TunnelOptions(self.request.get("via"), tunnel_options(self.request))
         except ValueError as error:
             raise CommandError(printable(str(error)), 2) from None
 
@@ -204,7 +204,7 @@ class ControlListener:
         return self._handlers[op]
 
     async def _connect(self, peer: Peer) -> None:
-        choices, caller = peer.choices(), peer.caller()
+        choices, context = peer.choices(), peer.context()
         if len(peer.descriptors) < 2:  # The kernel drops those that we have no room for.
             self._tunnels.turn_away(failure := sockets.out_of_descriptors())
             raise failure
@@ -213,31 +213,31 @@ class ControlListener:
         if not (is_stream(source) and is_stream(sink)) or modes[0] == os.O_WRONLY or modes[1] == os.O_RDONLY:
             raise CommandError("stdin must be a pipe or socket to read, and stdout one to write", 2)
         peer.descriptors = []
-        self._tunnels.services.pool.around.keyring.note_caller(caller)
-        client = _Connect(peer, DescriptorEnd(source, sink))
+        self._tunnels.services.pool.around.keyring.note_agent(context)
+        client = _Connect(peer, DescriptorStream(source, sink))
         host, port = peer.request.get("host", ""), peer.request.get("port", "")
-        self._tunnels.start(Request(host, port, "connect", choices, caller), client)
+        self._tunnels.start(Request(host, port, "connect", choices, context), client)
         await client.done.wait()
 
 
 class _Connect(Client):
     """`jumpd connect` keeps copies of the descriptors, so its client sees EOF only after the cause."""
 
-    end: DescriptorEnd
+    stream: DescriptorStream
 
-    def __init__(self, peer: Peer, end: DescriptorEnd) -> None:
-        super().__init__(end)
+    def __init__(self, peer: Peer, stream: DescriptorStream) -> None:
+        super().__init__(stream)
         self._peer = peer
         self._leaves_when_open = "fdpass" in peer.request
-        self.muffled = "muffled" in peer.request
+        self.stderr_hidden = "muffled" in peer.request
         self.done = asyncio.Event()
-        end.on_eof_written = lambda: peer.say("eof")
-        peer.on_close.append(end.hang_up)
+        stream.on_eof_written = lambda: peer.say("eof")
+        peer.on_close.append(stream.hang_up)
 
     def opened(self) -> None:
         if self._leaves_when_open:
-            self.muffled = True
-            self._peer.on_close.remove(self.end.hang_up)
+            self.stderr_hidden = True
+            self._peer.on_close.remove(self.stream.hang_up)
         self._peer.stop_pulse()
         self._peer.say("open")
 

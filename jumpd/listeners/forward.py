@@ -7,15 +7,15 @@ import sys
 from jumpd.config.schema import Forward
 from jumpd.core.causes import Cause, Failure
 from jumpd.net import owners, tcp
-from jumpd.net.descriptors import TcpEnd
+from jumpd.net.descriptors import TcpStream
+from jumpd.ssh.context import DialContext
 from jumpd.tunnel.registry import Tunnels
-from jumpd.tunnel.request import Choices, Client, Request
-from jumpd.upstream.caller import Caller
+from jumpd.tunnel.request import Client, Request, TunnelOptions
 
 
 class ForwardListener:
-    def __init__(self, tunnels: Tunnels, forward: Forward, caller: Caller) -> None:
-        self._tunnels, self.forward, self._caller = tunnels, forward, caller
+    def __init__(self, tunnels: Tunnels, forward: Forward, context: DialContext) -> None:
+        self._tunnels, self.forward, self._context = tunnels, forward, context
 
     def serve(self, sock: socket.socket) -> None:
         forward, refusal = self.forward, None
@@ -31,9 +31,9 @@ class ForwardListener:
             )
             advice = 'Set allow = "all" to share it.'
             refusal = Failure(Cause.DENIED, f"{who}, and this forward serves only its owner. {advice}")
-        choices = Choices(forward.via, dict(forward.options))
-        request = Request(*forward.to, "forward", choices, self._caller, refusal=refusal)
-        self._tunnels.start(request, Client(TcpEnd(sock)))
+        choices = TunnelOptions(forward.via, dict(forward.options))
+        request = Request(*forward.to, "forward", choices, self._context, refusal=refusal)
+        self._tunnels.start(request, Client(TcpStream(sock)))
 
     def refuse(self, sock: socket.socket, failure: Failure) -> None:
         self._tunnels.turn_away(failure)

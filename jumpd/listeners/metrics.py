@@ -5,7 +5,7 @@ import contextlib
 import socket
 
 from jumpd.core.causes import Failure
-from jumpd.net.descriptors import TcpEnd
+from jumpd.net.descriptors import TcpStream
 from jumpd.report.metrics import Metrics
 
 MAX_REQUEST = 8192
@@ -16,29 +16,29 @@ DEADLINE = 5.0
 class MetricsListener:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._clients: dict[TcpEnd, asyncio.TimerHandle] = {}
+        self._clients: dict[TcpStream, asyncio.TimerHandle] = {}
 
     def serve(self, sock: socket.socket) -> None:
         if len(self._clients) >= MAX_CLIENTS:
             next(iter(self._clients)).abort()  # The oldest, so that idlers can't lock a scraper out.
-        end = TcpEnd(sock)
-        self._clients[end] = asyncio.get_running_loop().call_later(DEADLINE, end.abort)
-        end.on_close.append(lambda: self._clients.pop(end).cancel())
-        end.on_change = lambda: self._consider(end)
+        stream = TcpStream(sock)
+        self._clients[stream] = asyncio.get_running_loop().call_later(DEADLINE, stream.abort)
+        stream.on_close.append(lambda: self._clients.pop(stream).cancel())
+        stream.on_change = lambda: self._consider(stream)
 
     def refuse(self, sock: socket.socket, failure: Failure) -> None:
         with contextlib.suppress(OSError):
             sock.send(b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\n\r\n")
 
-    def _consider(self, end: TcpEnd) -> None:
-        if len(end.inbox) > MAX_REQUEST:
-            end.abort()
-        elif b"\r\n\r\n" in end.inbox or b"\n\n" in end.inbox:
-            end.on_change = None
-            end.write(self._answer(bytes(end.inbox)))
-            end.close()
-        elif end.at_eof:
-            end.abort()
+    def _consider(self, stream: TcpStream) -> None:
+        if len(stream.inbox) > MAX_REQUEST:
+            stream.abort()
+        elif b"\r\n\r\n" in stream.inbox or b"\n\n" in stream.inbox:
+            stream.on_change = None
+            stream.write(self._answer(bytes(stream.inbox)))
+            stream.close()
+        elif stream.at_eof:
+            stream.abort()
 
     def _answer(self, request: bytes) -> bytes:
         method = path = b""

@@ -10,16 +10,16 @@ from typing import Any
 import asyncssh
 
 from jumpd import __version__
-from jumpd.core import greeting
+from jumpd.access.authorized_keys import Guest, find_guest
+from jumpd.access.owner_keys import OwnerKeys
+from jumpd.core import banner
 from jumpd.core.causes import Cause, Failure, Record
-from jumpd.listeners.authorized_keys import Guest, find_guest
-from jumpd.listeners.owner_keys import OwnerKeys
-from jumpd.net.descriptors import TcpEnd
+from jumpd.net.descriptors import TcpStream
 from jumpd.report.log import warn_once
+from jumpd.ssh import internals, keys
+from jumpd.ssh.transport import WINDOW, ChannelStream, SshTransport
 from jumpd.tunnel.registry import Tunnels
-from jumpd.tunnel.request import LAST_BYTES, Choices, Client, Request
-from jumpd.upstream import internals, keys
-from jumpd.upstream.wire import WINDOW, ChannelEnd, Wire
+from jumpd.tunnel.request import LAST_BYTES, Client, Request, TunnelOptions
 
 LOGIN_WITHIN = 20.0
 MAX_KEYS_OFFERED = 64
@@ -33,8 +33,8 @@ _DENIALS = (Cause.DENIED, Cause.FORWARD_PROHIBITED, Cause.NO_ROUTE)
 class SshListener:
     def __init__(self, tunnels: Tunnels, owner: OwnerKeys) -> None:
         self.tunnels, self.owner = tunnels, owner
-        self.strangers: dict[_Visit, None] = {}
-        self.visits: set[_Visit] = set()
+        self.strangers: dict[_Connection, None] = {}
+        self.connections: set[_Connection] = set()
         self._refused: deque[socket.socket] = deque()
 
     async def prepare(self, host_key: asyncssh.SSHKey) -> None:
@@ -66,29 +66,31 @@ class SshListener:
         limits = self.tunnels.services.config().limits
         if len(self.strangers) >= limits.unauthenticated:
             what = f"{limits.unauthenticated} clients are logging in to jumpd already. Try again shortly."
-        elif len(self.visits) >= limits.tunnels + limits.unauthenticated:
-            what = f"jumpd has {len(self.visits)} SSH clients already. Close some, or raise limits.tunnels."
+        elif len(self.connections) >= limits.tunnels + limits.unauthenticated:
+            what = (
+                f"jumpd has {len(self.connections)} SSH clients already. Close some, or raise limits.tunnels."
+            )
         else:
             peer = sock.getpeername()[:2]
-            wire = Wire(TcpEnd(sock), peer)
-            self._arriving = _Visit(self, wire, peer[0])
-            wire.start(self._new_connection("", 0))
+            transport = SshTransport(TcpStream(sock), peer)
+            self._arriving = _Connection(self, transport, peer[0])
+            transport.start(self._new_connection("", 0))
             return
         self.refuse(sock, Failure(Cause.OVERLOADED, what))
         self._refused.append(sock)
-        asyncio.get_running_loop().call_later(greeting.FAREWELL_LINGER, sock.close)
+        asyncio.get_running_loop().call_later(banner.DISCONNECT_LINGER, sock.close)
         if len(self._refused) > MAX_REFUSED:
             self._refused.popleft().close()
 
     def refuse(self, sock: socket.socket, failure: Failure) -> None:
         self.tunnels.turn_away(failure)
         with contextlib.suppress(OSError):
-            sock.send(greeting.farewell(f"jumpd: [{failure.cause}] {failure.message}"))
+            sock.send(banner.disconnect_packet(f"jumpd: [{failure.cause}] {failure.message}"))
             sock.recv(1 << 16)  # Closing on unread input would reset the connection.
 
     def close(self) -> None:
-        for visit in list(self.visits):
-            internals.disconnect(visit.wire.conn, "jumpd is stopping")
+        for connection in list(self.connections):
+            internals.disconnect(connection.transport.conn, "jumpd is stopping")
 
 
 def _cheap_and_sound(kex: str) -> bool:
@@ -98,27 +100,27 @@ def _cheap_and_sound(kex: str) -> bool:
     )
 
 
-class _Visit(asyncssh.SSHServer):
+class _Connection(asyncssh.SSHServer):
     """One client's connection."""
 
-    def __init__(self, listener: SshListener, wire: Wire, peer: str) -> None:
-        self._listener, self.wire, self._peer = listener, wire, peer
+    def __init__(self, listener: SshListener, transport: SshTransport, peer: str) -> None:
+        self._listener, self.transport, self._peer = listener, transport, peer
         self._config = listener.tunnels.services.config
         self._candidate: tuple[str, Guest | None] | None = None
         self._refused: dict[bytes, str | None] = {}
         self._in_agents: set[bytes] | None = None
         self._checks = self._bytes = 0
         self.tunnels: set[_Channel] = set()
-        listener.visits.add(self)
+        listener.connections.add(self)
         listener.strangers[self] = None
-        wire.meter = self
+        transport.meter = self
 
-    # As the wire's meter, until the login.
+    # As the transport's meter, until the login.
 
     def arrived(self, count: int) -> None:
         self._bytes += count
         if self._bytes > MAX_BYTES_BEFORE_LOGIN:
-            internals.disconnect(self.wire.conn, "too much data before the login")
+            internals.disconnect(self.transport.conn, "too much data before the login")
 
     def may_send(self) -> bool:
         return True
@@ -135,7 +137,7 @@ class _Visit(asyncssh.SSHServer):
         """This also runs for keys that are only asked about, so it decides nothing by itself."""
         self._checks += 1
         if self._checks > MAX_KEYS_OFFERED:
-            internals.disconnect(self.wire.conn, "too many keys offered")
+            internals.disconnect(self.transport.conn, "too many keys offered")
             return False
         blob, owner, guest = key.public_data, self._listener.owner, None
         if not await owner.has(blob):
@@ -157,11 +159,11 @@ class _Visit(asyncssh.SSHServer):
         assert self._candidate is not None
         self._name, self._guest = self._candidate
         self._listener.strangers.pop(self, None)
-        self.wire.meter = None
-        internals.streamline(self.wire.conn)
+        self.transport.meter = None
+        internals.streamline(self.transport.conn)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._listener.visits.discard(self)
+        self._listener.connections.discard(self)
         if self in self._listener.strangers:
             del self._listener.strangers[self]
             for blob, why in self._refused.items():
@@ -169,7 +171,7 @@ class _Visit(asyncssh.SSHServer):
                     why or "to allow it, use `jumpd add-key` or ssh-add, or list it in listen.authorized_keys"
                 )
                 warn_once("key_refused", f"refused {keys.fingerprint(blob)} from {self._peer}: {why}")
-        self.wire.fail_channels(None)
+        self.transport.fail_channels(None)
 
     # Requests.
 
@@ -184,10 +186,12 @@ class _Visit(asyncssh.SSHServer):
             refusal = Failure(
                 Cause.DENIED, "This key's options in authorized_keys rule that out. Ask jumpd's owner."
             )
-        assert isinstance(self.wire.conn, asyncssh.SSHServerConnection)
-        chan = self.wire.conn.create_tcp_channel(window=WINDOW)
+        assert isinstance(self.transport.conn, asyncssh.SSHServerConnection)
+        chan = self.transport.conn.create_tcp_channel(window=WINDOW)
         channel = _Channel(self)
-        request = Request(dest_host, dest_port, "ssh", Choices(via), guest=guest is not None, refusal=refusal)
+        request = Request(
+            dest_host, dest_port, "ssh", TunnelOptions(via), guest=guest is not None, refusal=refusal
+        )
         self._listener.tunnels.start(request, channel)
         return chan, channel.confirmation
 
@@ -200,9 +204,9 @@ class _Visit(asyncssh.SSHServer):
     def server_requested(self, *_where: object) -> bool:
         # A refusal of this request has no room for a reason, but a disconnect has.
         if self.tunnels:
-            self.wire.conn.send_debug(ONLY_FORWARDS, always_display=True)
+            self.transport.conn.send_debug(ONLY_FORWARDS, always_display=True)
         else:
-            internals.disconnect(self.wire.conn, ONLY_FORWARDS)
+            internals.disconnect(self.transport.conn, ONLY_FORWARDS)
         return False
 
     def unix_server_requested(self, listen_path: str) -> bool:
@@ -210,23 +214,23 @@ class _Visit(asyncssh.SSHServer):
 
 
 class _Channel(Client):
-    muffled = False
+    stderr_hidden = False
 
-    def __init__(self, visit: _Visit) -> None:
-        super().__init__(ChannelEnd(visit.wire))
-        self._visit = visit
+    def __init__(self, connection: _Connection) -> None:
+        super().__init__(ChannelStream(connection.transport))
+        self._connection = connection
         # Confirmed only when the target has accepted. Terraform takes a close after that for a bad key.
         self.confirmation: asyncio.Future[object] = asyncio.Future()
-        visit.tunnels.add(self)
+        connection.tunnels.add(self)
 
     def opened(self) -> None:
-        self.muffled = True
+        self.stderr_hidden = True
         if not self.confirmation.done():
-            self.confirmation.set_result(self.end)
+            self.confirmation.set_result(self.stream)
 
     async def conclude(self, record: Record) -> None:
-        visit = self._visit
-        visit.tunnels.discard(self)
+        connection = self._connection
+        connection.tunnels.discard(self)
         if not self.confirmation.done():
             code = (
                 asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED
@@ -234,21 +238,21 @@ class _Channel(Client):
                 else asyncssh.OPEN_CONNECT_FAILED
             )
             self.confirmation.set_exception(asyncssh.ChannelOpenError(code, record.sentence()))
-            self.end.abort()
-        elif record.ordinary or visit.tunnels:
+            self.stream.abort()
+        elif record.ordinary or connection.tunnels:
             await super().conclude(record)
         else:
             await self._hand_over_last_bytes()
-            if not visit.tunnels:
-                internals.disconnect(visit.wire.conn, record.sentence())
-            self.end.abort()
+            if not connection.tunnels:
+                internals.disconnect(connection.transport.conn, record.sentence())
+            self.stream.abort()
 
     async def _hand_over_last_bytes(self) -> None:
         """ssh exits on a disconnect without writing out what came with it, so let that land first."""
-        conn = self._visit.wire.conn
+        conn = self._connection.transport.conn
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LAST_BYTES):
-                while self.end.unsent:
+                while self.stream.unsent:
                     await asyncio.sleep(0.01)
                 for _ in range(2):
                     answered = asyncio.Event()

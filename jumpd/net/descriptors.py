@@ -1,4 +1,4 @@
-"""Ends made of descriptors: a socket, or a pipe each way.
+"""Streams made of descriptors: a socket, or a pipe each way.
 
 The loop's own transports won't do. They take a socket's input when given it for writing, abort
 the process on a regular file, and can't say how much the kernel has taken.
@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from jumpd.core.causes import Failure
 from jumpd.net import tcp
-from jumpd.net.end import End
+from jumpd.net.stream import Stream
 
 READ_SIZE = 256 * 1024
 # Writes of one turn of the loop go out in one system call, up to this much. While the kernel is
@@ -34,7 +34,7 @@ LINGER = 30.0
 CUT_LINGER = 0.5
 
 
-class DescriptorEnd(End):
+class DescriptorStream(Stream):
     """Owns both descriptors, which may be the same."""
 
     def __init__(self, source: int, sink: int) -> None:
@@ -100,7 +100,7 @@ class DescriptorEnd(End):
                     fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, BULK_PIPE)
 
     def _blame(self, error: OSError) -> Failure | None:
-        """A client that breaks its stream has simply gone. Upstream ends say more."""
+        """A client that breaks its stream has simply gone. Upstream streams say more."""
         return None
 
     def alive(self) -> bool:
@@ -217,7 +217,7 @@ class DescriptorEnd(End):
             os.close(fd)
 
 
-class TcpEnd(DescriptorEnd):
+class TcpStream(DescriptorStream):
     """A TCP socket. Aborting it sends a reset, so that a partial stream never looks whole."""
 
     def __init__(self, sock: socket.socket, blame: Callable[[OSError], Failure] | None = None) -> None:

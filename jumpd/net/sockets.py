@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any
 
 from jumpd.core.address import Address, as_ip
+from jumpd.core.banner import DISCONNECT_LINGER
 from jumpd.core.causes import Cause, Failure
-from jumpd.core.greeting import FAREWELL_LINGER
 from jumpd.net import tcp
 from jumpd.net.tasks import staggered
 
@@ -166,7 +166,7 @@ class Acceptor:
             sock.setblocking(False)
             self._refuse(sock, out_of_descriptors())
             sock.shutdown(socket.SHUT_WR)
-            self._parting = self._loop.call_later(FAREWELL_LINGER, self._renew_spare)
+            self._parting = self._loop.call_later(DISCONNECT_LINGER, self._renew_spare)
             return
         self._renew_spare()
 

@@ -6,14 +6,14 @@ from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure
 from jumpd.core.tcpwatch import TcpWatch
 from jumpd.core.text import span
+from jumpd.links.link import connect_failure
 from jumpd.net import sockets, tcp
 from jumpd.net.clock import Clock
-from jumpd.net.descriptors import TcpEnd
-from jumpd.net.end import End
-from jumpd.upstream.link import connect_failure
+from jumpd.net.descriptors import TcpStream
+from jumpd.net.stream import Stream
 
 
-async def connect(target: Address, dead_after: float, clock: Clock, remote_only: bool) -> End:
+async def connect(target: Address, dead_after: float, clock: Clock, remote_only: bool) -> Stream:
     try:
         candidates = await sockets.resolve(target)
         addresses = (as_ip(where[0]) for _, where in candidates)
@@ -36,17 +36,17 @@ async def connect(target: Address, dead_after: float, clock: Clock, remote_only:
         advice = "It may have rebooted; check the command's state."
         return Failure(Cause.TARGET_RESET, f"{target} reset the connection. {advice}")
 
-    loop, watch, end = asyncio.get_running_loop(), TcpWatch(dead_after), TcpEnd(sock, blame)
+    loop, watch, stream = asyncio.get_running_loop(), TcpWatch(dead_after), TcpStream(sock, blame)
     timer: asyncio.TimerHandle
 
     def look() -> None:
         nonlocal timer
         counters = tcp.sample(sock)
         if counters and watch.dead(clock.now(), counters):
-            end.hang_up(silent(f"has not answered for {span(counters.silence)}"))
+            stream.hang_up(silent(f"has not answered for {span(counters.silence)}"))
         elif counters:
             timer = loop.call_later(watch.next_look, look)
 
     timer = loop.call_later(watch.next_look, look)
-    end.on_close.append(lambda: timer.cancel())
-    return end
+    stream.on_close.append(lambda: timer.cancel())
+    return stream

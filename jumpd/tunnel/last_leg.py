@@ -6,18 +6,18 @@ from weakref import WeakKeyDictionary
 
 import asyncssh
 
-from jumpd.core import greeting
+from jumpd.core import banner
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure
-from jumpd.helper.launcher import Unavailable
-from jumpd.helper.stream import HelperEnd
-from jumpd.net.end import End
+from jumpd.links.link import Link
+from jumpd.net.stream import Stream
+from jumpd.resume.launcher import Unavailable
+from jumpd.resume.stream import HelperStream
+from jumpd.ssh.context import DialContext
+from jumpd.ssh.hop import Chain, Hop
+from jumpd.targets.gate import Lane, TargetGate
 from jumpd.tunnel.request import Plan
 from jumpd.tunnel.services import Services
-from jumpd.upstream.approach import Approach, Lane
-from jumpd.upstream.caller import Caller
-from jumpd.upstream.hop import Chain, Hop
-from jumpd.upstream.link import Link
 
 # How long a target whose sshd can't be reached gets plain tunnels before the next try.
 NO_LOGIN_FOR = 30.0
@@ -29,8 +29,8 @@ _permitted: WeakKeyDictionary[Link, set[Address]] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Opened:
-    end: End
-    approach: Approach
+    stream: Stream
+    approach: TargetGate
     link: Link | None = None
     # The ways by which a helper's stream can be reached again.
     ways_back: tuple[Chain, ...] = ()
@@ -40,18 +40,18 @@ class Opened:
     @property
     def current_link(self) -> Link | None:
         """A helper's stream may have moved since."""
-        return self.end.link if isinstance(self.end, HelperEnd) else self.link
+        return self.stream.link if isinstance(self.stream, HelperStream) else self.link
 
 
 class LastLeg:
     def __init__(
-        self, services: Services, plan: Plan, target: Address, caller: Caller, chains: list[Chain]
+        self, services: Services, plan: Plan, target: Address, context: DialContext, chains: list[Chain]
     ) -> None:
-        self._services, self._plan, self._target, self._caller = services, plan, target, caller
+        self._services, self._plan, self._target, self._context = services, plan, target, context
         self._pool, self._clock, self._settings = services.pool, services.clock, plan.settings
         self._chains = chains
 
-    async def _take(self, approach: Approach, lane: Lane) -> End:
+    async def _take(self, approach: TargetGate, lane: Lane) -> Stream:
         return await approach.open(lane, self._settings.connect_timeout, self._settings.dead_after)
 
     async def through(self, link: Link) -> Opened:
@@ -65,7 +65,7 @@ class LastLeg:
                 host = self._target.host if where == "target" else link.hop
                 no_helper = f"no helper on {host}, so tunnels are plain and can't resume: {error}"
         opened = await self._plain(link)
-        link.guard(opened.end, self._settings, self._settings.dead_after)
+        link.guard(opened.stream, self._settings, self._settings.dead_after)
         return replace(opened, no_helper=no_helper)
 
     async def _plain(self, link: Link) -> Opened:
@@ -87,7 +87,7 @@ class LastLeg:
         chain = (*link.chain, hop)
         self._services.launcher.check(chain)
         try:
-            inner = await self._pool.link([chain], self._caller, self._settings)
+            inner = await self._pool.link([chain], self._context, self._settings)
         except Failure as failure:
             if link.failure or (failure.cause in NOT_CONNECTED and hop.address == self._target):
                 raise link.failure or failure from None
@@ -97,11 +97,11 @@ class LastLeg:
             raise Unavailable(why) from None
         return await self._helped(inner, approach, tuple((*chain, hop) for chain in self._chains if chain))
 
-    async def _target_hop(self, link: Link, approach: Approach) -> Hop:
+    async def _target_hop(self, link: Link, approach: TargetGate) -> Hop:
         login = self._plan.target_login
         try:
             hop = await self._services.resolver.target(
-                self._services.config(), self._target, login, self._caller
+                self._services.config(), self._target, login, self._context
             )
         except Failure as failure:
             raise Unavailable(failure.message) from None
@@ -111,25 +111,25 @@ class LastLeg:
                 return replace(hop, address=self._target)
         return hop
 
-    async def _check_permitted(self, link: Link, approach: Approach) -> None:
+    async def _check_permitted(self, link: Link, approach: TargetGate) -> None:
         """A helper on the target could reach a port to which the bastion does not forward. So ask it once."""
         if self._target in _permitted.setdefault(link, set()):
             return
-        end = (await self._plain(link)).end
+        stream = (await self._plain(link)).stream
         try:
             until = self._clock.now() + 0.3 + (link.life.rtt or 0)
-            await self._clock.until(lambda: end.inbox or self._clock.now() > until)
-            if greeting.is_banner(end.inbox):
+            await self._clock.until(lambda: stream.inbox or self._clock.now() > until)
+            if banner.is_banner(stream.inbox):
                 approach.greeted()
-                approach.watch.ration.charge(self._clock.now(), None)
+                approach.watch.budget.charge(self._clock.now(), None)
         finally:
-            end.abort()
+            stream.abort()
         _permitted[link].add(self._target)
 
-    async def _helped(self, link: Link, approach: Approach, ways: tuple[Chain, ...]) -> Opened:
+    async def _helped(self, link: Link, approach: TargetGate, ways: tuple[Chain, ...]) -> Opened:
         launcher = self._services.launcher
 
-        async def start() -> End:
+        async def start() -> Stream:
             for _ in range(2):
                 helper = await launcher.helper(link)
                 try:
@@ -140,7 +140,7 @@ class LastLeg:
                         continue
                     break
                 helper.reached = True
-                stream = HelperEnd(helper, link, self._target, self._settings, self._clock)
+                stream = HelperStream(helper, link, self._target, self._settings, self._clock)
                 try:
                     await stream.open(channel)
                 except Failure as failure:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from jumpd.core.causes import Cause, Failure, Record
-from jumpd.net.descriptors import DescriptorEnd
+from jumpd.net.descriptors import DescriptorStream
 from jumpd.net.tasks import Tasks
 from jumpd.report.history import History
 from jumpd.report.log import log, warn_once
@@ -55,7 +55,7 @@ class Tunnels:
     def _publish(self, tunnel: Tunnel, record: Record) -> None:
         del self._open[tunnel]
         if len(self.tasks) - len(self._open) > MAX_PARTING:
-            tunnel.client.muffled = False
+            tunnel.client.stderr_hidden = False
         self.used_at = self.services.clock.now()
         self._bytes_up += record.bytes_up
         self._bytes_down += record.bytes_down
@@ -90,8 +90,8 @@ class Tunnels:
         """EOF does not say whether a client has half closed or died. Its other descriptor does."""
         if now - self._swept >= SWEEP:
             self._swept = now
-            for end in [tunnel.client.end for tunnel in self._open if tunnel.client.end.at_eof]:
-                if isinstance(end, DescriptorEnd) and not end.alive():
+            for end in [tunnel.client.stream for tunnel in self._open if tunnel.client.stream.at_eof]:
+                if isinstance(end, DescriptorStream) and not end.alive():
                     end.hang_up()
 
     def dismiss_all(self, outcome: Failure) -> None:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from jumpd.net.end import End
-from jumpd.tunnel.sentry import Sentry
+from jumpd.net.stream import Stream
+from jumpd.targets.monitor import Sentry
 
 
 class _Pump:
     """Reads `source` into `sink`."""
 
-    def __init__(self, source: End, sink: End, sentry: Sentry) -> None:
+    def __init__(self, source: Stream, sink: Stream, sentry: Sentry) -> None:
         self.source, self.sink, self.sentry = source, sink, sentry
         self.count = 0
         self.passed_eof = False
@@ -60,7 +60,7 @@ class _Down(_Pump):
 
 
 class Relay:
-    def __init__(self, client: End, upstream: End, sentry: Sentry) -> None:
+    def __init__(self, client: Stream, upstream: Stream, sentry: Sentry) -> None:
         self.up, self.down = _Up(client, upstream, sentry), _Down(upstream, client, sentry)
         self.up.other, self.down.other = self.down, self.up
 

@@ -7,8 +7,8 @@ from jumpd.config.schema import Bastion, Config, Overrides, Route, Supervise
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure, Record
 from jumpd.core.routes import DIRECT, Hops, parse_hops
-from jumpd.net.end import End
-from jumpd.upstream.caller import Caller
+from jumpd.net.stream import Stream
+from jumpd.ssh.context import DialContext
 
 # What had arrived before a cut gets this long to reach the client.
 LAST_BYTES = 0.5
@@ -18,10 +18,10 @@ class Client:
     """The near side of a tunnel. Each listener says how its clients are told things."""
 
     # The client can't show a message of ours, other than inside an SSH stream that has not begun.
-    muffled = True
+    stderr_hidden = True
 
-    def __init__(self, end: End) -> None:
-        self.end = end
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
 
     def opened(self) -> None:
         """The target has accepted."""
@@ -31,17 +31,17 @@ class Client:
 
     async def conclude(self, record: Record) -> None:
         """The tunnel is over. Close the stream, in a way that can't pass for success if it was not."""
-        if not self.end.is_closed:
-            self.end.cut()
+        if not self.stream.is_closed:
+            self.stream.cut()
             try:
                 async with asyncio.timeout(LAST_BYTES):
-                    await self.end.wait_closed()
+                    await self.stream.wait_closed()
             except TimeoutError:
-                self.end.abort()
+                self.stream.abort()
 
 
 @dataclass(frozen=True)
-class Choices:
+class TunnelOptions:
     """The OPTIONS of a command."""
 
     via: str | None = None
@@ -53,8 +53,8 @@ class Request:
     host: str
     port: str | int
     source: str
-    choices: Choices = Choices()
-    caller: Caller = field(default_factory=Caller)
+    choices: TunnelOptions = TunnelOptions()
+    context: DialContext = field(default_factory=DialContext)
     guest: bool = False
     # A listener's own refusal, which gets its record like any other.
     refusal: Failure | None = None
@@ -74,7 +74,7 @@ class Plan:
     def of(cls, config: Config, route: Route) -> "Plan":
         return cls(route.label, route.ways, config.supervise.over(route.overrides), route.target_login)
 
-    def under(self, defaults: Choices, choices: Choices) -> "Plan":
+    def under(self, defaults: TunnelOptions, choices: TunnelOptions) -> "Plan":
         return replace(self, settings=self.settings.over(defaults.overrides).over(choices.overrides))
 
 
@@ -89,7 +89,7 @@ def named_plan(config: Config, via: str) -> Plan:
 
 
 def make_plan(
-    config: Config, defaults: Choices, target: Address, choices: Choices, guest: bool = False
+    config: Config, defaults: TunnelOptions, target: Address, choices: TunnelOptions, guest: bool = False
 ) -> Plan:
     via = choices.via if choices.via is not None or guest else defaults.via
     if via is not None:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from jumpd.config.schema import Config
-from jumpd.helper.launcher import Launcher
+from jumpd.links.pool import Pool
 from jumpd.net.clock import Clock
-from jumpd.tunnel.request import Choices
-from jumpd.tunnel.sentry import Sentries
-from jumpd.upstream.pool import Pool
-from jumpd.upstream.resolve import Resolver
+from jumpd.resume.launcher import Launcher
+from jumpd.routing.resolve import Resolver
+from jumpd.targets.monitor import Sentries
+from jumpd.tunnel.request import TunnelOptions
 
 
 @dataclass
@@ -23,4 +23,4 @@ class Services:
     # The ports of the forwards that serve only the owner.
     private_ports: Callable[[], set[int]]
     # The OPTIONS of `jumpd run`.
-    defaults: Choices = field(default_factory=Choices)
+    defaults: TunnelOptions = field(default_factory=TunnelOptions)

@@ -8,24 +8,24 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from jumpd.core import greeting
+from jumpd.core import banner
 from jumpd.core.address import parse_target
 from jumpd.core.causes import Cause, Failure, Record
 from jumpd.core.liveness import SUSPECT_MARGIN
 from jumpd.core.text import printable, span
-from jumpd.helper.resume import Resumer
-from jumpd.helper.stream import HelperEnd
+from jumpd.links.link import Link
 from jumpd.net import sockets
 from jumpd.net.tasks import first
 from jumpd.report.log import log, warn_once
-from jumpd.tunnel.handshake import Handshake
+from jumpd.resume.session import Resumer
+from jumpd.resume.stream import HelperStream
+from jumpd.targets.monitor import Sentry
 from jumpd.tunnel.last_leg import Opened
 from jumpd.tunnel.opener import Opener
 from jumpd.tunnel.relay import Relay
+from jumpd.tunnel.replay import Handshake
 from jumpd.tunnel.request import Client, Request, make_plan
-from jumpd.tunnel.sentry import Sentry
 from jumpd.tunnel.services import Services
-from jumpd.upstream.link import Link
 
 # How long a target that has stopped reading may keep the last bytes of a client that has left.
 LINGER = 300.0
@@ -47,7 +47,7 @@ class Tunnel:
         self._silent_for = 0.0
         # The ordinary cause that stands if what the client wrote before it left gets through.
         self._parting: Failure | None = None
-        client.end.on_close.append(self._client_closed)
+        client.stream.on_close.append(self._client_closed)
 
     # The end.
 
@@ -57,8 +57,8 @@ class Tunnel:
 
     def dismiss(self, outcome: Failure) -> None:
         """End without blame, as if the client had left, once what it has written is under way."""
-        client = self.client.end
-        if not client.is_closed and not (self._opened and self._opened.end.unsent):
+        client = self.client.stream
+        if not client.is_closed and not (self._opened and self._opened.stream.unsent):
             self._parting = outcome
             client.hang_up()
 
@@ -66,9 +66,9 @@ class Tunnel:
         opened, link = self._opened, self._link
         silence = link.life.silence(self._clock.now()) if link and link.suspect else 0.0
         self._parting = self._parting or self._ordinary()
-        if self.client.end.failure or opened is None or opened.end.is_closed:
-            self.end(self.client.end.failure or (opened and opened.end.failure) or self._parting)
-        elif link and silence >= SUSPECT_MARGIN and not opened.end.at_eof:
+        if self.client.stream.failure or opened is None or opened.stream.is_closed:
+            self.end(self.client.stream.failure or (opened and opened.stream.failure) or self._parting)
+        elif link and silence >= SUSPECT_MARGIN and not opened.stream.at_eof:
             self._silent_for = round(silence, 1)
             what = f"The client left while {link.hop} had not answered for {span(silence)}."
             self.end(
@@ -78,18 +78,20 @@ class Tunnel:
             # Only the upstream's close shows that the client's last bytes arrived, so that decides.
             what = f"{self._target} did not take the client's last bytes within {span(LINGER)}."
             stuck = Failure(Cause.TARGET_SILENT, f"{what} Check the program there.")
-            timer = asyncio.get_running_loop().call_later(LINGER, opened.end.abort, stuck)
+            timer = asyncio.get_running_loop().call_later(LINGER, opened.stream.abort, stuck)
             self._outcome.add_done_callback(lambda _: timer.cancel())
 
     def _upstream_closed(self) -> None:
         assert self._opened is not None
-        if outcome := self._opened.end.failure or (self._parting if self.client.end.is_closed else None):
+        if outcome := self._opened.stream.failure or (
+            self._parting if self.client.stream.is_closed else None
+        ):
             self.end(outcome)
 
     def _ordinary(self) -> Failure:
         if self._opened is None:
             return Failure(Cause.CLIENT_GONE, "The client left before the tunnel was open.")
-        if self._opened.end.at_eof or self._opened.end.is_closed or self.client.end.at_eof:
+        if self._opened.stream.at_eof or self._opened.stream.is_closed or self.client.stream.at_eof:
             return Failure(Cause.FINISHED, "The stream closed.")
         return Failure(Cause.CLIENT_GONE, "The client left.")
 
@@ -106,10 +108,10 @@ class Tunnel:
                 self.end(Failure.internal(error))
         record = self._record(await self._outcome)
         publish(record)
-        upstream = self._opened.end if self._opened else None
-        if upstream and not (record.ordinary and self._relay and self.client.end.is_closed):
+        upstream = self._opened.stream if self._opened else None
+        if upstream and not (record.ordinary and self._relay and self.client.stream.is_closed):
             upstream.abort(self._outcome.result())
-        if self.client.muffled and not record.ordinary and not record.bytes_down:
+        if self.client.stderr_hidden and not record.ordinary and not record.bytes_down:
             await self._tell_in_stream(record)
         await self.client.conclude(record)
         if upstream and not upstream.is_closed:
@@ -122,17 +124,17 @@ class Tunnel:
         await asyncio.shield(self._outcome)
 
     async def _tell_in_stream(self, record: Record) -> None:
-        end, clock = self.client.end, self._clock
+        end, clock = self.client.stream, self._clock
 
         def over(deadline: float) -> bool:
             return end.at_eof or end.is_closed or clock.now() > deadline
 
-        await clock.until(lambda: end.inbox or over(self._began + greeting.VERSION_WITHIN))
-        if greeting.is_version(end.inbox):
-            end.write(greeting.farewell(record.sentence()))
+        await clock.until(lambda: end.inbox or over(self._began + banner.VERSION_WITHIN))
+        if banner.is_version(end.inbox):
+            end.write(banner.disconnect_packet(record.sentence()))
             end.write_eof()
             told = clock.now()
-            await clock.until(lambda: over(told + greeting.FAREWELL_LINGER))
+            await clock.until(lambda: over(told + banner.DISCONNECT_LINGER))
 
     def _record(self, outcome: Failure) -> Record:
         return Record(
@@ -162,11 +164,11 @@ class Tunnel:
             raise request.refusal
         plan = make_plan(services.config(), services.defaults, target, request.choices, request.guest)
         self._route, self._settings = plan.label, plan.settings
-        opener = Opener(services, plan, target, request.caller)
+        opener = Opener(services, plan, target, request.context)
 
         async def connect() -> Opened:
             self._opened = None
-            if client.end.is_closed:
+            if client.stream.is_closed:
                 raise self._ordinary()
             self._opened = opened = await opener.open(lambda text: client.notice(text, progress=True))
             self._equip(opened)
@@ -178,38 +180,40 @@ class Tunnel:
             "tunnel_opened", tunnel=self.id, target=self._target, route=self._route, source=request.source
         )
         client.opened()
-        sent = await Handshake(client.end, self._clock, plan.settings.connect_timeout, opener.wait_until).run(
-            opened, connect
-        )
+        sent = await Handshake(
+            client.stream, self._clock, plan.settings.connect_timeout, opener.wait_until
+        ).run(opened, connect)
         assert self._opened is not None
         self._start_relay(self._opened, sent)
 
     def _equip(self, opened: Opened) -> None:
         if opened.no_helper and warn_once("helper_unavailable", opened.no_helper):
             self.client.notice(opened.no_helper)
-        if isinstance(opened.end, HelperEnd) and self._settings.resume:
-            pool, caller = self._services.pool, self._request.caller
-            self._resumer = Resumer(opened.end, pool, opened.ways_back, caller, self._settings, self._report)
+        if isinstance(opened.stream, HelperStream) and self._settings.resume:
+            pool, context = self._services.pool, self._request.context
+            self._resumer = Resumer(
+                opened.stream, pool, opened.ways_back, context, self._settings, self._report
+            )
 
     def _report(self, event: str, text: str) -> None:
         log.info(f"tunnel_{event}", tunnel=self.id, target=self._target, message=text)
         self.client.notice(f"{self._target}: {text}")
 
     def _start_relay(self, opened: Opened, already_up: int) -> None:
-        upstream, approach = opened.end, opened.approach
+        upstream, approach = opened.stream, opened.approach
         self._sentry = sentry = self._services.sentries.join(approach, upstream)
-        self._relay = relay = Relay(self.client.end, upstream, sentry)
+        self._relay = relay = Relay(self.client.stream, upstream, sentry)
 
         turns = itertools.count(1)
 
         def turn(data: bytes) -> bool:
             if not relay.down.count:
-                if not greeting.is_banner(data):
+                if not banner.is_banner(data):
                     approach.login_ended(upstream)
                     return False
                 approach.greeted()
-                if opened.link and self._settings.probe and not isinstance(upstream, HelperEnd):
-                    sentry.protect(upstream, self.client.end, opened.link, self._settings.dead_after)
+                if opened.link and self._settings.probe and not isinstance(upstream, HelperStream):
+                    sentry.protect(upstream, self.client.stream, opened.link, self._settings.dead_after)
             return approach.login_turn(upstream, next(turns))
 
         if upstream.is_closed:
@@ -235,11 +239,11 @@ class Tunnel:
         opened = self._opened
         if opened is None:
             return "none"
-        if isinstance(opened.end, HelperEnd):
+        if isinstance(opened.stream, HelperStream):
             return "helper"
         if opened.link is None:
             return "tcp"
-        return "probe" if self._sentry and self._sentry.guards(opened.end) else "none"
+        return "probe" if self._sentry and self._sentry.guards(opened.stream) else "none"
 
     def describe(self) -> dict[str, Any]:
         left = self._resumer.time_left if self._resumer else None

@@ -1,7 +1,7 @@
 """Redials, the restraint on logins and the return to a preferred way, on a scripted clock."""
 
-from jumpd.core.backoff import Restraint, redial_delay
-from jumpd.core.standing import Standing
+from jumpd.core.backoff import LoginBackoff, redial_delay
+from jumpd.core.hold_down import HoldDown
 
 KEY, OTHER = {b"key"}, {b"other"}
 
@@ -12,27 +12,27 @@ def test_redials_double_with_jitter_up_to_a_cap():
 
 
 def test_callers_who_never_stop_stay_under_fail2ban():
-    restraint, tries = Restraint(), []
+    backoff, tries = LoginBackoff(), []
     for now in range(86400):
-        if not restraint.delay(now, KEY):
-            restraint.failed(now, KEY)
+        if not backoff.delay(now, KEY):
+            backoff.failed(now, KEY)
             tries.append(now)
     assert tries[:5] == [0, 20, 60, 240, 610]
     assert min(later - earlier for earlier, later in zip(tries, tries[4:], strict=False)) > 600
 
 
 def test_a_new_key_earns_a_try_and_flipping_between_old_ones_does_not():
-    restraint = Restraint()
-    restraint.failed(0, KEY)
-    assert (restraint.delay(1, KEY), restraint.delay(1, OTHER)) == (19, 0)
-    restraint.failed(1, OTHER)
-    assert restraint.delay(2, KEY) == restraint.delay(2, KEY | OTHER) == 39
+    backoff = LoginBackoff()
+    backoff.failed(0, KEY)
+    assert (backoff.delay(1, KEY), backoff.delay(1, OTHER)) == (19, 0)
+    backoff.failed(1, OTHER)
+    assert backoff.delay(2, KEY) == backoff.delay(2, KEY | OTHER) == 39
 
 
 def test_a_way_must_stay_well_for_longer_after_each_relapse():
-    standing = Standing()
-    assert standing.good(0)
+    hold_down = HoldDown()
+    assert hold_down.good(0)
     for start, settle in [(0, 10), (100, 20), (200, 40), (5000, 10)]:
-        standing.troubled(start)
-        standing.well(start + 1)
-        assert (standing.good(start + settle), standing.good(start + 1 + settle)) == (False, True)
+        hold_down.troubled(start)
+        hold_down.well(start + 1)
+        assert (hold_down.good(start + settle), hold_down.good(start + 1 + settle)) == (False, True)

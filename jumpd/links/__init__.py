@@ -1,0 +1,1 @@
+"""One bastion: its links, their group, the pool of all groups, and the dial budget."""

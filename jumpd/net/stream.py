@@ -1,0 +1,156 @@
+"""One end of a byte stream: a socket, a pair of pipes, an SSH channel or a helper's stream."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Protocol
+
+from jumpd.core.causes import Failure
+
+# What a stream accepts before anyone reads it: ample for the opening of any protocol.
+INBOX_LIMIT = 64 * 1024
+
+
+class Reader(Protocol):
+    """Whoever consumes a stream. The calls come in this order, and `writable` at any time."""
+
+    def data(self, data: bytes) -> None: ...
+    def eof(self) -> None: ...
+    def closed(self) -> None: ...
+    def writable(self) -> None: ...
+
+
+class Stream(ABC):
+    """Flow control is by asking: `write` takes everything, and a writer stops while `full` is true.
+
+    `pause` stops asking the peer for more, but what is already under way is still delivered. So no
+    byte hides behind a pause when the stream closes, and memory is bounded by the peer's window.
+
+    Until a reader is attached, what arrives waits in `inbox`, where it can be looked at.
+    """
+
+    def __init__(self) -> None:
+        self.inbox = bytearray()
+        self.at_eof = False
+        self.is_closed = False
+        # Why it closed, unless that was orderly.
+        self.failure: Failure | None = None
+        # A client's reset is no failure of the tunnel's, but the target should see it.
+        self.was_reset = False
+        # Called on each arrival and on closing, while no reader is attached.
+        self.on_change: Callable[[], None] | None = None
+        self.on_close: list[Callable[[], None]] = []
+        self._reader: Reader | None = None
+        self._paused = False
+
+    def attach(self, reader: Reader) -> None:
+        self._reader, self.on_change = reader, None
+        early, self.inbox = bytes(self.inbox), bytearray()
+        at_eof, is_closed = self.at_eof, self.is_closed
+        self.resume()
+        if early:
+            reader.data(early)
+        if at_eof:
+            reader.eof()
+        if is_closed:
+            reader.closed()
+
+    def pause(self) -> None:
+        if not self._paused:
+            self._paused = True
+            self._demand_changed()
+
+    def resume(self) -> None:
+        if self._paused:
+            self._paused = False
+            self._demand_changed()
+
+    async def wait_closed(self) -> None:
+        if not self.is_closed:
+            closed = asyncio.Event()
+            self.on_close.append(closed.set)
+            try:
+                await closed.wait()
+            finally:
+                self.on_close.remove(closed.set)
+
+    def abort(self, failure: Failure | None = None) -> None:
+        """Close now and drop what is unsent. The first outcome stands."""
+        if not self.is_closed:
+            self._release()
+            self._closed(failure)
+
+    def hang_up(self, failure: Failure | None = None) -> None:
+        """The peer has gone. Deliver what it wrote before it went, then close."""
+        self.abort(failure)
+
+    def cut(self) -> None:
+        """Like `close`, but so that the peer can tell the stream from a whole one, if there is a way."""
+        self.close()
+
+    @abstractmethod
+    def write(self, data: bytes) -> None:
+        """Queue data. After the stream has closed this does nothing."""
+
+    @abstractmethod
+    def write_eof(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Send what is queued, then close. The caller bounds the wait, with `abort`."""
+
+    @property
+    @abstractmethod
+    def full(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def unsent(self) -> int: ...
+
+    @abstractmethod
+    def _demand_changed(self) -> None: ...
+
+    @abstractmethod
+    def _release(self) -> None: ...
+
+    # For subclasses to report what happens.
+
+    def _arrived(self, data: bytes) -> None:
+        if self._reader:
+            self._reader.data(data)
+            return
+        self.inbox += data
+        if len(self.inbox) >= INBOX_LIMIT:
+            self.pause()
+        if self.on_change:
+            self.on_change()
+
+    def _ended(self) -> None:
+        self.at_eof = True
+        if self._reader:
+            self._reader.eof()
+        elif self.on_change:
+            self.on_change()
+
+    def _drained(self) -> None:
+        if self._reader:
+            self._reader.writable()
+
+    def _closed(self, failure: Failure | None) -> None:
+        if self.is_closed:
+            return
+        self.is_closed, self.failure = True, failure
+        for callback in list(self.on_close):
+            callback()
+        # Letting go of the reader frees a finished tunnel at once, with no cycle left to collect.
+        reader, self._reader = self._reader, None
+        if reader:
+            reader.closed()
+        elif self.on_change:
+            self.on_change()
+
+
+def drop(result: object) -> None:
+    """The `discard` of a race whose result may be an open stream."""
+    if isinstance(result, Stream):
+        result.abort()

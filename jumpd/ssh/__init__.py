@@ -1,0 +1,1 @@
+"""SSH itself: the transport, the login, host keys, credentials and agents."""

@@ -1,0 +1,139 @@
+"""The keys to offer one hop, in order, read afresh for each login."""
+
+import asyncio
+import os
+from dataclasses import dataclass, field
+
+import asyncssh
+
+from jumpd.net.sockets import EXHAUSTED
+from jumpd.report.log import warn_once
+from jumpd.ssh import internals, keys
+from jumpd.ssh.context import DialContext
+from jumpd.ssh.hop import LoginRules
+from jumpd.ssh.keyring import Keyring, agent_keys
+from jumpd.ssh.keys import KeyFile
+
+
+@dataclass(frozen=True)
+class Credential:
+    """A key or certificate to show, and what signs for it: a file's key, or an agent's."""
+
+    source: str
+    # None for an encrypted PEM file with no .pub beside it, until it is unlocked.
+    blob: bytes | None
+    file: KeyFile | None = None
+    agent: tuple[str, bytes] | None = None
+
+
+@dataclass
+class Credentials:
+    offers: list[Credential] = field(default_factory=list)
+    # Why something that was configured can't be used.
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def marks(self) -> set[bytes]:
+        return {offer.blob + (b"agent" if offer.agent else b"") for offer in self.offers if offer.blob}
+
+
+def algorithms(blob: bytes, accepted: tuple[str, ...] | None) -> list[str]:
+    """The names under which a key may be offered. SHA-1 only where ssh_config asks for it."""
+    kind = keys.kind(blob)
+    names = [kind]
+    if kind.startswith("ssh-rsa"):
+        names = [kind.replace("ssh-rsa", name) for name in ("rsa-sha2-512", "rsa-sha2-256")]
+        names += [kind] if accepted else []
+    return [name for name in names if accepted is None or name in accepted]
+
+
+def _certifies(certificate: bytes, key: bytes) -> bool:
+    """After its type and a nonce, a certificate repeats the fields that follow its key's type."""
+    kind, nonce = keys.fields(certificate, 2)
+    body = key[4 + len(keys.kind(key)) :]
+    return kind.endswith(internals.CERTIFICATE.encode()) and certificate.startswith(
+        body, 8 + len(kind + nonce)
+    )
+
+
+def _read_files(rules: LoginRules, problems: list[str]) -> tuple[list[tuple[str, KeyFile]], list[bytes]]:
+    files, certificates = [], []
+    for path in rules.identity_files:
+        try:
+            if not os.path.exists(path) and (public := keys.read_public(path + ".pub")):
+                files.append((path, KeyFile(public)))
+            else:
+                files.append((path, keys.read_private(path)))
+        except OSError as error:
+            if error.errno in EXHAUSTED:  # A login without this key would count as a failed one.
+                raise
+            if not (rules.usual_files and isinstance(error, FileNotFoundError)):
+                problems.append(f"{path} can't be read: {error.strerror}")
+        except ValueError as error:
+            problems.append(f"{path} can't be used: {error}")
+        if certificate := keys.read_public(path + "-cert.pub"):
+            certificates.append(certificate)
+    for path in rules.certificate_files:
+        if certificate := keys.read_public(path):
+            certificates.append(certificate)
+        else:
+            problems.append(f"{path} is missing or is not a certificate")
+    return files, certificates
+
+
+async def gather(rules: LoginRules, keyring: Keyring, context: DialContext) -> Credentials:
+    """Configured keys go first, so that an agent with twenty does not use up sshd's six tries."""
+    found = Credentials()
+    if "publickey" not in rules.methods:
+        found.problems.append("PubkeyAuthentication or PreferredAuthentications rules out keys")
+        return found
+    files, certificates = await asyncio.to_thread(_read_files, rules, found.problems)
+    agent = next(iter(keyring.agents(context)), "") if rules.agent is None else rules.agent
+    held: list[bytes] = []
+    try:
+        held = await agent_keys(agent) if agent else []
+    except ValueError as error:
+        found.problems.append(str(error))
+
+    def with_certificates(source: str, public: bytes | None, file: KeyFile | None) -> list[Credential]:
+        if public is None:
+            return [Credential(source, None, file)]
+        if (keys.rsa_bits(public) or rules.least_rsa_bits) < rules.least_rsa_bits:
+            found.problems.append(f"RequiredRSASize rules out {source}")
+            return []
+        signer = (agent, public) if file is None else None
+        return [
+            *(Credential(source, blob, file, signer) for blob in certificates if _certifies(blob, public)),
+            *(Credential(source, blob, agent=(agent, blob)) for blob in held if _certifies(blob, public)),
+            Credential(source, public, file, signer),
+        ]
+
+    def added(key: asyncssh.SSHKey) -> list[Credential]:
+        return with_certificates("a key from add-key", key.public_data, KeyFile(key.public_data, key))
+
+    from_files, locked = [], []
+    for path, file in files:
+        if file.private or file.public in held:
+            from_files += with_certificates(path, file.public, file if file.private else None)
+        elif file.encrypted:
+            locked += with_certificates(path, file.public, file)
+        else:
+            found.problems.append(f"{path} is a public or hardware key, and no agent holds it; run ssh-add")
+    from_added = [offer for key in keyring.added for offer in added(key)]
+    from_agent = [
+        o for blob in held if not rules.identities_only for o in with_certificates("the agent", blob, None)
+    ]
+    if rules.usual_files:
+        ordered = from_added + from_files + from_agent + locked
+    else:
+        ordered = from_files + from_added + locked + from_agent
+    seen: set[bytes | None] = set()
+    for offer in ordered:
+        if offer.blob is None or (offer.blob not in seen and algorithms(offer.blob, rules.key_algorithms)):
+            found.offers.append(offer)
+        elif offer.blob not in seen:
+            found.problems.append(f"PubkeyAcceptedAlgorithms rules out {offer.source}")
+        seen.add(offer.blob)
+    for problem in found.problems:
+        warn_once("credential_unusable", problem)
+    return found

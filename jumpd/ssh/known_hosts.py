@@ -1,0 +1,243 @@
+"""known_hosts files, with ssh's meaning. jumpd writes only its own."""
+
+import base64
+import contextlib
+import fcntl
+import hmac
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import asyncssh
+
+from jumpd.config.files import read_text
+from jumpd.core.address import Address
+from jumpd.core.causes import Cause, Failure
+from jumpd.core.patterns import glob_matches
+from jumpd.net.sockets import EXHAUSTED
+from jumpd.report.log import log, warn_once
+from jumpd.ssh import internals, keys
+from jumpd.ssh.hop import Chain, chain_name, way
+
+FILE_NAME = "known_hosts"
+AUTHORITY, REVOKED = "@cert-authority", "@revoked"
+
+
+@dataclass(frozen=True)
+class Entry:
+    marker: str
+    blob: bytes
+    path: str
+    line: int
+
+
+def _covers(hosts: str, name: str) -> bool:
+    if hosts.startswith("|1|"):
+        salt, digest = map(base64.b64decode, hosts[3:].split("|"))
+        return hmac.digest(salt, name.encode(), "sha1") == digest
+    hits = [one.startswith("!") for one in hosts.lower().split(",") if glob_matches(one.lstrip("!"), name)]
+    return bool(hits) and not any(hits)
+
+
+def _entries(path: str, name: str) -> Iterator[Entry]:
+    try:
+        text = read_text(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        if error.errno in EXHAUSTED:
+            raise
+        # Going on would take a known host for a new one, and trust whatever it shows.
+        problem = f"{path} can't be read: {error.strerror}. Repair it, so that host keys can be checked."
+        raise Failure(Cause.HOST_KEY_REJECTED, problem) from None
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if not line or line.startswith("#"):
+            continue
+        try:
+            marker, rest = line.split(None, 1) if line.startswith("@") else ("", line)
+            hosts, key = rest.split(None, 1)
+            blob = keys.parse_public(key)
+            if marker not in ("", AUTHORITY, REVOKED):
+                raise ValueError(marker)
+            if _covers(hosts, name):
+                yield Entry(marker, blob, path, number)
+        except ValueError:
+            warn_once("line_skipped", f"{path} line {number} is not a known_hosts entry, and is skipped")
+
+
+def _name(address: Address) -> str:
+    return address.host if address.port == 22 else f"[{address.host}]:{address.port}"
+
+
+def own_name(chain: Chain) -> str:
+    """The last hop's name in jumpd's file: ssh's name for it, after the way there."""
+    hop = chain[-1]
+    proxy = f"{hop.proxy.tag}>" if hop.proxy else ""
+    return (way(chain[:-1]) + proxy + (hop.host_keys.alias or _name(hop.address))).lower()
+
+
+@contextlib.contextmanager
+def _editing(path: str) -> Iterator[list[str]]:
+    """The lines of jumpd's file, to change in place. Readers see the old file or the new, whole."""
+    with open(path + ".lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        lines = read_text(path).splitlines() if os.path.exists(path) else []
+        yield lines
+        with open(path + ".new", "w", encoding="utf-8") as draft:
+            draft.writelines(line + "\n" for line in lines)
+            draft.flush()
+            os.fsync(draft.fileno())
+        os.replace(path + ".new", path)
+
+
+def forget(state: str, chains: Sequence[Chain]) -> list[str]:
+    """Drop what was learnt of each chain's last hop, and return the names dropped.
+
+    A hop that is named alone, and is not known as a first hop, is dropped behind every way.
+    """
+    with _editing(os.path.join(state, FILE_NAME)) as lines:
+        known = {line.partition(" ")[0] for line in lines}
+        dropped = set()
+        for chain in chains:
+            name = own_name(chain)
+            behind = {one for one in known if len(chain) == 1 and one.endswith(">" + name.rpartition(">")[2])}
+            dropped |= {name} & known or behind
+        lines[:] = [line for line in lines if line.partition(" ")[0] not in dropped]
+    return sorted(dropped)
+
+
+class HostKeyJudge:
+    """What is known of one hop, read afresh for one login. Construct it off the event loop."""
+
+    def __init__(self, chain: Chain, state: str, ours: bytes | None) -> None:
+        self._chain, self._ours = chain, ours
+        self._hop = hop = chain[-1]
+        self._rules = rules = hop.host_keys
+        self._own_file = os.path.join(state, FILE_NAME)
+        self._host = (rules.alias or hop.address.host).lower()
+        self._name = self._host if rules.alias else _name(hop.address)
+        self._known = [entry for path in rules.files for entry in _entries(path, self._name)]
+        if rules.remember:
+            self._known += _entries(self._own_file, own_name(chain))
+        # ssh also accepts a match that was filed without the port.
+        self._portless = [
+            e for path in rules.files if self._host != self._name for e in _entries(path, self._host)
+        ]
+        self.accepted: asyncssh.SSHKey | None = None
+        self._new = False
+        # The policy let a changed key pass. As in ssh, no password may then be sent.
+        self.doubtful = False
+        self.verdict = "known"
+
+    @property
+    def marks(self) -> set[bytes]:
+        return {b"hosts" + b"".join(sorted(e.marker.encode() + e.blob for e in self._known + self._portless))}
+
+    def prefer(self, algorithms: Sequence[str]) -> list[str]:
+        """Put first the types that we can check, or a host with several keys would look changed."""
+        known = self._known or self._portless
+        kinds = {keys.kind(entry.blob) for entry in known if not entry.marker}
+        certified = any(entry.marker == AUTHORITY for entry in known)
+
+        def checkable(algorithm: str) -> bool:
+            if algorithm.endswith(internals.CERTIFICATE):
+                return certified
+            return ("ssh-rsa" if algorithm.startswith("rsa-") else algorithm) in kinds
+
+        return sorted(algorithms, key=lambda algorithm: not checkable(algorithm))
+
+    def judge(self, blob: bytes) -> asyncssh.SSHKey:
+        """The key to verify the exchange with, or a Failure."""
+        try:
+            key, certified = self._unwrap(blob)
+        except ValueError:
+            raise self._refusal(
+                "sent a host key that can't be read. Check that it is an SSH server."
+            ) from None
+        if self.accepted is None:
+            self._check(key, certified)
+            self.accepted = key
+        elif key.public_data != self.accepted.public_data:
+            raise self._refusal("changed its host key in the middle of a connection. Tell its owner.")
+        return key
+
+    def _unwrap(self, blob: bytes) -> tuple[asyncssh.SSHKey, bool]:
+        if not keys.kind(blob).endswith(internals.CERTIFICATE):
+            return internals.decode_key(blob), False
+        key, signer, principals, validate = internals.decode_certificate(blob)
+        self._refuse_revoked(signer)
+        try:
+            validate()
+        except ValueError:
+            return key, False
+        signature = keys.kind(keys.fields(blob[blob.rindex(signer) + len(signer) :], 1)[0])
+        allowed = signature in (self._rules.ca_algorithms or [signature]) and (
+            self._rules.ca_algorithms is not None or signature != "ssh-rsa"
+        )
+        named = not principals or any(glob_matches(one.lower(), self._host) for one in principals)
+        return key, allowed and named and self._find(
+            AUTHORITY, signer, self._known + self._portless
+        ) is not None
+
+    @staticmethod
+    def _find(marker: str, blob: bytes, entries: list[Entry]) -> Entry | None:
+        return next((entry for entry in entries if (entry.marker, entry.blob) == (marker, blob)), None)
+
+    def _refuse_revoked(self, blob: bytes) -> None:
+        if entry := self._find(REVOKED, blob, self._known + self._portless):
+            where = f"{entry.path} line {entry.line}"
+            raise self._refusal(f"relies on {keys.fingerprint(blob)}, which {where} revokes. Tell its owner.")
+
+    def _check(self, key: asyncssh.SSHKey, certified: bool) -> None:
+        blob = key.public_data
+        shown = keys.fingerprint(blob)
+        if blob == self._ours:
+            raise Failure(Cause.BAD_REQUEST, f"{self._hop} is jumpd's own listener. Name the real bastion.")
+        self._refuse_revoked(blob)
+        least = self._rules.least_rsa_bits
+        if (keys.rsa_bits(blob) or least) < least:
+            raise self._refusal(
+                f"has an RSA host key under {least} bits. Replace it, or lower RequiredRSASize."
+            )
+        if certified or self._find("", blob, self._known):
+            return
+        others = [entry for entry in self._known if not entry.marker]
+        if not others and self._find("", blob, self._portless):
+            return
+        if self._rules.policy == "off":
+            self.doubtful, self.verdict = bool(others), "not checked"
+        elif others:
+            old = next((entry for entry in others if keys.kind(entry.blob) == keys.kind(blob)), others[0])
+            remedy = shlex.join(["ssh-keygen", "-f", old.path, "-R", self._name])
+            if old.path == self._own_file:
+                remedy = f"jumpd forget {chain_name(self._chain)}"
+            raise self._refusal(
+                f"has a changed host key: it shows {shown}, but {old.path} line {old.line} has "
+                f"{keys.fingerprint(old.blob)}. If the host was replaced, run `{remedy}`."
+            )
+        elif self._rules.policy == "strict":
+            raise self._refusal(
+                f"shows the unknown host key {shown}, and checking is strict. Verify it, then add it to "
+                f"{next(iter(self._rules.files), 'a known_hosts file')} as {self._name}."
+            )
+        else:
+            self._new, self.verdict = self._rules.remember, f"new, {shown}"
+
+    def _refusal(self, what: str) -> Failure:
+        return Failure(Cause.HOST_KEY_REJECTED, f"{self._hop} {what}")
+
+    def learn(self) -> None:
+        """File a new key. Call this once the host has proved that it holds it."""
+        if not (self._new and self.accepted):
+            return
+        name, blob = own_name(self._chain), self.accepted.public_data
+        try:
+            with _editing(self._own_file) as lines:
+                if not any(line.startswith(name + " ") for line in lines):
+                    lines.append(f"{name} {keys.public_line(blob)}")
+        except OSError as error:
+            warn_once("host_key_not_saved", f"{self._own_file} can't be written: {error.strerror}")
+        else:
+            self._known.append(Entry("", blob, self._own_file, len(lines)))
+            log.info("host_key_learnt", host=name, fingerprint=keys.fingerprint(blob))

@@ -1,0 +1,1 @@
+"""One target: the admission of new connections, and probes."""

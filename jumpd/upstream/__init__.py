@@ -1,1 +1,0 @@
-"""Links to bastions: dialling, logging in, supervising and sharing them."""
