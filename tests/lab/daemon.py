@@ -9,14 +9,14 @@ import signal
 import socket
 import struct
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 from .host import private_home
+from .release import under_test
 from .util import Endpoint, free_port, read_all, wait_for
 
-JUMPD = str(Path(sys.executable).with_name("jumpd"))
+JUMPD = under_test()
 
 
 class Listener(Endpoint):
@@ -53,7 +53,10 @@ class Jumpd:
             "JUMPD_STATE_DIR": str(self.state),
             "JUMPD_CONFIG": str(self.config_path),
         }
-        self.env = host.env | self.private_env | env
+        path = os.pathsep.join(dict.fromkeys([os.path.dirname(JUMPD), *os.get_exec_path(host.env)]))
+        self.env = host.env | {"PATH": path} | self.private_env | env
+        # What `run`, `spawn` and `connect` start.
+        self.program = JUMPD
         (folder / ".ssh").mkdir(mode=0o700)
         shutil.copy(key.path, folder / ".ssh/id_ed25519")
         shutil.copy(key.pub_path, folder / ".ssh/id_ed25519.pub")
@@ -76,10 +79,12 @@ class Jumpd:
             )
         self.config_path.write_text(text)
 
-    def start(self):
+    def start(self, program=None):
         """Wait for this very process to answer, since it may be taking over from an on-demand daemon."""
         with self._log.open("a") as log:
-            process = self.process = self.spawn("serve", family=self._family, stdout=log, stderr=log)
+            process = self.process = self.host.spawn(
+                [program or self.program, "serve"], env=self.env, family=self._family, stdout=log, stderr=log
+            )
         wait_for(lambda: process.poll() is not None or self._answered_by(process.pid), 30, "jumpd to start")
         assert process.poll() is None, f"jumpd serve exited {process.returncode}:\n{self.log()}"
 
@@ -95,10 +100,10 @@ class Jumpd:
         return self.process.pid if self._serving() else self._socket_owner()
 
     def run(self, *args, env=None, **kw):
-        return self.host.run([JUMPD, *args], env=self.env | (env or {}), **kw)
+        return self.host.run([self.program, *args], env=self.env | (env or {}), **kw)
 
     def spawn(self, *args, env=None, **kw):
-        return self.host.spawn([JUMPD, *args], env=self.env | (env or {}), **kw)
+        return self.host.spawn([self.program, *args], env=self.env | (env or {}), **kw)
 
     def connect(self, host, port, *options):
         stream = Stream(self, ["connect", *options, host, port])
