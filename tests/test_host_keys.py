@@ -2,13 +2,87 @@
 
 import re
 import shlex
+from pathlib import Path
 
-from tests.lab import echo, keygen
+import pytest
+
+from tests.lab import echo, keygen, need
 from tests.lab.trips import Trips, bastion, certify, fingerprint, wait_states
 
 
 def remedy(message):
     return shlex.split(re.search(r"run `(.*?)`", message)[1])
+
+
+def plain_ssh(lab, sshd, known_hosts, *options):
+    """The newest ssh at hand, on a copy of `known_hosts`. Returns whether it got in."""
+    copy = lab.folder("control") / "known_hosts"
+    copy.write_text(known_hosts.read_text())
+    config = lab.ssh_config(sshd)
+    options = [f"-o{option}" for option in (*options, f"UserKnownHostsFile={copy}")]
+    ssh = Path(need("sshd10")).with_name("ssh")
+    return lab.local.run([ssh, "-F", config, *options, sshd.address, "true"]).returncode == 0
+
+
+def two_policies(lab, sshd):
+    """Trips that log in anew each time, via b or via strict, and the user's known_hosts."""
+    strict = bastion(sshd, "strict", host_key_policy="strict", max_age="100ms")
+    jumpd = lab.jumpd(bastion(sshd, max_age="100ms") + strict)
+    return Trips(lab, jumpd), jumpd.home / ".ssh/known_hosts"
+
+
+def test_key_that_the_user_pins_outranks_the_learnt_one(lab):
+    sshd = lab.sshd()
+    trips, users = two_policies(lab, sshd)
+    trips.succeed()
+    users.write_text(f"[127.0.0.1]:{sshd.port} {lab.key.pub}\n")
+    assert not plain_ssh(lab, sshd, users)
+    wait_states(trips.jumpd, [])
+    for via in ("b", "strict"):
+        assert f"but {users} line 1 has {fingerprint(lab.key)}." in trips.fail("host_key_rejected", via)
+    assert sshd.logins() == 1
+
+    # The other way round, the user's word admits a key that the learnt one would have refused.
+    sshd.replace_host_key()
+    for via, line in [("b", sshd.known_hosts), ("strict", f"127.0.0.1 {sshd.host_key.pub}\n")]:
+        users.write_text(line)
+        assert plain_ssh(lab, sshd, users, "StrictHostKeyChecking=yes")
+        trips.succeed(via)
+
+
+def test_plain_key_where_an_authority_is_named_connects_with_a_warning(lab):
+    sshd = lab.sshd()
+    trips, users = two_policies(lab, sshd)
+    users.write_text(f"# ours\n@cert-authority * {lab.key.pub}\n")
+    words = f"{users} line 2 names an authority for it, but it shows no certificate."
+    assert plain_ssh(lab, sshd, users)
+    for how in ("which is accepted as new", "only for the key that jumpd learnt"):
+        trip = trips.take()
+        assert (trip.cause, words in trip.message, how in trip.message) == ("finished", True, True), trip
+        wait_states(trips.jumpd, [])
+    assert words in trips.jumpd.events("host_key_uncertified")[0]["message"]
+
+    assert not plain_ssh(lab, sshd, users, "StrictHostKeyChecking=yes")
+    assert words in trips.fail("host_key_rejected", "strict")
+
+
+@pytest.mark.parametrize(
+    ("options", "flaw"),
+    [
+        ([], "has no principals"),
+        (["-n", "other.example"], "is for other.example, not for 127.0.0.1"),
+        (["-n", "127.0.0.1", "-V", "-2h:-1h"], "is not valid (certificate expired)"),
+    ],
+    ids=["no principals", "another host", "expired"],
+)
+def test_flawed_host_certificate_is_not_trusted(lab, options, flaw):
+    authority, sshd = keygen(lab.dir / "ca"), lab.sshd(start=False)
+    sshd.config = f"HostCertificate {certify(authority, sshd.host_key, '-h', *options)}"
+    sshd.start()
+    trips, users = two_policies(lab, sshd)
+    users.write_text(f"@cert-authority * {authority.pub}\n")
+    assert not plain_ssh(lab, sshd, users, "StrictHostKeyChecking=yes")
+    assert f"but its certificate {flaw}." in trips.fail("host_key_rejected", "strict")
 
 
 def test_new_key_is_learnt_in_jumpds_own_file_only(lab):
@@ -88,17 +162,6 @@ def test_host_that_gains_a_key_type_has_not_changed(lab):
     sshd.start()
     trips.succeed()
     assert sshd.logins() == 2
-
-
-def test_expired_host_certificate_is_not_trusted(lab):
-    authority, sshd = keygen(lab.dir / "ca"), lab.sshd(start=False)
-    sshd.config = (
-        f"HostCertificate {certify(authority, sshd.host_key, '-h', '-n', '127.0.0.1', '-V', '-2h:-1h')}"
-    )
-    sshd.start()
-    jumpd = lab.jumpd(bastion(sshd, host_key_policy="strict"))
-    (jumpd.home / ".ssh/known_hosts").write_text(f"@cert-authority * {authority.pub}\n")
-    Trips(lab, jumpd).fail("host_key_rejected")
 
 
 def test_unreadable_known_hosts_does_not_make_a_host_new(lab):

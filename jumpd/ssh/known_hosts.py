@@ -31,6 +31,18 @@ class Entry:
     path: str
     line: int
 
+    @property
+    def place(self) -> str:
+        return f"{self.path} line {self.line}"
+
+
+def _marked(marker: str, entries: Sequence[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.marker == marker]
+
+
+def _find(blob: bytes, entries: Sequence[Entry]) -> Entry | None:
+    return next((entry for entry in entries if entry.blob == blob), None)
+
 
 def _covers(hosts: str, name: str) -> bool:
     if hosts.startswith("|1|"):
@@ -117,32 +129,44 @@ class HostKeyJudge:
         self._own_file = os.path.join(state, FILE_NAME)
         self._host = (rules.alias or hop.address.host).lower()
         self._name = self._host if rules.alias else _name(hop.address)
-        self._known = [entry for path in rules.files for entry in _entries(path, self._name)]
+        exact = [entry for path in rules.files for entry in _entries(path, self._name)]
+        # ssh also accepts a match that was filed without the port, but takes no mismatch there for a change.
+        portless = [e for path in rules.files if self._host != self._name for e in _entries(path, self._host)]
+        self._pinned, self._portless = _marked("", exact), _marked("", portless)
+        self._authorities = _marked(AUTHORITY, exact + portless)
+        self._revoked = _marked(REVOKED, exact + portless)
+        self._learnt: list[Entry] = []
         if rules.remember:
-            self._known += _entries(self._own_file, own_name(chain))
-        # ssh also accepts a match that was filed without the port.
-        self._portless = [
-            e for path in rules.files if self._host != self._name for e in _entries(path, self._host)
-        ]
+            own = list(_entries(self._own_file, own_name(chain)))
+            self._revoked += _marked(REVOKED, own)
+            self._authorities += _marked(AUTHORITY, own)
+            self._learnt = [] if self._users_files_decide() else _marked("", own)
         self.accepted: asyncssh.SSHKey | None = None
         self._new = False
         # The policy let a changed key pass. As in ssh, no password may then be sent.
         self.doubtful = False
         self.verdict = "known"
+        # The key passed, but the user should hear of it.
+        self.warning: str | None = None
+
+    def _users_files_decide(self) -> bool:
+        """Whether what jumpd has learnt is set aside, so that it can't admit a key that ssh refuses."""
+        return bool(
+            self._pinned or (self._rules.policy == "strict" and (self._portless or self._authorities))
+        )
 
     @property
     def marks(self) -> set[bytes]:
-        return {b"hosts" + b"".join(sorted(e.marker.encode() + e.blob for e in self._known + self._portless))}
+        entries = self._pinned + self._portless + self._learnt + self._authorities + self._revoked
+        return {b"hosts" + b"".join(sorted(entry.marker.encode() + entry.blob for entry in entries))}
 
     def prefer(self, algorithms: Sequence[str]) -> list[str]:
         """Put first the types that we can check, or a host with several keys would look changed."""
-        known = self._known or self._portless
-        kinds = {keys.kind(entry.blob) for entry in known if not entry.marker}
-        certified = any(entry.marker == AUTHORITY for entry in known)
+        kinds = {keys.kind(entry.blob) for entry in self._pinned + self._learnt or self._portless}
 
         def checkable(algorithm: str) -> bool:
             if algorithm.endswith(internals.CERTIFICATE):
-                return certified
+                return bool(self._authorities)
             return ("ssh-rsa" if algorithm.startswith("rsa-") else algorithm) in kinds
 
         return sorted(algorithms, key=lambda algorithm: not checkable(algorithm))
@@ -150,47 +174,48 @@ class HostKeyJudge:
     def judge(self, blob: bytes) -> asyncssh.SSHKey:
         """The key to verify the exchange with, or a Failure."""
         try:
-            key, certified = self._unwrap(blob)
+            key, flaw = self._unwrap(blob)
         except ValueError:
             raise self._refusal(
                 "sent a host key that can't be read. Check that it is an SSH server."
             ) from None
         if self.accepted is None:
-            self._check(key, certified)
+            self._check(key.public_data, flaw)
             self.accepted = key
         elif key.public_data != self.accepted.public_data:
             raise self._refusal("changed its host key in the middle of a connection. Tell its owner.")
         return key
 
-    def _unwrap(self, blob: bytes) -> tuple[asyncssh.SSHKey, bool]:
+    def _unwrap(self, blob: bytes) -> tuple[asyncssh.SSHKey, str | None]:
+        """The host's key, and why no authority vouches for it. It may still pass as a plain key."""
         if not keys.kind(blob).endswith(internals.CERTIFICATE):
-            return internals.decode_key(blob), False
+            return internals.decode_key(blob), "it shows no certificate"
         key, signer, principals, validate = internals.decode_certificate(blob)
         self._refuse_revoked(signer)
+        if not _find(signer, self._authorities):
+            return key, f"its certificate is from another authority, {keys.fingerprint(signer)}"
         try:
             validate()
-        except ValueError:
-            return key, False
+        except ValueError as error:
+            return key, f"its certificate is not valid ({str(error).lower()})"
         signature = keys.kind(keys.fields(blob[blob.rindex(signer) + len(signer) :], 1)[0])
-        allowed = signature in (self._rules.ca_algorithms or [signature]) and (
-            self._rules.ca_algorithms is not None or signature != "ssh-rsa"
-        )
-        named = not principals or any(glob_matches(one.lower(), self._host) for one in principals)
-        return key, allowed and named and self._find(
-            AUTHORITY, signer, self._known + self._portless
-        ) is not None
-
-    @staticmethod
-    def _find(marker: str, blob: bytes, entries: list[Entry]) -> Entry | None:
-        return next((entry for entry in entries if (entry.marker, entry.blob) == (marker, blob)), None)
+        allowed = self._rules.ca_algorithms
+        if signature == "ssh-rsa" if allowed is None else signature not in allowed:
+            return key, f"its certificate is signed with {signature}, which CASignatureAlgorithms rules out"
+        if not principals:
+            # Up to 10.2, OpenSSH took such a certificate for that of every host.
+            return key, "its certificate has no principals"
+        if not any(glob_matches(one.lower(), self._host) for one in principals):
+            return key, f"its certificate is for {', '.join(principals):.200}, not for {self._host}"
+        return key, None
 
     def _refuse_revoked(self, blob: bytes) -> None:
-        if entry := self._find(REVOKED, blob, self._known + self._portless):
-            where = f"{entry.path} line {entry.line}"
-            raise self._refusal(f"relies on {keys.fingerprint(blob)}, which {where} revokes. Tell its owner.")
+        if entry := _find(blob, self._revoked):
+            raise self._refusal(
+                f"relies on {keys.fingerprint(blob)}, which {entry.place} revokes. Tell its owner."
+            )
 
-    def _check(self, key: asyncssh.SSHKey, certified: bool) -> None:
-        blob = key.public_data
+    def _check(self, blob: bytes, flaw: str | None) -> None:
         shown = keys.fingerprint(blob)
         if blob == self._ours:
             raise Failure(Cause.BAD_REQUEST, f"{self._hop} is jumpd's own listener. Name the real bastion.")
@@ -200,29 +225,41 @@ class HostKeyJudge:
             raise self._refusal(
                 f"has an RSA host key under {least} bits. Replace it, or lower RequiredRSASize."
             )
-        if certified or self._find("", blob, self._known):
+        if flaw is None or _find(blob, self._pinned or self._portless):
             return
-        others = [entry for entry in self._known if not entry.marker]
-        if not others and self._find("", blob, self._portless):
-            return
-        if self._rules.policy == "off":
+        uncertified = ""
+        if self._authorities:
+            uncertified = f" {self._authorities[0].place} names an authority for it, but {flaw}."
+        others = self._pinned + self._learnt
+        if _find(blob, self._learnt):
+            self._warn(f"is trusted only for the key that jumpd learnt, {shown}.", uncertified)
+        elif self._rules.policy == "off":
             self.doubtful, self.verdict = bool(others), "not checked"
         elif others:
-            old = next((entry for entry in others if keys.kind(entry.blob) == keys.kind(blob)), others[0])
-            remedy = shlex.join(["ssh-keygen", "-f", old.path, "-R", self._name])
-            if old.path == self._own_file:
-                remedy = f"jumpd forget {chain_name(self._chain)}"
-            raise self._refusal(
-                f"has a changed host key: it shows {shown}, but {old.path} line {old.line} has "
-                f"{keys.fingerprint(old.blob)}. If the host was replaced, run `{remedy}`."
-            )
+            raise self._changed(blob, others).adding(uncertified.strip())
         elif self._rules.policy == "strict":
             raise self._refusal(
-                f"shows the unknown host key {shown}, and checking is strict. Verify it, then add it to "
-                f"{next(iter(self._rules.files), 'a known_hosts file')} as {self._name}."
+                f"shows the unknown host key {shown}, and checking is strict.{uncertified} Verify the key, "
+                f"then add it to {next(iter(self._rules.files), 'a known_hosts file')} as {self._name}."
             )
         else:
             self._new, self.verdict = self._rules.remember, f"new, {shown}"
+            self._warn(f"shows the unknown host key {shown}, which is accepted as new.", uncertified)
+
+    def _warn(self, what: str, uncertified: str) -> None:
+        if uncertified:
+            advice = 'To refuse such keys, set StrictHostKeyChecking yes or host_key_policy = "strict".'
+            self.warning = f"{self._hop} {what}{uncertified} {advice}"
+
+    def _changed(self, blob: bytes, others: Sequence[Entry]) -> Failure:
+        old = next((entry for entry in others if keys.kind(entry.blob) == keys.kind(blob)), others[0])
+        remedy = shlex.join(["ssh-keygen", "-f", old.path, "-R", self._name])
+        if old.path == self._own_file:
+            remedy = shlex.join(["jumpd", "forget", chain_name(self._chain)])
+        return self._refusal(
+            f"has a changed host key: it shows {keys.fingerprint(blob)}, but {old.place} has "
+            f"{keys.fingerprint(old.blob)}. If the host was replaced, run `{remedy}`."
+        )
 
     def _refusal(self, what: str) -> Failure:
         return Failure(Cause.HOST_KEY_REJECTED, f"{self._hop} {what}")
@@ -239,5 +276,5 @@ class HostKeyJudge:
         except OSError as error:
             warn_once("host_key_not_saved", f"{self._own_file} can't be written: {error.strerror}")
         else:
-            self._known.append(Entry("", blob, self._own_file, len(lines)))
+            self._learnt.append(Entry("", blob, self._own_file, len(lines)))
             log.info("host_key_learnt", host=name, fingerprint=keys.fingerprint(blob))

@@ -11,6 +11,7 @@ import asyncssh
 from jumpd import __version__
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.text import printable
+from jumpd.report.log import warn_once
 from jumpd.ssh import internals
 from jumpd.ssh.credentials import Credential, Credentials, algorithms
 from jumpd.ssh.hop import Chain, chain_name
@@ -223,6 +224,10 @@ class Login(asyncssh.SSHClient):
         if not self._verified:
             self._verified = True
             self._step("host key", self._judge.verdict)
+            if warning := self._judge.warning:
+                warn_once("host_key_uncertified", warning)
+                for caller in self._prompter.callers:
+                    caller.notify(warning)
             if self.on_host_key and self._judge.accepted:
                 self.on_host_key(self._judge.accepted.public_data)
 
