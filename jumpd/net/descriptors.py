@@ -9,13 +9,13 @@ import contextlib
 import errno
 import fcntl
 import os
-import select
 import socket
 import stat
 from collections.abc import Callable
 
+from jumpd.control.hangup import peer_closed
 from jumpd.core.causes import Failure
-from jumpd.net import tcp
+from jumpd.net import nonblocking, tcp
 from jumpd.net.stream import Stream
 
 READ_SIZE = 256 * 1024
@@ -35,7 +35,7 @@ CUT_LINGER = 0.5
 
 
 class DescriptorStream(Stream):
-    """Owns both descriptors, which may be the same."""
+    """Owns both descriptors, which may be the same. Other processes may hold copies of them."""
 
     def __init__(self, source: int, sink: int) -> None:
         super().__init__()
@@ -50,9 +50,12 @@ class DescriptorStream(Stream):
         self.written = 0
         # A pipe shows EOF only when every copy is closed, so whoever else holds one is told.
         self.on_eof_written: Callable[[], None] | None = None
-        os.set_blocking(source, False)
-        os.set_blocking(sink, False)
+        self._input = self._adopt(source)
+        self._output = self._input if sink == source else self._adopt(sink)
         self._demand_changed()
+
+    def _adopt(self, fd: int) -> nonblocking.Descriptor:
+        return nonblocking.shared(fd)
 
     # Reading.
 
@@ -65,7 +68,7 @@ class DescriptorStream(Stream):
         self._reading = wanted
 
     def _receive(self) -> bytes:
-        return os.read(self._source, READ_SIZE)
+        return self._input.read(READ_SIZE)
 
     def _read(self, broken: Failure | None = None) -> int:
         try:
@@ -107,9 +110,7 @@ class DescriptorStream(Stream):
         """After EOF: is the peer still there to read?"""
         if self.is_closed or self._eof_written:
             return not self.is_closed
-        poll = select.poll()
-        poll.register(self._sink, 0)
-        return not poll.poll(0)
+        return not peer_closed(self._sink)
 
     # Writing.
 
@@ -136,7 +137,7 @@ class DescriptorStream(Stream):
 
     def _send(self, pieces: list[bytes] | list[bytearray]) -> int | None:
         try:
-            count = os.writev(self._sink, pieces)
+            count = self._output.write(pieces)
         except BlockingIOError:
             return 0
         except OSError as error:
@@ -214,7 +215,7 @@ class DescriptorStream(Stream):
     def _release(self) -> None:
         self._unwatch()
         for fd in {self._source, self._sink}:
-            os.close(fd)
+            nonblocking.close_shared(fd)
 
 
 class TcpStream(DescriptorStream):
@@ -227,6 +228,9 @@ class TcpStream(DescriptorStream):
         with contextlib.suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         super().__init__(sock.fileno(), sock.fileno())
+
+    def _adopt(self, fd: int) -> nonblocking.Descriptor:
+        return nonblocking.Descriptor(fd)
 
     def _blame(self, error: OSError) -> Failure | None:
         # EPIPE follows the peer's orderly close: it said all that it had, and we wrote on.
