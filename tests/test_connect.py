@@ -4,13 +4,15 @@ import os
 import resource
 import signal
 import socket
+import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import pytest
 
-from jumpd.control import messages
-from tests.lab import JUMPD, Lab, echo, echoes, free_port, read_all, wait_for
+from jumpd.control import hangup, messages
+from tests.lab import JUMPD, Lab, echo, echoes, free_port, need, read_all, wait_for
 from tests.lab.site import NOBODY
 from tests.lab.tools import need_root
 from tests.scenes import echo_tunnel, failure, route, tunnel
@@ -90,10 +92,35 @@ def test_pipes_are_left_blocking_when_the_daemon_dies(lab):
     source, feed = os.pipe()
     with open(source), open(feed, "w"):
         client = jumpd.spawn("connect", server.address, server.port, stdin=source)
-        wait_for(lambda: not os.get_blocking(source), what="the daemon to take the pipe")
+        wait_for(lambda: server.accepted, what="the daemon to take the pipe")
         jumpd.process.kill()
         assert client.wait(10) == 1
         assert os.get_blocking(source)
+
+
+def test_a_control_master_outlives_the_terminal_that_sshpass_closes(lab):
+    jumpd, target = lab.jumpd(), lab.sshd()
+    options = ["-oControlMaster=auto", "-oControlPersist=60", f"-oControlPath={lab.dir}/master"]
+    argv = [need("sshpass"), "-p", "unused", *lab.ssh_argv(target, "echo in", through=jumpd, options=options)]
+    # The master's ProxyCommand shares a process group with this ssh, and is hung up on when it ends.
+    for _ in range(3):
+        assert lab.local.run(argv, env=jumpd.env).stdout == "in\n"
+    assert (target.logins(), jumpd.why()) == (1, [])
+    lab.ssh(target, through=jumpd, options=[*options, "-Oexit"], check=True)
+    assert wait_for(jumpd.why)[0]["cause"] in ("finished", "client_gone")
+
+
+def test_sighup_ends_it_only_together_with_its_client(lab):
+    """ssh signals and then exits. Whoever waits for ssh's stderr to close waits for `connect` too."""
+    stream = tunnel(lab.jumpd(), lab.server(lambda sock: (echo(sock), time.sleep(30))))
+    assert echoes(stream.sock)
+    stream.process.send_signal(signal.SIGHUP)
+    with pytest.raises(subprocess.TimeoutExpired):
+        stream.process.wait(hangup.EXIT_WITHIN + 0.5)
+    assert echoes(stream.sock)
+    stream.process.send_signal(signal.SIGHUP)
+    stream.sock.close()
+    assert stream.finish() == (129, "")
 
 
 def test_it_says_when_the_daemon_dies_or_hangs(lab):

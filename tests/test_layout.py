@@ -51,7 +51,8 @@ def test_imports_point_down_the_layers():
 
 
 def test_no_modules_import_each_other():
-    graph = {name: set(imports(tree.body)) & set(SOURCES) for name, tree in SOURCES.items()}
+    """An import inside a function hides a cycle from Python, but it is still one."""
+    graph = {name: set(imports(ast.walk(tree))) & set(SOURCES) for name, tree in SOURCES.items()}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
 
 

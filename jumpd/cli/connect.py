@@ -4,11 +4,27 @@ import _socket
 import os
 import stat
 
-from jumpd.control.client import Closed, CommandError, Session, caller_fields, rights, say
+from jumpd.control.client import Session, caller_fields, rights, say
+from jumpd.control.errors import Closed, CommandError
+from jumpd.control.hangup import HungUp, OutliveTerminal, peer_closed
 from jumpd.control.messages import Message, is_stream
+from jumpd.control.notices import Notices
 
-USAGE = "jumpd connect [--via ROUTE] [--dead-after D] [--wait D] [--resume D] [--fdpass] HOST [PORT]"
-_WITH_VALUE = ("--via", "--dead-after", "--wait", "--resume", "--config")
+USAGE = (
+    "jumpd connect [--via ROUTE] [--dead-after D] [--wait D] [--resume D] [--helper bastion|target] "
+    "[--target-user NAME] [--alias NAME] [--quiet] [--fdpass] HOST [PORT]"
+)
+_WITH_VALUE = (
+    "--via",
+    "--dead-after",
+    "--wait",
+    "--resume",
+    "--helper",
+    "--target-user",
+    "--alias",
+    "--config",
+)
+_FLAGS = ("--fdpass", "--quiet")
 
 
 def main(arguments: list[str]) -> None:
@@ -38,8 +54,8 @@ def parse(arguments: list[str]) -> Message:
         name, has_value, value = argument.partition("=")
         if argument == "--":
             places += rest
-        elif argument == "--fdpass":
-            fields["fdpass"] = "1"
+        elif argument in _FLAGS:
+            fields[argument[2:]] = "1"
         elif name in _WITH_VALUE:
             if (given := value if has_value else next(rest, None)) is None:
                 raise CommandError(f"{name} needs a value; usage: {USAGE}", 2)
@@ -67,36 +83,52 @@ def _refuse(reason: str, *, fdpass: bool) -> None:
 
 
 def connect(fields: Message) -> int:
-    if os.isatty(2):
+    """Carry the tunnel, and return the exit status."""
+    quiet = bool(fields.pop("quiet", ""))
+    if os.isatty(2) and not quiet:
         fields["progress"] = "1"
     session = Session(fields.pop("config", None), start=True)
+    notices = Notices()
+    session.on_notice = (lambda notice: None) if quiet else notices.show
+    try:
+        return _carry(session, fields, notices)
+    except HungUp:
+        return HungUp.status
+    finally:
+        notices.restore_title()
+
+
+def _carry(session: Session, fields: Message, notices: Notices) -> int:
     if "fdpass" in fields:
         return _pass_socket(session, fields)
     if _stderr_discarded():
         fields["muffled"] = "1"
     if is_stream(0) and is_stream(1):
-        return _hand_over(session, fields, 0, 1)
+        # Once the daemon has ended the output, only the input is left to show that the client is there.
+        with OutliveTerminal(lambda: peer_closed(1 if is_stream(1) else 0)):
+            return _hand_over(session, fields, notices, 0, 1)
 
     from jumpd.cli.copying import Copier
 
     copier = Copier(copy_in=not is_stream(0), copy_out=not is_stream(1))
-    status = _hand_over(session, fields, copier.source, copier.sink)
+    status = _hand_over(session, fields, notices, copier.source, copier.sink)
     copier.finish()
     return status
 
 
-def _hand_over(session: Session, fields: Message, source: int, sink: int) -> int:
-    # The daemon makes them non-blocking, which our copies share, and so may a shell's.
+def _hand_over(session: Session, fields: Message, notices: Notices, source: int, sink: int) -> int:
+    # The daemon may make them non-blocking, which our copies share, and so may a shell's.
     blocking = [fd for fd in (source, sink) if os.get_blocking(fd)]
 
     def restore() -> None:
-        """Only once the daemon has let go: a blocking write there would stall every tunnel."""
+        """Only once the daemon has let go, since one of the first release would block on them."""
         for fd in blocking:
             os.set_blocking(fd, True)
 
     session.request("connect", caller_fields() | fields, (source, sink))
     try:
         message = session.receive()
+        notices.tunnel_open = True
         while message["kind"] != "end":
             if message["kind"] == "eof" and stat.S_ISFIFO(os.fstat(sink).st_mode):
                 os.set_blocking(sink, sink in blocking)

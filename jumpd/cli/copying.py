@@ -3,7 +3,7 @@
 import os
 import threading
 
-from jumpd.control.client import CommandError
+from jumpd.control.errors import CommandError
 
 
 class Copier:

@@ -3,28 +3,16 @@
 import _socket
 import os
 import sys
+from _collections_abc import Callable
 
 from jumpd import __version__
 from jumpd.control import messages, paths
+from jumpd.control.errors import Closed as Closed
+from jumpd.control.errors import CommandError as CommandError
+from jumpd.control.errors import NotRunning as NotRunning
 from jumpd.control.messages import Message
 
 ANSWER_WITHIN = 5 * messages.HEARTBEAT
-
-
-class CommandError(Exception):
-    """Ends a command with one line on stderr and an exit status."""
-
-    def __init__(self, text: str, status: int = 1) -> None:
-        super().__init__(text)
-        self.status = status
-
-
-class NotRunning(CommandError):
-    pass
-
-
-class Closed(CommandError):
-    pass
 
 
 def say(text: str) -> None:
@@ -48,6 +36,7 @@ class Session:
         self._config = paths.named_config(config)
         self.path = path or paths.socket_path(self._config)
         self._buffer = bytearray()
+        self.on_notice: Callable[[Message], None] = lambda notice: say("jumpd: " + notice["text"])
         sock = self._dial()
         if sock is None and start:
             from jumpd.control.launch import start_once
@@ -113,7 +102,7 @@ class Session:
             if kind == "error":
                 raise CommandError(message["text"], int(message["status"]))
             if kind == "notice":
-                say("jumpd: " + message["text"])
+                self.on_notice(message)
             elif kind == "prompt":
                 self._prompt(message)
             elif kind not in ("pending", "withdrawn"):

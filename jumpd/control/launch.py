@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from jumpd.control import paths
-from jumpd.control.client import CommandError
+from jumpd.control.errors import CommandError
 
 START_WITHIN = 30.0
 LOG_NAME = "daemon.log"

@@ -7,7 +7,7 @@ import signal
 import termios
 import time
 
-from jumpd.control.client import CommandError
+from jumpd.control.errors import CommandError
 
 # sshd's LoginGraceTime ends the login at 120 s anyway.
 PROMPT_TIMEOUT = 120.0

@@ -1,0 +1,17 @@
+"""How a command fails."""
+
+
+class CommandError(Exception):
+    """Ends a command with one line on stderr and an exit status."""
+
+    def __init__(self, text: str, status: int = 1) -> None:
+        super().__init__(text)
+        self.status = status
+
+
+class NotRunning(CommandError):
+    """No daemon listens on the control socket."""
+
+
+class Closed(CommandError):
+    """The daemon closed the control connection, or died."""

@@ -1,0 +1,64 @@
+"""Shows the daemon's notices for an open tunnel without writing over a full-screen program.
+
+ssh puts the terminal in raw mode for a remote shell, and a line of ours would then land in the middle
+of vim or tmux. So in raw mode a hold rings the bell and takes over the terminal's title until it ends.
+The sequences are xterm's, which tmux follows for its pane's title.
+"""
+
+import os
+
+from jumpd.control.client import say
+from jumpd.control.messages import Message
+
+_PUSH_TITLE, _POP_TITLE, _BELL = "\x1b[22;2t", "\x1b[23;2t", "\a"
+# tmux's status line shows only a title's first 21 characters, so these go before the daemon's text.
+_HEADLINES = {"held": "held: ", "login_needed": "login needed: "}
+MAX_TITLE = 240
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._title_pushed = False
+        # What comes before the tunnel opens, such as a link to approve a login, must be read in full.
+        self.tunnel_open = False
+
+    def show(self, notice: Message) -> None:
+        text = notice["text"]
+        # A daemon of the first release names no event.
+        event = notice.get("event") or ("resumed" if ": resumed " in text else "")
+        raw = self.tunnel_open and _raw_terminal()
+        if event == "resumed" or not raw:
+            self.restore_title()
+        else:
+            push = "" if self._title_pushed else _PUSH_TITLE
+            self._title_pushed = True
+            _write(push + _title(f"jumpd: {_HEADLINES.get(event, '')}{text}") + _BELL)
+        if not raw:
+            say(f"jumpd: {text}")
+
+    def restore_title(self) -> None:
+        if self._title_pushed:
+            self._title_pushed = False
+            _write(_title("") + _POP_TITLE)  # Cleared first, since some terminals keep no stack of titles.
+
+
+def _raw_terminal() -> bool:
+    import termios
+
+    try:
+        return not termios.tcgetattr(2)[3] & termios.ICANON and os.environ.get("TERM") != "dumb"
+    except termios.error:
+        return False
+
+
+def _title(text: str) -> str:
+    """Only printable ASCII, since a control character would end the sequence and the rest would show."""
+    return "\x1b]2;" + "".join(one if " " <= one <= "~" else "?" for one in text[:MAX_TITLE]) + "\a"
+
+
+def _write(sequences: str) -> None:
+    """In one call, so that ssh's output can't come between."""
+    try:
+        os.write(2, sequences.encode())
+    except OSError:
+        return
