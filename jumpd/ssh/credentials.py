@@ -9,6 +9,7 @@ import asyncssh
 from jumpd.net.sockets import EXHAUSTED
 from jumpd.report.log import warn_once
 from jumpd.ssh import internals, keys
+from jumpd.ssh.algorithms import signature_names
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import LoginRules
 from jumpd.ssh.keyring import Keyring, agent_keys
@@ -35,16 +36,6 @@ class Credentials:
     @property
     def marks(self) -> set[bytes]:
         return {offer.blob + (b"agent" if offer.agent else b"") for offer in self.offers if offer.blob}
-
-
-def algorithms(blob: bytes, accepted: tuple[str, ...] | None) -> list[str]:
-    """The names under which a key may be offered. SHA-1 only where ssh_config asks for it."""
-    kind = keys.kind(blob)
-    names = [kind]
-    if kind.startswith("ssh-rsa"):
-        names = [kind.replace("ssh-rsa", name) for name in ("rsa-sha2-512", "rsa-sha2-256")]
-        names += [kind] if accepted else []
-    return [name for name in names if accepted is None or name in accepted]
 
 
 def _certifies(certificate: bytes, key: bytes) -> bool:
@@ -129,7 +120,9 @@ async def gather(rules: LoginRules, keyring: Keyring, context: DialContext) -> C
         ordered = from_files + from_added + locked + from_agent
     seen: set[bytes | None] = set()
     for offer in ordered:
-        if offer.blob is None or (offer.blob not in seen and algorithms(offer.blob, rules.key_algorithms)):
+        if offer.blob is None or (
+            offer.blob not in seen and signature_names(offer.blob, rules.key_algorithms)
+        ):
             found.offers.append(offer)
         elif offer.blob not in seen:
             found.problems.append(f"PubkeyAcceptedAlgorithms rules out {offer.source}")

@@ -88,6 +88,14 @@ class Sshd(Endpoint):
         self._make_host_keys()
         self.start()
 
+    def on_key_lookup(self, script):
+        """From the next start on, run shell commands at each key look-up. `$n` counts the look-ups."""
+        need_root("an AuthorizedKeysCommand")
+        path, count = self.dir / "lookup", self.dir / "lookups"
+        path.write_text(f"echo >> {count}; n=$(wc -l < {count})\n{script}\ncat {self.authorized_keys}\n")
+        command = f"AuthorizedKeysCommand /bin/sh {path}\nAuthorizedKeysCommandUser root\n"
+        self.config = f"AuthorizedKeysFile none\n{command}{self.config}"
+
     def _make_host_keys(self):
         self.host_keys = [keygen(self.dir / f"host_{type}", type) for type in self._host_key_types]
 
