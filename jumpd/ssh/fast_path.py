@@ -3,7 +3,8 @@
 asyncssh spends some fifty calls and a dozen copies on each packet, several times what
 the cipher costs. The two functions below frame channel data in the plainest case only: logged
 in, AES-GCM, no key exchange due. The cipher, its keys and its nonces stay asyncssh's, and every
-other packet, or any that is at all wrong, goes through asyncssh as usual.
+other packet, or any that is at all wrong, goes through asyncssh as usual. So does everything,
+if the installed asyncssh fails the check at start in compatibility.py.
 """
 
 import os
@@ -11,27 +12,28 @@ import struct
 import time
 from typing import Any
 
+from asyncssh import encryption
 from asyncssh.constants import MSG_CHANNEL_DATA
-from asyncssh.encryption import GCMEncryption
 
+from jumpd.report.log import warn_once
 from jumpd.ssh.internals import is_open
 
 # A data packet's padding length, kind, channel and data length.
 _DATA_HEAD = struct.Struct(">BBII")
 _GCM_BLOCK = _GCM_TAG = 16
+_MIN_PADDING = 4  # RFC 4253, section 6.
+
+# Why both functions leave all of the work to asyncssh, if they do. Set before the first connection.
+off_because: str | None = None
 
 
 def send_data(chan: Any, pieces: list[memoryview], size: int) -> None:
-    conn = chan._conn
-    plain = conn._kex_complete and type(conn._send_encryption) is GCMEncryption and not conn._compressor
-    if (
-        not (plain and 0 < size <= min(chan._send_window, chan._send_pktsize))
-        or chan._send_buf
-        or _rekey_due(conn)
-    ):
+    """Send `size` bytes on a channel, as `chan.write` would."""
+    if off_because or not _may_frame(chan, size):
         chan.write(b"".join(pieces))
         return
-    padding = 4 + -(_DATA_HEAD.size + size + 4) % _GCM_BLOCK
+    conn = chan._conn
+    padding = _MIN_PADDING + -(_DATA_HEAD.size + size + _MIN_PADDING) % _GCM_BLOCK
     packet = b"".join(
         (_DATA_HEAD.pack(padding, MSG_CHANNEL_DATA, chan._send_chan, size), *pieces, os.urandom(padding))
     )
@@ -43,15 +45,33 @@ def send_data(chan: Any, pieces: list[memoryview], size: int) -> None:
     conn._send(tag)
 
 
+def _may_frame(chan: Any, size: int) -> bool:
+    if chan._send_state != "open" or chan._send_buf:
+        return False
+    conn = chan._conn
+    return (
+        0 < size <= min(chan._send_window, chan._send_pktsize)
+        and conn._kex_complete
+        and type(conn._send_encryption) is encryption.GCMEncryption
+        and not (conn._compressor or _rekey_due(conn))
+    )
+
+
 def _rekey_due(conn: Any) -> bool:
-    return bool(conn._rekey_bytes_sent >= conn._rekey_bytes or time.monotonic() >= conn._rekey_time)
+    timed_out = conn._rekey_seconds and time.monotonic() >= conn._rekey_time
+    return bool(timed_out or conn._rekey_bytes_sent >= conn._rekey_bytes)
 
 
 def feed(conn: Any, data: bytes) -> bytes:
     """Process a read. Returns the start of a packet that is not whole yet, to be fed again with the rest."""
+    if off_because:
+        warn_once("fast_path_off", off_because)
+        if is_open(conn):
+            conn.data_received(data)
+        return b""
     start, total = 0, len(data)
     while start < total and is_open(conn):
-        if not (conn._auth_final and type(conn._recv_encryption) is GCMEncryption):
+        if not (conn._auth_final and type(conn._recv_encryption) is encryption.GCMEncryption):
             end = total
         elif conn._packet or conn._inpbuf:
             # asyncssh has the start of a packet. Give it just the rest, so that it ends up with nothing.
@@ -82,9 +102,15 @@ def _take_data(conn: Any, data: bytes, start: int, end: int) -> bool:
         padding, kind, number, size = _DATA_HEAD.unpack_from(packet)
         chan = conn._channels.get(number)
         whole = kind == MSG_CHANNEL_DATA and 0 < size == len(packet) - _DATA_HEAD.size - padding
-        if whole and chan and chan._recv_state == "open" and size <= chan._recv_window:
+        if (
+            whole
+            and padding >= _MIN_PADDING
+            and chan
+            and chan._recv_state == "open"
+            and size <= chan._recv_window
+        ):
             conn._recv_seq = (conn._recv_seq + 1) & 0xFFFFFFFF
-            chan._accept_data(packet[_DATA_HEAD.size : -padding or None])
+            chan._accept_data(packet[_DATA_HEAD.size : -padding])
             return True
     cipher._iv = nonce  # asyncssh reads the same packet again, and judges it.
     return False
