@@ -105,7 +105,7 @@ print(fast_path.off_because, "- data flows:", asyncio.run(self_test.fast_path_ag
 # Every name is still there, and one has another meaning.
 RENUMBERED = {
     "self._send_chan": "self._peers_number",
-    "self._send_window = 0": "self._send_window, self._send_chan = 0, 77",
+    "self._send_buf_len = 0": "self._send_buf_len, self._send_chan = 0, 77",
 }
 
 

@@ -23,14 +23,15 @@ REQUIRED = {
     "channel.SSHChannel": "_init_recv_window _recv_state _recv_window send_packet",
     "connection.SSHClientConnection": "_server_host_key validate_server_host_key",
     "connection.SSHConnection": (
-        "_global_request_waiters _kex_complete _send_disconnect _send_global_request _transport send_packet"
+        "_global_request_waiters _kex_complete _send_disconnect _send_global_request _transport "
+        "process_packet send_packet"
     ),
     "encryption": "get_encryption_algs",
     "kex": "get_kex_algs",
     "logging": "SSHLogger",
     "logging.SSHLogger": "log",
     "mac": "get_mac_algs",
-    "packet": "SSHPacketLogger UInt32",
+    "packet": "PacketDecodeError SSHPacket SSHPacketLogger UInt32",
     "packet.SSHPacketLogger": "log_received_packet log_sent_packet",
     "public_key": (
         "CERT_TYPE_HOST decode_ssh_certificate decode_ssh_public_key get_certificate_algs get_public_key_algs"
