@@ -62,6 +62,8 @@ def _read_files(rules: LoginRules, problems: list[str]) -> tuple[list[tuple[str,
                 problems.append(f"{path} can't be read: {error.strerror}")
         except ValueError as error:
             problems.append(f"{path} can't be used: {error}")
+            if public := keys.read_public(path + ".pub"):
+                files.append((path, KeyFile(public)))
         if certificate := keys.read_public(path + "-cert.pub"):
             certificates.append(certificate)
     for path in rules.certificate_files:

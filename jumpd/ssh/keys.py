@@ -6,16 +6,19 @@ import contextlib
 import hashlib
 import os
 import re
+import subprocess
 import tempfile
 from dataclasses import dataclass, field
 
 import asyncssh
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from jumpd.config.files import read_text
 
 MAX_KEY_FILE = 64 * 1024
 
 _PRIVATE = re.compile(r"-----BEGIN ([A-Z ]*)PRIVATE KEY-----(.*?)-----END \1PRIVATE KEY-----", re.DOTALL)
+_AGENT_ONLY = ("sk-", "ssh-mldsa", "ssh-xmss")
 _OPENSSH_MAGIC = b"openssh-key-v1\0"
 
 
@@ -77,12 +80,30 @@ class KeyFile:
 
     def unlock(self, passphrase: str) -> asyncssh.SSHKey | None:
         assert self.encrypted is not None
-        try:
-            return asyncssh.import_private_key(
-                self.encrypted, passphrase, unsafe_skip_rsa_key_validation=True
-            )
-        except ValueError:
-            return None
+        with contextlib.suppress(ValueError):
+            return _load(self.encrypted, passphrase)
+        with contextlib.suppress(ValueError, OSError, subprocess.SubprocessError):
+            if "OPENSSH PRIVATE" not in self.encrypted:
+                return _load(_decrypt_with_openssl(self.encrypted, passphrase))
+        return None
+
+
+def _load(pem: str, passphrase: str | None = None) -> asyncssh.SSHKey:
+    # The check that is skipped takes a third of a second, to guard against a hostile key file.
+    key = asyncssh.import_private_key(pem, passphrase, unsafe_skip_rsa_key_validation=True)
+    if key.algorithm.startswith(b"ecdsa-sha2-nistp"):
+        # asyncssh keeps the file's own public point, which may be compressed or left out. SSH needs it whole.
+        whole = key.pyca_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())  # type: ignore[union-attr]
+        return asyncssh.import_private_key(whole)
+    return key
+
+
+def _decrypt_with_openssl(pem: str, passphrase: str) -> str:
+    """ssh leaves PEM files to OpenSSL, which has more ways to lock one than asyncssh, such as scrypt."""
+    command, both = ["openssl", "pkey", "-passin", "stdin"], f"{passphrase}\n{pem}"
+    return subprocess.run(
+        command, input=both, capture_output=True, text=True, timeout=10, check=True, start_new_session=True
+    ).stdout
 
 
 def parse_private(text: str) -> KeyFile:
@@ -104,14 +125,16 @@ def parse_private(text: str) -> KeyFile:
             header = fields(body, 3)
             public = fields(body[sum(map(len, header)) + 16 :], 1)[0]
             encrypted = header[0] != b"none"
-            if kind(public).startswith("sk-"):
+            # Only an agent can sign with a hardware key, or with one of a type that asyncssh lacks.
+            if public and kind(public).startswith(_AGENT_ONLY):
                 return KeyFile(public)
         if encrypted:
             return KeyFile(public, encrypted=pem)
-        # The check that is skipped takes a third of a second, to guard against a hostile key file.
-        key = asyncssh.import_private_key(pem, unsafe_skip_rsa_key_validation=True)
+        key = _load(pem)
     except ValueError:
-        raise ValueError("it is damaged, or of a type that jumpd lacks") from None
+        raise ValueError(
+            "it is damaged, or of a type that jumpd lacks; if ssh takes it, give it to an agent with ssh-add"
+        ) from None
     return KeyFile(key.public_data, key)
 
 
