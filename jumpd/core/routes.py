@@ -1,14 +1,24 @@
 """The route language: hops, and lists of them."""
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 from jumpd.core.address import Address, parse_host, parse_port, split_port
 
 DIRECT = "direct"
 MAX_HOPS = 16
 
-_USER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}")
+# What ssh takes on its command line (ssh_valid_ruser, ssh_valid_hostname). ssh hands these names to the
+# shell of a `Match exec` unquoted, so they also may not hold a variable, or a word that starts with `-`.
+_USER = re.compile(r"""[\w.+](?:[^\s'"`;&<>|(){}$]|\$\Z| (?=\w)){0,255}(?<!\\)""")
+_HOST = re.compile(r"""\w[^\s'"`;&<>|(){}$\\,@:*?\[\]]{0,252}""")
+_SHELL_PART = re.compile(
+    r"""'(?P<single>[^']*)'|"(?P<double>[^"]*)"|\\(?P<escaped>.)|\$\{?(?P<name>\w+)\}?"""
+)
+_IN_DOUBLE_QUOTES = re.compile(r"""\\(?P<escaped>[\\$"`])|\$\{?(?P<name>\w+)\}?""")
+_URI = "ssh://"
 
 
 class HopName(NamedTuple):
@@ -19,19 +29,60 @@ class HopName(NamedTuple):
     port: int | None = None
 
     def __str__(self) -> str:
+        """The text that `parse_hops` reads back as this hop."""
         where = str(Address(self.host, self.port)) if self.port else self.host
-        return f"{self.user}@{where}" if self.user else where
+        text = f"{self.user}@{where}" if self.user else where
+        return _URI + quote(text, safe="@:[]") if re.search("[,+]", text) else text
 
 
 Hops = tuple[HopName, ...]
 
 
+def parse_user(text: str) -> str:
+    if not (text.isprintable() and _USER.fullmatch(text)):
+        raise ValueError(
+            f"{text[:80]!r} is not a user name; start with a letter or digit, and leave out quotes, "
+            "variables and ;&<>|(){}"
+        )
+    return text
+
+
+def parse_alias(text: str) -> str:
+    """A hop's host. Unlike a target's it need not be in DNS, since ssh_config may say what it stands for."""
+    return text if text.isprintable() and _HOST.fullmatch(text) else parse_host(text)
+
+
 def parse_hop(text: str) -> HopName:
-    user, at, rest = text.removeprefix("ssh://").rpartition("@")
-    if at and not _USER.fullmatch(user):
-        raise ValueError(f"{user[:80]!r} is not a user name; use letters, digits, '.', '-', '_' and '@'")
+    user, at, rest = text.removeprefix(_URI).rpartition("@")
+    if text.startswith(_URI):
+        user, rest = unquote(user), rest.removesuffix("/")
+        rest = rest if rest.count(":") > 1 else unquote(rest)  # In an IPv6 address, % starts the zone.
     host, port = split_port(rest)
-    return HopName(parse_host(host), user or None, None if port is None else parse_port(port))
+    return HopName(
+        parse_alias(host), parse_user(user) if at else None, None if port is None else parse_port(port)
+    )
+
+
+def parse_proxy_jump(text: str, env: Mapping[str, str]) -> Hops:
+    """ssh_config's ProxyJump, once its % tokens are expanded. Only commas join its hops.
+
+    ssh runs the last hop as a shell command, and passes the others to that ssh with -J. So each hop
+    loses one level of quotes and backslashes for each ssh that it passes through.
+    """
+
+    def unquoted(found: re.Match[str]) -> str:
+        part = found[found.lastgroup or 0]
+        if found.lastgroup == "double":
+            return _IN_DOUBLE_QUOTES.sub(unquoted, part)
+        return env.get(part, "") if found.lastgroup == "name" else part
+
+    hops: Hops = ()
+    while text:
+        if len(hops) == MAX_HOPS:
+            raise ValueError(f"its ProxyJump has over {MAX_HOPS} hops")
+        text, _, last = (_SHELL_PART.sub(unquoted, part) for part in text.rpartition(","))
+        hops = (parse_hop(last.strip()), *hops)
+    return hops
 
 
 def parse_hops(text: str) -> Hops:

@@ -1,5 +1,6 @@
 """What users and peers write: addresses, routes, durations and free text."""
 
+import re
 import shlex
 
 import pytest
@@ -39,15 +40,35 @@ def test_addresses_get_one_spelling():
     ]
 
 
+@pytest.mark.parametrize(
+    ("text", "hop"),
+    [
+        (r"CORP\ann@gw", HopName("gw", r"CORP\ann")),
+        ("root@db1:SSH:ann@gw:2222", HopName("gw", "root@db1:SSH:ann", 2222)),
+        ("ssh://ann%2Bops@gw/", HopName("gw", "ann+ops")),
+        ("ann#corp%eu@prod/gw", HopName("prod/gw", "ann#corp%eu")),
+        ("Zoë Ann@gw", HopName("gw", "Zoë Ann")),
+        ("build$@gw", HopName("gw", "build$")),
+    ],
+)
+def test_hops_take_the_names_that_ssh_takes(text, hop):
+    assert parse_hops(text) == (hop,)
+
+
 @seeded
-@given(st.text("ab1-.:@,+[]%$;`' \n\\é", max_size=12))
-def test_no_route_can_reach_a_shell_or_pass_for_an_option(text):
+@given(
+    st.text("ab1-.:@,+[]%$;`' \n\\é*~(", max_size=12), st.sampled_from(["", "a", "ssh://a%2"]), st.booleans()
+)
+def test_no_route_can_reach_a_shell_or_pass_for_an_option(text, start, with_host):
+    """Unquoted, as in a `Match exec`, a name runs nothing, expands no variable and yields no option."""
     try:
-        hops = parse_hops(text)
+        hops = parse_hops(start + text + "@gw" * with_host)
     except ValueError:
         return
-    for word in (word for hop in hops for word in (hop.host, hop.user) if word is not None):
-        assert shlex.quote(word) == word and not word.startswith("-")
+    assert parse_hops(",".join(map(str, hops))) == hops
+    for name in (name for hop in hops for name in (hop.host, hop.user) if name is not None):
+        assert not re.search(r"""[;`'"(\n]|\$.""", name)
+        assert not any(word.startswith(("-", "*", "~", "[")) for word in shlex.split(name))
 
 
 @seeded
