@@ -26,6 +26,7 @@ DEBIAN = {
     "promtool": "prometheus",
     "prometheus": "prometheus",
     "systemd-analyze": "systemd",
+    "systemctl": "systemd",
 }
 
 # Name, which is also its prefix under CACHE: the program in that prefix, and its conda-forge packages.
