@@ -11,6 +11,7 @@ LAYERS = [
     "demo",
     "daemon",
     "listeners",
+    "capture",
     "tunnel",
     "access",
     "resume",

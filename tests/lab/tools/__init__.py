@@ -20,6 +20,7 @@ DEBIAN = {
     "ip": "iproute2",
     "rsync": "rsync",
     "git": "git",
+    "curl": "curl",
     "sshpass": "sshpass",
     "tmux": "tmux",
     "gcc": "gcc",
@@ -36,6 +37,7 @@ CONDA = {
     "packer": ("packer", ["packer"]),
     "sshd10": ("sshd", ["openssh=10"]),
     "terraform011": ("terraform", ["terraform=0.11.14", "terraform-provider-null=2"]),
+    "postgres": ("postgres", ["postgresql", "terraform-provider-postgresql"]),
     "python36": ("python3.6", ["python=3.6"]),
 }
 

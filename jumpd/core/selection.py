@@ -1,0 +1,119 @@
+"""The TARGETS of `--capture` and `--proxy`: which of a command's connections jumpd takes."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Protocol
+
+from jumpd.core.address import Address, as_ip, parse_port
+from jumpd.core.patterns import Pattern, any_covers
+
+ROUTES = "routes"
+# A colon starts a port after a name, a prefix length or a bracket, and never in a bare IPv6 address.
+_WITH_PORT = re.compile(r"([^:]*|.*/\d+|.*\]):([^:]*)")
+
+
+class Claim(Enum):
+    """How far a name is taken, which is all that can be known when it is looked up."""
+
+    NONE = auto()
+    # By `*` alone, which takes the name's addresses too.
+    CATCH_ALL = auto()
+    # By a `!`, which must hold even where the name's addresses are taken.
+    EXCEPTED = auto()
+    SOME_PORTS = auto()
+    ALL_PORTS = auto()
+
+
+class RouteLike(Protocol):
+    @property
+    def targets(self) -> tuple[Pattern, ...]: ...
+    @property
+    def ports(self) -> tuple[int, ...]: ...
+
+
+@dataclass(frozen=True)
+class Rule:
+    patterns: tuple[Pattern, ...]
+    # Empty for every port.
+    ports: tuple[int, ...] = ()
+
+    def covers(self, target: Address) -> bool:
+        return (not self.ports or target.port in self.ports) and any_covers(self.patterns, target.host)
+
+    def without_catch_all(self) -> "Rule":
+        return replace(self, patterns=tuple(one for one in self.patterns if one.value != "*"))
+
+    def naming_local_hosts(self) -> "Rule":
+        """Only the patterns that were plainly written for this machine or its link."""
+        return replace(self, patterns=tuple(one for one in self.patterns if one.negated or _is_local(one)))
+
+
+def _is_local(pattern: Pattern) -> bool:
+    if isinstance(pattern.value, str):
+        return pattern.value.startswith(("127.", "169.254.")) or pattern.value.endswith("localhost")
+    return pattern.value.is_loopback or pattern.value.is_link_local
+
+
+def _means_here(host: str) -> bool:
+    """From a bastion these lead somewhere else: to its own services, or its cloud credentials."""
+    if ip := as_ip(host):
+        return ip.is_loopback or ip.is_link_local or ip.is_unspecified or ip.is_multicast
+    return f".{host}".removesuffix(".").endswith(".localhost")
+
+
+def _items(texts: Iterable[str]) -> Iterator[str]:
+    return (item.strip() for text in texts for item in text.split(","))
+
+
+@dataclass(frozen=True)
+class Selection:
+    rules: tuple[Rule, ...]
+    # The patterns with a `!`, which win in any order.
+    exceptions: tuple[Rule, ...] = ()
+
+    @classmethod
+    def parse(cls, texts: Iterable[str], routes: Iterable[RouteLike] = ()) -> "Selection":
+        rules: list[Rule] = []
+        exceptions: list[Rule] = []
+        routed = [Rule(route.targets, route.ports) for route in routes if route.targets]
+        for item in _items(texts):
+            if item == ROUTES:
+                if not routed:
+                    raise ValueError("`routes` takes nothing, as the config has no [[routes]] with targets")
+                rules += routed
+                continue
+            split = _WITH_PORT.fullmatch(item)
+            pattern = Pattern.parse(split[1] if split else item)
+            rule = Rule((replace(pattern, negated=False),), (parse_port(split[2]),) if split else ())
+            (exceptions if pattern.negated else rules).append(rule)
+        if not rules:
+            raise ValueError("every pattern has a `!`, so nothing is taken; add one such as '*'")
+        return cls(tuple(rules), tuple(exceptions))
+
+    def takes(self, target: Address) -> bool:
+        return not self.excepts(target) and any(rule.covers(target) for rule in self._rules_for(target.host))
+
+    def excepts(self, target: Address) -> bool:
+        return any(rule.covers(target) for rule in self.exceptions)
+
+    def claim(self, name: str) -> Claim:
+        rules = [rule for rule in self._rules_for(name) if any_covers(rule.patterns, name)]
+        exceptions = [rule for rule in self.exceptions if any_covers(rule.patterns, name)]
+        named = [rule for rule in rules if any_covers(rule.without_catch_all().patterns, name)]
+        if not named or any(not rule.ports for rule in exceptions):
+            if any(any_covers(rule.without_catch_all().patterns, name) for rule in exceptions):
+                return Claim.EXCEPTED
+            return Claim.CATCH_ALL if rules else Claim.NONE
+        return Claim.SOME_PORTS if exceptions or all(rule.ports for rule in named) else Claim.ALL_PORTS
+
+    @property
+    def has_names(self) -> bool:
+        """Does any pattern cover names? A glob such as `10.0.*` stands for addresses."""
+        rules = self.rules + self.exceptions
+        globs = (one.value for rule in rules for one in rule.patterns if isinstance(one.value, str))
+        return any(not re.fullmatch(r"\d[\d.*?]*|.*:.*", glob) for glob in globs)
+
+    def _rules_for(self, host: str) -> Iterable[Rule]:
+        return (rule.naming_local_hosts() for rule in self.rules) if _means_here(host) else self.rules
