@@ -10,6 +10,8 @@ import asyncssh
 import pytest
 
 from jumpd.ssh import compatibility, fast_path
+from tests.lab import wait_for
+from tests.scenes import echo_tunnel, route
 
 PACKAGE = Path(compatibility.__file__).parent
 
@@ -122,3 +124,15 @@ RENUMBERED = {
 def test_a_changed_asyncssh_is_refused_or_used_without_the_fast_path(lab, changes, said):
     done = lab.local.run([sys.executable, "-c", CHECK], env=altered_asyncssh(lab, changes), check=True)
     assert re.search(said, done.stdout), done.stdout
+
+
+def test_the_daemon_makes_the_check_before_it_starts(lab):
+    env = altered_asyncssh(lab, {"SSHPacketLogger": "PacketLogger"})
+    status, said = lab.jumpd(start=False, env=env).connect("127.0.0.1", 1).finish(30)
+    assert status == 2 and "lacks" in said and "reinstall jumpd" in said
+
+
+def test_without_the_fast_path_tunnels_work_and_the_log_says_why(lab):
+    jumpd = lab.jumpd(route(lab.sshd()), env=altered_asyncssh(lab, {"_inpbuf": "_input"}))
+    echo_tunnel(lab, jumpd)
+    assert "_inpbuf" in wait_for(lambda: jumpd.events("fast_path_off"))[0]["message"]

@@ -9,7 +9,7 @@ from jumpd.config.load import ConfigError, load, warnings
 from jumpd.config.schema import Limits, Listen, Supervise
 from jumpd.core.address import Address
 from jumpd.core.routes import HopName
-from jumpd.tunnel.request import TunnelOptions, make_plan
+from jumpd.routing.plan import TunnelOptions, make_plan
 
 EXAMPLE = Path(__file__).parent.parent / "config.example.toml"
 

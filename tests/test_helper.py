@@ -152,8 +152,8 @@ def helper(lab, request):
     )
     process.stdin.write(launcher.source())
     process.stdin.flush()
-    process.stdout.readline()
-    vars(process).update(json.loads(process.stdout.readline().removeprefix(protocol.GREETING)), sockets=[])
+    said = process.stdout.readline() + process.stdout.readline()
+    vars(process).update(protocol.find_announcement(said)._asdict(), sockets=[])
     yield process
     for sock in process.sockets:
         sock.close()
@@ -162,7 +162,7 @@ def helper(lab, request):
 def opened(helper, server, hold=30, **hello):
     order = {"host": server.address, "port": server.port, "hold": hold, "dead_after": 1, "timeout": 5}
     attachment = Attachment(helper, open=order, **hello)
-    assert attachment.next() == (READY, bytes(8))
+    assert attachment.next() == (READY, bytes(8) + helper.proof.encode())
     return attachment
 
 
@@ -191,7 +191,11 @@ def test_a_new_attachment_evicts_the_old_and_gets_the_rest_with_its_eof(lab, hel
     old.sock.sendall(frame(DATA, b"abcdef") + frame(EOF))
     assert [old.next(), old.next()] == [(DATA, b"abcdef"), (EOF, b"")]
     new = Attachment(helper, attempt=2, received=2)
-    assert [new.next() for _ in range(3)] == [(READY, (7).to_bytes(8)), (DATA, b"cdef"), (EOF, b"")]
+    assert [new.next() for _ in range(3)] == [
+        (READY, (7).to_bytes(8) + helper.proof.encode()),
+        (DATA, b"cdef"),
+        (EOF, b""),
+    ]
     assert old.next() is None
 
 

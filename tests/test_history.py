@@ -5,6 +5,7 @@ import json
 
 from jumpd.core.causes import Record
 from jumpd.report import history
+from jumpd.report.history_writer import HistoryWriter
 from tests.lab import free_port
 from tests.lab.terminal import at_terminal
 
@@ -25,9 +26,7 @@ def record(number):
 
 
 def save(folder, one):
-    writer = history.History(str(folder))
-    writer.unsaved.append(one)
-    writer.save()
+    HistoryWriter(str(folder)).save([one])
 
 
 def test_why_knows_after_a_kill_a_torn_line_and_a_restart(lab):

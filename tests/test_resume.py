@@ -162,7 +162,7 @@ def test_an_orphan_leaves_after_jumpd_is_killed(lab):
 @pytest.mark.parametrize(("size", "count"), [(64 << 20, 12), pytest.param(1 << 30, 100, marks=slow)])
 def test_bulk_data_arrives_whole_through_many_cuts(lab, size, count):
     cable = lab.proxy(lab.sshd())
-    jumpd = lab.jumpd(route(cable, resume=90))
+    jumpd = lab.jumpd("limits.dials = 1000\n" + route(cable, resume=90))
     stream, chance = tunnel(jumpd, lab.server(echo)), random.Random(1)
     stream.sock.settimeout(60)
     send_in_background(stream.sock, blocks(size))

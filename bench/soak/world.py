@@ -66,8 +66,16 @@ class World:
         self._records, self._read, self._lock = defaultdict(deque), 0, threading.Lock()
 
     def config(self, keepalive=0.5):
-        """Idle links close soon, so that a daemon at rest holds nothing that could hide a leak."""
-        lines = ["[supervise]", f"keepalive_interval = {keepalive}", f"dead_after = {DEAD_AFTER}"]
+        """Idle links close soon, so that a daemon at rest holds nothing that could hide a leak.
+
+        With that, and with faults seconds apart, the default budget of dials would not do.
+        """
+        lines = [
+            "limits.dials = 100",
+            "[supervise]",
+            f"keepalive_interval = {keepalive}",
+            f"dead_after = {DEAD_AFTER}",
+        ]
         lines.append("link_idle = 2")
         for name in "ab":
             lines += [

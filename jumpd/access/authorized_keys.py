@@ -2,12 +2,13 @@
 
 import re
 import time
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from jumpd.access.principal import Principal
 from jumpd.config.files import read_text
-from jumpd.core.address import parse_host, parse_port, split_port
+from jumpd.core.address import as_reached, parse_port, parse_target, split_port
 from jumpd.core.patterns import Pattern, any_covers
+from jumpd.net.sockets import EXHAUSTED
 from jumpd.report.log import warn_once
 from jumpd.ssh import keys
 
@@ -25,17 +26,6 @@ _MOOT = {
 }
 
 
-@dataclass(frozen=True)
-class Guest:
-    forwarding: bool = True
-    # Pairs of host and port, either of which may be `*`. None of them means any target.
-    targets: tuple[tuple[str, str], ...] = ()
-
-    def may_reach(self, host: str, port: int) -> bool:
-        listed = (h in ("*", host.lower()) and p in ("*", str(port)) for h, p in self.targets)
-        return self.forwarding and (not self.targets or any(listed))
-
-
 def _expiry(text: str) -> float:
     digits = text.upper().removesuffix("Z")
     if not digits.isdigit() or len(digits) not in (8, 12, 14):
@@ -44,7 +34,7 @@ def _expiry(text: str) -> float:
     return (moment if digits == text else moment.replace(tzinfo=UTC)).timestamp()
 
 
-def _admit(options: str, peer: str) -> Guest:
+def _admit(options: str, peer: str) -> Principal:
     """Raises ValueError with the reason for a refusal."""
     forwarding, targets = True, []
     for name, value in ((name.lower(), value) for name, value in re.findall(_OPTION, options)):
@@ -56,7 +46,7 @@ def _admit(options: str, peer: str) -> Guest:
                 raise ValueError("its permitopen has no port")
             targets.append(
                 (
-                    "*" if host == "*" else parse_host(host).lower(),
+                    "*" if host == "*" else as_reached(parse_target(host, 1)).host,
                     port if port == "*" else str(parse_port(port)),
                 )
             )
@@ -70,7 +60,7 @@ def _admit(options: str, peer: str) -> Guest:
                 raise ValueError("it has expired")
         elif name not in _MOOT:
             raise ValueError(f"jumpd can't enforce its option {name}")
-    return Guest(forwarding, tuple(targets))
+    return Principal(True, forwarding, tuple(targets))
 
 
 def _parse(line: str) -> tuple[str, bytes]:
@@ -82,13 +72,15 @@ def _parse(line: str) -> tuple[str, bytes]:
         return found[1], keys.parse_public(found["key"])
 
 
-def find_guest(paths: tuple[str, ...], blob: bytes, peer: str) -> Guest | str | None:
+def find_guest(paths: tuple[str, ...], blob: bytes, peer: str) -> Principal | str | None:
     """The guest, or why a line that lists the key refuses it, or None if no line does."""
     refusal = None
     for path in paths:
         try:
             lines = read_text(path).split("\n")
         except OSError as error:
+            if error.errno in EXHAUSTED:
+                raise
             warn_once("file_unreadable", f"{path} can't be read: {error.strerror}")
             continue
         for number, line in enumerate(map(str.strip, lines), 1):

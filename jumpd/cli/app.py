@@ -22,6 +22,8 @@ def jumpd(config: str | None) -> None:
 
 @jumpd.command()
 @tunnel_options
+@click.option("--alias", metavar="NAME", help="The name that ssh was given for the host (%n).")
+@click.option("--quiet", flag_value="1", default=None, help="Print no notices, only the final cause.")
 @click.option("--fdpass", flag_value="1", default=None, help="Pass ssh a socket, for ProxyUseFdpass.")
 @config_option
 @click.argument("host")

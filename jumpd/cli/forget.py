@@ -17,17 +17,19 @@ def forget(hop: str, config: str | None) -> None:
     """
     import asyncio
 
+    from jumpd.routing.plan import named_plan
     from jumpd.routing.resolve import Resolver
     from jumpd.ssh import known_hosts
     from jumpd.ssh.context import DialContext
     from jumpd.ssh.hop import Chain
-    from jumpd.tunnel.request import named_plan
 
     loaded, state = load_config(config), daemon_state(config)
 
     async def resolve() -> list[Chain]:
-        resolver = Resolver(lambda: None)
-        return [await resolver.chain(loaded, hops, DialContext()) for hops in named_plan(loaded, hop).ways]
+        resolver = Resolver(lambda: loaded, lambda: loaded.listen.ssh)
+        return [
+            await resolver.chain(hops, DialContext(cwd=os.getcwd())) for hops in named_plan(loaded, hop).ways
+        ]
 
     try:
         chains = [chain for chain in asyncio.run(resolve()) if chain]

@@ -37,6 +37,9 @@ def serve(detach: bool, mode: str, ready_fd: int | None, config: str | None) -> 
 
     try:
         loaded = load_config(config)
+        from jumpd.ssh import compatibility
+
+        compatibility.check()
         from jumpd.daemon import daemon, main
 
         main.serve(loaded, named, daemon.Mode(mode), report)

@@ -54,6 +54,7 @@ def _environment(session: Session, config: str | None, listener: Message) -> dic
         "user": "jumpd",
         "private_key": listener["key"],
         "private_key_file": key_file,
+        "certificate": listener["certificate"],
         "host_key": listener["host_key"],
     }
     env = {f"{tool}_VAR_jumpd_{name}": value for tool in ("TF", "PKR") for name, value in values.items()}
@@ -105,7 +106,7 @@ def run(
         raise CommandError(f"--report: {report!r} can't be written; choose a file in a folder that exists", 2)
     summary, ending = Summary(), threading.Event()
     with _private_daemon(config) as session:
-        session.request("claim", given(options))
+        session.request("claim", caller_fields() | given(options))
         listener = session.receive()
         for key in keys:
             ask(config, "add_key", key, path=session.path)

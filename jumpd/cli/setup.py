@@ -132,6 +132,7 @@ class _Installation:
             port=address.port,
             user=f"via={via}" if via else "jumpd",
             key_file=shlex.quote(os.path.join(state, "client_key")),
+            certificate_file=shlex.quote(os.path.join(state, "client_key-cert.pub")),
             host_key_file=shlex.quote(os.path.join(state, "host_key.pub")),
         )
 

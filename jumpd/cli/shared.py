@@ -32,6 +32,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def tunnel_options(command: F) -> F:
     for option in (
+        click.option("--target-user", metavar="NAME", help="Log in as this user for --helper target."),
+        click.option("--helper", metavar="bastion|target", help="Where the helper runs."),
         click.option("--resume", metavar="D", help="Hold tunnels through an outage of up to this long."),
         click.option("--wait", metavar="D", help="Keep trying a host that is still booting for this long."),
         click.option("--dead-after", metavar="D", help="Cut after this much silence (20s)."),

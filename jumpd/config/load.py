@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from jumpd.config.files import read_text
-from jumpd.config.schema import Bastion, Config, Forward, Limits, Listen, Route, Supervise
+from jumpd.config.schema import NO_HOLD_ON_DIRECT, Bastion, Config, Forward, Limits, Listen, Route, Supervise
 from jumpd.control import paths
 from jumpd.core.address import Address, parse_address, parse_host, parse_listen, parse_port
 from jumpd.core.durations import parse_duration
@@ -17,6 +17,7 @@ from jumpd.core.routes import DIRECT, Hops, parse_hops
 from jumpd.core.text import nearest, printable
 
 MAX_CONFIG = 1 << 20
+MAX_LINKS = 64
 RESERVED = (DIRECT, "dynamic")
 TERRAFORM_PATIENCE = 100.0
 
@@ -52,7 +53,12 @@ def warnings(config: Config) -> list[str]:
     places += [(f"route {r.label}", config.supervise.over(r.overrides)) for r in config.routes if r.overrides]
     for place, settings in places:
         if settings.resume > TERRAFORM_PATIENCE:
-            found.append(f"{place}: resume is above 100 s, and Terraform gives up by itself at 120 s")
+            found.append(
+                f"{place}: Terraform gives up by itself at 120 s; other clients can use all of resume"
+            )
+    for route in config.routes:
+        if () in route.ways and config.supervise.over(route.overrides).resume_needs_target_helper:
+            found.append(f"route {route.label}: {NO_HOLD_ON_DIRECT}")
     hosts = {hop.host.lower() for route in config.routes for hops in route.ways for hop in hops}
     for host in sorted(hosts - set(config.bastions)):
         if "." not in host and (guess := nearest(host, set(config.bastions) - hosts)):
@@ -85,6 +91,12 @@ def _count(value: Any) -> int:
     if type(value) is not int or value < 1:
         raise ValueError(f"{value!r:.60} is not a count; write a whole number from 1")
     return value
+
+
+def _links(value: Any) -> int:
+    if _count(value) > MAX_LINKS:
+        raise ValueError(f"{value} is too many; use at most {MAX_LINKS}")
+    return int(value)
 
 
 def _choice(*choices: str) -> Callable[[Any], str]:
@@ -162,22 +174,24 @@ SUPERVISE: dict[str, Reader] = {
     "helper": _or_false(_choice("bastion", "target")),
     "resume": parse_duration,
     "link_idle": _at_least(0.5),
+    "links": _links,
 }
 LIMITS: dict[str, Reader] = {
     "tunnels": _count,
     "unauthenticated": _count,
+    "dials": _count,
     "drain": parse_duration,
     "idle_exit": _at_least(0.5),
 }
 
 
-def tunnel_options(given: Mapping[str, str | None]) -> dict[str, float]:
-    """Read `--dead-after`, `--wait` and `--resume`."""
-    options = {}
-    for key in ("dead_after", "wait", "resume"):
+def tunnel_options(given: Mapping[str, str | None]) -> dict[str, float | str]:
+    """Read the OPTIONS of a command, apart from `--via`."""
+    options, readers = {}, SUPERVISE | {"target_user": _user}
+    for key in ("dead_after", "wait", "resume", "helper", "target_user"):
         if (text := given.get(key)) is not None:
             try:
-                options[key] = SUPERVISE[key](text)
+                options[key] = readers[key](text)
             except ValueError as error:
                 raise ValueError(f"--{key.replace('_', '-')}: {error}") from None
     return options
@@ -258,6 +272,7 @@ class _Loader:
         readers: dict[str, Reader] = {
             "ssh": _or_false(_bind),
             "metrics": _or_false(_bind),
+            "proxy": _or_false(_bind),
             "authorized_keys": _many(self._path),
             "allow_via": _choice("owner", "all", "none"),
         }
@@ -278,6 +293,7 @@ class _Loader:
             "host_key_policy": _choice("accept-new", "strict", "off"),
             "proxy_command": _text,
             "env": _env,
+            "share": _flag,
             "max_age": lambda value: parse_duration(value) and _at_least(0.1)(value),
         }
         return Bastion(**_table(where, table, readers))

@@ -2,14 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from jumpd.core.address import Address
+from jumpd.core.address import Address, as_ip
 from jumpd.core.patterns import Pattern, any_covers
-from jumpd.core.routes import Hops
+from jumpd.core.routes import Hops, parse_hops
 
 DEFAULT_SSH = Address("127.0.0.1", 22022)
 DEFAULT_METRICS = Address("127.0.0.1", 9722)
+
+NO_HOLD_ON_DIRECT = (
+    "resume can't hold a direct tunnel without a helper on that host; "
+    'add helper = "target" or --helper target'
+)
 
 # Settings that a route, `jumpd run` or one tunnel lays over [supervise].
 Overrides = Mapping[str, Any]
@@ -26,6 +32,7 @@ class Supervise:
     helper: str | None = None
     resume: float = 0.0
     link_idle: float = 600.0
+    links: int = 1
 
     def over(self, overrides: Overrides) -> "Supervise":
         return replace(self, **overrides) if overrides else self
@@ -38,6 +45,11 @@ class Supervise:
     @property
     def helper_on(self) -> str | None:
         return self.helper or ("bastion" if self.resume else None)
+
+    @property
+    def resume_needs_target_helper(self) -> bool:
+        """A direct route has no bastion for the helper, and jumpd logs in to a target only if asked."""
+        return bool(self.resume) and self.helper != "target"
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,8 @@ class Bastion:
     proxy_command: str | None = None
     env: tuple[tuple[str, str], ...] = ()
     max_age: float = 0.0
+    # Its ProxyCommand leads to the same host from any folder and environment.
+    share: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,13 +92,14 @@ class Forward:
     to: Address
     via: str | None = None
     allow: str = "owner"
-    options: tuple[tuple[str, float], ...] = ()
+    options: tuple[tuple[str, float | str], ...] = ()
 
 
 @dataclass(frozen=True)
 class Listen:
     ssh: Address | None = DEFAULT_SSH
     metrics: Address | None = DEFAULT_METRICS
+    proxy: Address | None = None
     authorized_keys: tuple[str, ...] = ()
     allow_via: str = "owner"
     # The keys that the file sets. A daemon started on demand opens no port without being told.
@@ -95,6 +110,8 @@ class Listen:
 class Limits:
     tunnels: int = 4096
     unauthenticated: int = 512
+    # New connections to one bastion in 30 s. `ufw limit` blocks the sixth.
+    dials: int = 5
     drain: float = 10.0
     idle_exit: float = 3600.0
 
@@ -111,6 +128,15 @@ class Config:
     bastions: Mapping[str, Bastion] = field(default_factory=dict)
     routes: tuple[Route, ...] = ()
     forwards: tuple[Forward, ...] = ()
+
+    @cached_property
+    def bastion_labels(self) -> frozenset[str]:
+        """The bastions that the config names, which are few enough to label metrics by."""
+        ways = [hops for route in self.routes for hops in route.ways]
+        ways += [parse_hops(one.via) for one in self.forwards if one.via and not self.route_named(one.via)]
+        return frozenset(
+            {*self.bastions, *(hop.host.lower() for hops in ways for hop in hops if not as_ip(hop.host))}
+        )
 
     def route_named(self, name: str) -> Route | None:
         return next((route for route in self.routes if route.name == name.strip().lower()), None)

@@ -64,7 +64,8 @@ class Session:
         return sock
 
     def request(self, op: str, fields: Message, descriptors: tuple[int, ...] = ()) -> None:
-        head = {"op": op, "protocol": messages.PROTOCOL, "version": __version__, "config": self._config or ""}
+        protocol = messages.PROTOCOL if messages.NEWER_FIELDS.isdisjoint(fields) else messages.NEWER_PROTOCOL
+        head = {"op": op, "protocol": protocol, "version": __version__, "config": self._config or ""}
         self.send(head | fields, descriptors)
 
     def send(self, message: Message, descriptors: tuple[int, ...] = ()) -> None:
@@ -109,9 +110,13 @@ class Session:
                 return message
 
     def _prompt(self, prompt: Message) -> None:
-        from jumpd.control.terminal import Prompt
+        from jumpd.control.askpass import Askpass, program
+        from jumpd.control.terminal import PROMPT_TIMEOUT, Prompt
 
-        with Prompt(prompt["text"], echo=bool(prompt["echo"])) as person:
+        asker: Askpass | Prompt = Prompt(prompt["text"], echo=bool(prompt["echo"]))
+        if askpass := program(has_terminal=_has_terminal()):
+            asker = Askpass(askpass, prompt["text"], PROMPT_TIMEOUT)
+        with asker as person:
             while self._buffer or not person.answers_before(self.sock.fileno()):
                 message = self._next(ANSWER_WITHIN)
                 if message.get("kind") not in ("pending", "notice"):
@@ -131,16 +136,33 @@ class Session:
         self.sock.close()
 
 
+def _has_terminal() -> bool:
+    try:
+        terminal = os.open("/dev/tty", os.O_RDWR)
+    except OSError:
+        return False
+    # A background job that read the terminal would be stopped, and the login with it.
+    in_foreground = os.tcgetpgrp(terminal) == os.getpgrp()
+    os.close(terminal)
+    return in_foreground
+
+
+def _can_ask() -> bool:
+    if _has_terminal():
+        return True
+    if "SSH_ASKPASS" not in os.environ:
+        return False
+    from jumpd.control.askpass import program  # Late, since it would double the start-up of `connect`.
+
+    return program(has_terminal=False) is not None
+
+
 def caller_fields() -> Message:
     """What the daemon needs to act as this process would: its environment, folder and terminal."""
     fields = {"env." + name: value for name, value in os.environ.items()}
+    if _can_ask():
+        fields["terminal"] = "1"
     try:
-        fields["cwd"] = os.getcwd()
-        terminal = os.open("/dev/tty", os.O_RDWR)
+        return fields | {"cwd": os.getcwd()}
     except OSError:
         return fields
-    # A background job that read the terminal would be stopped, and the login with it.
-    if os.tcgetpgrp(terminal) == os.getpgrp():
-        fields["terminal"] = "1"
-    os.close(terminal)
-    return fields

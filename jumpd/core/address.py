@@ -1,10 +1,12 @@
 """Hosts and ports. Whatever passes here is safe in a shell and can't be taken for an option."""
 
+import functools
 import ipaddress
 import re
 from typing import NamedTuple
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+_NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _ZONE = re.compile(r"[A-Za-z0-9_.-]{0,32}")
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -23,6 +25,7 @@ class Address(NamedTuple):
         return ip.is_loopback if ip else self.host == "localhost"
 
 
+@functools.lru_cache(maxsize=256)
 def as_ip(host: str) -> IP | None:
     try:
         ip = ipaddress.ip_address(host)
@@ -55,6 +58,25 @@ def parse_port(value: str | int, *, lowest: int = 1) -> int:
 def parse_target(host: str, port: str | int) -> Address:
     name = parse_host(host)
     return Address(name if ":" in name else name.lower(), parse_port(port))
+
+
+def looks_numeric(host: str) -> bool:
+    """No top-level domain is a number, so some resolver will read this as an address."""
+    return _NUMBER.fullmatch(host.rstrip(".").rpartition(".")[2]) is not None
+
+
+def as_reached(target: Address) -> Address:
+    """The target with its address spelt the usual way. inet_aton(3) also takes 10.0.3.02 and 0xa.770."""
+    parts = target.host.split(".")
+    if len(parts) > 4 or not all(_NUMBER.fullmatch(part) for part in parts):
+        return target
+    try:
+        *octets, rest = (int(part, 16 if "x" in part else 8 if part[0] == "0" else 10) for part in parts)
+        return Address(
+            str(ipaddress.IPv4Address(bytes(octets) + rest.to_bytes(4 - len(octets)))), target.port
+        )
+    except (ValueError, OverflowError):
+        return target
 
 
 def split_port(text: str) -> tuple[str, str | None]:

@@ -18,6 +18,11 @@ def redial_delay(failures: int, chance: float, *, first: float = 0.5, longest: f
     return min(longest, first * 2.0 ** min(failures, 16)) * (1 + chance) / 2
 
 
+def hold_retry_delay(held_for: float, chance: float) -> float:
+    """An outage that has lasted long is unlikely to end in the next second, so the pause grows with it."""
+    return min(30.0, 0.1 + held_for / 8) * (1 + chance) / 2
+
+
 class LoginBackoff:
     """Keeps failed logins to one host under the limits of fail2ban and of sshd's penalties.
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple, TypedDict
 
+from jumpd.core.address import Address
 from jumpd.core.text import printable
 
 
@@ -28,6 +30,7 @@ class Cause(StrEnum):
     TARGET_SILENT = "target_silent"
     TARGET_RESET = "target_reset"
     RESUME_FAILED = "resume_failed"
+    CLOSED = "closed"
     SHUTDOWN = "shutdown"
     INTERNAL_ERROR = "internal_error"
 
@@ -40,17 +43,29 @@ CUTS = frozenset(
         Cause.TARGET_SILENT,
         Cause.TARGET_RESET,
         Cause.RESUME_FAILED,
+        Cause.CLOSED,
         Cause.SHUTDOWN,
         Cause.INTERNAL_ERROR,
     }
 )
+_SILENCE = ("no route to host", "timed out", "is unreachable", "host is down")
+# A login that ends in one of these is not tried again soon, for fear of a ban.
+REFUSALS = frozenset({Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED, Cause.HOST_KEY_REJECTED})
+NOT_CONNECTED = frozenset({Cause.TARGET_REFUSED, Cause.TARGET_UNREACHABLE, Cause.FORWARD_PROHIBITED})
 STILL_RUNNING = "the remote command may still be running"
+
+
+class Outcome(NamedTuple):
+    """How a tunnel ended, well or badly."""
+
+    cause: Cause
+    message: str
 
 
 class Failure(Exception):
     """A cause with its sentence: the hop, the evidence and the next step.
 
-    `passing` marks what a host that is still booting would also show, so `wait` tries again.
+    `retryable` marks what a host that is still booting would also show, so `wait` tries again.
     """
 
     def __init__(self, cause: Cause, message: str, *, retryable: bool = False) -> None:
@@ -65,6 +80,10 @@ class Failure(Exception):
         return cls(Cause.INTERNAL_ERROR, f"jumpd hit a bug ({kind}). Please report it with the daemon's log.")
 
     @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.cause, self.message)
+
+    @property
     def evidence(self) -> str:
         """The first sentence, without the advice."""
         return self.message.partition(". ")[0]
@@ -75,6 +94,26 @@ class Failure(Exception):
 
 class Unanswered(Failure):
     """An attempt to connect met silence, or "no route to host", which is silence one hop nearer."""
+
+
+def connect_failure(target: Address, reason: str, origin: str) -> Failure:
+    """The cause for a failed connect, from the words that its errno has on Linux and macOS alike."""
+    if "refused" in reason.lower():
+        advice = "Check the port, or use --wait if the host is still booting."
+        return Failure(
+            Cause.TARGET_REFUSED, f"{target} refused a connection from {origin}. {advice}", retryable=True
+        )
+    kind = Unanswered if any(words in reason.lower() for words in _SILENCE) else Failure
+    advice = "Check the address and any firewall, or use --wait if the host is still booting."
+    what = f"{target} can't be reached from {origin}: {reason or 'no reason given'}."
+    return kind(Cause.TARGET_UNREACHABLE, f"{what} {advice}", retryable=True)
+
+
+class Program(TypedDict):
+    """The program that asked for a tunnel."""
+
+    pid: int
+    name: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +132,10 @@ class Record:
     resumes: int = 0
     # How long the path had been silent when the client left by itself, if it was.
     silent_seconds: float = 0.0
+    held_seconds: float = 0.0
+    # The last hop, as the metrics label it, or `direct`. Empty if the tunnel never had a way.
+    bastion: str = ""
+    client: Program | None = None
 
     @property
     def ordinary(self) -> bool:

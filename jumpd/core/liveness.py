@@ -1,8 +1,14 @@
 """Is a link alive? Pings, what counts as life, and how much may be sent unconfirmed.
 
-Life is a ping's reply, or progress that explains why it is late: bytes are arriving, or bytes
-written before it are being acknowledged. Later acknowledgements prove nothing, because a frozen
-sshd's kernel sends them too.
+    UP ── a ping is 1 s overdue ──> LATE ── 2 s overdue ──> SUSPECT ── dead_after ──> cut
+     ^──────────────────────── any sign of life ───────────────┘
+
+Life is a ping's reply, or progress that explains why it is late. Each direction needs its own:
+
+- Bytes written before the ping are being acknowledged. Later acknowledgements prove nothing,
+  because a frozen sshd's kernel sends them too.
+- A download is arriving, behind which the reply may be queued. That explains nothing while our own
+  bytes go unacknowledged, and neither does a trickle, which leaves no queue.
 
 Inner hops and ProxyCommands show no acknowledgements. So pings are also woven between the data,
 and the data that no reply has confirmed is kept to a few seconds' worth. However slow the link,
@@ -11,14 +17,27 @@ the next reply is then never far behind.
 
 import math
 from collections import deque
+from enum import StrEnum
 from typing import NamedTuple
 
 # A ping that is this much overdue makes the link suspect: 3 s of silence at the default interval.
 SUSPECT_MARGIN = 2.0
 # Before that the link is late: worth racing against a fallback, not yet worth a second login.
 LATE_AFTER = 1.0
+# After a sleep or a change of address, a link that works answers within this and two round trips.
+DOUBT_MARGIN = 0.3
+# What is read this soon after a sleep had arrived before it, or during it.
+STALE_INPUT = 0.1
 # sshd resolves names with a blocking call. A stock resolver tries 3 servers twice for 5 s each.
 DNS_ALLOWANCE = 30.0
+# TCP doubles its retransmission timer up to this (RFC 6298, 2.5), and Linux gives up after 15 minutes.
+LONGEST_BACKOFF = 120.0
+LONGEST_RETRANSMITTING = 900.0
+
+# In bytes a second. Our own queue may drain as slowly as the first, which is under 256 kbit/s.
+SLOWEST_UPLOAD = 24_000
+SLOWEST_DOWNLOAD = 4_000
+FULL_SEGMENT = 1000
 
 QUEUE_SECONDS = 3.0
 MIN_BUDGET = 64 * 1024
@@ -29,7 +48,14 @@ MAX_STRIDE = 256 * 1024
 MAX_PINGS = 1024
 
 
+class LinkState(StrEnum):
+    UP = "up"
+    LATE = "late"
+    SUSPECT = "suspect"
+
+
 class _Ping(NamedTuple):
+    number: int
     sent_at: float
     wire_offset: int
     payload_sent: int
@@ -39,33 +65,56 @@ class _Ping(NamedTuple):
 class Liveness:
     def __init__(self, now: float, interval: float) -> None:
         self.interval = interval
-        self.last_life = now
+        self.last_life = self.last_arrival = now
         # The peer has handled everything that we sent up to this moment.
         self.proven_until = now
         self.rtt: float | None = None
+        self.least_rtt = math.inf
+        # How long we have slept since the peer was last heard. `silence` leaves it out.
+        self.slept = 0.0
         self._pings: deque[_Ping] = deque()
+        self._ping_count = 0
         self._last_ping = -math.inf
-        self._acknowledged = 0
-        self._unproven_since: float | None = None
+        self._doubted_at: float | None = None
         self._lookups: deque[float] = deque()
         self._budget = FIRST_BUDGET
+        # The most data between two pings. A tight limit on what is in flight needs finer confirmation.
+        self.stride = MAX_STRIDE
         self._sent = self._sent_at_ping = self._confirmed = 0
+
+        # TCP's acknowledgements, where the kernel shows them.
+        self._sees_acks = False
+        self._acknowledged = 0
+        self._unacknowledged_since: float | None = None
+        # When the first outage since the peer was last heard began, and when the latest one ended.
+        self._outage_began: float | None = None
+        self._path_returned: float | None = None
+        self._in_outage = False
 
     # What happened.
 
-    def ping_sent(self, now: float, wire_offset: int) -> None:
-        self._pings.append(_Ping(now, wire_offset, self._sent, self._confirmed))
+    def ping_sent(self, now: float, wire_offset: int) -> int:
+        """Returns the ping's number."""
+        self._ping_count += 1
+        self._pings.append(_Ping(self._ping_count, now, wire_offset, self._sent, self._confirmed))
         self._last_ping = now
         self._sent_at_ping = self._sent
+        return self._ping_count
 
-    def ping_answered(self, now: float) -> None:
+    def ping_answered(self, now: float, number: int | None = None) -> None:
+        """The reply to that ping, or else to the oldest. It stands for all earlier ones too."""
+        if not self._pings or (number or math.inf) < self._pings[0].number:
+            return
         ping = self._pings.popleft()
+        while number and ping.number < number:
+            ping = self._pings.popleft()
         self.rtt = rtt = max(now - ping.sent_at, 1e-6)
-        self.last_life = now
+        self.least_rtt = min(self.least_rtt, rtt)
         self.proven_until = ping.sent_at
         self._confirmed = ping.payload_sent
-        if self._unproven_since is not None and ping.sent_at >= self._unproven_since:
-            self._unproven_since = None
+        if self._doubted_at is not None and ping.sent_at >= self._doubted_at:
+            self._doubted_at = None
+        self._heard(now)
         while self._lookups and self._lookups[0] <= ping.sent_at:
             self._lookups.popleft()
         delivered = self._confirmed - ping.payload_confirmed
@@ -79,12 +128,54 @@ class Liveness:
     def payload_sent(self, count: int) -> bool:
         """Count channel data. True when a ping should follow it."""
         self._sent += count
-        return self._sent - self._sent_at_ping >= min(self._budget // 4, MAX_STRIDE)
+        return self._sent - self._sent_at_ping >= min(self._budget // 4, self.stride)
 
-    def data_arrived(self, now: float) -> None:
-        self.last_life = now
+    def data_arrived(self, now: float, count: float = math.inf) -> None:
+        self.last_arrival = now
+        if not self._pings or now - max(self._pings[0].sent_at, self.proven_until) < LATE_AFTER:
+            self._heard(now)
+        elif not self.upload_stalled(now):
+            ours_is_queued = now - self._pings[0].sent_at < self._queue_delay(now)
+            if ours_is_queued or (self._sees_acks and count >= FULL_SEGMENT):
+                self._heard(now)
+            else:
+                self._heard(min(now, self.last_life + count / SLOWEST_DOWNLOAD), now)
 
-    def acknowledged(self, now: float, wire_offset: int) -> None:
+    def _heard(self, when: float, now: float | None = None) -> None:
+        """The peer's own bytes have arrived, and show life up to `when`."""
+        self.last_life = max(self.last_life, when)
+        if self._doubted_at is None or (now or when) - self._doubted_at > STALE_INPUT:
+            self._doubted_at = self._outage_began = self._path_returned = None
+            self._in_outage, self.slept = False, 0.0
+
+    def acknowledged(
+        self,
+        now: float,
+        wire_offset: int,
+        *,
+        waiting: int = 0,
+        retransmitting: bool = False,
+        age: float = 0.0,
+    ) -> None:
+        """The kernel's view: how far the peer has acknowledged, `age` ago, and how many bytes it has not."""
+        self._sees_acks = True
+        if wire_offset > self._acknowledged:
+            if self._pings and self._acknowledged < self._pings[0].wire_offset:
+                self.last_life = max(self.last_life, now - age)
+            if self._in_outage:
+                self._in_outage, self._path_returned = False, now
+            self._acknowledged, self._unacknowledged_since = wire_offset, None
+        if not waiting:
+            self._unacknowledged_since = None
+        elif self._unacknowledged_since is None:
+            self._unacknowledged_since = now
+        elif retransmitting and self.upload_stalled(now):
+            self._in_outage = True
+            if self._outage_began is None:
+                self._outage_began = self._unacknowledged_since - self.interval
+
+    def handed_on(self, now: float, wire_offset: int) -> None:
+        """An inner hop's bytes up to there have had their turn on the link that carries them."""
         if self._pings and self._acknowledged < min(wire_offset, self._pings[0].wire_offset):
             self.last_life = now
         self._acknowledged = wire_offset
@@ -94,44 +185,112 @@ class Liveness:
         if not self.late(now):
             self._lookups.append(now)
 
-    def woke(self, now: float) -> None:
-        """jumpd did not run for a while. Trust nothing until a new ping is answered."""
-        self._unproven_since = now
+    def doubt(self, now: float) -> None:
+        """The link may have gone without a sign. Ping at once, and trust nothing until the peer is heard."""
+        self._doubted_at = now
         self._last_ping = -math.inf
+
+    def woke(self, now: float, slept: float = 0.0) -> None:
+        """jumpd did not run for a while, and its network may have been down for as long."""
+        self.doubt(now)
+        self.slept += slept
+        self._outage_began = (now if self._outage_began is None else self._outage_began) - slept
+        self._in_outage, self._path_returned = True, None if self._sees_acks else now
 
     # What follows.
 
     def ping_due(self, now: float) -> bool:
-        return now - self._last_ping >= self.interval and len(self._pings) < MAX_PINGS
+        return now >= self._last_ping + self.interval - 1e-3 and len(self._pings) < MAX_PINGS
+
+    def next_look(self, now: float) -> float:
+        """When to read the kernel's counters and judge again. They change without telling us."""
+        if self._doubted_at is not None and now - self._doubted_at < LATE_AFTER:
+            return now + 0.1
+        if self._overdue(now) > 0.5 * LATE_AFTER:
+            return now + min(self.interval, 0.25 if self.silence(now) < 30 else 1.0)
+        due = self._last_ping + min(self.interval, LATE_AFTER if self._pings else math.inf)
+        return due if due > now else now + min(self.interval, LATE_AFTER) / 4
+
+    @property
+    def confirmed(self) -> int:
+        return self._confirmed
+
+    @property
+    def in_flight(self) -> int:
+        return self._sent - self._confirmed
 
     def may_send(self) -> bool:
         return self._sent - self._confirmed < self._budget
 
+    @property
+    def oldest_ping(self) -> float:
+        """When the first ping that is still unanswered was sent."""
+        return self._pings[0].sent_at if self._pings else math.inf
+
     def silence(self, now: float) -> float:
         return now - self.last_life
+
+    def _unacknowledged_for(self, now: float) -> float:
+        return 0.0 if self._unacknowledged_since is None else now - self._unacknowledged_since
+
+    def upload_stalled(self, now: float) -> bool:
+        return self._unacknowledged_for(now) >= LATE_AFTER + min(self.least_rtt, SUSPECT_MARGIN)
+
+    def _queue_delay(self, now: float) -> float:
+        """How long the data ahead of the oldest ping may take on a slow line that is still moving."""
+        stalled = self.upload_stalled(now)
+        if self._doubted_at is not None:
+            stalled = self._unacknowledged_for(now) >= self._doubt_margin()
+        return 0.0 if stalled else (self._pings[0].payload_sent - self._confirmed) / SLOWEST_UPLOAD
+
+    def _doubt_margin(self) -> float:
+        return min(DOUBT_MARGIN + 2 * self.least_rtt, SUSPECT_MARGIN)
 
     def _overdue(self, now: float) -> float:
         return now - max(self._pings[0].sent_at, self.last_life) if self._pings else 0.0
 
+    def state(self, now: float) -> LinkState:
+        overdue = self._overdue(now) - self._queue_delay(now) if self._pings else 0.0
+        if overdue >= SUSPECT_MARGIN - 1e-3:
+            return LinkState.SUSPECT
+        if self._doubted_at is not None:
+            unanswered = min(overdue, now - self._doubted_at)
+            return LinkState.SUSPECT if unanswered >= self._doubt_margin() else LinkState.LATE
+        return LinkState.LATE if overdue >= LATE_AFTER - 1e-3 else LinkState.UP
+
     def late(self, now: float) -> bool:
-        return self._unproven_since is not None or self._overdue(now) >= LATE_AFTER
+        return self.state(now) is not LinkState.UP
 
     def suspect(self, now: float) -> bool:
-        return self._unproven_since is not None or self._overdue(now) >= SUSPECT_MARGIN
+        return self.state(now) is LinkState.SUSPECT
 
     def resolving(self, now: float) -> bool:
         return bool(self._lookups) and self.silence(now) < DNS_ALLOWANCE
 
-    def dead(self, now: float, dead_after: float, *, reachable: bool, way_proven_until: float | None) -> bool:
-        """Has this hop itself been silent for `dead_after`?
+    def _peer_backing_off(self, now: float, dead_after: float) -> bool:
+        """The path is back, but the peer's TCP may wait as long as the outage lasted before it resends.
+
+        A frozen sshd gets no such allowance, since its kernel never stopped acknowledging.
+        """
+        if self._path_returned is None or self._outage_began is None:
+            return False
+        if self._unacknowledged_for(now) >= dead_after or self.silence(now) >= LONGEST_RETRANSMITTING:
+            return False
+        backoff = min(self._path_returned - self._outage_began, LONGEST_BACKOFF) + SUSPECT_MARGIN
+        return now - self._path_returned < max(backoff, dead_after) or (self._in_outage and self._sees_acks)
+
+    def dead(self, now: float, dead_after: float, *, reachable: bool, way_proven_for: float | None) -> bool:
+        """Has this hop itself been silent for `dead_after`, with nothing to excuse it?
 
         `reachable` is false when the hop's kernel has stopped acknowledging, which no slow
         resolver explains. An inner hop is only to blame when the way there has been shown to work
-        well into its silence.
+        for a good part of its silence.
         """
         if self.silence(now) < dead_after or (reachable and self.resolving(now)):
             return False
-        return way_proven_until is None or way_proven_until >= self.last_life + dead_after / 2
+        if way_proven_for is not None and way_proven_for < dead_after / 2:
+            return False
+        return not self._peer_backing_off(now, dead_after)
 
 
 class ProvenTimer:

@@ -13,7 +13,7 @@ from jumpd.core.backoff import BAN_TRIES, BAN_WINDOW
 from jumpd.core.liveness import ProvenTimer
 
 IDLE_GAP = BAN_WINDOW / 2
-SUSPICIONS = 2
+SUSPICIONS = PERMISSIONS = 2
 
 # The shares of `dead_after` below are 7, 3, 10 and 16 s by default.
 # Probe for an unanswered write after this much silence. It spares `ServerAliveInterval 5`.
@@ -32,6 +32,8 @@ RETRY_GAP = 2.0
 class Reason(Enum):
     IDLE = "idle"
     SUSPICION = "suspicion"
+    # To find out whether the bastion forwards there, before the helper connects.
+    PERMISSION = "permission"
 
 
 class Answer(Enum):
@@ -48,6 +50,7 @@ class ProbeBudget:
     def __init__(self) -> None:
         self._all: deque[float] = deque(maxlen=BAN_TRIES)
         self._suspicions: deque[float] = deque(maxlen=SUSPICIONS)
+        self._permissions: deque[float] = deque(maxlen=PERMISSIONS)
         self._last_idle = -math.inf
 
     def charge(self, now: float, reason: Reason | None) -> None:
@@ -57,6 +60,8 @@ class ProbeBudget:
             self._last_idle = now
         elif reason is Reason.SUSPICION:
             self._suspicions.append(now)
+        elif reason is Reason.PERMISSION:
+            self._permissions.append(now)
 
     def allows(self, now: float, reason: Reason) -> bool:
         def has_room(times: deque[float]) -> bool:
@@ -64,7 +69,9 @@ class ProbeBudget:
 
         if not has_room(self._all):
             return False
-        return now - self._last_idle > IDLE_GAP if reason is Reason.IDLE else has_room(self._suspicions)
+        if reason is Reason.IDLE:
+            return now - self._last_idle > IDLE_GAP
+        return has_room(self._suspicions if reason is Reason.SUSPICION else self._permissions)
 
 
 class TargetWatch:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 import os
-from collections.abc import Callable, Mapping
+import random
+from collections.abc import Awaitable, Callable, Mapping
 from enum import StrEnum
 from typing import Any
 
@@ -11,33 +13,37 @@ from jumpd import __version__
 from jumpd.access.owner_keys import OwnerKeys
 from jumpd.config import load
 from jumpd.config.files import stamp
-from jumpd.config.schema import Config, Forward
+from jumpd.config.schema import Config
 from jumpd.control.client import CommandError
 from jumpd.core.address import Address
-from jumpd.core.causes import STILL_RUNNING, Cause, Failure
+from jumpd.core.causes import STILL_RUNNING, Cause, Failure, Outcome
+from jumpd.daemon.forwards import Forwards, spec_of
 from jumpd.daemon.instance_lock import InstanceLock
 from jumpd.daemon.ports import Listener, ListenSpec, Ports
 from jumpd.daemon.systemd import Systemd
-from jumpd.links.pool import Pool
 from jumpd.listeners.control import ControlListener, Handler
 from jumpd.listeners.forward import ForwardListener
 from jumpd.listeners.metrics import MetricsListener
 from jumpd.listeners.ssh import SshListener
+from jumpd.net import owners
 from jumpd.net.clock import Clock
+from jumpd.net.network import SystemNetwork
+from jumpd.net.route_monitor import RouteMonitor
 from jumpd.net.sockets import Acceptor
-from jumpd.report.history import History
+from jumpd.net.tasks import Tasks
+from jumpd.report.history_writer import HistoryWriter
 from jumpd.report.log import log
 from jumpd.report.metrics import Metrics
-from jumpd.resume.launcher import Launcher
 from jumpd.routing.resolve import Resolver
 from jumpd.ssh import keys
-from jumpd.ssh.context import DialContext
-from jumpd.targets.monitor import Sentries
+from jumpd.ssh.client import SshClient
+from jumpd.ssh.keyring import Keyring
 from jumpd.tunnel.registry import Tunnels
-from jumpd.tunnel.services import Services
+from jumpd.tunnel.wiring import wire
 
 ANY_PORT = Address("127.0.0.1", 0)
-MAX_FORWARDS = 256
+DISMISS_EVERY = 0.1
+IDLE_CHECK = 60.0
 # A private daemon that `jumpd run` has not claimed by now has lost it.
 CLAIM_WITHIN = 30.0
 SHUTDOWN = Failure(Cause.SHUTDOWN, f"jumpd was stopped. Start it again and retry; {STILL_RUNNING}.")
@@ -56,31 +62,38 @@ class Daemon:
     ) -> None:
         self.config, self.mode, self.lock, self.state = config, mode, lock, state
         self.named_config = named_config
-        self.clock = clock = Clock()
-        self.metrics = Metrics(self.snapshot)
-        self.pool = Pool(clock, self.metrics, state, lambda: self.config.supervise)
         self._config_stamp = stamp(config.path)
-        self.services = Services(
+        self.clock, rng = Clock(), random.Random()
+        self.metrics, self.history = Metrics(self.snapshot), HistoryWriter(state)
+        self.keyring, self._tasks, self._network = Keyring(self.clock.real), Tasks(), SystemNetwork()
+        self.resolver = Resolver(self._current_config, lambda: self.ssh_address)
+        ssh = SshClient(self.keyring, state, self._tasks, self._listener_key)
+        self.opener, self.pool, self.launcher = wire(
             self._current_config,
-            clock,
-            self.pool,
-            Resolver(lambda: self.ssh_address),
-            Launcher(clock, self.pool.around.tasks),
-            Sentries(clock, self.metrics),
-            lambda: {
-                at.port for at, one in self.forwards(self.ports, self.added_ports) if one.allow != "all"
-            },
+            self.resolver,
+            self._network,
+            ssh,
+            self._serves_only_owner,
+            self.metrics,
+            self.clock,
+            self._tasks,
+            rng,
         )
-        self.tunnels = Tunnels(self.services, History(state))
-        self.owner_keys = OwnerKeys(self.pool.around.keyring)
-        self.ports, self.added_ports = Ports(), Ports()
+        self.tunnels = Tunnels(
+            self._current_config, self.opener, self.history.add, self.metrics, self.clock, rng
+        )
+        self.owner_keys = OwnerKeys(self.keyring)
+        self.ports = Ports()
+        self.forwards = Forwards(self.tunnels, self.resolver, self.ports)
         self.claimed = False
         self._ssh = SshListener(self.tunnels, self.owner_keys)
         self._metrics_listener = MetricsListener(self.metrics)
         self._systemd = Systemd()
-        self._began = clock.now()
+        self._began = self.clock.real()
         self._stop_by: float | None = None
-        self._dismissal: Failure | None = None
+        self._dismissal: Outcome | None = None
+        # Fires when the daemon may have become free to exit.
+        self._changed = self.tunnels.emptied
 
     # Ports.
 
@@ -101,42 +114,21 @@ class Daemon:
                 if address and (self.mode is not Mode.ON_DEMAND or key in listen.explicit):
                     wanted[ListenSpec(address, f"listen.{key}")] = listener
         for forward in config.forwards:
-            wanted[_spec(forward)] = ForwardListener(self.tunnels, forward, DialContext())
+            wanted[spec_of(forward)] = ForwardListener(self.tunnels, forward, None)
         # A tunnel on stdin needs no port, and two runs at once must not collide.
         self.ports.apply(wanted, optional=self.mode in (Mode.PRIVATE, Mode.ON_DEMAND))
-        self.metrics.expect(config.bastions)
+        self.metrics.expect(config.bastion_labels)
         for warning in load.warnings(config):
             log.warning("config_warning", message=warning)
 
-    def forwards(self, *among: Ports) -> list[tuple[Address, Forward]]:
-        listening = [port for ports in among for port in ports.open.values()]
-        return [
-            (port.address, port.listener.forward)
-            for port in listening
-            if isinstance(port.listener, ForwardListener)
-        ]
+    def _serves_only_owner(self, port: int) -> bool:
+        """Any port of a jumpd's, unless it is a forward of ours that is open to all."""
+        shared = any(at.port == port and one.forward.allow == "all" for at, one in self.forwards.all)
+        return not shared and owners.jumpd_listens_on(port)
 
-    def add_forward(self, forward: Forward, context: DialContext) -> Address:
-        """Asking again for the same thing gives the same port."""
-        for address, other in self.forwards(self.added_ports, self.ports):
-            same_place = forward.listen in (address, Address(address.host, 0))
-            if same_place and (other.to, other.via, other.allow, other.options) == (
-                forward.to,
-                forward.via,
-                forward.allow,
-                forward.options,
-            ):
-                return address
-            if forward.listen == address:
-                raise CommandError(f"{address} already forwards to {other.to}; choose another port")
-        if len(self.added_ports.open) >= MAX_FORWARDS:
-            raise Failure(
-                Cause.OVERLOADED, f"jumpd has {MAX_FORWARDS} added forwards. Restart it to drop them."
-            )
-        listener = ForwardListener(self.tunnels, forward, context)
-        kept = {spec: port.listener for spec, port in self.added_ports.open.items()}
-        self.added_ports.apply(kept | {_spec(forward): listener})
-        return self.added_ports.open[_spec(forward)].address
+    def _listener_key(self) -> bytes | None:
+        """A hop with this key is this very daemon. Other daemons share the key, and may well be hops."""
+        return self.host_key.public_data if self.ssh_address and self.mode is not Mode.PRIVATE else None
 
     def _current_config(self) -> Config:
         """Nobody knowingly started an on-demand daemon, so nobody would think of reloading it."""
@@ -152,6 +144,7 @@ class Daemon:
             raise CommandError("the daemon is stopping")
         try:
             config = load.load(self.named_config)
+            self._load_client_key()
             self._open_ports(config)
         except (load.ConfigError, CommandError) as error:
             self.metrics.reloads.labels("failed").inc()
@@ -165,61 +158,78 @@ class Daemon:
 
     # Life.
 
-    async def run(self, handlers: Mapping[str, Handler], ready: Callable[[], None]) -> None:
+    async def run(self, handlers: Mapping[str, Handler], ready: Callable[[], Awaitable[None]]) -> None:
         await self._load_keys()
         self._open_ports(self.config)
-        control = ControlListener(self.tunnels, handlers)
+        control = ControlListener(self.tunnels, self.keyring, handlers)
         self._control = Acceptor(self.lock.listen(), control.serve, control.refuse)
-        self.clock.subscribe(self._systemd.tick)
-        ticking = asyncio.create_task(self.clock.run())
+        self.route_monitor = RouteMonitor(self._network.changed)
+        self._tasks.spawn(self._systemd.feed_watchdog())
         log.info("ready", version=__version__, pid=os.getpid(), mode=self.mode.value, socket=self.lock.path)
         self._systemd.notify("READY=1")
-        ready()
-        await self.clock.until(self._finished)
+        await ready()
+        while (left := self._time_left()) > 0:
+            await self._rest(left)
 
         self._close_doors()
+        self.route_monitor.close()
         self.tunnels.refusal = SHUTDOWN
-        self.tunnels.end_all(SHUTDOWN)
+        self.tunnels.end_all(SHUTDOWN.outcome)
         await self.tunnels.tasks.wait(1.5)
         self._ssh.close()
-        self.pool.close()
-        self.services.resolver.ssh_config.close()
+        self.pool.retire(Failure(Cause.SHUTDOWN, "jumpd is stopping."))
+        self.resolver.ssh_config.close()
+        await self.history.flush(1.0)
         await asyncio.sleep(0.05)  # For the goodbyes to leave.
-        for tasks in (self.tunnels.tasks, self.pool.around.tasks, control.tasks):
+        for tasks in (self.tunnels.tasks, self._tasks, control.tasks):
             await tasks.close()
-        ticking.cancel()
         log.info("stopped")
 
     async def _load_keys(self) -> None:
         """A private daemon uses the lasting host key if there is one, and leaves no key behind."""
         path = os.path.join(self.state, "host_key")
         try:
-            if self.mode is Mode.PRIVATE:
-                self.host_key = keys.own_key(path) if os.path.exists(path) else keys.generate()
-            else:
-                self.host_key = keys.own_key(path)
-                self.owner_keys.generated.add(
-                    keys.own_key(os.path.join(self.state, "client_key")).public_data
-                )
+            fresh = self.mode is Mode.PRIVATE and not os.path.exists(path)
+            self.host_key = keys.generate() if fresh else keys.own_key(path)
         except OSError as error:
             raise CommandError(f"can't set up jumpd's keys: {error}") from None
-        self.pool.around.own_host_key = self.host_key.public_data
+        self._load_client_key()
         await self._ssh.prepare(self.host_key)
 
-    def _finished(self) -> bool:
-        now = self.clock.now()
-        if self._dismissal:
-            self.tunnels.dismiss_all(self._dismissal)
-        if self._stop_by is not None:
-            return now >= self._stop_by or not len(self.tunnels)
-        if self.mode is Mode.PRIVATE:
-            return not self.claimed and now - self._began > CLAIM_WITHIN
-        needed = len(self.tunnels) or self.ports.open or self.added_ports.open or self.pool.held_open
-        if self.mode is not Mode.ON_DEMAND or needed or self.pool.around.keyring.added:
-            return False
-        return now - self.tunnels.used_at > self.config.limits.idle_exit
+    def _load_client_key(self) -> None:
+        try:
+            if self.mode is not Mode.PRIVATE:
+                self.owner_keys.use_client_key(os.path.join(self.state, "client_key"))
+        except OSError as error:
+            raise CommandError(f"can't set up jumpd's keys: {error}") from None
 
-    def stop(self, *, drain: bool = True, dismissal: Failure | None = None) -> None:
+    async def _rest(self, seconds: float) -> None:
+        """This uses the loop's timer and not the clock's, which would wake an idle daemon twice a second."""
+        woken = asyncio.Event()
+        self._changed.subscribe(woken.set)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if seconds == math.inf else seconds):
+                await woken.wait()
+        self._changed.unsubscribe(woken.set)
+
+    def _time_left(self) -> float:
+        """How long the daemon goes on, at least. It is looked at again then."""
+        if self._stop_by is not None:
+            if self._dismissal:
+                self.tunnels.dismiss_all(self._dismissal)
+            left = self._stop_by - self.clock.now() if len(self.tunnels) else 0.0
+            return min(left, DISMISS_EVERY if self._dismissal else math.inf)
+        real, idle_exit = self.clock.real(), self.config.limits.idle_exit
+        if self.mode is Mode.PRIVATE:
+            return math.inf if self.claimed else self._began + CLAIM_WITHIN - real
+        if self.mode is not Mode.ON_DEMAND:
+            return math.inf
+        has_ports = self.ports.open or self.forwards.ports.open
+        if len(self.tunnels) or has_ports or self.pool.held_open or self.keyring.added:
+            return min(idle_exit, IDLE_CHECK)
+        return min(self.tunnels.used_at + idle_exit - real, IDLE_CHECK)
+
+    def stop(self, *, drain: bool = True, dismissal: Outcome | None = None) -> None:
         """Take no new tunnels, and give the open ones a bounded time. Asking twice means now.
 
         With `dismissal`, they get that time only to deliver what their clients have written.
@@ -228,27 +238,28 @@ class Daemon:
             self.config.limits.drain if drain and not self.tunnels.refusal else 0
         )
         self._dismissal = self._dismissal or dismissal
-        self.pool.around.stopping = True
+        self.pool.retire()
         self.tunnels.refusal = Failure(Cause.SHUTDOWN, "jumpd is stopping. Try again in a moment.")
         self._systemd.notify("STOPPING=1")
         log.info("stopping", tunnels=len(self.tunnels))
+        self._changed.fire()
 
     def step_down(self) -> None:
         """Make way for `jumpd serve`. Open tunnels run to their end."""
         self._close_doors()
         self._stop_by = self._stop_by or float("inf")
         log.info("stepped_down", tunnels=len(self.tunnels))
+        self._changed.fire()
 
     def _close_doors(self) -> None:
         self._control.close()
         self.ports.apply({})
-        self.added_ports.apply({})
+        self.forwards.ports.apply({})
         self.lock.leave()
 
     def snapshot(self) -> dict[str, Any]:
         """What `status` prints and the gauges are read from."""
         listeners = {"ssh": self.ssh_address, "metrics": self.ports.address_of(self._metrics_listener)}
-        forwards = self.forwards(self.ports, self.added_ports)
         return {
             "version": 1,
             "daemon": {
@@ -257,15 +268,11 @@ class Daemon:
                 "mode": self.mode.value,
                 "config": self.config.path if self.config.exists else None,
                 "socket": self.lock.path,
-                "uptime_seconds": round(self.clock.now() - self._began, 3),
+                "uptime_seconds": round(self.clock.real() - self._began, 3),
                 **{name: address and str(address) for name, address in listeners.items()},
             },
             "links": self.pool.describe(),
             **self.tunnels.describe(),
-            "forwards": [{"listen": str(at), "to": str(one.to), "via": one.via} for at, one in forwards],
+            "forwards": self.forwards.describe(),
             "tasks": len(asyncio.all_tasks()),
         }
-
-
-def _spec(forward: Forward) -> ListenSpec:
-    return ListenSpec(forward.listen, f"the forward to {forward.to}", forward)

@@ -1,24 +1,23 @@
 """`jumpd doctor`: tries the set-up step by step, from inside the daemon, and stops at the first failure."""
 
 import contextlib
+import sys
 from dataclasses import replace
 
 from jumpd.config import load
-from jumpd.config.schema import Supervise
+from jumpd.config.schema import NO_HOLD_ON_DIRECT, Supervise
 from jumpd.control.client import CommandError
-from jumpd.core import banner
-from jumpd.core.address import Address, parse_target
+from jumpd.core.address import Address, as_reached, parse_target
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.text import printable, span
 from jumpd.daemon.daemon import Daemon, Mode
 from jumpd.listeners.control import Peer
 from jumpd.net import owners
-from jumpd.resume.stream import HelperStream
-from jumpd.ssh.context import DialContext
+from jumpd.net.network import missing_evidence
+from jumpd.routing.plan import Plan, make_plan, named_plan
 from jumpd.ssh.hop import Chain, chain_name
-from jumpd.tunnel.last_leg import Opened
-from jumpd.tunnel.opener import Opener
-from jumpd.tunnel.request import Plan, make_plan, named_plan
+from jumpd.targets.replay import read_banner
+from jumpd.tunnel.connectors import Connection
 
 BANNER_WITHIN = 2.0
 _STEP_OF = {Cause.HOST_KEY_REJECTED: "host key", Cause.AUTH_FAILED: "login", Cause.LOGIN_REQUIRED: "login"}
@@ -31,7 +30,7 @@ class _Halt(Exception):
 async def doctor(daemon: Daemon, peer: Peer) -> None:
     try:
         host = peer.request.get("host")
-        target = None if host is None else parse_target(host, peer.request.get("port", 22))
+        target = None if host is None else as_reached(parse_target(host, peer.request.get("port", 22)))
     except ValueError as error:
         raise CommandError(str(error), 2) from None
     with contextlib.suppress(_Halt):
@@ -42,9 +41,9 @@ async def doctor(daemon: Daemon, peer: Peer) -> None:
 class _Examination:
     def __init__(self, daemon: Daemon, peer: Peer) -> None:
         self._daemon, self._peer, self._clock = daemon, peer, daemon.clock
-        self._choices = peer.choices()
+        self._options = peer.options()
         # The daemon's own environment is what Terraform's tunnels get, so that is what is tried.
-        self._context = DialContext(ask=peer.context().ask, notify=peer.notify)
+        self._context = replace(daemon.tunnels.context, ask=peer.context().ask, notify=peer.notify)
         self._since = self._clock.now()
 
     def _step(self, result: str, name: str, detail: str, seconds: float | None = None) -> None:
@@ -60,6 +59,7 @@ class _Examination:
     async def run(self, target: Address | None) -> None:
         self._config()
         self._ports()
+        self._system()
         plans = []
         try:
             plans = self._plans(target)
@@ -67,9 +67,11 @@ class _Examination:
             self._fail("route", failure)
         for plan in plans:
             await self._route(plan)
+            if not target and () in plan.ways and plan.settings.resume_needs_target_helper:
+                self._step("note", "helper", NO_HOLD_ON_DIRECT)
             opened = await self._target(plan, target) if target else None
-            helped = isinstance(opened.stream, HelperStream) if opened else bool(plan.settings.helper_on)
-            speaks_ssh = opened.approach.speaks_ssh if opened else True
+            helped = opened.hold is not None if opened else _would_be_helped(plan)
+            speaks_ssh = opened.gate.admission.speaks_ssh if opened else True
             for fault in blind_spots(
                 plan.settings, direct=not any(plan.ways), helped=helped, speaks_ssh=speaks_ssh
             ):
@@ -92,7 +94,7 @@ class _Examination:
 
     def _ports(self) -> None:
         daemon, listen = self._daemon, self._daemon.config.listen
-        ours = [port.address for port in (*daemon.ports.open.values(), *daemon.added_ports.open.values())]
+        ours = [port.address for port in (*daemon.ports.open.values(), *daemon.forwards.ports.open.values())]
         wanted = [] if daemon.mode is Mode.PRIVATE else [("ssh", listen.ssh), ("metrics", listen.metrics)]
         self._step("ok", "ports", f"jumpd holds {', '.join(map(str, ours)) or 'none'}")
         for key, address in wanted:
@@ -109,24 +111,36 @@ class _Examination:
                         f"nothing listens on {address}. Terraform needs `jumpd serve` or `run`.",
                     )
 
+    def _system(self) -> None:
+        if missing := missing_evidence():
+            what = f"this system does not show {' or '.join(missing)}, so links are judged by pings alone"
+            self._step("note", "system", f"{what}, and direct tunnels by TCP keepalive")
+        if sys.platform == "linux" and not owners.can_tell_users():
+            what = "this system does not say whose a connection is, so forwards refuse everyone"
+            self._step("note", "system", f'{what} unless they have allow = "all"')
+        if not self._daemon.route_monitor.listening:
+            self._step(
+                "note",
+                "system",
+                "this system does not report a new address, so a held tunnel notices it at its next try",
+            )
+
     def _plans(self, target: Address | None) -> list[Plan]:
-        config, defaults = self._daemon.config, self._daemon.services.defaults
+        config, defaults = self._daemon.config, self._daemon.tunnels.defaults
         if target:
-            return [make_plan(config, defaults, target, self._choices)]
-        via = self._choices.via or defaults.via
+            return [make_plan(config, defaults, target, self._options)]
+        via = self._options.via or defaults.via
         plans = [named_plan(config, via)] if via else [Plan.of(config, route) for route in config.routes]
         plans = plans or [named_plan(config, name) for name in config.bastions]
         if not plans:
             self._step("note", "route", "no bastion is configured. Try `jumpd doctor --via BASTION HOST`.")
-        return [plan.under(defaults, self._choices) for plan in plans]
+        return [plan.under(defaults, self._options) for plan in plans]
 
     async def _route(self, plan: Plan) -> None:
         chains = []
         try:
             for hops in plan.ways:
-                chains.append(
-                    await self._daemon.services.resolver.chain(self._daemon.config, hops, self._context)
-                )
+                chains.append(await self._daemon.resolver.chain(hops, self._context))
         except Failure as failure:
             self._fail("route", failure)
         ways = ", else ".join(" > ".join(map(str, chain)) or "direct" for chain in chains)
@@ -136,67 +150,62 @@ class _Examination:
                 await self._hop(chain[:length], plan.settings)
 
     async def _hop(self, chain: Chain, settings: Supervise) -> None:
-        slot, failure = self._daemon.pool.slot(chain), None
-        reused = ", when its link was made" if slot.ready() else ""
+        group, failure = self._daemon.pool.group(chain), None
+        reused = ", when its link was made" if group.ready() else ""
         try:
-            await self._daemon.pool.link([chain], self._context, settings)
+            (await self._daemon.pool.lease([chain], self._context, settings)).release()
         except Failure as error:
             failure = error
-        for name, seconds, detail in slot.dialer.steps:
+        for name, seconds, detail in group.history.steps:
             if not (failure and name == "login"):
                 self._step(
                     "ok", name, f"{chain_name(chain)}: {detail}{reused if name == 'login' else ''}", seconds
                 )
         if failure:
-            done = [name for name, _, _ in slot.dialer.steps]
-            asks_dns = not (done or len(chain) > 1 or slot.hop.proxy)
+            done = [name for name, _, _ in group.history.steps]
+            asks_dns = not (done or len(chain) > 1 or group.hop.proxy)
             self._fail(
                 _STEP_OF.get(failure.cause, "DNS" if asks_dns else "host key" if "TCP" in done else "TCP"),
                 failure,
             )
 
-    async def _target(self, plan: Plan, target: Address) -> Opened | None:
-        opener = Opener(
-            self._daemon.services,
-            replace(plan, settings=replace(plan.settings, wait=0)),
-            target,
-            self._context,
-        )
+    async def _target(self, plan: Plan, target: Address) -> Connection | None:
+        plan = replace(plan, settings=replace(plan.settings, wait=0), context=self._context)
         try:
-            opened = await opener.open(lambda text: None)
+            opened = await self._daemon.opener.connect(plan, target, self._clock.now())
         except Failure as failure:
             self._fail("forward" if failure.cause is Cause.FORWARD_PROHIBITED else "target", failure)
             return None
-        stream = opened.stream
+        gate, link = opened.gate, opened.link
         try:
-            self._step(
-                "ok", "forward", f"{opened.link.hop if opened.link else 'this machine'} reaches {target}"
-            )
-            until = self._clock.now() + (
-                plan.settings.connect_timeout if target.port == 22 else BANNER_WITHIN
-            )
-            await self._clock.until(
-                lambda: stream.inbox or stream.at_eof or stream.is_closed or self._clock.now() > until
-            )
-            if banner.is_banner(stream.inbox):
-                opened.approach.greeted()
-                opened.approach.watch.budget.charge(self._clock.now(), None)
-                self._step("ok", "target", stream.inbox.splitlines()[0][:100].decode("utf-8", "replace"))
-            elif opened.approach.speaks_ssh:
+            for note in opened.passed_over:
+                self._step("note", "route", note)
+            self._step("ok", "forward", f"{link.hop if link else 'this machine'} reaches {target}")
+            timeout = plan.settings.connect_timeout if target.port == 22 else BANNER_WITHIN
+            if said := await read_banner(opened.stream, gate, timeout, self._clock):
+                gate.watch.budget.charge(self._clock.now(), None)
+                self._step("ok", "target", said.splitlines()[0][:100].decode("utf-8", "replace"))
+            elif gate.admission.speaks_ssh:
                 self._fail(
                     "target", Failure(Cause.TARGET_NO_BANNER, f"{target} sent no SSH banner. Check its sshd.")
                 )
             else:
                 self._step("ok", "target", "it accepts connections, and is not an SSH server")
         finally:
-            stream.abort()
+            opened.stream.abort()
         if opened.no_helper:
-            self._step("failed", "helper", opened.no_helper)
-        helped = isinstance(stream, HelperStream) and opened.link
-        self._step(
-            "ok", "helper", f"it runs on {helped.hop}" if helped else "off, so no command runs on any host"
-        )
+            self._step(
+                "note" if opened.no_helper == NO_HOLD_ON_DIRECT else "failed", "helper", opened.no_helper
+            )
+        elif opened.hold and link:
+            self._step("ok", "helper", f"it runs on {link.hop}")
+        else:
+            self._step("ok", "helper", "off, so no command runs on any host")
         return opened
+
+
+def _would_be_helped(plan: Plan) -> bool:
+    return plan.settings.helper_on == "target" or bool(plan.settings.helper_on and any(plan.ways))
 
 
 def blind_spots(settings: Supervise, *, direct: bool, helped: bool, speaks_ssh: bool) -> list[str]:
@@ -213,7 +222,7 @@ def blind_spots(settings: Supervise, *, direct: bool, helped: bool, speaks_ssh: 
             why = "only SSH targets are probed" if settings.probe else "probes are off"
             spots.append(f"a dead target, since {why}: {cure}")
     if not (helped and settings.resume):
-        advice = "raise dead_after" if direct else "set resume"
+        advice = 'set resume and helper = "target"' if direct else "set resume"
         spots.append(
             f"an outage of over {span(settings.dead_after)} is noticed, but cuts: {advice} to survive it"
         )

@@ -48,8 +48,8 @@ def serve(config: Config, named_config: str | None, mode: Mode, ready: Callable[
             with contextlib.suppress(CommandError):  # It is logged.
                 daemon.reload()
 
-        def started() -> None:
-            commands.inherit_forwards(daemon)
+        async def started() -> None:
+            await commands.inherit_forwards(daemon)
             gc.freeze()  # What start-up made stays for good, so collections need not walk it.
             ready()
 

@@ -1,5 +1,6 @@
 """Readiness and the watchdog, through systemd's notify socket."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -13,7 +14,6 @@ class Systemd:
         ours = os.environ.pop("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
         self._address = "\0" + address[1:] if address.startswith("@") else address
         self._interval = int(microseconds) / 1e6 / 4 if microseconds.isdigit() and ours else None
-        self._fed_at = 0.0
         # Made now, so that running out of descriptors can't starve the watchdog.
         self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._sock.setblocking(False)
@@ -23,8 +23,8 @@ class Systemd:
             with contextlib.suppress(OSError):
                 self._sock.sendto(state.encode(), self._address)
 
-    def tick(self, now: float) -> None:
-        """Fed from the clock that drives supervision, so it starves exactly when that has stopped."""
-        if self._interval and now - self._fed_at >= self._interval:
-            self._fed_at = now
+    async def feed_watchdog(self) -> None:
+        """Fed from the loop that does the supervising, so it starves exactly when that has stopped."""
+        while self._interval:
             self.notify("WATCHDOG=1")
+            await asyncio.sleep(self._interval)

@@ -1,153 +1,305 @@
-"""Makes new links to one chain's last hop, unless a try now could only earn a ban."""
+"""Makes one new link to a chain's last hop, unless a try now could only earn a ban."""
 
-import asyncio
+import errno
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import socket
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 
-from jumpd.config.schema import Supervise
+from jumpd.config.schema import Config, Supervise
 from jumpd.core.address import Address
-from jumpd.core.backoff import LoginBackoff
-from jumpd.core.causes import CUTS, Cause, Failure
+from jumpd.core.backoff import BAN_TRIES, BAN_WINDOW, LoginBackoff
+from jumpd.core.causes import CUTS, REFUSALS, STILL_RUNNING, Cause, Failure, Unanswered, connect_failure
+from jumpd.core.dial_budget import WINDOW, Dial, DialBudget
+from jumpd.core.pacing import WindowPool
 from jumpd.core.text import span
-from jumpd.links import dial
 from jumpd.links.link import Link
 from jumpd.net import sockets
 from jumpd.net.clock import Clock
+from jumpd.net.network import Network, TcpOptions
 from jumpd.net.stream import Stream
 from jumpd.net.tasks import Tasks
 from jumpd.report.log import log
 from jumpd.report.metrics import Metrics
-from jumpd.ssh import credentials, internals
+from jumpd.ssh.client import Client, LoginAttempt
 from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import Chain, chain_name
-from jumpd.ssh.keyring import Keyring
-from jumpd.ssh.known_hosts import HostKeyJudge
-from jumpd.ssh.login import Login
+from jumpd.ssh.hop import Chain, Hop, chain_name
 from jumpd.ssh.prompter import Prompter
-from jumpd.ssh.proxy_command import ProxyStream
-from jumpd.ssh.transport import SshTransport
-from jumpd.targets.gate import TargetGate
 
-REFUSALS = (Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED, Cause.HOST_KEY_REJECTED)
+# Opens a plain forward through a link, in its turn at that address.
+OpenForward = Callable[[Link, Address, Supervise], Awaitable[Stream]]
+_NOT_SENT = (errno.ENETUNREACH, errno.ENETDOWN, errno.EADDRNOTAVAIL)
+
+
+class Postponed(Failure):
+    """Nothing was sent, since the dial budget is spent."""
 
 
 @dataclass
-class Surroundings:
-    """What every slot shares."""
+class DialHistory:
+    """What earlier dials of one chain have shown."""
 
-    clock: Clock
-    tasks: Tasks
-    metrics: Metrics
-    keyring: Keyring
-    state: str
-    defaults: Callable[[], Supervise]
-    approach: Callable[[Chain, Address], TargetGate]
-    own_host_key: bytes | None = None
-    # The daemon is draining, so no link is kept for later.
-    stopping: bool = False
+    chain: Chain
+    budget: DialBudget
+    backoff: LoginBackoff = field(default_factory=LoginBackoff)
+    refusal: Failure | None = None
+    failure: Failure | None = None
+    # What the last successful login took, and had to offer.
+    needs_person: bool = False
+    needs_touch: bool = False
+    marks: set[bytes] = field(default_factory=set)
+    # When we last left without logging in, having only compared the host's key.
+    comparisons: deque[float] = field(default_factory=lambda: deque(maxlen=BAN_TRIES - 1))
+    # The latest dial's steps, for `doctor`: name, seconds, detail.
+    steps: list[tuple[str, float, str]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class DialRequest:
+    parent: Link | None
+    context: DialContext
+    settings: Supervise
+    prompter: Prompter
+    # Links that are up, and that this caller may turn out to be able to share.
+    candidates: Sequence[Link]
+    began: float
+    # When it last got further, or will be allowed to. Infinite once the login keeps its own deadlines.
+    progress_at: float = -math.inf
+    sending: bool = False
+    stream: Stream | None = None
 
 
 class Dialer:
-    def __init__(self, chain: Chain, around: Surroundings, prompter: Prompter) -> None:
-        self.chain, self.hop = chain, chain[-1]
-        self._around, self._clock, self._prompter = around, around.clock, prompter
-        # The latest dial's steps, for `doctor`: name, seconds, detail.
-        self.steps: list[tuple[str, float, str]] = []
-        self.began_at = self._step_began = -math.inf
-        # What the last successful login took.
-        self.needs_person = self.needs_touch = False
-        self._marks_with_person: set[bytes] = set()
-        self._backoff = LoginBackoff()
-        self._refusal: Failure | None = None
+    def __init__(
+        self,
+        network: Network,
+        ssh: Client,
+        open_forward: OpenForward,
+        config: Callable[[], Config],
+        clock: Clock,
+        tasks: Tasks,
+        metrics: Metrics,
+    ) -> None:
+        self._network, self._ssh, self._open_forward, self._config = network, ssh, open_forward, config
+        self._clock, self._tasks, self._metrics = clock, tasks, metrics
+        self.windows = WindowPool()
 
-    async def dial(self, parent: Link | None, context: DialContext, settings: Supervise) -> Link:
-        around = self._around
+    def delay(self, history: DialHistory, *, optional: bool = False) -> float:
+        return history.budget.delay(self._clock.real(), self._config().limits.dials, optional=optional)
+
+    async def dial(self, history: DialHistory, request: DialRequest) -> Link:
+        """A new link, or one of the request's candidates. Raises Failure."""
+        step_began = self._clock.now()
+
+        def step(name: str, detail: str) -> None:
+            nonlocal step_began
+            now = self._clock.now()
+            history.steps.append((name, now - step_began, detail))
+            step_began = now
+
         try:
-            judge = await asyncio.to_thread(HostKeyJudge, self.chain, around.state, around.own_host_key)
-            offers = await credentials.gather(self.hop.login, around.keyring, context)
-            login = Login(self.chain, judge, offers, self._prompter, self._step)
-            self._hold_back(login.marks)
-            return await self._log_in(parent, login, settings)
+            while True:
+                login = await self._ssh.prepare(history.chain, request.context, request.prompter, step)
+                usable = [link for link in request.candidates if _has_key(link, request.context, login)]
+                if link := next((link for link in usable if link.serves(request.context)), None):
+                    return link
+                if not usable:
+                    self._hold_back(history, request.prompter, login.marks)
+                if (delay := self.delay(history)) <= 0:
+                    break
+                self._refuse_to_wait(history, request, delay)
+                request.progress_at = self._clock.now() + delay
+                await self._clock.wait(self._network.changed, self._clock.woke, until=request.progress_at)
+            history.steps, step_began = [], self._clock.now()
+            return await self._log_in(history, request, login, usable, step)
         except OSError as error:
             if error.errno in sockets.EXHAUSTED:
                 raise sockets.out_of_descriptors() from None
             raise
         finally:
-            self._prompter.prompting = False
+            request.prompter.prompting = False
 
-    def _step(self, name: str, detail: str) -> None:
-        now = self._clock.now()
-        self.steps.append((name, now - self._step_began, detail))
-        self._step_began = now
-
-    def _hold_back(self, marks: set[bytes]) -> None:
+    def _hold_back(self, history: DialHistory, prompter: Prompter, marks: set[bytes]) -> None:
         """Raise what is remembered, unless a try now could end differently and harms nobody."""
-        if self._prompter.force:
+        if prompter.force:
             return
-        if self.needs_person and not self._prompter.attended and marks <= self._marks_with_person:
-            command = f"jumpd login {chain_name(self.chain)}"
-            what = f"{self.hop} needs a person to log in again. Run `{command}` in a terminal."
+        if history.needs_person and not prompter.attended and marks <= history.marks:
+            command = f"jumpd login {chain_name(history.chain)}"
+            what = f"{history.chain[-1]} needs a person to log in again. Run `{command}` in a terminal."
             raise Failure(Cause.LOGIN_REQUIRED, what, retryable=True)
-        if self._refusal is None or (self._refusal.cause is Cause.LOGIN_REQUIRED and self._prompter.attended):
+        refusal = history.refusal
+        if refusal is None or (refusal.cause is Cause.LOGIN_REQUIRED and prompter.attended):
             return
-        if delay := self._backoff.delay(self._clock.now(), marks):
-            raise self._refusal.adding(
+        if delay := history.backoff.delay(self._clock.real(), marks):
+            raise refusal.adding(
                 f"To avoid a ban, the next try is in {span(delay)}, or when the keys change."
             )
 
-    async def _log_in(self, parent: Link | None, login: Login, settings: Supervise) -> Link:
-        around, name = self._around, chain_name(self.chain)
-        self.began_at = self._step_began = self._clock.now()
-        self.steps = []
-        stream: Stream | None = None
+    def _refuse_to_wait(self, history: DialHistory, request: DialRequest, delay: float) -> None:
+        """A caller waits its turn at a bastion that works. At one that fails, it hears why at once."""
+        waited = self._clock.now() + delay - request.began
+        failure, most = history.failure, WINDOW + request.settings.connect_timeout
+        if waited <= (
+            most if failure is None or request.prompter.force else request.settings.connect_timeout
+        ):
+            return
+        limit = f"limits.dials allows {self._config().limits.dials} new connections in 30 s"
+        pause = f"The next try is in {span(delay)}, since {limit}."
+        if failure:
+            raise Postponed(failure.cause, f"{failure.message} {pause}", retryable=failure.retryable)
+        what = f"Too many different logins to {history.chain[-1]} are wanted at once."
+        raise Postponed(Cause.OVERLOADED, f"{what} {pause}", retryable=True)
+
+    async def _log_in(
+        self,
+        history: DialHistory,
+        request: DialRequest,
+        login: LoginAttempt,
+        usable: Sequence[Link],
+        step: Callable[[str, str], None],
+    ) -> Link:
+        chain, hop, settings, clock = history.chain, history.chain[-1], request.settings, self._clock
+        began, request.sending = clock.now(), True
+        same_host: list[Link] = []
+
+        def compare(host_key: bytes) -> None:
+            """A second login to a host that we have a link to would only cost a second factor."""
+            request.progress_at = math.inf
+            times = history.comparisons
+            if history.needs_person or len(times) != times.maxlen or clock.real() - times[0] > BAN_WINDOW:
+                same_host.extend(
+                    link for link in usable if link.session.host_key == host_key and not link.failure
+                )
+            if same_host and request.stream:
+                times.append(clock.real())
+                request.stream.abort(Failure(Cause.SHUTDOWN, "There is a link to this host already."))
+
+        dial, logged_in = history.budget.began(clock.real()), False
+        try:
+            request.stream = await self._reach(hop, request, history.budget, dial, step)
+            request.progress_at = clock.now()
+            session = await login.run(request.stream, settings.connect_timeout, compare)
+            logged_in = True
+        except Failure as failure:
+            if not same_host:
+                raise await self._failed(history, request.stream, login, failure) from None
+            logged_in = True
+            same_host[0].sharing.host_shown(request.context)
+            return same_host[0]
+        finally:
+            history.budget.ended(dial, logged_in=logged_in)
+            if request.stream and not logged_in:
+                request.stream.abort()
+        step("login", f"as {hop.user}")
+        history.refusal = history.failure = None
+        history.backoff.succeeded()
+        history.needs_person, history.needs_touch, history.marks = (
+            login.needed_person,
+            login.needed_touch,
+            login.marks,
+        )
+        self._metrics.dials.labels(hop.bastion, "ok").inc()
+        log.info("link_up", link=chain_name(chain), seconds=round(clock.now() - began, 3))
+        return Link(
+            chain, request.parent, session, request.context, settings, clock, self._tasks, self.windows
+        )
+
+    async def _reach(
+        self, hop: Hop, request: DialRequest, budget: DialBudget, dial: Dial, step: Callable[[str, str], None]
+    ) -> Stream:
+        """A byte stream to the hop: through the hop before it, through its ProxyCommand, or over TCP."""
+        parent, settings = request.parent, request.settings
         try:
             if parent:
-                stream = await dial.through(
-                    parent, self.hop, around.approach(parent.chain, self.hop.address), settings
-                )
-                self._step("TCP", f"{self.hop.address} from {parent.hop.name}")
-            elif self.hop.proxy:
-                stream = ProxyStream(self.hop, around.tasks)
-                self._step("TCP", "by ProxyCommand")
+                stream = await self._open_forward(parent, hop.address, settings)
+                parent.carry(stream, settings, math.inf)
+                step("TCP", f"{hop.address} from {parent.hop.name}")
+            elif hop.proxy:
+                stream = self._ssh.start_proxy(hop, request.context)
+                step("TCP", "by ProxyCommand")
             else:
-                stream = await dial.over_tcp(self.hop, settings, self._step)
-            transport = SshTransport(stream)
-            if not internals.is_open(await login.run(transport, settings.connect_timeout)):
-                raise Failure(Cause.BASTION_CLOSED, "it hung up after the login.")
-        except BaseException as error:
-            if not isinstance(error, Failure):
-                if stream:
-                    stream.abort()
-                raise
-            failure = await self._explain(error, stream)
-            if failure.cause in REFUSALS or (stream and not failure.retryable):
-                self._backoff.failed(self._clock.now(), login.marks)
-                self._refusal = failure
-            around.metrics.dials.labels(self.hop.bastion, failure.cause).inc()
-            log.warning("dial_failed", link=name, cause=failure.cause.value, message=failure.message)
-            raise failure from None
-        self._step("login", f"as {self.hop.user}")
-        link = Link(self.chain, parent, transport, self._clock, around.tasks, around.defaults())
-        link.expect(settings, settings.dead_after)
-        login.on_lost = link.lost
-        self._refusal = None
-        self._backoff.succeeded()
-        self.needs_person, self.needs_touch = login.needed_person, login.needed_touch
-        self._marks_with_person = login.marks
-        around.metrics.dials.labels(self.hop.bastion, "ok").inc()
-        log.info("link_up", link=name, seconds=round(self._clock.now() - self.began_at, 3))
-        return link
+                stream = await self._connect(hop, settings, step, lambda: budget.never_sent(dial))
+                step("TCP", str(hop.address))
+        except Failure as failure:
+            if not isinstance(failure, Unanswered):
+                budget.answered(dial, self._clock.real())
+            if failure.cause in (Cause.TARGET_REFUSED, Cause.TARGET_UNREACHABLE) and not hop.is_target:
+                raise Failure(
+                    Cause.BASTION_UNREACHABLE, f"The hop {failure.message}", retryable=True
+                ) from None
+            raise
+        budget.answered(dial, self._clock.real())
+        return stream
 
-    async def _explain(self, failure: Failure, stream: Stream | None) -> Failure:
+    async def _connect(
+        self, hop: Hop, settings: Supervise, step: Callable[[str, str], None], never_sent: Callable[[], None]
+    ) -> Stream:
+        awaited, refused = "DNS", False
+
+        def blame(error: OSError) -> Failure:
+            silent, closed = Cause.BASTION_SILENT, Cause.BASTION_CLOSED
+            if hop.is_target:
+                silent, closed = Cause.TARGET_SILENT, Cause.TARGET_RESET
+            what = f"The link to {hop} broke: {sockets.reason(error)}."
+            advice = f"It may have restarted, or your network changed; {STILL_RUNNING}."
+            return Failure(silent if isinstance(error, TimeoutError) else closed, f"{what} {advice}")
+
+        async def resolved(addresses: list[str]) -> None:
+            nonlocal awaited
+            awaited = "the host"
+            step("DNS", ", ".join(addresses))
+
+        options = TcpOptions(settings.dead_after, blame, True, hop.family, hop.bind, resolved)
+        try:
+            async with self._clock.timeout(settings.connect_timeout):
+                return await self._network.connect(hop.address, options)
+        except TimeoutError:
+            why = f"no answer from {awaited} within {settings.connect_timeout:g} s (connect_timeout)"
+        except OSError as error:
+            why, refused = sockets.reason(error), isinstance(error, ConnectionError)
+            if isinstance(error, socket.gaierror) or error.errno in _NOT_SENT:
+                never_sent()
+        if hop.is_target:
+            raise connect_failure(hop.address, why, "this machine")
+        advice, kind = "Check its address, and your network or VPN.", Failure if refused else Unanswered
+        raise kind(Cause.BASTION_UNREACHABLE, f"{hop} can't be reached: {why}. {advice}", retryable=True)
+
+    async def _failed(
+        self, history: DialHistory, stream: Stream | None, login: LoginAttempt, failure: Failure
+    ) -> Failure:
+        """Put the failure in words for the caller, and remember it."""
+        hop = history.chain[-1]
         if failure.cause in CUTS:
-            what = f"The way to {self.hop} broke during the login: {failure.evidence}."
+            what = f"The way to {hop} broke during the login: {failure.evidence}."
             failure = Failure(
                 Cause.BASTION_UNREACHABLE, f"{what} Check your network, and try again.", retryable=True
             )
-        if isinstance(stream, ProxyStream) and failure.cause is Cause.BASTION_UNREACHABLE:
-            await asyncio.sleep(0.05)  # Its stdout may close a moment before its last words.
+        if stream and hop.proxy and failure.cause is Cause.BASTION_UNREACHABLE:
+            await self._clock.sleep(0.05)  # Its stdout may close a moment before its last words.
             failure = failure.adding(stream.last_words())
-        if stream:
-            stream.abort()
+        if failure.cause in REFUSALS or (stream and not failure.retryable):
+            history.backoff.failed(self._clock.real(), login.marks)
+            history.refusal = failure
+        self._metrics.dials.labels(hop.bastion, failure.cause).inc()
+        # An outage of hours is logged once, and not at each try.
+        if (
+            history.refusal is failure
+            or history.failure is None
+            or history.failure.message != failure.message
+        ):
+            log.warning(
+                "dial_failed",
+                link=chain_name(history.chain),
+                cause=failure.cause.value,
+                message=failure.message,
+            )
+        history.failure = failure
         return failure
+
+
+def _has_key(link: Link, context: DialContext, login: LoginAttempt) -> bool:
+    """Could this caller have made that link's login with its own credentials?"""
+    if link.sharing.agent_key and login.offers(link.sharing.agent_key):
+        link.sharing.key_shown(context)
+    return link.failure is None and link.sharing.has_key(context)

@@ -1,210 +1,372 @@
-"""The links to one chain of hops, and their life: dial once for all, redial, retire."""
+"""The links to one chain of hops: one dial for all who wait, redials, and the closing of idle links."""
 
 import asyncio
+import contextlib
 import math
-import random
+from collections.abc import Iterator
+from random import Random
 from typing import Any
 
 from jumpd.config.schema import Supervise
-from jumpd.core.backoff import BAN_WINDOW, redial_delay
-from jumpd.core.causes import Cause, Failure
-from jumpd.core.hold_down import HoldDown
-from jumpd.links.dialer import REFUSALS, Dialer, Surroundings
+from jumpd.core.backoff import BAN_WINDOW
+from jumpd.core.causes import REFUSALS, Cause, Failure
+from jumpd.core.group_state import GroupEvent, GroupLife, GroupState
+from jumpd.core.liveness import LinkState
+from jumpd.core.text import span
+from jumpd.links.dialer import Dialer, DialHistory, DialRequest, Postponed
+from jumpd.links.lease import Lease
 from jumpd.links.link import Link
-from jumpd.net.tasks import first
+from jumpd.net.clock import Alarm, Clock
+from jumpd.net.signal import Signal
+from jumpd.net.tasks import Tasks
 from jumpd.report.log import log
 from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import Chain, chain_name
+from jumpd.ssh.hop import chain_name
 from jumpd.ssh.prompter import Prompter
 
-# Each caller gets a real try, but a crowd of them can't hammer a host that refuses at once.
-DIAL_SPACING = 0.25
-# After our own stall every link is suspect. A healthy one answers within this, and saves a login.
-LAST_CHANCE = 0.3
+# A dial that began this shortly before a caller came counts as that caller's own try.
+SAME_TRY = 0.25
+# How long a tunnel waits for a further link under `links`, before it takes a busy one.
+EXTRA_LINK_WAIT = 2.0
 SPARE_LINK_IDLE = 30.0
+# How long `status` shows a hop that was never reached, such as a mistyped one.
+NEVER_REACHED_SHOWN = 30.0
+MAX_RESTARTS = 3
+
+
+class _Dial:
+    def __init__(self, request: DialRequest, *, extra: bool) -> None:
+        self.request, self.extra = request, extra
+        self.task: asyncio.Task[None] | None = None
+        self.failure: Failure | None = None
 
 
 class LinkGroup:
-    def __init__(self, chain: Chain, parent: "LinkGroup | None", around: Surroundings) -> None:
-        self.chain, self.hop, self.parent = chain, chain[-1], parent
-        self._around, self._clock = around, around.clock
+    def __init__(
+        self,
+        history: DialHistory,
+        parent: "LinkGroup | None",
+        dialer: Dialer,
+        clock: Clock,
+        tasks: Tasks,
+        rng: Random,
+    ) -> None:
+        self.chain, self.hop, self.history, self.parent = history.chain, history.chain[-1], history, parent
+        self._dialer, self._clock, self._tasks, self._rng = dialer, clock, tasks, rng
         self.links: list[Link] = []
-        self.hold_down = HoldDown()
-        # Why there is no link, if one is missed.
+        self.life, self.prompter, self.changed = GroupLife(), Prompter(), Signal()
+        # Why there is no link, if one is wanted.
         self.failure: Failure | None = None
-        self.prompter = Prompter(self._clock)
-        self.dialer = Dialer(chain, around, self.prompter)
-        self._pinned = False
-        self._dial: asyncio.Task[Failure | None] | None = None
-        self._last_caller, self._settings = DialContext(), around.defaults()
-        self._wanted_at = self._clock.now()
-        self._redial_at: float | None = None
-        self._redials = 0
+        self._dial: _Dial | None = None
+        self._restarts = 0
+        # The latest caller, for whom a redial is made.
+        self._context, self._settings, self._wanted_at = DialContext(), Supervise(), clock.now()
+        # `jumpd login` has asked to keep the link; a link was lost, or a fallback had to stand in.
+        self._pinned = self._missed = False
+        self._alarm = Alarm(clock, self._review)
 
     # For callers.
 
-    def _takers(self) -> list[Link]:
-        now, max_age = self._clock.now(), self.hop.max_age or math.inf
-        return [link for link in self.links if not link.full and now - link.born < max_age]
+    def _takers(self, context: DialContext | None = None) -> list[Link]:
+        """The links that take new tunnels: anyone's, or this caller's."""
+        oldest = self._clock.real() - (self.hop.max_age or math.inf)
+        takers = [link for link in self.links if link.room > 0 and not link.retired and link.born > oldest]
+        return [link for link in takers if context is None or link.serves(context)]
 
-    def ready(self) -> Link | None:
+    def ready(self, context: DialContext | None = None) -> Link | None:
         """The oldest link that answers, so that spare ones fall idle."""
-        return next((link for link in self._takers() if not link.late), None)
+        return next((link for link in self._takers(context) if not link.late), None)
 
-    @property
-    def troubled(self) -> bool:
-        return not self.hold_down.good(self._clock.now()) or (bool(self._takers()) and not self.ready())
+    def troubled(self, context: DialContext) -> bool:
+        doubtful = bool(self._takers(context)) and not self.ready(context)
+        return doubtful or not self.life.hold_down.good(self._clock.now())
 
     def want(self, context: DialContext, settings: Supervise) -> None:
-        self._wanted_at, self._last_caller, self._settings = self._clock.now(), context.absent(), settings
+        self._context, self._settings, self._wanted_at = context.unattended(), settings, self._clock.now()
         self._pinned |= context.force
+        if self.parent:
+            self.parent.want(context, settings)
 
-    async def acquire(self, context: DialContext, settings: Supervise) -> Link:
+    async def acquire(
+        self, context: DialContext, settings: Supervise, *, unlike: Link | None = None
+    ) -> Lease[Link]:
+        """A lease on a link that answers. That takes at most one dial of this caller's own."""
         arrived = self._clock.now()
-        # A failure that is not this caller's last word: it came from an older dial, or a link still stands.
+        # The dial that this caller is waiting for, and the last failure that was not its last word.
+        dial: _Dial | None = None
         earlier: Failure | None = None
-        refused = False
-
-        def may_dial() -> bool:
-            if not (doubtful := self._takers()):
-                return True
-            unattended = refused or (self.dialer.needs_person and not context.force)
-            return not unattended and all(link.suspect and not link.resolving for link in doubtful)
-
-        def out_of_time() -> bool:
-            return earlier is not None and self._clock.now() - arrived >= settings.connect_timeout
-
-        self.prompter.callers.append(context)
-        try:
-            while not (link := self.ready()):
-                if not may_dial():
-                    await self._clock.until(lambda: self.ready() or may_dial())
+        with self._waiting(context):
+            while True:
+                takers = [link for link in self._takers(context) if link is not unlike]
+                answering = [link for link in takers if not link.late]
+                if answering:
+                    link = min(answering[: settings.links], key=lambda link: link.leases)
+                    if (dial and dial.failure) or not (
+                        dial := self._extra_dial(link, takers, context, settings)
+                    ):
+                        return link.lease(settings)
+                    await self._clock.wait(self.changed, until=dial.request.began + EXTRA_LINK_WAIT)
                     continue
-                if self._dial is None:
-                    parent = await self.parent.acquire(context, settings) if self.parent else None
-                    if self._dial is None and not self.ready():
-                        self._dial = self._around.tasks.spawn(self._run_dial(parent, context, settings))
-                    continue
-                failure = await first(
-                    self._outcome(self._dial), self._clock.until(lambda: self.ready() or out_of_time())
-                )
-                if failure is None:
-                    if earlier and out_of_time() and not self.ready():
-                        raise earlier
-                elif failure.cause in REFUSALS and self._takers() and not context.force:
-                    refused = True
-                elif (
-                    failure.cause is Cause.BASTION_UNREACHABLE
-                    and self.dialer.began_at < arrived - DIAL_SPACING
-                ):
-                    earlier = failure
-                    if out_of_time() or not failure.retryable:
+                if dial and (failure := dial.failure):
+                    if (
+                        takers
+                        and not context.force
+                        and (failure.cause in REFUSALS or isinstance(failure, Postponed))
+                    ):
+                        await self._wait_on(takers[0], settings)
+                        continue
+                    if self._settles(dial, context, settings, arrived):
                         raise failure
+                    earlier = failure if self._alike(dial.request.context, context) else None
+                unattended = self.history.needs_person and not context.force
+                if takers and (unattended or not all(link.suspect for link in takers)):
+                    await self._wait_on(takers[0], settings)
+                elif self._dial is None:
+                    dial = await self._start_dial(context, settings, unlike)
                 else:
-                    raise failure
-            link.used_at = self._clock.now()
-            return link
-        finally:
-            self.prompter.callers.remove(context)
+                    dial = self._dial
+                    own = dial.request.context is context and dial.request.began >= arrived and not earlier
+                    await self._wait_for(
+                        dial, math.inf if own else settings.connect_timeout, arrived, earlier
+                    )
 
-    @staticmethod
-    async def _outcome(task: "asyncio.Task[Failure | None]") -> Failure | None:
-        return await asyncio.shield(task)
-
-    async def _run_dial(
-        self, parent: Link | None, context: DialContext, settings: Supervise
-    ) -> Failure | None:
+    @contextlib.contextmanager
+    def _waiting(self, context: DialContext) -> Iterator[None]:
         try:
-            await asyncio.sleep(max(0.0, self.dialer.began_at + DIAL_SPACING - self._clock.now()))
-            if self._takers():
-                await asyncio.sleep(LAST_CHANCE)
-            if not self.ready():
-                link = await self.dialer.dial(parent, context, settings)
-                link.on_close.append(lambda: self._closed(link))
-                self.links.append(link)
-                self.failure = self._redial_at = None
-        except Failure as failure:
-            self.failure = failure
-            return failure
+            with self.prompter.waiting(context):
+                yield
         finally:
+            if self._dial and not self._dial.request.sending and not self.prompter.callers:
+                self._cancel_dial()
+
+    async def _wait_on(self, link: Link, settings: Supervise) -> None:
+        """Wait for news of a link that is in doubt, within this caller's own `dead_after`."""
+        try:
+            async with link.lease(settings):
+                await self._clock.wait(self.changed)
+        except Failure:
+            if link.failure is None:
+                raise
+
+    async def _wait_for(self, dial: _Dial, timeout: float, arrived: float, earlier: Failure | None) -> None:
+        """Another caller's dial may have longer timers than this one's."""
+        deadline = max(arrived, dial.request.progress_at) + timeout + (0 if earlier else 2 * SAME_TRY)
+        if self._clock.now() >= deadline:
+            what = f"{self.hop} can't be reached: no answer within {span(timeout)} (connect_timeout)."
+            raise earlier or Failure(
+                Cause.BASTION_UNREACHABLE, f"{what} Check your network or VPN.", retryable=True
+            )
+        await self._clock.wait(self.changed, until=deadline)
+
+    def _alike(self, one: DialContext, other: DialContext) -> bool:
+        return one.agent == other.agent and (not self.hop.proxy or one.fingerprint == other.fingerprint)
+
+    def _settles(self, dial: _Dial, context: DialContext, settings: Supervise, arrived: float) -> bool:
+        """Would this caller's own dial have failed just as that one did?"""
+        request, failure = dial.request, dial.failure
+        assert failure is not None
+        if dial.extra or not self._alike(request.context, context):
+            return False
+        if failure.cause is not Cause.BASTION_UNREACHABLE or not failure.retryable:
+            return True
+        recent = (
+            request.began >= arrived - SAME_TRY
+            and request.settings.connect_timeout >= settings.connect_timeout
+        )
+        return recent or self._clock.now() - arrived >= settings.connect_timeout
+
+    # Dialling.
+
+    def has_spare_dial(self) -> bool:
+        """A further login now would cost no prompt, no touch and no wait."""
+        people = self.history.needs_person or self.history.needs_touch
+        return not people and self._dialer.delay(self.history, optional=True) <= 0
+
+    def _extra_dial(
+        self, best: Link, takers: list[Link], context: DialContext, settings: Supervise
+    ) -> _Dial | None:
+        """The dial that is worth waiting for, while `links` allows more links and the best one is in use."""
+        if not best.leases or len(takers) >= settings.links:
+            return None
+        if self._dial is None and self.has_spare_dial():
+            parent = self.parent.ready(context) if self.parent else None
+            if parent or not self.parent:
+                request = DialRequest(parent, context, settings, Prompter(), (), self._clock.now())
+                self._spawn(_Dial(request, extra=True), parent.lease(settings) if parent else None)
+        dial = self._dial
+        return dial if dial and self._clock.now() < dial.request.began + EXTRA_LINK_WAIT else None
+
+    async def _start_dial(
+        self, context: DialContext, settings: Supervise, unlike: Link | None
+    ) -> _Dial | None:
+        """Each caller gets the hop before by itself, so that any of them can answer that hop's prompts."""
+        lease = await self.parent.acquire(context, settings) if self.parent else None
+        if lease and (self._dial or self.ready(context) not in (None, unlike)):
+            lease.release()
+            return self._dial
+        parent = lease.link if lease else None
+        others = [
+            link
+            for link in self._takers()
+            if link.parent is parent and not (link.serves(context) or link.suspect)
+        ]
+        request = DialRequest(parent, context, settings, self.prompter, others, self._clock.now())
+        return self._spawn(_Dial(request, extra=False), lease)
+
+    def _spawn(self, dial: _Dial, parent: Lease[Link] | None) -> _Dial:
+        self._dial, dial.task = dial, self._tasks.spawn(self._run(dial, parent))
+        if parent:
+            dial.task.add_done_callback(lambda _: parent.release())
+        self._handle(GroupEvent.DIAL_BEGAN)
+        return dial
+
+    async def _run(self, dial: _Dial, parent: Lease[Link] | None) -> None:
+        try:
+            async with parent or contextlib.nullcontext():
+                link = await self._dialer.dial(self.history, dial.request)
+        except Exception as error:
+            failure = self.failure = dial.failure = (
+                error if isinstance(error, Failure) else Failure.internal(error)
+            )
+            if failure.cause is Cause.LOGIN_REQUIRED:
+                self._handle(GroupEvent.PERSON_NEEDED)
+            hopeless = failure.cause in REFUSALS or not failure.retryable
+            self._handle(GroupEvent.DIAL_REFUSED if hopeless else GroupEvent.DIAL_FAILED)
+            if failure is not error:
+                raise
+        else:
+            self.failure, self._missed = None, False
+            if link not in self.links:
+                self.links.append(link)
+                link.changed.subscribe(self._review)
+        finally:
+            if self._dial is dial:
+                self._dial, self._restarts = None, 0
+                self._review()
+
+    def _cancel_dial(self) -> None:
+        if self._dial and self._dial.task:
+            self._dial.task.cancel()
             self._dial = None
-        return None
-
-    # Upkeep.
-
-    def _closed(self, link: Link) -> None:
-        assert link.failure is not None
-        self.links.remove(link)
-        # sshd's UnusedConnectionTimeout closes idle links as a matter of routine.
-        routine = link.failure.cause is Cause.SHUTDOWN or (
-            link.failure.cause is Cause.BASTION_CLOSED
-            and self._clock.now() - link.used_at > 1
-            and not link.busy
-        )
-        report = log.info if routine else log.warning
-        report(
-            "link_down",
-            link=chain_name(self.chain),
-            cause=link.failure.cause.value,
-            message=link.failure.message,
-        )
-        if not routine and not self.links:
-            self.failure, self._wanted_at = link.failure, max(self._wanted_at, link.used_at)
-            if self._clock.now() - link.born > SPARE_LINK_IDLE:
-                self._redials = 0
-            self.missed()
-
-    def missed(self) -> None:
-        """This way failed, or lost to a fallback. Find out in the background when it is back."""
-        now = self._clock.now()
-        self.hold_down.troubled(now)
-        if self._redial_at is None:
-            self._redial_at = now + redial_delay(self._redials, random.random())
+            self._handle(GroupEvent.DIAL_FAILED if self._missed or self.failure else GroupEvent.UNWANTED)
+            self._review()
 
     async def _redial(self) -> None:
-        self._redials += 1
-        try:
-            await self.acquire(self._last_caller, self._settings)
-        except Failure as failure:
-            self.failure = failure
-            if failure.cause not in REFUSALS and failure.retryable:
-                self.missed()
+        with contextlib.suppress(Failure):
+            (await self.acquire(self._context, self._settings)).release()
 
-    def _people_needed(self) -> bool:
-        if self.dialer.needs_person or self.dialer.needs_touch:
-            return True
-        return self.parent is not None and not self.parent.ready() and self.parent._people_needed()
+    # What happens to it.
 
-    def tick(self, now: float) -> bool:
-        """False when there is nothing left to remember."""
-        if self.ready():
-            self.hold_down.well(now)
-        elif any(link.suspect for link in self.links):
-            self.hold_down.troubled(now)
-        takers = self._takers()
+    def passed_over(self) -> None:
+        """A fallback has stood in for this way. Find out in the background when it is back."""
+        self._missed = not self.links
+        self.life.hold_down.troubled(self._clock.now())
+        if self.parent and not self.parent.ready():
+            self.parent.passed_over()
+        self._review()
+
+    def network_changed(self, *, woke: bool) -> None:
+        """Whatever was tried on the old network is tried again at once."""
+        now, dial = self._clock.now(), self._dial
+        self.life.network_changed(now)
+        if dial and dial.request.sending and not self.prompter.prompting and self._restarts < MAX_RESTARTS:
+            stream = dial.request.stream
+            if (
+                (stream.path and stream.path.moved())
+                if stream
+                else now - dial.request.began > (0 if woke else SAME_TRY)
+            ):
+                self._restarts += 1
+                self._cancel_dial()
+        for link in list(self.links) if not woke else ():
+            link.network_changed()
+        self._review()
+
+    def retire(self, failure: Failure | None = None) -> None:
+        """Keep no link for later, and redial none. With a failure, cut the links now."""
+        self._pinned = self._missed = self.history.needs_person = False
+        self._wanted_at = -math.inf
         for link in list(self.links):
-            if link.busy:
-                link.used_at = self._wanted_at = now
-                continue
-            limit = math.inf if self._pinned or self.dialer.needs_person else self._settings.link_idle
-            if link not in takers or self._around.stopping:
-                limit = 0.0
-            elif link is not takers[0]:
-                limit = min(limit, SPARE_LINK_IDLE)
-            if now - link.used_at > limit + 0.2:
-                link.close(
-                    Failure(Cause.SHUTDOWN, f"The link to {self.hop} was no longer in use."), politely=True
-                )
-        wanted = now - self._wanted_at < self._settings.link_idle
-        if self._redial_at is not None and now >= self._redial_at and not self.prompter.callers:
-            self._redial_at = None
-            # A target that is gone has most likely been destroyed.
-            if wanted and not (self.ready() or self._people_needed() or self.hop.is_target):
-                self._around.tasks.spawn(self._redial())
-        if not wanted and not self.dialer.needs_person:
-            self.failure = None
-        remembered = now - self._wanted_at < BAN_WINDOW or self.dialer.needs_person
-        return bool(self.links or self._dial or self.prompter.callers or wanted or remembered)
+            link.retired = True
+            if failure:
+                link.close(failure, politely=True)
+        self._review()
+
+    def _handle(self, event: GroupEvent) -> None:
+        self.life.handle(event, self._clock.now(), self._rng.random())
+
+    def _review(self) -> None:
+        """Bring the state up to date with the links, act on what is due, and tell those who wait."""
+        now = self._clock.now()
+        for link in [link for link in self.links if link.failure]:
+            self._closed(link, now)
+        if any(link.state is not LinkState.SUSPECT for link in self.links):
+            self._handle(GroupEvent.LINK_ANSWERS)
+            self.life.hold_down.well(now)
+        elif self.links:
+            self._handle(GroupEvent.ALL_LINKS_SUSPECT)
+        closes = {link: self._close_time(link) for link in self.links if not link.leases}
+        self._alarm.set(min(self._review_redial(now), *closes.values(), math.inf))
+        for link in [link for link, at in closes.items() if at <= now]:
+            link.close(
+                Failure(Cause.SHUTDOWN, f"The link to {self.hop} was no longer in use."), politely=True
+            )
+        self.changed.fire()
+
+    def _closed(self, link: Link, now: float) -> None:
+        failure = link.failure
+        assert failure is not None
+        self.links.remove(link)
+        # sshd's UnusedConnectionTimeout closes idle links as a matter of routine.
+        unused = failure.cause is Cause.BASTION_CLOSED and not link.leases and now - link.used_at > 1
+        routine = unused or link.retired or failure.cause in (Cause.SHUTDOWN, Cause.CLOSED)
+        report = log.info if routine else log.warning
+        report("link_down", link=chain_name(self.chain), cause=failure.cause.value, message=failure.message)
+        if self.links:
+            return
+        self._handle(GroupEvent.LAST_LINK_RETIRED if routine else GroupEvent.LAST_LINK_LOST)
+        if not routine:
+            self.failure, self._missed = failure, True
+            self._wanted_at = now if link.leases else max(self._wanted_at, link.used_at)
+            if self.history.needs_person:
+                self._handle(GroupEvent.PERSON_NEEDED)
+        if self._dial:
+            self._handle(GroupEvent.DIAL_BEGAN)
+
+    def _close_time(self, link: Link) -> float:
+        """When an idle link is closed. The moment's grace lets a caller who has been woken take it."""
+        takers, now = self._takers(link.context), self._clock.now()
+        idle = math.inf if self._pinned or self.history.needs_person else self._settings.link_idle
+        if link not in takers:
+            idle = 0.0
+        elif link is not takers[0]:
+            idle = min(idle, SPARE_LINK_IDLE)
+        too_old = now + link.born + (self.hop.max_age or math.inf) - self._clock.real()
+        return max(link.used_at + 0.2, min(link.used_at + idle, too_old))
+
+    def _review_redial(self, now: float) -> float:
+        """Start a redial if one is due. Returns when to look again."""
+        if self.life.state not in (GroupState.DOWN, GroupState.LOGIN_REQUIRED) or self.history.needs_person:
+            return math.inf
+        shown = self._settings.link_idle
+        if not self._missed and self.life.state is GroupState.DOWN:
+            shown = min(shown, NEVER_REACHED_SHOWN)
+        if now >= (until := self._wanted_at + shown):
+            self.failure, self._missed = None, False
+            self._handle(GroupEvent.UNWANTED)
+            return math.inf
+        # A hardware key would blink for a touch, and a target that is gone has most likely been destroyed.
+        if self.life.redial_at is None or not self._missed or self.history.needs_touch or self.hop.is_target:
+            return until
+        at = max(self.life.redial_at, now + self._dialer.delay(self.history, optional=True))
+        if at <= now and not self.prompter.callers and (not self.parent or self.parent.ready(self._context)):
+            self._tasks.spawn(self._redial())
+        return min(until, at if at > now else now + 1)
+
+    def worth_keeping(self) -> bool:
+        """A refusal must be remembered for as long as fail2ban remembers it."""
+        recent = self._clock.now() - self._wanted_at < BAN_WINDOW
+        return recent or self.life.state is not GroupState.IDLE or self.history.needs_person
 
     def describe(self) -> list[dict[str, Any]]:
         def row(state: str, link: Link | None = None) -> dict[str, Any]:
@@ -219,10 +381,10 @@ class LinkGroup:
                 "message": self.failure.message if self.failure and not link else None,
             }
 
-        rows = [row("suspect" if link.suspect else "up", link) for link in self.links]
-        if self._dial:
-            rows.append(row("dialing"))
-        elif self.failure and not rows:
-            asks = self.dialer.needs_person or self.failure.cause is Cause.LOGIN_REQUIRED
-            rows.append(row("login_required" if asks else "down"))
-        return rows
+        rows = [
+            row(GroupState.SUSPECT if link.state is LinkState.SUSPECT else GroupState.UP, link)
+            for link in self.links
+        ]
+        if self._dial and rows:
+            rows.append(row(GroupState.DIALING))
+        return rows or ([] if self.life.state is GroupState.IDLE else [row(self.life.state)])

@@ -3,36 +3,29 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-
-import asyncssh
+from functools import partial
 
 from jumpd.config.schema import Supervise
 from jumpd.core.address import Address, as_ip
-from jumpd.core.causes import STILL_RUNNING, Cause, Failure, Unanswered
-from jumpd.core.liveness import Liveness
+from jumpd.core.causes import STILL_RUNNING, Cause, Failure
+from jumpd.core.liveness import LATE_AFTER, LinkState, Liveness
+from jumpd.core.pacing import WindowPool
 from jumpd.core.text import span
-from jumpd.net import tcp
-from jumpd.net.clock import Clock
-from jumpd.net.descriptors import TcpStream
+from jumpd.links.lease import Lease
+from jumpd.links.sharing import Sharing
+from jumpd.links.traffic import Traffic
+from jumpd.net.clock import Alarm, Clock
+from jumpd.net.multiplexer import Channel
+from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream
-from jumpd.net.tasks import Tasks
+from jumpd.net.tasks import Tasks, claim
 from jumpd.report.log import log
-from jumpd.ssh import internals
+from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import Chain, chain_name
-from jumpd.ssh.proxy_command import ProxyStream
-from jumpd.ssh.transport import WINDOW, ChannelStream, SshTransport
+from jumpd.ssh.session import Session
 
 # Each channel costs the bastion's sshd a descriptor, of 1,024 by default.
 MAX_CHANNELS = 900
-_SILENCE = ("no route to host", "timed out", "is unreachable", "host is down")
-
-
-@dataclass(slots=True)
-class _User:
-    patience: float
-    on_suspect: Callable[[], None] | None
-    is_tunnel: bool
 
 
 class Link:
@@ -40,284 +33,307 @@ class Link:
         self,
         chain: Chain,
         parent: "Link | None",
-        transport: SshTransport,
+        session: Session,
+        context: DialContext,
+        settings: Supervise,
         clock: Clock,
         tasks: Tasks,
-        settings: Supervise,
+        windows: WindowPool,
     ) -> None:
-        assert isinstance(transport.conn, asyncssh.SSHClientConnection)
-        self.chain, self.hop, self.parent = chain, chain[-1], parent
-        self._transport, self._conn, self._clock, self._tasks = transport, transport.conn, clock, tasks
-        self.born = self.used_at = clock.now()
-        self.life = Liveness(self.born, settings.ping_interval)
+        self.chain, self.hop, self.parent, self.session = chain, chain[-1], parent, session
+        self._clock, self._tasks, self._stream = clock, tasks, session.transport.stream
+        self.root: Link = parent.root if parent else self
+        # Private ranges overlap, so an address means something only with the hosts that lead to it.
+        self.network: tuple[object, ...] = (
+            *(parent.network if parent else ()),
+            self.hop.spot,
+            session.host_key,
+        )
+        self.context, self.sharing = context.unattended(), Sharing(self.hop, context, session.agent_key)
+        self.born, self.used_at = clock.real(), clock.now()
+        self.life = Liveness(self.used_at, settings.ping_interval)
         self.failure: Failure | None = None
-        self.on_close: list[Callable[[], None]] = []
-        # Tunnels that have chosen this link and are not open yet.
-        self.claims = 0
-        self._dead_after = self._socket_patience = settings.dead_after
-        self._users: dict[Stream, _User] = {}
-        self._stalls = clock.stalls
-        self._was_suspect = self._reachable = False
-        self._sock = transport.stream.sock if isinstance(transport.stream, TcpStream) else None
-        transport.meter = self
-        clock.subscribe(self._tick)
-        self.ping()
+        # It takes no new tunnels, and is closed when its last has ended.
+        self.retired = False
+        # The targets to which it has refused to forward.
+        self.prohibited: set[Address] = set()
+        # `changed` fires when its state does, when it falls idle and when it closes.
+        self.changed, self.answered = Signal(), Signal()
+        self.leases = self.tunnels = self.received = self._root_received = 0
+        self.recovered_at = -math.inf
+        # Leases by their `dead_after`, so that a verdict costs the same for any number of them.
+        self._leases: dict[float, dict[Lease[Link], None]] = {}
+        self._dead_after = self._persists_for = settings.dead_after
+        self._slept, self._reachable, self._answers_keepalives = clock.slept, True, False
+        self._published = (LinkState.UP, False)
+        self._way_proven_for, self._way_counted_to = 0.0, self.used_at
+        self._alarm = Alarm(clock, self._check)
+        session.transport.meter = self.traffic = Traffic(self.life, windows, clock, self._arrived, self.ping)
+        session.on_lost = self._lost
+        self._check()
 
     # State.
 
+    def _now(self) -> float:
+        """A sleep is noted before anything is judged, whichever of the two the loop gets to first."""
+        now = self._clock.now()
+        if self._slept != self._clock.slept:
+            self.life.woke(now, self._clock.slept - self._slept)
+            self._slept = self._clock.slept
+            self._alarm.set_by(now if self.failure is None else math.inf)
+        return now
+
     @property
-    def suspect(self) -> bool:
-        return self.life.suspect(self._now())
+    def state(self) -> LinkState:
+        state, parent = self.life.state(self._now()), self.parent
+        # An inner hop's ping may only be queued on a link that is otherwise well.
+        if state is not LinkState.UP and parent and parent.state is LinkState.UP:
+            waited = parent.life.proven_until - max(self.life.oldest_ping, parent.recovered_at)
+            queued = (parent.life.rtt or 0) - min(parent.life.least_rtt, parent.life.rtt or 0)
+            return state if waited >= 2 * queued else LinkState.LATE
+        return state
 
     @property
     def late(self) -> bool:
-        return self.life.late(self._now())
+        return self.state is not LinkState.UP
 
     @property
     def resolving(self) -> bool:
         """Its silence may only be a slow name lookup, which would stall a fresh link just as well."""
-        return self._reachable and self.life.resolving(self._now())
+        resolving = self._reachable and self.life.resolving(self._now())
+        return resolving or bool(self.parent and self.parent.resolving)
 
     @property
-    def full(self) -> bool:
-        return len(self._transport.channels) + self.claims >= MAX_CHANNELS
+    def suspect(self) -> bool:
+        """It is worth replacing."""
+        return self.failure is not None or (self.state is LinkState.SUSPECT and not self.resolving)
 
     @property
-    def busy(self) -> bool:
-        return bool(self._users or self.claims)
+    def room(self) -> int:
+        """For how many more channels. An open that is under way counts by its lease."""
+        return MAX_CHANNELS - max(len(self.session.transport.channels), self.leases)
 
     @property
-    def tunnels(self) -> int:
-        return sum(user.is_tunnel for user in self._users.values())
+    def real_silence(self) -> float:
+        return self.life.silence(self._now()) + self.life.slept
 
-    def _now(self) -> float:
-        now = self._clock.now()
-        if self._stalls != self._clock.stalls:
-            self._stalls = self._clock.stalls
-            self.life.woke(now)
-        return now
+    def serves(self, context: DialContext) -> bool:
+        ours = self.sharing.has_key(context) and self.sharing.leads_here(context)
+        return ours and (self.parent is None or self.parent.serves(context))
 
-    def guard(
-        self,
-        stream: Stream,
-        settings: Supervise | None,
-        patience: float = math.inf,
-        on_suspect: Callable[[], None] | None = None,
-    ) -> None:
-        """Cut `end` when this link has been silent for `patience`. An inner link has no settings."""
-        if stream.is_closed:
-            return
-        self._users[stream] = _User(patience, on_suspect, settings is not None)
-        stream.on_close.append(lambda: self._release(stream))
-        if settings:
-            self.expect(settings, patience)
+    # Leases.
 
-    def expect(self, settings: Supervise, patience: float) -> None:
-        """Ping often enough, and keep the socket long enough, for the most demanding user."""
-        self.life.interval = min(self.life.interval, settings.ping_interval)
+    def lease(self, settings: Supervise, dead_after: float | None = None) -> "Lease[Link]":
+        lease = Lease(self, dead_after or settings.dead_after, self._release)
+        self._leases.setdefault(lease.dead_after, {})[lease] = None
+        self.leases += 1
+        self._expect(settings.ping_interval, 0.0 if dead_after == math.inf else lease.dead_after)
+        if self.failure:
+            lease.revoke(self.failure)
+        return lease
+
+    def carry(self, stream: Stream, settings: Supervise, dead_after: float | None = None) -> None:
+        """Lease the link for as long as `stream` is open, and cut the stream if the link dies first.
+
+        An inner link's stream has an infinite `dead_after`, since that link judges for its own tunnels.
+        """
+
+        def ended() -> None:
+            self.tunnels -= dead_after != math.inf
+            lease.release()
+
+        if not stream.is_closed:
+            lease = self.lease(settings, dead_after)
+            lease.on_dead = stream.abort
+            self.tunnels += dead_after != math.inf
+            stream.on_close.append(ended)
+
+    def _expect(self, interval: float, dead_after: float) -> None:
+        """Ping often enough, and keep the socket long enough, for the most demanding holder."""
+        if interval < self.life.interval and self.failure is None:
+            self.life.interval = interval
+            self._alarm.set_by(self._now())
         if self.parent:
-            self.parent.expect(settings, patience)
-        elif self._sock and patience > self._socket_patience and not self._transport.stream.is_closed:
-            self._socket_patience = patience
-            tcp.retry_promptly(self._sock, patience)
+            self.parent._expect(interval, dead_after)
+        elif dead_after > self._persists_for and self._stream.path:
+            self._persists_for = dead_after
+            self._stream.path.persist(dead_after)
 
-    def _release(self, stream: Stream) -> None:
-        del self._users[stream]
-        self.used_at = self._clock.now()
+    def _release(self, lease: "Lease[Link]") -> None:
+        if lease in (alike := self._leases.get(lease.dead_after, {})):
+            del alike[lease]
+            if not alike:
+                del self._leases[lease.dead_after]
+            self.leases, self.used_at = self.leases - 1, self._clock.now()
+            if not self.leases and self.failure is None:
+                self.changed.fire()
 
     # Supervision.
 
     def ping(self) -> None:
-        if self.failure is None and internals.is_open(self._conn):
-            self.life.ping_sent(self._clock.now(), self._transport.written)
-            internals.ping(self._conn, self._answered)
-
-    def _answered(self) -> None:
-        self.life.ping_answered(self._clock.now())
-
-    def arrived(self, count: int) -> None:
-        self.life.data_arrived(self._clock.now())
-        if self._sock and count < 1 << 14 and not self._transport.stream.is_closed:
-            # sshd leaves Nagle on, so its next small write waits for this acknowledgement.
-            tcp.set_option(self._sock, "TCP_QUICKACK", 1)
-
-    def may_send(self) -> bool:
-        return self.life.may_send()
-
-    def sent(self, count: int) -> None:
-        if self.life.payload_sent(count):
-            self.ping()
-
-    def _tick(self, _now: float) -> None:
+        if self.failure:
+            return
         now = self._now()
+        # Some servers ignore keepalives. Until one is answered, a late link is asked for a channel instead.
+        by_channel = not self._answers_keepalives and (
+            self.life.rtt is not None
+            or now - self.life.oldest_ping >= min(LATE_AFTER, self.life.interval) / 2
+        )
+        number = self.life.ping_sent(now, self.session.transport.written)
+        if by_channel:
+            self._tasks.spawn(self._ping_by_channel(number))
+        else:
+            self.session.ping(partial(self._answered, number, keepalive=True))
+
+    async def _ping_by_channel(self, number: int) -> None:
+        if await self.session.ping_by_channel():
+            self._answered(number, keepalive=False)
+            self.session.transport.writable()
+
+    def _answered(self, number: int, *, keepalive: bool) -> None:
+        now = self._now()
+        self._answers_keepalives |= keepalive
+        self.life.ping_answered(now, number)
+        self.traffic.ping_answered(now)
+        self._publish(now)
+        self.answered.fire()
+
+    def _arrived(self, count: int) -> None:
+        self.received += count
+        if (
+            self.parent
+        ):  # An inner hop has only a share of the line, so what fills the rest explains a delay too.
+            count, self._root_received = self.root.received - self._root_received, self.root.received
+        now = self._now()
+        if self.life.upload_stalled(now):
+            self._read_acknowledgements(now)
+        self.life.data_arrived(now, count)
+        if count < 1 << 14 and self._stream.path:
+            # sshd leaves Nagle on, so its next small write waits for this acknowledgement.
+            self._stream.path.acknowledge_now()
+
+    def network_changed(self) -> None:
+        path = self.root._stream.path
+        if self.failure is None and (path is None or path.moved()):
+            self.life.doubt(self._now())
+            self._check()
+
+    def _check(self) -> None:
+        now = self._now()
+        self._alarm.set(now + self.life.interval)  # So that no error below can end the supervision.
         self._read_acknowledgements(now)
         if self.life.ping_due(now):
             self.ping()
-        if (suspect := self.life.suspect(now)) != self._was_suspect:
-            self._was_suspect = suspect
-            log.info("link_suspect" if suspect else "link_recovered", link=chain_name(self.chain))
-        # No patience is shorter than this, so a healthy link never walks through its tunnels.
-        if suspect or self.life.silence(now) >= 2 * self.life.interval:
-            self._judge(suspect)
+            self._read_acknowledgements(now)
+        self._publish(now)
+        for dead_after, leases in list(self._leases.items()):
+            if verdict := self.blame(dead_after):
+                for lease in list(leases):
+                    lease.revoke(verdict)
+        if not self.leases and (verdict := self.blame(self._dead_after)):
+            self.close(verdict)
+        if self.failure is None:
+            self._alarm.set(self.life.next_look(now))
 
     def _read_acknowledgements(self, now: float) -> None:
-        stream = self._transport.stream
-        waiting = (
-            tcp.unacknowledged(stream.sock)
-            if isinstance(stream, TcpStream) and not stream.is_closed
-            else None
-        )
-        if waiting is None:
-            self._reachable = True
-            return
-        assert isinstance(stream, TcpStream)
-        self.life.acknowledged(now, stream.written - waiting)
-        sample = tcp.sample(stream.sock)
-        self._reachable = not (sample and sample.unanswered)
+        if parent := self.parent:
+            self.life.handed_on(now, self.session.transport.written - self._stream.unsent)
+            if self.life.last_life > self._way_counted_to:
+                self._way_proven_for, self._way_counted_to = 0.0, self.life.last_life
+            since = max(self._way_counted_to, parent.recovered_at)
+            if not parent.late and parent.life.proven_until > since:
+                self._way_proven_for += parent.life.proven_until - since
+                self._way_counted_to = parent.life.proven_until
+        elif self._stream.path and (counters := self._stream.path.counters()):
+            self._reachable = not counters.sample.unanswered
+            self.life.acknowledged(
+                now,
+                counters.acknowledged,
+                waiting=self.session.transport.written - counters.acknowledged,
+                retransmitting=not self._reachable,
+                age=counters.sample.silence,
+            )
 
-    def _judge(self, suspect: bool) -> None:
-        verdicts: dict[float, Failure | None] = {}
-        for stream, user in list(self._users.items()):
-            if user.patience not in verdicts:
-                verdicts[user.patience] = self.blame(user.patience)
-            if verdict := verdicts[user.patience]:
-                stream.abort(verdict)
-            elif suspect and user.on_suspect:
-                user.on_suspect()
-        if not self._users and (verdict := self.blame(self._dead_after)):
-            self.close(verdict)
+    def _publish(self, now: float) -> None:
+        was, self._published = self._published, (self.state, self.suspect)
+        if was != self._published and self.failure is None:
+            if self._published[0] is LinkState.UP:
+                self.recovered_at = now
+            if (was[0] is LinkState.SUSPECT) != (suspect := self._published[0] is LinkState.SUSPECT):
+                log.info("link_suspect" if suspect else "link_recovered", link=chain_name(self.chain))
+            self.changed.fire()
 
-    def blame(self, patience: float) -> Failure | None:
-        """The first hop on the way that has been silent for `patience`, if there is one."""
-        if self.failure:
-            return self.failure
-        if self.parent and (verdict := self.parent.blame(patience)):
+    def blame(self, dead_after: float) -> Failure | None:
+        """The first hop on the way that has been silent for `dead_after`, if there is one."""
+        if verdict := self.failure or (self.parent and self.parent.blame(dead_after)):
             return verdict
-        now = self._now()
-        proven = self.parent.life.proven_until if self.parent else None
-        if not self.life.dead(now, patience, reachable=self._reachable, way_proven_until=proven):
+        now, life, parent = self._now(), self.life, self.parent
+        proven_for = self._way_proven_for if parent else None
+        if not life.dead(now, dead_after, reachable=self._reachable, way_proven_for=proven_for):
             return None
-        advice = f"Check that host and its network beyond {self.parent.hop.name}" if self.parent else ""
-        return Failure(
-            Cause.TARGET_SILENT if self.hop.is_target else Cause.BASTION_SILENT,
-            f"{self.hop} has not answered for {span(self.life.silence(now))}. "
-            f"{advice or 'Check your network or VPN'}; {STILL_RUNNING}.",
+        what = f"{self.hop} has not answered for {span(life.silence(now))}"
+        advice = (
+            f"Check that host and its network beyond {parent.hop.name}"
+            if parent
+            else "Check your network or VPN"
         )
+        if life.last_arrival - life.last_life > dead_after / 2:
+            what += ", though its own data still arrives"
+            advice = "Packets towards it are being lost, as when a VPN's MTU is too large"
+        cause = Cause.TARGET_SILENT if self.hop.is_target else Cause.BASTION_SILENT
+        return Failure(cause, f"{what}. {advice}, or raise dead_after; {STILL_RUNNING}.")
 
-    def lost(self, error: Exception | None) -> None:
-        """The connection ended under us."""
-        stream = self._transport.stream
-        if isinstance(error, Failure):
-            self.close(error)
-        elif stream.failure:
-            self.close(stream.failure)
-        else:
-            how = "closed the link"
-            if isinstance(error, asyncssh.DisconnectError) and not isinstance(error, asyncssh.ConnectionLost):
-                how = f"ended the link ({error.reason:.200})"
-            said = f" {stream.last_words()}" if isinstance(stream, ProxyStream) else ""
-            cause = Cause.TARGET_RESET if self.hop.is_target else Cause.BASTION_CLOSED
-            self.close(Failure(cause, f"{self.hop} {how}. It may have restarted; {STILL_RUNNING}.{said}"))
+    def _lost(self, reason: str | None) -> None:
+        how = "closed the link" if reason is None else f"ended the link ({reason:.200})"
+        cause = Cause.TARGET_RESET if self.hop.is_target else Cause.BASTION_CLOSED
+        failure = Failure(cause, f"{self.hop} {how}. It may have restarted; {STILL_RUNNING}.")
+        self.close(self._stream.failure or failure.adding(self._stream.last_words()))
 
     def close(self, failure: Failure, *, politely: bool = False) -> None:
         if self.failure:
             return
         self.failure = failure
-        self._clock.unsubscribe(self._tick)
-        for callback in self.on_close:
-            callback()
-        self._transport.fail_channels(failure)
+        self._alarm.cancel()
+        self.changed.fire()
+        self.session.transport.fail_channels(failure)
+        for lease in [lease for leases in self._leases.values() for lease in leases]:
+            lease.revoke(failure)
         if politely:
-            internals.disconnect(self._conn, "jumpd no longer needs this link")
+            self.session.disconnect("jumpd no longer needs this link")
         else:
-            self._transport.stream.abort()
+            self._stream.abort()
 
     # Channels.
 
-    async def open_tcp(self, target: Address) -> Stream:
+    async def open_tcp(self, target: Address) -> Channel:
         if not as_ip(target.host):
             self.life.lookup_sent(self._now())
-        try:
-            return await self._open(
-                lambda stream: self._conn.create_connection(lambda: stream, *target, window=WINDOW)
-            )
-        except asyncssh.ChannelOpenError as error:
-            raise self._refusal(target, error) from None
+        return await self._open(partial(self.session.open_tcp, target))
 
-    async def open_unix(self, path: str) -> Stream:
-        """Raises ChannelOpenError if the hop refuses."""
-        return await self._open(
-            lambda stream: self._conn.create_unix_connection(lambda: stream, path, window=WINDOW)  # type: ignore[arg-type,return-value]
-        )
+    async def open_unix(self, path: str) -> Channel:
+        return await self._open(partial(self.session.open_unix, path))
 
-    async def execute(self, command: str) -> ChannelStream:
-        """Raises ChannelOpenError if the hop refuses."""
-        return await self._open(
-            lambda stream: self._conn.create_session(
-                lambda: stream,  # type: ignore[arg-type,return-value]
-                command,
-                encoding=None,
-                request_pty=False,
-            ),
-            _CommandStream,
-        )
+    async def execute(self, command: str) -> Channel:
+        return await self._open(partial(self.session.execute, command))
 
-    async def _open(
-        self, start: Callable[[ChannelStream], Awaitable[object]], kind: type[ChannelStream] = ChannelStream
-    ) -> ChannelStream:
-        """asyncssh leaks a channel whose open is cancelled, so the open always runs to its end."""
+    async def _open(self, start: Callable[[], Awaitable[Channel]]) -> Channel:
+        """The open runs to its end even if its caller leaves, and a late success is then closed."""
         if self.failure:
             raise self.failure
-        stream = kind(self._transport)
+        result: asyncio.Future[Channel] = asyncio.Future()
 
-        async def attempt() -> asyncssh.Error | None:
+        async def attempt() -> None:
             # This runs once the open is written, so its reply proves that the hop has seen the open.
             asyncio.get_running_loop().call_soon(self.ping)
             try:
-                await start(stream)
-            except asyncssh.Error as error:
-                return error
-            return None
+                channel = await start()
+                if self.failure:
+                    raise self.failure
+            except Exception as error:
+                if not result.cancelled():
+                    result.set_exception(self.failure or error)
+            else:
+                channel.abort() if result.cancelled() else result.set_result(channel)
 
-        try:
-            error = await asyncio.shield(self._tasks.spawn(attempt()))
-            if error and not internals.is_open(self._conn):
-                await self._conn.wait_closed()
-            if failure := self.failure:
-                raise failure
-            if error:
-                raise error
-        except BaseException:
-            stream.abort()
-            raise
-        return stream
-
-    def _refusal(self, target: Address, error: asyncssh.ChannelOpenError) -> Failure:
-        reason = f"{error.reason:.200}"
-        if error.code == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
-            advice = "Check its AllowTcpForwarding and PermitOpen, and your key's options."
-            return Failure(
-                Cause.FORWARD_PROHIBITED, f"{self.hop} does not allow forwarding to {target}. {advice}"
-            )
-        if error.code == asyncssh.OPEN_RESOURCE_SHORTAGE or "too many open files" in reason.lower():
-            return Failure(
-                Cause.OVERLOADED, f"{self.hop} is out of resources ({reason}). Open fewer tunnels."
-            )
-        return connect_failure(target, reason, str(self.hop))
-
-
-class _CommandStream(ChannelStream, asyncssh.SSHClientSession[bytes]):
-    pass
-
-
-def connect_failure(target: Address, reason: str, origin: str) -> Failure:
-    """The cause for a failed connect, from the words that its errno has on Linux and macOS alike."""
-    if "refused" in reason.lower():
-        advice = "Check the port, or use --wait if the host is still booting."
-        return Failure(
-            Cause.TARGET_REFUSED, f"{target} refused a connection from {origin}. {advice}", retryable=True
-        )
-    kind = Unanswered if any(words in reason.lower() for words in _SILENCE) else Failure
-    advice = "Check the address and any firewall, or use --wait if the host is still booting."
-    what = f"{target} can't be reached from {origin}: {reason or 'no reason given'}."
-    return kind(Cause.TARGET_UNREACHABLE, f"{what} {advice}", retryable=True)
+        self._tasks.spawn(attempt())
+        return await claim(result, Channel.abort)

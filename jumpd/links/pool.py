@@ -1,143 +1,164 @@
-"""Every link of the daemon, and the choice among a route's ways."""
+"""Every link group of the daemon, and the choice among a route's ways."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from random import Random
+from typing import Any, TypeVar
 
 from jumpd.config.schema import Supervise
-from jumpd.core.address import Address
-from jumpd.core.backoff import BAN_WINDOW
 from jumpd.core.causes import Cause, Failure
-from jumpd.links.dialer import Surroundings
+from jumpd.core.dial_budget import DialBudget
+from jumpd.core.group_state import GroupState
+from jumpd.links.dialer import Dialer, DialHistory
 from jumpd.links.group import LinkGroup
+from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.net.clock import Clock
-from jumpd.net.stream import Stream, drop
+from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, Work, staggered
-from jumpd.report.metrics import Metrics
 from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import Chain, chain_name, way
-from jumpd.ssh.keyring import Keyring
-from jumpd.targets.gate import TargetGate
+from jumpd.ssh.hop import Chain, chain_name
 
 # Longer than most logins, so that a healthy first choice is the only one dialled.
 STAGGER = 1.0
-MAX_SLOTS = 4096
-MAX_APPROACHES = 65536
+MAX_GROUPS = 4096
 SWEEP = 30.0
+
+T = TypeVar("T")
 
 
 class Pool:
-    def __init__(self, clock: Clock, metrics: Metrics, state: str, defaults: Callable[[], Supervise]) -> None:
-        self.around = Surroundings(clock, Tasks(), metrics, Keyring(), state, defaults, self.approach)
-        self._clock = clock
-        self._slots: dict[Chain, LinkGroup] = {}
-        self._approaches: dict[tuple[str, Address], TargetGate] = {}
+    def __init__(
+        self, dialer: Dialer, network_changed: Signal, clock: Clock, tasks: Tasks, rng: Random
+    ) -> None:
+        self._dialer, self._clock, self._tasks, self._rng = dialer, clock, tasks, rng
+        self.groups: dict[Chain, LinkGroup] = {}
+        # One for each bastion, however many users and keys log in to it.
+        self._budgets: dict[tuple[object, ...], DialBudget] = {}
         self._swept = clock.now()
-        clock.subscribe(self._tick)
+        # Fires after a sleep or a change of network, once the groups have heard of it.
+        self.network_changed = Signal()
+        network_changed.subscribe(partial(self._network_changed, woke=False))
+        clock.woke.subscribe(partial(self._network_changed, woke=True))
 
-    def slot(self, chain: Chain) -> LinkGroup:
-        if (slot := self._slots.get(chain)) is None:
-            if len(self._slots) >= MAX_SLOTS:
-                raise Failure(
-                    Cause.OVERLOADED, f"jumpd is tracking {MAX_SLOTS} routes. Try again in 10 minutes."
-                )
-            parent = self.slot(chain[:-1]) if len(chain) > 1 else None
-            slot = self._slots[chain] = LinkGroup(chain, parent, self.around)
-        return slot
+    def group(self, chain: Chain, share: float = 1.0) -> LinkGroup:
+        """`share` is the part of the limit that this caller may fill."""
+        if (group := self.groups.get(chain)) is None:
+            self._sweep()
+            if len(self.groups) >= share * MAX_GROUPS:
+                what = f"jumpd is tracking {len(self.groups)} routes. Try again in 10 minutes."
+                raise Failure(Cause.OVERLOADED, what)
+            parent = self.group(chain[:-1]) if len(chain) > 1 else None
+            budget = self._budgets.setdefault(tuple(hop.address for hop in chain), DialBudget())
+            history = DialHistory(chain, budget)
+            group = self.groups[chain] = LinkGroup(
+                history, parent, self._dialer, self._clock, self._tasks, self._rng
+            )
+        return group
 
-    def approach(self, chain: Chain, target: Address) -> TargetGate:
-        key = (way(chain), target)
-        if key not in self._approaches:
-            if len(self._approaches) >= MAX_APPROACHES:
-                raise Failure(
-                    Cause.OVERLOADED, f"jumpd is tracking {MAX_APPROACHES} targets. Try again later."
-                )
-            self._approaches[key] = TargetGate(target, self._clock, self.around.tasks)
-        return self._approaches[key]
+    def _sweep(self) -> None:
+        if self._clock.now() - self._swept > SWEEP:
+            self._swept = self._clock.now()
+            needed = [chain for chain, group in self.groups.items() if group.worth_keeping()]
+            kept = {chain[:length] for chain in needed for length in range(1, len(chain) + 1)}
+            self.groups = {chain: group for chain, group in self.groups.items() if chain in kept}
+            budgets = {group.history.budget for group in self.groups.values()}
+            self._budgets = {place: budget for place, budget in self._budgets.items() if budget in budgets}
 
-    async def link(self, chains: Sequence[Chain], context: DialContext, settings: Supervise) -> Link:
-        reached = await self.reach(chains, context, settings)
-        assert isinstance(reached, Link)
-        return reached
+    async def lease(self, chains: Sequence[Chain], context: DialContext, settings: Supervise) -> Lease[Link]:
+        """A lease on a link along the best of the chains."""
 
-    async def reach(
+        def acquire(chain: Chain) -> Work[Lease[Link]]:
+            return self.group(chain).acquire(context, settings)
+
+        return await self.first_of(chains, context, settings, acquire, Lease.release)
+
+    async def first_of(
         self,
         chains: Sequence[Chain],
         context: DialContext,
         settings: Supervise,
-        direct: Callable[[], Work[Stream]] | None = None,
-    ) -> Link | Stream:
-        """A link along the best of the chains. The empty chain has none, and stands for `direct`."""
-        slots = [self.slot(chain) if chain else None for chain in chains]
-        for slot in slots:
-            while slot:
-                slot.want(context, settings)
-                slot = slot.parent
+        reach: Callable[[Chain], Work[T]],
+        discard: Callable[[T], None],
+    ) -> T:
+        """Race `reach` along the chains, the best first. The empty chain stands for `direct`."""
+        groups = {chain: self.group(chain) for chain in chains if chain}
+        for group in groups.values():
+            group.want(context, settings)
+        if len(chains) == 1:
+            return await reach(chains[0])
 
-        async def attempt(slot: LinkGroup | None) -> Link | Stream:
-            if slot:
-                return await slot.acquire(context, settings)
-            assert direct is not None
-            return await direct()
+        async def attempt(chain: Chain) -> tuple[Chain, T]:
+            return chain, await reach(chain)
 
         # A way that has only just recovered waits its turn, unless no other has a link to offer.
-        spare = any(slot and slot.ready() and not slot.troubled for slot in slots)
-        order = sorted(slots, key=lambda slot: bool(slot and slot.troubled and (spare or not slot.ready())))
-        if len(order) == 1 or (order[0] and order[0].ready()):
-            return await attempt(order[0])
+        ready = {chain for chain, group in groups.items() if group.ready(context)}
+        troubled = {chain for chain, group in groups.items() if group.troubled(context)}
+        order = sorted(
+            chains, key=lambda chain: chain in troubled and bool(ready - troubled or chain not in ready)
+        )
+        if order[0] in ready:
+            return await reach(order[0])
         try:
-            starts = [partial(attempt, slot) for slot in order]
-            reached = await staggered(starts, STAGGER, discard=drop, hold=lambda: any(map(_prompting, slots)))
-        except ExceptionGroup as group:
-            raise _all_failed(slots, dict(zip(order, group.exceptions, strict=True))) from None
-        for slot in order:
-            if (slot.chain if slot else ()) == (reached.chain if isinstance(reached, Link) else ()):
-                break
-            if slot:
-                slot.missed()
+            winner, reached = await staggered(
+                [partial(attempt, chain) for chain in order],
+                STAGGER,
+                discard=lambda result: discard(result[1]),
+                hold=lambda: any(map(_prompting, groups.values())),
+            )
+        except ExceptionGroup as errors:
+            by_chain = dict(zip(order, errors.exceptions, strict=True))
+            raise _all_failed({chain: by_chain[chain] for chain in chains}) from None
+        for chain in filter(None, order[: order.index(winner)]):
+            groups[chain].passed_over()
         return reached
 
-    def _tick(self, now: float) -> None:
-        alive = [slot for slot in list(self._slots.values()) if slot.tick(now)]
-        if len(alive) < len(self._slots):
-            kept = {slot.chain[:length] for slot in alive for length in range(1, len(slot.chain) + 1)}
-            self._slots = {chain: slot for chain, slot in self._slots.items() if chain in kept}
-        if now - self._swept > SWEEP:
-            self._swept = now
-            # A target's ration must outlast its tunnels, or each new tunnel would get a fresh one.
-            for key, approach in list(self._approaches.items()):
-                if approach.busy:
-                    approach.used_at = now
-                elif now - approach.used_at > BAN_WINDOW + SWEEP:
-                    del self._approaches[key]
+    def why_not(self, chain: Chain) -> str:
+        """Why a way that comes earlier in its route was not taken."""
+        group: LinkGroup | None = self.group(chain) if chain else None
+        if group is None:
+            return "it failed, or did not answer in time"
+        if group.ready():
+            return "it has only just recovered"
+        if group.life.state is GroupState.IDLE:
+            return "it failed a short while ago"
+        while group and not group.failure:
+            group = group.parent
+        return group.failure.message.rstrip(".") if group and group.failure else "it did not answer in time"
+
+    def _network_changed(self, *, woke: bool) -> None:
+        for budget in self._budgets.values():
+            budget.network_changed()
+        for group in list(self.groups.values()):
+            group.network_changed(woke=woke)
+        self.network_changed.fire()
 
     @property
     def held_open(self) -> bool:
         """A link that a person logged in to is worth keeping a daemon for."""
-        return any(slot.dialer.needs_person and slot.links for slot in self._slots.values())
+        return any(group.history.needs_person and group.links for group in self.groups.values())
 
     def describe(self) -> list[dict[str, Any]]:
-        return [row for slot in self._slots.values() for row in slot.describe()]
+        return [row for group in self.groups.values() for row in group.describe()]
 
-    def close(self) -> None:
-        self._clock.unsubscribe(self._tick)
-        for slot in sorted(self._slots.values(), key=lambda slot: -len(slot.chain)):
-            for link in list(slot.links):
-                link.close(Failure(Cause.SHUTDOWN, "jumpd is stopping."), politely=True)
-
-
-def _prompting(slot: LinkGroup | None) -> bool:
-    return slot is not None and (slot.prompter.prompting or _prompting(slot.parent))
+    def retire(self, failure: Failure | None = None, behind: Chain = ()) -> None:
+        """Retire the groups of a chain and of all behind it, or else every group. Inner hops go first."""
+        for chain in sorted(self.groups, key=len, reverse=True):
+            if chain[: len(behind)] == behind:
+                self.groups[chain].retire(failure)
 
 
-def _all_failed(slots: list[LinkGroup | None], errors: dict[LinkGroup | None, Exception]) -> Exception:
+def _prompting(group: LinkGroup | None) -> bool:
+    return group is not None and (group.prompter.prompting or _prompting(group.parent))
+
+
+def _all_failed(errors: dict[Chain, Exception]) -> Exception:
     """The first choice's cause, with a word on the others."""
     failures = []
-    for slot in slots:
-        if not isinstance(error := errors[slot], Failure):
+    for chain, error in errors.items():
+        if not isinstance(error, Failure):
             return error
-        failures.append((chain_name(slot.chain if slot else ()), error))
+        failures.append((chain_name(chain), error))
     others = ", ".join(f"{name} [{failure.cause}]" for name, failure in failures[1:])
     combined = failures[0][1].adding(f"The fallback failed too: {others}.")
     combined.retryable = any(failure.retryable for _, failure in failures)

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from jumpd import __version__
 from jumpd.config.load import tunnel_options
+from jumpd.config.schema import Config
 from jumpd.control import messages, paths
 from jumpd.control.client import CommandError
 from jumpd.control.messages import Message, is_stream
@@ -16,9 +17,12 @@ from jumpd.core.causes import Cause, Failure, Record
 from jumpd.core.text import printable
 from jumpd.net import sockets
 from jumpd.net.descriptors import DescriptorStream
+from jumpd.net.nonblocking import close_shared
 from jumpd.net.tasks import Tasks, first
 from jumpd.report.log import log, warn_once
+from jumpd.routing.plan import named_plan
 from jumpd.ssh.context import DialContext
+from jumpd.ssh.keyring import Keyring
 from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Client, Request, TunnelOptions
 
@@ -67,7 +71,7 @@ class Peer(DescriptorStream):
         self._messages.put_nowait(None)
         self.stop_pulse()
         while self.descriptors:
-            os.close(self.descriptors.pop())
+            close_shared(self.descriptors.pop())
 
     async def next(self) -> Message | None:
         """None when the command has gone."""
@@ -114,7 +118,10 @@ class Peer(DescriptorStream):
         ask = self._ask if self.request.get("terminal") else None
         return DialContext(env, self.request.get("cwd"), ask, self.notify, force)
 
-    def choices(self) -> TunnelOptions:
+    def options(self, config: Config | None = None) -> TunnelOptions:
+        """With a config, a malformed route is refused now, and not at each tunnel."""
+        if config and "via" in self.request:
+            named_plan(config, self.request["via"])
         try:
             return TunnelOptions(self.request.get("via"), tunnel_options(self.request))
         except ValueError as error:
@@ -125,14 +132,14 @@ Handler = Callable[[Peer], Awaitable[None]]
 
 
 class ControlListener:
-    def __init__(self, tunnels: Tunnels, handlers: Mapping[str, Handler]) -> None:
-        self._tunnels = tunnels
+    def __init__(self, tunnels: Tunnels, keyring: Keyring, handlers: Mapping[str, Handler]) -> None:
+        self._tunnels, self._keyring = tunnels, keyring
         self._handlers = {**handlers, "connect": self._connect}
         self._silent = 0
         self.tasks = Tasks()
 
     def serve(self, sock: socket.socket) -> None:
-        limit = self._tunnels.services.config().limits.unauthenticated
+        limit = self._tunnels.config().limits.unauthenticated
         if (uid := messages.peer_uid(sock)) != os.geteuid():
             warn_once("user_refused", f"user {uid} tried the control socket, which only its owner may use")
             self.refuse(sock, Failure(Cause.DENIED, "This daemon serves only the user who runs it."))
@@ -175,10 +182,11 @@ class ControlListener:
 
     async def _request(self, peer: Peer) -> Message:
         """The deadline is on the daemon's clock: a request must not expire while we are the slow one."""
-        clock = self._tunnels.services.clock
-        deadline = clock.now() + REQUEST_WITHIN
+        request = None
         try:
-            request = await first(peer.next(), clock.until(lambda: clock.now() > deadline))
+            with contextlib.suppress(TimeoutError):
+                async with self._tunnels.clock.timeout(REQUEST_WITHIN):
+                    request = await peer.next()
         finally:
             self._silent -= 1
         if request is None:
@@ -188,9 +196,9 @@ class ControlListener:
         return request
 
     def _handler(self, request: Message) -> Handler:
-        op, config = request.get("op", ""), self._tunnels.services.config()
+        op, config = request.get("op", ""), self._tunnels.config()
         # `stop` must work across any two versions, since it is the cure.
-        if op != "stop" and (request.get("protocol") != messages.PROTOCOL or op not in self._handlers):
+        if op != "stop" and (request.get("protocol") not in messages.PROTOCOLS or op not in self._handlers):
             theirs = printable(request.get("version", "unknown"), 40)
             raise CommandError(
                 f"this command is version {theirs} and the daemon is {__version__}; restart it, "
@@ -204,7 +212,7 @@ class ControlListener:
         return self._handlers[op]
 
     async def _connect(self, peer: Peer) -> None:
-        choices, context = peer.choices(), peer.context()
+        options, context = peer.options(), peer.context()
         if len(peer.descriptors) < 2:  # The kernel drops those that we have no room for.
             self._tunnels.turn_away(failure := sockets.out_of_descriptors())
             raise failure
@@ -213,10 +221,10 @@ class ControlListener:
         if not (is_stream(source) and is_stream(sink)) or modes[0] == os.O_WRONLY or modes[1] == os.O_RDONLY:
             raise CommandError("stdin must be a pipe or socket to read, and stdout one to write", 2)
         peer.descriptors = []
-        self._tunnels.services.pool.around.keyring.note_agent(context)
+        self._keyring.note_agent(context)
         client = _Connect(peer, DescriptorStream(source, sink))
         host, port = peer.request.get("host", ""), peer.request.get("port", "")
-        self._tunnels.start(Request(host, port, "connect", choices, context), client)
+        self._tunnels.start(Request(host, port, "connect", options, context), client)
         await client.done.wait()
 
 
@@ -241,9 +249,9 @@ class _Connect(Client):
         self._peer.stop_pulse()
         self._peer.say("open")
 
-    def notice(self, text: str, *, progress: bool = False) -> None:
-        if not progress or "progress" in self._peer.request:
-            self._peer.notify(text)
+    def notice(self, text: str, *, event: str = "") -> None:
+        if event != "progress" or "progress" in self._peer.request:
+            self._peer.say("notice", text=printable(text, 2000), event=event)
 
     async def conclude(self, record: Record) -> None:
         await super().conclude(record)

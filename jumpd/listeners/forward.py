@@ -14,8 +14,8 @@ from jumpd.tunnel.request import Client, Request, TunnelOptions
 
 
 class ForwardListener:
-    def __init__(self, tunnels: Tunnels, forward: Forward, context: DialContext) -> None:
-        self._tunnels, self.forward, self._context = tunnels, forward, context
+    def __init__(self, tunnels: Tunnels, forward: Forward, context: DialContext | None) -> None:
+        self._tunnels, self.forward, self.context = tunnels, forward, context
 
     def serve(self, sock: socket.socket) -> None:
         forward, refusal = self.forward, None
@@ -31,8 +31,8 @@ class ForwardListener:
             )
             advice = 'Set allow = "all" to share it.'
             refusal = Failure(Cause.DENIED, f"{who}, and this forward serves only its owner. {advice}")
-        choices = TunnelOptions(forward.via, dict(forward.options))
-        request = Request(*forward.to, "forward", choices, self._context, refusal=refusal)
+        options = TunnelOptions(forward.via, dict(forward.options))
+        request = Request(*forward.to, "forward", options, self.context, refusal=refusal)
         self._tunnels.start(request, Client(TcpStream(sock)))
 
     def refuse(self, sock: socket.socket, failure: Failure) -> None:

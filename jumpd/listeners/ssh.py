@@ -4,20 +4,25 @@ import asyncio
 import contextlib
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import asyncssh
 
 from jumpd import __version__
-from jumpd.access.authorized_keys import Guest, find_guest
+from jumpd.access.authorized_keys import find_guest
 from jumpd.access.owner_keys import OwnerKeys
+from jumpd.access.principal import GUEST_SHARE, OWNER, Principal
 from jumpd.core import banner
+from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure, Record
+from jumpd.core.pacing import WINDOW
+from jumpd.net import sockets
 from jumpd.net.descriptors import TcpStream
+from jumpd.net.multiplexer import Meter
 from jumpd.report.log import warn_once
 from jumpd.ssh import internals, keys
-from jumpd.ssh.transport import WINDOW, ChannelStream, SshTransport
+from jumpd.ssh.transport import ChannelStream, SshTransport
 from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import LAST_BYTES, Client, Request, TunnelOptions
 
@@ -35,6 +40,7 @@ class SshListener:
         self.tunnels, self.owner = tunnels, owner
         self.strangers: dict[_Connection, None] = {}
         self.connections: set[_Connection] = set()
+        self.guests: set[_Connection] = set()
         self._refused: deque[socket.socket] = deque()
 
     async def prepare(self, host_key: asyncssh.SSHKey) -> None:
@@ -63,15 +69,17 @@ class SshListener:
         return self
 
     def serve(self, sock: socket.socket) -> None:
-        limits = self.tunnels.services.config().limits
-        if len(self.strangers) >= limits.unauthenticated:
-            what = f"{limits.unauthenticated} clients are logging in to jumpd already. Try again shortly."
+        limits = self.tunnels.config().limits
+        peer = sock.getpeername()[:2]
+        # Until it has logged in, a client from another machine counts as a guest.
+        remote = 0 if Address(*peer).loopback else sum(not one.local for one in self.strangers) + 1
+        if len(self.strangers) >= limits.unauthenticated or remote > limits.unauthenticated * GUEST_SHARE:
+            what = f"{len(self.strangers)} clients are logging in to jumpd already. Try again shortly."
         elif len(self.connections) >= limits.tunnels + limits.unauthenticated:
             what = (
                 f"jumpd has {len(self.connections)} SSH clients already. Close some, or raise limits.tunnels."
             )
         else:
-            peer = sock.getpeername()[:2]
             transport = SshTransport(TcpStream(sock), peer)
             self._arriving = _Connection(self, transport, peer[0])
             transport.start(self._new_connection("", 0))
@@ -100,33 +108,31 @@ def _cheap_and_sound(kex: str) -> bool:
     )
 
 
+class _StrangersMeter(Meter):
+    def __init__(self, transport: SshTransport) -> None:
+        self._transport, self._bytes = transport, 0
+
+    def arrived(self, count: int) -> None:
+        self._bytes += count
+        if self._bytes > MAX_BYTES_BEFORE_LOGIN:
+            internals.disconnect(self._transport.conn, "too much data before the login")
+
+
 class _Connection(asyncssh.SSHServer):
     """One client's connection."""
 
     def __init__(self, listener: SshListener, transport: SshTransport, peer: str) -> None:
         self._listener, self.transport, self._peer = listener, transport, peer
-        self._config = listener.tunnels.services.config
-        self._candidate: tuple[str, Guest | None] | None = None
+        self._config = listener.tunnels.config
+        self._candidate: tuple[str, Principal] | None = None
         self._refused: dict[bytes, str | None] = {}
         self._in_agents: set[bytes] | None = None
-        self._checks = self._bytes = 0
+        self._checks = 0
+        self.local = Address(peer, 0).loopback
         self.tunnels: set[_Channel] = set()
         listener.connections.add(self)
         listener.strangers[self] = None
-        transport.meter = self
-
-    # As the transport's meter, until the login.
-
-    def arrived(self, count: int) -> None:
-        self._bytes += count
-        if self._bytes > MAX_BYTES_BEFORE_LOGIN:
-            internals.disconnect(self.transport.conn, "too much data before the login")
-
-    def may_send(self) -> bool:
-        return True
-
-    def sent(self, count: int) -> None:
-        pass
+        transport.meter = _StrangersMeter(transport)
 
     # The login.
 
@@ -135,35 +141,70 @@ class _Connection(asyncssh.SSHServer):
 
     async def validate_public_key(self, username: str, key: asyncssh.SSHKey) -> bool:
         """This also runs for keys that are only asked about, so it decides nothing by itself."""
+        return await self._consider(username, key, self._principal_of)
+
+    async def validate_ca_key(self, username: str, key: asyncssh.SSHKey) -> bool:
+        """The only certificates that count are those that jumpd's own keys have signed."""
+
+        async def owner(blob: bytes) -> Principal | None:
+            return OWNER if await self._listener.owner.is_own(blob) else None
+
+        return await self._consider(username, key, owner)
+
+    async def _consider(
+        self, username: str, key: asyncssh.SSHKey, identify: Callable[[bytes], Awaitable[Principal | None]]
+    ) -> bool:
         self._checks += 1
         if self._checks > MAX_KEYS_OFFERED:
             internals.disconnect(self.transport.conn, "too many keys offered")
             return False
-        blob, owner, guest = key.public_data, self._listener.owner, None
-        if not await owner.has(blob):
-            if self._in_agents is None:
-                self._in_agents = await owner.in_agents()
-            if blob not in self._in_agents:
-                found = await asyncio.to_thread(
-                    find_guest, self._config().listen.authorized_keys, blob, self._peer
-                )
-                if not isinstance(found, Guest):
-                    self._refused[blob] = found
-                    return False
-                guest = found
+        try:
+            principal = await identify(key.public_data)
+        except OSError as error:
+            if error.errno not in sockets.EXHAUSTED:
+                raise
+            return self._turn_away(sockets.out_of_descriptors())
+        if principal is None:
+            return False
         # asyncssh verifies the signature and completes the login with no await after this.
-        self._candidate = username, guest
+        self._candidate = username, principal
         return True
+
+    async def _principal_of(self, blob: bytes) -> Principal | None:
+        owner = self._listener.owner
+        if await owner.has(blob):
+            return OWNER
+        if self._in_agents is None:
+            self._in_agents = await owner.in_agents()
+        if blob in self._in_agents:
+            return OWNER
+        found = await asyncio.to_thread(find_guest, self._config().listen.authorized_keys, blob, self._peer)
+        if isinstance(found, Principal):
+            return found
+        self._refused[blob] = found
+        return None
+
+    def _turn_away(self, failure: Failure) -> bool:
+        self._listener.tunnels.turn_away(failure)
+        internals.disconnect(self.transport.conn, f"jumpd: [{failure.cause}] {failure.message}")
+        return False
 
     def auth_completed(self) -> None:
         assert self._candidate is not None
-        self._name, self._guest = self._candidate
-        self._listener.strangers.pop(self, None)
-        self.transport.meter = None
+        listener = self._listener
+        self._name, self._principal = self._candidate
+        listener.strangers.pop(self, None)
+        self.transport.meter = Meter()
         internals.streamline(self.transport.conn)
+        if self._principal.guest:
+            listener.guests.add(self)
+            if len(listener.guests) > (share := int(self._config().limits.tunnels * GUEST_SHARE)):
+                what = f"Guests have their share of {share} connections open. Close some."
+                self._turn_away(Failure(Cause.OVERLOADED, what))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._listener.connections.discard(self)
+        self._listener.guests.discard(self)
         if self in self._listener.strangers:
             del self._listener.strangers[self]
             for blob, why in self._refused.items():
@@ -177,21 +218,15 @@ class _Connection(asyncssh.SSHServer):
 
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
         via = self._name[len(VIA) :] if self._name.startswith(VIA) else None
-        allow_via, guest, refusal = self._config().listen.allow_via, self._guest, None
-        if via is not None and allow_via != "all" and (guest or allow_via == "none"):
+        allow_via, refusal = self._config().listen.allow_via, None
+        if via is not None and allow_via != "all" and (self._principal.guest or allow_via == "none"):
             refusal = Failure(
                 Cause.DENIED, "This key may not choose a route. Log in without via=, or set allow_via."
             )
-        elif guest and not guest.may_reach(dest_host, dest_port):
-            refusal = Failure(
-                Cause.DENIED, "This key's options in authorized_keys rule that out. Ask jumpd's owner."
-            )
         assert isinstance(self.transport.conn, asyncssh.SSHServerConnection)
-        chan = self.transport.conn.create_tcp_channel(window=WINDOW)
         channel = _Channel(self)
-        request = Request(
-            dest_host, dest_port, "ssh", TunnelOptions(via), guest=guest is not None, refusal=refusal
-        )
+        chan = self.transport.conn.create_tcp_channel(window=WINDOW)
+        request = Request(dest_host, dest_port, "ssh", TunnelOptions(via), None, self._principal, refusal)
         self._listener.tunnels.start(request, channel)
         return chan, channel.confirmation
 

@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from jumpd.core.text import printable
@@ -14,9 +15,40 @@ _LISTENING = "0A"
 
 
 def peer_uid(sock: socket.socket) -> int | None:
-    """The user at the other end of a loopback connection. The kernel finds it in constant time."""
+    """The user at the other end of a loopback connection."""
     if sys.platform != "linux":
         return None
+    try:
+        return _ask_kernel(sock)
+    except OSError:
+        pass
+    # gVisor and WSL 1 have no sock_diag(7). Their table of sockets is slower, and may be empty.
+    ends = [_as_in_table(sock.family, *end[:2]) for end in (sock.getpeername(), sock.getsockname())]
+    return next((int(row[7]) for row in _table() if row[1:3] == ends and row[9] != "0"), None)
+
+
+def can_tell_users() -> bool:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname(), 1),
+        server.accept()[0] as accepted,
+    ):
+        return peer_uid(accepted) is not None
+
+
+def _as_in_table(family: int, host: str, port: int) -> str:
+    words = struct.iter_unpack("I", socket.inet_pton(family, host))
+    return "".join(f"{word:08X}" for (word,) in words) + f":{port:04X}"
+
+
+def _table() -> Iterator[list[str]]:
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with contextlib.suppress(OSError):
+            yield from map(str.split, Path(table).read_text().splitlines()[1:])
+
+
+def _ask_kernel(sock: socket.socket) -> int | None:
+    """The kernel finds the socket in constant time."""
     theirs, ours = sock.getpeername(), sock.getsockname()
     hosts = b"".join(socket.inet_pton(sock.family, end[0]).ljust(16, b"\0") for end in (theirs, ours))
     which = struct.pack(">HH", theirs[1], ours[1]) + hosts + bytes(4) + b"\xff" * 8
@@ -26,25 +58,46 @@ def peer_uid(sock: socket.socket) -> int | None:
         kernel.send(struct.pack("IHHII", 16 + len(query), _BY_FAMILY, _REQUEST, 0, 0) + query)
         reply = kernel.recv(4096)
     if struct.unpack_from("H", reply, 4)[0] != _BY_FAMILY:
-        return None
+        raise OSError("the kernel did not find the socket")
     uid, inode = struct.unpack_from("II", reply, 80)
     # A socket that its process has closed may read as root's.
     return int(uid) if inode or uid else None
 
 
+def _listening(port: int) -> list[list[str]]:
+    return [row for row in _table() if row[3] == _LISTENING and int(row[1].rpartition(":")[2], 16) == port]
+
+
 def listener_on(port: int) -> str | None:
     """Words for whoever listens on a port: the process if we may see it, else its user."""
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        with contextlib.suppress(OSError):
-            for row in map(str.split, Path(table).read_text().splitlines()[1:]):
-                if row[3] == _LISTENING and int(row[1].rpartition(":")[2], 16) == port:
-                    return _process_with(f"socket:[{row[9]}]") or f"a process of user {row[7]}"
+    for row in _listening(port):
+        for pid in _holders(row[9]):
+            with contextlib.suppress(OSError):
+                return f"{printable(Path(f'/proc/{pid}/comm').read_text().strip())} (pid {pid})"
+        return f"a process of user {row[7]}"
     return None
 
 
-def _process_with(link: str) -> str | None:
+def jumpd_listens_on(port: int) -> bool:
+    """Is it a port of any jumpd that this user runs? A process that can't be seen is taken for one."""
+    for row in _listening(port):
+        if int(row[7]) != os.geteuid():
+            continue
+        try:
+            words = Path(f"/proc/{next(_holders(row[9]))}/cmdline").read_bytes().split(b"\0")
+        except (OSError, StopIteration):
+            return True
+        if any(os.path.basename(word).startswith(b"jumpd") for word in words[:5]):
+            return True
+    return False
+
+
+def _holders(inode: str) -> Iterator[str]:
+    """The processes that have a socket open."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):
-            if any(os.readlink(fd) == link for fd in Path(f"/proc/{pid}/fd").iterdir()):
-                return f"{printable(Path(f'/proc/{pid}/comm').read_text().strip())} (pid {pid})"
-    return None
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    if os.readlink(f"/proc/{pid}/fd/{fd}") == f"socket:[{inode}]":
+                        yield pid
+                        break

@@ -107,6 +107,16 @@ async def connect(candidates: list[Candidate], prepare: Callable[[socket.socket]
         raise max(group.exceptions, key=lambda error: isinstance(error, ConnectionRefusedError)) from None
 
 
+def is_local(host: str) -> bool:
+    """Is this one of this machine's own addresses? Only those can be bound."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as sock:
+            sock.bind((host, 0))
+    except OSError as error:
+        return error.errno != errno.EADDRNOTAVAIL
+    return True
+
+
 def bind(address: Address) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     sock = socket.create_server(address, family=family, backlog=1024)

@@ -3,9 +3,10 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from jumpd.core.causes import Failure
+from jumpd.core.tcpwatch import TcpSample
 
 # What a stream accepts before anyone reads it: ample for the opening of any protocol.
 INBOX_LIMIT = 64 * 1024
@@ -20,6 +21,29 @@ class Reader(Protocol):
     def writable(self) -> None: ...
 
 
+class TcpCounters(NamedTuple):
+    acknowledged: int  # Bytes that the peer has confirmed, since the connection began.
+    waiting: int  # Bytes that the kernel has taken and the peer has not confirmed.
+    sample: TcpSample
+    segments: int
+    retransmitted: int
+
+
+class TcpPath(Protocol):
+    """The kernel's side of a TCP connection that jumpd made."""
+
+    def counters(self) -> TcpCounters | None:
+        """None where the system does not show them."""
+
+    def persist(self, seconds: float) -> None:
+        """Keep retransmitting for at least this long."""
+
+    def acknowledge_now(self) -> None: ...
+
+    def moved(self) -> bool:
+        """Would a new connection to the peer leave from another address, or not at all?"""
+
+
 class Stream(ABC):
     """Flow control is by asking: `write` takes everything, and a writer stops while `full` is true.
 
@@ -28,6 +52,8 @@ class Stream(ABC):
 
     Until a reader is attached, what arrives waits in `inbox`, where it can be looked at.
     """
+
+    path: TcpPath | None = None
 
     def __init__(self) -> None:
         self.inbox = bytearray()
@@ -87,6 +113,14 @@ class Stream(ABC):
     def cut(self) -> None:
         """Like `close`, but so that the peer can tell the stream from a whole one, if there is a way."""
         self.close()
+
+    def alive(self) -> bool:
+        """After EOF: is the peer still there to read?"""
+        return not self.is_closed
+
+    def last_words(self) -> str:
+        """A sentence on what the program behind the stream printed on stderr, if there is such a program."""
+        return ""
 
     @abstractmethod
     def write(self, data: bytes) -> None:
@@ -148,9 +182,3 @@ class Stream(ABC):
             reader.closed()
         elif self.on_change:
             self.on_change()
-
-
-def drop(result: object) -> None:
-    """The `discard` of a race whose result may be an open stream."""
-    if isinstance(result, Stream):
-        result.abort()

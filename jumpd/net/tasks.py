@@ -1,6 +1,8 @@
 """Owners for tasks, and the two ways in which jumpd races them."""
 
 import asyncio
+import concurrent.futures
+import threading
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
@@ -12,25 +14,25 @@ class Tasks:
     """Tasks that end with their owner. Unlike in a TaskGroup, one that fails spares the others."""
 
     def __init__(self) -> None:
-        self._running: set[asyncio.Task[Any]] = set()
+        self._running: dict[asyncio.Task[Any], None] = {}
 
     def __len__(self) -> int:
         return len(self._running)
 
     def spawn(self, work: Work[T]) -> "asyncio.Task[T]":
         task = asyncio.create_task(work)
-        self._running.add(task)
+        self._running[task] = None
         task.add_done_callback(self._reap)
         return task
 
     def _reap(self, task: "asyncio.Task[Any]") -> None:
-        self._running.discard(task)
+        del self._running[task]
         if not task.cancelled() and (error := task.exception()):
             task.get_loop().call_exception_handler({"message": "a task failed", "exception": error})
 
     async def wait(self, timeout: float) -> None:
         if self._running:
-            await asyncio.wait(self._running, timeout=timeout)
+            await asyncio.wait(list(self._running), timeout=timeout)
 
     async def close(self) -> None:
         for task in self._running:
@@ -47,6 +49,31 @@ def _dismiss(task: "asyncio.Task[T]", discard: Callable[[T], None] | None) -> No
 
     task.cancel()
     task.add_done_callback(tidy)
+
+
+async def in_own_thread(work: Callable[[], T]) -> T:
+    """For a call that may never return. In the loop's pool it would hold up others, and our exit."""
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    result.set_running_or_notify_cancel()
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+async def claim(result: "asyncio.Future[T]", discard: Callable[[T], None]) -> T:
+    """Await a result that must not leak, even if we are cancelled just as it arrives."""
+    try:
+        return await result
+    except asyncio.CancelledError:
+        if result.done() and not result.cancelled() and not result.exception():
+            discard(result.result())
+        raise
 
 
 async def first(*works: Work[T], discard: Callable[[T], None] | None = None) -> T:

@@ -1,6 +1,6 @@
 """Socket options and the kernel's counters. The helper ships this, so it suits Python 3.6.
 
-The counters are Linux's. Elsewhere they read as None, and plain TCP keepalive stands in.
+The counters are Linux's. Where they are missing they read as None, and plain TCP keepalive stands in.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import socket
 import struct
 import sys
 import termios
-from typing import Optional
+from typing import Optional, Tuple
 
 from jumpd.core.tcpwatch import TcpSample
 
@@ -51,19 +51,35 @@ def keep_alive(sock: socket.socket, dead_after: float) -> None:
     retry_promptly(sock, dead_after)
 
 
-def sample(sock: socket.socket) -> Optional[TcpSample]:
-    if not LINUX:
+def _tcp_info(sock: socket.socket, size: int) -> Optional[bytes]:
+    """The start of struct tcp_info. gVisor and WSL 1 refuse it, or fill in too little."""
+    try:
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, size) if LINUX else b""
+    except OSError:
         return None
-    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 60)
+    return info if len(info) == size else None
+
+
+def segments(sock: socket.socket) -> Tuple[int, int]:
+    """How many segments were sent, and how many of them were retransmissions."""
+    info = _tcp_info(sock, 140)
+    return (struct.unpack_from("I", info, 136)[0], struct.unpack_from("I", info, 100)[0]) if info else (0, 0)
+
+
+def sample(sock: socket.socket) -> Optional[TcpSample]:
+    info = _tcp_info(sock, 60)
+    if info is None:
+        return None
     since_data, since_ack = struct.unpack_from("II", info, 52)
-    return TcpSample(unanswered=info[2] + info[3], silence=min(since_data, since_ack) / 1000)
+    return TcpSample(info[2] + info[3], min(since_data, since_ack) / 1000, info[2])
 
 
 def unacknowledged(sock: socket.socket) -> Optional[int]:
     """Bytes that the kernel has taken from us and the peer has not confirmed."""
-    if not LINUX:
+    try:
+        return int(struct.unpack("i", fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))[0]) if LINUX else None
+    except OSError:
         return None
-    return int(struct.unpack("i", fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))[0])
 
 
 def reset(sock: socket.socket) -> None:

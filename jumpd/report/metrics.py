@@ -9,7 +9,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from jumpd import __version__
-from jumpd.core.causes import Cause
+from jumpd.core.causes import Cause, Record
 from jumpd.core.probing import Answer
 
 DYNAMIC = "dynamic"
@@ -63,11 +63,19 @@ class Metrics:
             for result in DIAL_RESULTS:
                 self.dials.labels(bastion, result)
 
+    def tunnel_opened(self, bastion: str, seconds: float) -> None:
+        self.open_duration.observe(seconds)
+
+    def tunnel_ended(self, record: Record) -> None:
+        self.ended.labels(record.cause).inc()
+        if record.cause == Cause.RESUME_FAILED and record.held_seconds:
+            self.resumes.labels("failed").inc()
+
     def collect(self) -> Iterable[Metric]:
         now = self._snapshot()
         states = Tally(tunnel["state"] for tunnel in now["tunnels"])
         yield GaugeMetricFamily(
-            "jumpd_tunnels_open", "Open tunnels, held or not.", states["open"] + states["held"]
+            "jumpd_tunnels_open", "Open tunnels, held or not.", states.total() - states["opening"]
         )
         yield GaugeMetricFamily("jumpd_tunnels_held", "Tunnels that wait to be resumed.", states["held"])
         yield GaugeMetricFamily("jumpd_tasks", "Tasks in the daemon's event loop.", now["tasks"])

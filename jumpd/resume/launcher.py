@@ -2,22 +2,25 @@
 
 import asyncio
 import functools
-import json
 import re
-from dataclasses import dataclass, field
 from importlib import resources
+from random import Random
+from typing import NoReturn
 
-import asyncssh
-
+from jumpd.core.causes import Failure
 from jumpd.core.liveness import ProvenTimer
 from jumpd.links.link import Link
+from jumpd.links.pool import Pool
 from jumpd.net.clock import Clock
+from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream
 from jumpd.net.tasks import Tasks, first
-from jumpd.resume.protocol import GREETING
+from jumpd.resume.protocol import Announcement, ProtocolError, find_announcement
+from jumpd.resume.session import HelperSession
 from jumpd.ssh.hop import Chain
+from jumpd.ssh.session import ChannelRefused
 
-PARTS = ("core/tcpwatch.py", "net/tcp.py", "resume/protocol.py", "resume/remote.py")
+PARTS = ("core/tcpwatch.py", "net/tcp.py", "resume/protocol.py", "resume/helper.py", "resume/remote.py")
 START_WITHIN = 10.0
 RETRY_AFTER = 300.0
 NOISE_KEPT = 4096
@@ -36,26 +39,17 @@ def source() -> bytes:
     ).encode()
 
 
+@functools.cache
 def command() -> str:
     """Plain enough for sh, csh and fish. -I and -S keep the account's Python set-up out of it."""
     return f"exec python3 -I -S -c 'import sys; exec(sys.stdin.buffer.read({len(source())}))' jumpd-helper"
 
 
-@dataclass(eq=False)
-class Helper:
-    path: str
-    secret: str = field(repr=False)
-    session: Stream
-    # A tunnel has reached it, so a later refusal means that it has exited, not that sshd forbids it.
-    reached: bool = False
-    # When any tunnel last heard from it.
-    heard: float = 0.0
-
-
 class Launcher:
-    def __init__(self, clock: Clock, tasks: Tasks) -> None:
-        self._clock, self._tasks = clock, tasks
-        self._started: dict[Link, asyncio.Task[Helper | Exception]] = {}
+    def __init__(self, pool: Pool, clock: Clock, tasks: Tasks, rng: Random) -> None:
+        self._pool, self._clock, self._tasks, self._rng = pool, clock, tasks, rng
+        self._sessions: list[HelperSession] = []
+        self._starting: dict[tuple[Link, tuple[Chain, ...]], asyncio.Task[HelperSession | Exception]] = {}
         self._unavailable: dict[Chain, tuple[float, str]] = {}
 
     def check(self, chain: Chain) -> None:
@@ -69,67 +63,75 @@ class Launcher:
         self._unavailable[chain] = now + seconds, why
         return Unavailable(why)
 
-    async def helper(self, link: Link) -> Helper:
+    def forget_failures(self, chain: Chain) -> None:
+        """Someone has logged in anew, so what stood in the way may have been mended."""
+        self._unavailable = {
+            key: entry for key, entry in self._unavailable.items() if key[: len(chain)] != chain
+        }
+
+    def dismiss(self, session: HelperSession) -> None:
+        """Give it no new tunnels. It leaves when it has none."""
+        session.process.abort()
+        if session in self._sessions:
+            self._sessions.remove(session)
+
+    async def session(self, link: Link, ways: tuple[Chain, ...]) -> HelperSession:
+        """The session on this link whose tunnels may come back by these ways."""
         self.check(link.chain)
-        task = self._started.get(link)
-        if task is None or (
-            task.done() and (isinstance(old := task.result(), Exception) or old.session.is_closed)
-        ):
-            if link.failure:
-                raise link.failure
-            if task is None:
-                link.on_close.append(lambda: self._forget(link))
-            task = self._started[link] = self._tasks.spawn(self._start(link))
-        result = await asyncio.shield(task)
+        self._sessions = [session for session in self._sessions if session.holds or session.usable]
+        for session in self._sessions:
+            if session.link is link and session.usable and session.ways == ways:
+                return session
+        if (link, ways) not in self._starting:
+            self._starting[link, ways] = self._tasks.spawn(self._start(link, ways))
+        result = await asyncio.shield(self._starting[link, ways])
         if isinstance(result, Exception):
             raise result
         return result
 
-    def _forget(self, link: Link) -> None:
-        del self._started[link]
-
-    async def _start(self, link: Link) -> Helper | Exception:
-        timer = ProvenTimer(self._clock.now())
-
-        async def too_slow() -> Helper:
-            await self._clock.until(
-                lambda: timer.elapsed(self._clock.now(), link.life.proven_until) > START_WITHIN
-            )
-            raise Unavailable(f"it did not start within {START_WITHIN:.0f} s; check for a forced command")
-
+    async def _start(self, link: Link, ways: tuple[Chain, ...]) -> HelperSession | Exception:
         try:
-            return await first(_greeting(link), too_slow())
+            helper, process = await first(
+                self._run(link), self._too_slow(link), discard=lambda ran: ran[1].abort()
+            )
         except Unavailable as error:
             return self.give_up(link.chain, str(error))
-        except Exception as error:  # The callers report it.
-            return error
+        except Failure as failure:  # The callers report it.
+            return failure
+        finally:
+            del self._starting[link, ways]
+        session = HelperSession(helper, process, link, ways, self._pool, self._clock, self._tasks, self._rng)
+        self._sessions.append(session)
+        return session
 
+    async def _too_slow(self, link: Link) -> NoReturn:
+        timer = ProvenTimer(self._clock.now())
+        while timer.elapsed(self._clock.now(), link.life.proven_until) <= START_WITHIN:
+            await self._clock.wait(link.answered)
+        raise Unavailable(f"it did not start within {START_WITHIN:.0f} s; check for a forced command")
 
-async def _greeting(link: Link) -> Helper:
-    try:
-        session = await link.execute(command())
-    except asyncssh.Error:
-        raise Unavailable("the host lets this account run no command") from None
-    changed = asyncio.Event()
-    session.on_change = changed.set
-    try:
-        session.write(source())
-        while not (found := re.search(b"\n" + GREETING + b"(.*)\n", session.inbox)):
-            if session.is_closed:
-                said = " ".join((session.stderr or bytes(session.inbox)).decode("utf-8", "replace").split())[
-                    -200:
-                ]
-                raise session.failure or Unavailable(
-                    f"it needs python3 and no forced command; the host said: {said!r}"
-                )
-            del session.inbox[:-NOISE_KEPT]
-            session.resume()
-            await changed.wait()
-            changed.clear()
-        greeting = json.loads(found[1])
-        return Helper(str(greeting["path"]), str(greeting["secret"]), session)
-    except BaseException as error:
-        session.abort()
-        if isinstance(error, ValueError | KeyError | TypeError):
-            raise Unavailable("its greeting was garbled") from None
-        raise
+    async def _run(self, link: Link) -> tuple[Announcement, Stream]:
+        try:
+            process = await link.execute(command())
+        except ChannelRefused:
+            raise Unavailable("the host lets this account run no command") from None
+        changed = Signal()
+        process.on_change = changed.fire
+        try:
+            process.write(source())
+            while not (helper := find_announcement(bytes(process.inbox))):
+                if process.is_closed:
+                    said = " ".join(
+                        (process.stderr or bytes(process.inbox)).decode("utf-8", "replace").split()
+                    )
+                    why = f"it needs python3 and no forced command; the host said: {said[-200:]!r}"
+                    raise process.failure or Unavailable(why)
+                del process.inbox[:-NOISE_KEPT]
+                process.resume()
+                await self._clock.wait(changed)
+        except BaseException as error:
+            process.abort()
+            if isinstance(error, ProtocolError):
+                raise Unavailable("its first words were garbled") from None
+            raise
+        return helper, process

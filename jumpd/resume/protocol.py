@@ -4,27 +4,39 @@ A tunnel is a stream that outlives its attachments, each a connection to the hel
 attachment carries frames: a kind, a four-byte length and a payload.
 
     jumpd                                helper
+                                    <-   once, on stdout: the socket's path, a secret and a proof
     HELLO {secret, stream, attempt,
            link, received, open?}   ->
-                                    <-   READY (received), or END {reason}
+                                    <-   READY (received, proof), or END {reason}
     DATA, EOF, ACK                 <->   DATA, EOF, ACK
                                     <-   END {reason}: the target's side is over
     CLOSE (whole or not)            ->
+
+The secret shows the helper that it is jumpd who calls. The proof shows jumpd that it is the helper
+who answers, and not another user who has taken the socket's path since a reboot.
 
 Each direction numbers its bytes, and EOF takes the number after the last. A sender keeps what is
 not acknowledged, and after a new HELLO or READY sends again from where the other side is.
 """
 
+import hmac
+import json
+import re
 import struct
-from typing import List, Tuple
+from typing import Dict, List, NamedTuple, Optional, Tuple
 
-GREETING = b"jumpd-helper 1 "
+_ANNOUNCEMENT = b"jumpd-helper 1 "
 HELLO, READY, DATA, EOF, ACK, END, CLOSE = range(1, 8)
 MAX_PAYLOAD = 128 * 1024
 # No window is smaller than twice this, so a sender never waits for an acknowledgement held back.
 ACK_AFTER = 16 * 1024
+# The helper gives a stream up this long after its hold has run out, at most.
+LEASE_MARGIN = 6.0
+# The helper looks this often whether its socket has been removed, and makes it again.
+SOCKET_CHECK = 1.0
+TOO_MANY = "too many tunnels"
 
-OFFSET = struct.Struct(">Q")
+_OFFSET = struct.Struct(">Q")
 _HEADER = struct.Struct(">BI")
 _ACK = struct.Struct(">QQ")
 
@@ -37,9 +49,99 @@ def frame(kind: int, payload: bytes = b"") -> bytes:
     return _HEADER.pack(kind, len(payload)) + payload
 
 
-def beat_interval(patience: float) -> float:
-    """Both ends send an ACK this often, so that each can tell when the other is gone."""
-    return min(5.0, patience / 5)
+def beat_interval(timeout: float) -> float:
+    """Each end sends an ACK on each link this often, so that each can tell when the other is gone."""
+    return min(5.0, timeout / 5)
+
+
+class Announcement(NamedTuple):
+    """What the helper prints once it is listening."""
+
+    path: str
+    secret: str
+    proof: str
+
+    def encode(self) -> bytes:
+        # The shell's start-up files may have left a line unfinished.
+        return b"\n" + _ANNOUNCEMENT + json.dumps(self._asdict()).encode() + b"\n"
+
+
+def find_announcement(output: bytes) -> Optional[Announcement]:
+    found = re.search(b"\n" + _ANNOUNCEMENT + b"(.*)\n", output)
+    try:
+        return (
+            Announcement(*(str(json.loads(found[1].decode())[key]) for key in Announcement._fields))
+            if found
+            else None
+        )
+    except (ValueError, KeyError, TypeError):
+        raise ProtocolError("a garbled announcement") from None
+
+
+class Order(NamedTuple):
+    """A new stream. With no host, the target is the helper's own machine."""
+
+    host: str
+    port: int
+    hold: float
+    dead_after: float
+    timeout: float
+
+
+class Hello(NamedTuple):
+    stream: str
+    attempt: int
+    link: str
+    received: int
+    order: Optional[Order]
+
+    def encode(self, secret: str) -> bytes:
+        fields: Dict[str, object] = dict(zip(self._fields[:-1], self), secret=secret)
+        if self.order:
+            fields["open"] = self.order._asdict()
+        return frame(HELLO, json.dumps(fields).encode())
+
+
+def read_hello(kind: int, payload: bytes, secret: str) -> Hello:
+    try:
+        said = json.loads(payload.decode())
+        if kind != HELLO or not hmac.compare_digest(said["secret"], secret):
+            raise ProtocolError("a wrong secret")
+        order, new = None, said.get("open")
+        if new is not None:
+            times = (float(new[key]) for key in Order._fields[2:])
+            order = Order(str(new["host"]), int(new["port"]), *times)
+        return Hello(
+            str(said["stream"]), int(said["attempt"]), str(said.get("link")), int(said["received"]), order
+        )
+    except (ValueError, KeyError, TypeError, OverflowError, RuntimeError):
+        raise ProtocolError("a malformed greeting") from None
+
+
+def ready(received: int, proof: str) -> bytes:
+    return frame(READY, _OFFSET.pack(received) + proof.encode())
+
+
+def read_ready(kind: int, payload: bytes, proof: str) -> int:
+    """How much the helper has received."""
+    if kind != READY or len(payload) < _OFFSET.size:
+        raise ProtocolError("a frame out of place")
+    if not hmac.compare_digest(payload[_OFFSET.size :], proof.encode()):
+        raise ProtocolError("another program is on its socket")
+    return int(_OFFSET.unpack_from(payload)[0])
+
+
+def end(reason: str, detail: str) -> bytes:
+    """The reason is closed, reset, silent, unconnected or rejected."""
+    return frame(END, json.dumps({"reason": reason, "detail": detail}).encode())
+
+
+def read_end(payload: bytes) -> Tuple[str, str]:
+    try:
+        said = json.loads(payload.decode())
+        return str(said["reason"]), str(said["detail"])[:200]
+    except (ValueError, KeyError, TypeError, RuntimeError):
+        raise ProtocolError("a malformed end") from None
 
 
 class Parser:
@@ -91,6 +193,10 @@ class Flow:
     @property
     def kept(self) -> int:
         return len(self._kept)
+
+    @property
+    def acknowledged(self) -> int:
+        return self._acked
 
     @property
     def credit(self) -> int:
@@ -151,8 +257,12 @@ class Flow:
         self._granted = max(self._granted, self.received + room)
 
     @property
+    def unreported(self) -> int:
+        return self.received - self._told_received
+
+    @property
     def ack_due(self) -> bool:
-        news = self.received - self._told_received
+        news = self.unreported
         return max(news, self._granted - self._told_granted) >= ACK_AFTER or (self.at_eof and news > 0)
 
     def ack(self) -> bytes:

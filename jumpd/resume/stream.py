@@ -1,21 +1,19 @@
-"""Our end of a tunnel through the helper: an End that stays the same while its links come and go."""
+"""Our end of a tunnel through the helper: a Stream that stays the same while its links come and go."""
 
 import asyncio
-import json
-import secrets
+import math
 from collections.abc import Callable
-from typing import Any
 
 from jumpd.config.schema import Supervise
 from jumpd.core.address import Address
-from jumpd.core.causes import STILL_RUNNING, Cause, Failure
+from jumpd.core.causes import STILL_RUNNING, Cause, Failure, connect_failure
 from jumpd.core.text import span
-from jumpd.links.link import Link, connect_failure
+from jumpd.links.link import Link
 from jumpd.net.clock import Clock
+from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream
 from jumpd.resume import protocol
-from jumpd.resume.launcher import Helper
-from jumpd.resume.protocol import Flow, Parser, ProtocolError, frame
+from jumpd.resume.protocol import Announcement, Flow, Hello, Order, Parser, ProtocolError, frame
 
 # A little over OpenSSH's 2 MiB. A stalled tunnel holds this much in each direction.
 WINDOW = 2560 * 1024
@@ -23,15 +21,15 @@ WINDOW = 2560 * 1024
 OVERHANG = 256 * 1024
 
 
-class _Attachment:
+class Attachment:
     """Reads one channel to the helper. Once it is replaced, it reports to nobody."""
 
-    def __init__(self, stream: "HelperStream", channel: Stream, link: Link, began: float) -> None:
-        self.stream: HelperStream | None = stream
+    def __init__(self, stream: "ResumableStream", channel: Stream, link: Link, began: float) -> None:
+        self.stream: ResumableStream | None = stream
         self.channel, self.link, self.began = channel, link, began
         self.parser = Parser()
+        # The helper has answered our HELLO.
         self.ready = False
-        self.settled = asyncio.Event()
 
     def data(self, data: bytes) -> None:
         if self.stream:
@@ -41,7 +39,6 @@ class _Attachment:
         self.channel.abort()
 
     def closed(self) -> None:
-        self.settled.set()
         if self.stream:
             self.stream.lose(self)
 
@@ -50,122 +47,93 @@ class _Attachment:
             self.stream.pump()
 
 
-class HelperStream(Stream):
+class ResumableStream(Stream):
     def __init__(
-        self, helper: Helper, link: Link, target: Address, settings: Supervise, clock: Clock
+        self, name: str, helper: Announcement, link: Link, target: Address, settings: Supervise, clock: Clock
     ) -> None:
         super().__init__()
-        self._helper, self._target, self._settings, self._clock = helper, target, settings, clock
+        self._name, self._helper, self._target, self._clock = name, helper, target, clock
         # The link that last carried the stream.
-        self.link = link
-        self.path = helper.path
+        self.link, self.settings = link, settings
         # Turning `resume` on must never cut a tunnel sooner than leaving it off would.
-        self.patience = max(settings.resume, settings.dead_after)
-        # Set by whoever resumes the stream. They get the link's failure, or None if it is only suspect.
-        self.on_trouble: Callable[[Failure | None], None] | None = None
-        self._name = secrets.token_hex(8)
+        self.timeout = max(settings.resume, settings.dead_after)
+        self.attachment: Attachment | None = None
+        # The helper has connected to the target, so from here on the stream can be resumed.
+        self.established = False
+        # When the helper last sent anything.
+        self.heard = -math.inf
+        # Fires when it is attached, detached or closed.
+        self.changed = Signal()
+        self.on_close.append(self.changed.fire)
+        # Words the failure when the helper turns out not to have the stream. The session knows more.
+        self.on_gone: Callable[[str], Failure] = self.helper_failure
         self._flow = Flow()
-        self._attachment: _Attachment | None = None
         self._attempts = 0
         self._loop = asyncio.get_running_loop()
-        self._beat: asyncio.TimerHandle | None = None
-        self._pump_due = self._closing = self._was_full = self._whole = False
+        self._pump_due = self._closing = self._cutting = self._was_full = self._whole = False
 
     @property
     def attached(self) -> bool:
-        return self._attachment is not None and self._attachment.ready
+        return self.attachment is not None and self.attachment.ready
 
     @property
-    def answer_due(self) -> bool:
-        """We have greeted the helper, and neither it nor that link has been silent for `dead_after`.
+    def moved(self) -> int:
+        """The bytes that have arrived, in both directions."""
+        return self._flow.received + self._flow.acknowledged
 
-        On a crowded link the answer queues behind other tunnels' data, which is no outage.
-        """
-        attachment, dead_after = self._attachment, self._settings.dead_after
-        if attachment is None or attachment.ready or attachment.link.blame(dead_after):
-            return False
-        return attachment.link.life.proven_until - max(attachment.began, self._helper.heard) < dead_after
-
-    async def open(self, channel: Stream) -> None:
-        """Have the helper connect to the target."""
-        settings = self._settings
-        order = {
-            "host": "" if self.link.hop.is_target else self._target.host,
-            "port": self._target.port,
-            "hold": settings.resume,
-            "dead_after": settings.dead_after,
-            "timeout": settings.connect_timeout,
-        }
-        try:
-            await self.attach_to(channel, self.link, open=order)
-            if self.failure and not self._flow.received:
-                raise self.failure
-        except BaseException:
-            self.abort()
-            raise
-        self._keep_time()
-
-    async def attach_to(self, channel: Stream, link: Link, **more: Any) -> None:
-        """Go on over this channel. Returns when the helper has answered or the channel has closed."""
+    def attach_to(self, channel: Stream, link: Link) -> None:
+        """Go on over this channel. The first one has the helper connect to the target."""
         # The old one is dropped first, so that no byte arrives after we have said how many we have.
         if old := self._detach():
             old.abort()
-        self._attachment = attachment = _Attachment(self, channel, link, self._clock.now())
+        self.attachment = attachment = Attachment(self, channel, link, self._clock.now())
         self._attempts += 1
-        hello = {
-            "secret": self._helper.secret,
-            "stream": self._name,
-            "attempt": self._attempts,
-            "link": link.born,
-        }
-        channel.write(
-            frame(protocol.HELLO, json.dumps(hello | {"received": self._flow.received} | more).encode())
-        )
-        link.guard(channel, self._settings, self.patience, self._suspected)
+        order, settings = None, self.settings
+        if self._attempts == 1:
+            host = "" if link.hop.is_target else self._target.host
+            order = Order(
+                host, self._target.port, settings.resume, settings.dead_after, settings.connect_timeout
+            )
+        hello = Hello(self._name, self._attempts, str(link.born), self._flow.received, order)
+        channel.write(hello.encode(self._helper.secret))
+        link.carry(channel, settings, self.timeout)
         channel.attach(attachment)
-        await attachment.settled.wait()
+        self.changed.fire()
 
     def _detach(self) -> Stream | None:
-        attachment, self._attachment = self._attachment, None
+        attachment, self.attachment = self.attachment, None
         if attachment is None:
             return None
         attachment.stream = None
-        attachment.settled.set()
         return attachment.channel
-
-    def _suspected(self) -> None:
-        if self.on_trouble and self.attached:
-            self.on_trouble(None)
 
     # From the attachment.
 
-    def lose(self, attachment: _Attachment) -> None:
+    def lose(self, attachment: Attachment) -> None:
         self._detach()
-        failure = attachment.channel.failure or self._helper_failure("closed the tunnel unasked")
-        if self.on_trouble:
-            self.on_trouble(failure)
+        failure = attachment.channel.failure or self.helper_failure("closed the tunnel unasked")
+        if self.established and self.settings.resume and failure.cause not in (Cause.CLOSED, Cause.SHUTDOWN):
+            self.changed.fire()
         else:
             self.abort(failure)
 
-    def take(self, attachment: _Attachment, data: bytes) -> None:
-        self._helper.heard = self._clock.now()
+    def take(self, attachment: Attachment, data: bytes) -> None:
+        self.heard = self._clock.now()
         try:
             for kind, payload in attachment.parser.feed(data):
                 if not attachment.stream:
                     return
                 if kind == protocol.END:
-                    self._told(json.loads(payload))
+                    self._ended_there(*protocol.read_end(payload), proven=attachment.ready)
                 elif attachment.ready:
                     self._receive(kind, payload)
-                elif kind == protocol.READY and len(payload) == protocol.OFFSET.size:
-                    self._flow.rewind(*protocol.OFFSET.unpack(payload))
-                    attachment.ready, self.link = True, attachment.link
-                    attachment.settled.set()
-                    self._acknowledge()
                 else:
-                    raise ProtocolError("a frame out of place")
-        except (ProtocolError, ValueError, KeyError, TypeError) as error:
-            self.abort(self._helper_failure(f"broke the protocol ({error})"))
+                    self._flow.rewind(protocol.read_ready(kind, payload, self._helper.proof))
+                    attachment.ready, self.link, self.established = True, attachment.link, True
+                    self.acknowledge()
+                    self.changed.fire()
+        except ProtocolError as error:
+            self.abort(self.helper_failure(f"broke the protocol ({error})"))
         self._demand_changed()
 
     def _receive(self, kind: int, payload: bytes) -> None:
@@ -175,58 +143,50 @@ class HelperStream(Stream):
         elif kind == protocol.EOF:
             self._ended()
 
-    def _told(self, end: dict[str, str]) -> None:
-        reason, detail, hop = end["reason"], f"{end['detail']:.200}", self.link.hop
-        if reason == "closed":
+    def _ended_there(self, reason: str, detail: str, *, proven: bool) -> None:
+        """Until the helper has given its proof, it is not believed that the stream ended whole."""
+        hop, target = self.link.hop, self._target
+        if reason == "closed" and proven:
             self._whole = True
             self.abort()
         elif reason == "unconnected":
-            self.abort(connect_failure(self._target, detail, str(hop)))
+            self.abort(connect_failure(target, detail, str(hop)))
         elif reason == "reset":
-            what = f"{self._target} reset the connection from {hop}."
+            what = f"{target} reset the connection from {hop}."
             self.abort(
                 Failure(Cause.TARGET_RESET, f"{what} It may have rebooted; check the command's state.")
             )
         elif reason == "silent":
-            what = f"{self._target} has not answered {hop} for {span(self._settings.dead_after)}."
-            self.abort(
-                Failure(Cause.TARGET_SILENT, f"{what} Check that host and its network; {STILL_RUNNING}.")
-            )
-        elif detail == "too many tunnels":
+            what = f"{target} has not answered {hop} for {span(self.settings.dead_after)}."
+            advice = f"Check that host and its network, or raise dead_after; {STILL_RUNNING}."
+            self.abort(Failure(Cause.TARGET_SILENT, f"{what} {advice}"))
+        elif detail == protocol.TOO_MANY:
             self.abort(Failure(Cause.OVERLOADED, f"The helper on {hop} is full. Open fewer tunnels."))
         else:
-            self.abort(self._helper_failure(f"no longer holds this tunnel ({detail})"))
+            self.abort(self.on_gone(f"no longer holds this tunnel ({detail})"))
 
-    def _helper_failure(self, what: str) -> Failure:
+    def helper_failure(self, what: str) -> Failure:
         return Failure(
             Cause.RESUME_FAILED, f"The helper on {self.link.hop} {what}. Start again; {STILL_RUNNING}."
         )
 
     # To the helper.
 
-    def _acknowledge(self) -> None:
-        if self._attachment and self._attachment.ready:
-            self._grant()
-            self._attachment.channel.write(self._flow.ack())
+    @property
+    def owes_acknowledgement(self) -> bool:
+        return self._flow.unreported > 0
+
+    def acknowledge(self) -> bool:
+        """False if there is no channel, or if other frames still wait in it."""
+        if not (self.attachment and self.attachment.ready) or self.attachment.channel.unsent:
+            return False
+        self._grant()
+        self.attachment.channel.write(self._flow.ack())
+        return True
 
     def _grant(self) -> None:
         if self._closing or not self._paused:
             self._flow.grant(WINDOW)
-
-    def _keep_time(self) -> None:
-        if self.is_closed:
-            return
-        interval = protocol.beat_interval(self._settings.resume or self._settings.dead_after)
-        self._beat = self._loop.call_later(interval, self._keep_time)
-        life = self.link.life
-        if self._attachment is None or not self._attachment.ready:
-            return
-        if self.link.late or life.silence(self._clock.now()) > 2 * life.interval:
-            self._helper.heard = self._clock.now()  # The link's trouble is not the helper's.
-        if life.proven_until - self._helper.heard > self._settings.dead_after + interval:
-            self.abort(self._helper_failure("has stopped answering"))
-        elif not self._attachment.channel.unsent:
-            self._acknowledge()
 
     def _demand_changed(self) -> None:
         # Once a turn of the loop, so that one acknowledgement covers many packets.
@@ -236,22 +196,22 @@ class HelperStream(Stream):
 
     def pump(self) -> None:
         self._pump_due = False
-        if not (self._attachment and self._attachment.ready):
+        if not (self.attachment and self.attachment.ready):
             return
-        channel, flow = self._attachment.channel, self._flow
+        channel, flow = self.attachment.channel, self._flow
         self._grant()
         if flow.ack_due:
             channel.write(flow.ack())
         while not (channel.full or channel.is_closed) and (data := flow.next_frame()):
             channel.write(data)
-        if self._closing and flow.all_acked:
-            self._whole = True
+        if self._closing and (flow.all_sent if self._cutting else flow.all_acked):
+            self._whole = not self._cutting
             self.abort()
         elif self._was_full and not self._over():
             self._was_full = False
             self._drained()
 
-    # As an End.
+    # As a Stream.
 
     def _over(self) -> bool:
         return self._flow.credit < -OVERHANG or self._flow.kept > WINDOW + OVERHANG
@@ -265,7 +225,7 @@ class HelperStream(Stream):
         return 0 if self._flow.all_sent else self._flow.kept
 
     def write(self, data: bytes) -> None:
-        if not (self._flow.finished or self.is_closed):
+        if not (self._flow.finished or self._closing or self.is_closed):
             self._flow.send(data)
             self._was_full |= self._over()
             self._demand_changed()
@@ -278,12 +238,14 @@ class HelperStream(Stream):
         self._closing = True
         self.write_eof()
 
+    def cut(self) -> None:
+        """No EOF is sent, and the helper resets its connection to the target."""
+        self._closing = self._cutting = True
+        self._demand_changed()
+
     def _release(self) -> None:
-        if self._beat:
-            self._beat.cancel()
-        self.on_trouble = None
         self._flow.forget()  # A cut tunnel may wait minutes for the cycle collector.
         if channel := self._detach():
             channel.write(frame(protocol.CLOSE, b"whole" if self._whole else b""))
             channel.close()
-            self._loop.call_later(self._settings.connect_timeout, channel.abort)
+            self._loop.call_later(self.settings.connect_timeout, channel.abort)

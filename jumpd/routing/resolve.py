@@ -1,102 +1,135 @@
-"""From a route as written to a chain of hops: [bastions] over ssh_config over the defaults."""
+"""From a route as written to chains of hops, as ssh would resolve it for this caller."""
 
-import hashlib
-import os
 import re
-import shlex
-import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
-from jumpd.config.schema import DEFAULT_SSH, Bastion, Config
-from jumpd.control.paths import user_name
-from jumpd.core.address import Address, parse_target
+from jumpd.config.schema import Bastion, Config
+from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import Cause, Failure
-from jumpd.core.routes import MAX_HOPS, HopName, Hops, parse_hops
+from jumpd.core.routes import DIRECT, MAX_HOPS, HopName, Hops, parse_hops
 from jumpd.report.metrics import DYNAMIC
-from jumpd.routing.ssh_config import Settings, SshConfig
-from jumpd.ssh.context import DialContext, identity
-from jumpd.ssh.hop import Chain, Hop, HostKeyRules, LoginRules, Proxy
+from jumpd.routing import proxy
+from jumpd.routing.plan import Plan
+from jumpd.routing.settings import HostSettings
+from jumpd.routing.ssh_config import SshConfig
+from jumpd.ssh.context import DialContext
+from jumpd.ssh.hop import Chain, Hop, chain_name
+from jumpd.ssh.proxy_command import DIALING
 
-USUAL_KEYS = tuple(f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa", "ed25519_sk", "ecdsa_sk"))
-_SSH_USUAL_KEYS = {*USUAL_KEYS, "~/.ssh/id_dsa", "~/.ssh/id_xmss"}
-_POLICIES = {"true": "strict", "false": "off", "ask": "accept-new", "accept-new": "accept-new"}
-_FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
-_METHODS = {
-    "publickey": "pubkeyauthentication",
-    "keyboard-interactive": "kbdinteractiveauthentication",
-    "password": "passwordauthentication",
-}
-# Going on without one of these would trust or reach something other than ssh does.
-_REFUSED = ("KnownHostsCommand", "RevokedHostKeys", "BindInterface")
-_LACKING = ("PKCS11Provider", "GSSAPIAuthentication", "HostbasedAuthentication")
 _OURSELVES = re.compile(r"(?:^|[\s/\"'])jumpd[\"']?\s+(?:--config[ =]\S+\s+)?connect\b(.*)")
-_OFF = (None, "none", "no", "false")
+
+
+class Ways(NamedTuple):
+    chains: list[Chain]
+    # The ways that can't be used: how many usable ones come before each, its name, and why.
+    unusable: list[tuple[int, str, str]]
 
 
 class Resolver:
-    def __init__(self, listener: Callable[[], Address | None]) -> None:
-        self._listener = listener
+    def __init__(self, config: Callable[[], Config], listener: Callable[[], Address | None]) -> None:
+        self._config, self._listener = config, listener
         self.ssh_config = SshConfig()
 
-    async def chain(self, config: Config, hops: Hops, context: DialContext, pending: Hops = ()) -> Chain:
+    async def ways(self, plan: Plan) -> Ways:
+        """A way whose settings can't be used is left out while another remains."""
+        chains: list[Chain] = []
+        unusable, failures = [], []
+        # The caller may be part of a hop's own ProxyCommand, and then it can't go through that hop.
+        dialing = plan.context.env.get(DIALING, "").split()
+        for hops in plan.ways:
+            try:
+                chain = await self.chain(hops, plan.context)
+            except Failure as failure:
+                failures.append(failure)
+                unusable.append(
+                    (len(chains), ",".join(map(str, hops)) or DIRECT, failure.message.rstrip("."))
+                )
+                continue
+            if chain and str(chain[0].address) in dialing:
+                return Ways([()], [(0, chain_name(chain), "this tunnel is part of its own ProxyCommand")])
+            if chain not in chains:
+                chains.append(chain)
+        if not chains:
+            raise failures[0]
+        return Ways(chains, unusable)
+
+    async def chain(self, hops: Hops, context: DialContext, pending: Hops = ()) -> Chain:
         """As with `ssh -J`, only the first hop brings a ProxyJump or ProxyCommand of its own.
 
         `pending` are the hops whose own way there is being worked out.
         """
+        config = self._config()
         chain: Chain = ()
         for name in hops:
-            # `Host *` sends the bastion through itself, or through us. Either means: go straight there.
+            # `Host *` sends the bastion through itself. That means: go straight there.
             if any(_same(name, other) for other in pending):
                 break
             hop, before = await self._hop(
                 config, name, config.bastions.get(name.host.lower()), context, not chain
             )
-            if self._is_our_listener(config, hop) and not chain:
-                continue
             if len(pending) > MAX_HOPS:
                 raise Failure(
                     Cause.BAD_REQUEST, f"{name} is over {MAX_HOPS} ProxyJumps deep. Shorten the chain."
                 )
-            chain += (*await self.chain(config, before, context, (*pending, name)), hop)
+            chain += await self.chain(before, context, (*pending, name))
+            if chain or not self._is_our_listener(hop):
+                chain += (hop,)
+            elif len(hops) == 1 and not pending:
+                raise Failure(Cause.BAD_REQUEST, f"{hop} is jumpd's own listener. Name the real bastion.")
+            elif hop.user.startswith("via="):
+                plan = config.route_named(hop.user[4:])
+                chain = await self.chain(
+                    plan.ways[0] if plan else parse_hops(hop.user[4:]), context, (*pending, name)
+                )
         return chain
 
-    async def target(self, config: Config, target: Address, login: Bastion, context: DialContext) -> Hop:
+    async def target(self, target: Address, login: Bastion, context: DialContext) -> Hop:
         """The target as one more hop. The tunnel's route leads there, whatever ssh_config says."""
-        hop, _ = await self._hop(config, HopName(target.host), login, context, first=False)
-        return replace(hop, address=Address(target.host, hop.address.port), is_target=True)
+        hop, _ = await self._hop(self._config(), HopName(target.host), login, context, first=False)
+        return replace(hop, address=Address(target.host, hop.address.port), bastion=DYNAMIC, is_target=True)
 
-    def _is_our_listener(self, config: Config, hop: Hop) -> bool:
-        ours = (self._listener(), config.listen.ssh or DEFAULT_SSH)
-        return (
-            not hop.proxy
-            and hop.address.loopback
-            and any(one and one.port == hop.address.port for one in ours)
+    def _is_our_listener(self, hop: Hop) -> bool:
+        """For a first hop. Another loopback address, or a port that we don't hold, is someone else's."""
+        ours, ip = (
+            self._listener(),
+            as_ip("127.0.0.1" if hop.address.host == "localhost" else hop.address.host),
+        )
+        if hop.proxy or ours is None or ip is None or ours.port != hop.address.port:
+            return False
+        bound = as_ip(ours.host)
+        return ip == bound or bool(
+            bound and bound.is_unspecified and bound.version == ip.version and ip.is_loopback
         )
 
     async def _hop(
         self, config: Config, name: HopName, bastion: Bastion | None, context: DialContext, first: bool
     ) -> tuple[Hop, Hops]:
+        """The hop, and the hops that ssh_config puts before it."""
         own = bastion or Bastion()
         asked = HopName(own.host or name.host, name.user or own.user, name.port or own.port)
-        env = {**context.env, **dict(own.env)}
-        settings = await self.ssh_config.ask(config.ssh_config, asked, env, identity(env))
+        env = {**context.env, **dict(own.env)} if own.env else context.env
+        answer = await self.ssh_config.ask(config.ssh_config, asked, env, context.folder)
         try:
-            view = _View(asked, own, settings, env)
-            hop = view.hop(str(name))
+            view = HostSettings(asked, own, answer.settings, env, context.cwd)
+            hop = view.hop(
+                str(name), name.host.lower() if name.host.lower() in config.bastion_labels else DYNAMIC
+            )
             if not first:
                 return hop, ()
             command = own.proxy_command or view.one("proxycommand")
-            if command in (None, "none"):
+            if command is None or command == "none":
                 jump = None if own.proxy_command else view.one("proxyjump")
                 return hop, parse_hops(jump) if jump else ()
-            assert command is not None
             if ours := _OURSELVES.search(command):
                 return hop, _our_way(config, name, hop.address, view.expand(ours[1]))
             if view.one("proxyusefdpass") == "yes" and not own.proxy_command:
                 raise ValueError("jumpd can't honour ProxyUseFdpass; give it a proxy_command that copies")
-            command = view.expand(command, quote=True)
-            return replace(hop, proxy=Proxy(command, identity(env, command), own.env, env, context.cwd)), ()
+            found = proxy.describe(
+                view.expand(command, quote=True), own, env, context.cwd, ssh_varies=answer.varies
+            )
+            return replace(hop, proxy=found, folder=hop.folder or found.folder), ()
         except ValueError as error:
             raise Failure(Cause.BAD_REQUEST, f"The settings for {name} can't be used: {error}.") from None
 
@@ -118,129 +151,3 @@ def _our_way(config: Config, name: HopName, address: Address, arguments: str) ->
             if _same(hop, name):
                 return hops[:index]
     return route.ways[0]
-
-
-class _View:
-    """One host's settings, read as ssh reads them."""
-
-    def __init__(self, asked: HopName, own: Bastion, settings: Settings, env: Mapping[str, str]) -> None:
-        self._asked, self._own, self._settings, self._env = asked, own, settings, env
-        self._address = parse_target(self.one("hostname") or asked.host, self.one("port") or asked.port or 22)
-        self._user = self.one("user") or asked.user or user_name()
-
-    def one(self, keyword: str) -> str | None:
-        return self._settings.get(keyword, [None])[0]
-
-    def _list(self, keyword: str) -> tuple[str, ...] | None:
-        return tuple(value.split(",")) if (value := self.one(keyword)) else None
-
-    def expand(self, text: str, *, quote: bool = False) -> str:
-        if "%" not in text:
-            return text  # The tokens cost a look-up of the user, which may go to a directory server.
-        local, (host, port) = socket.gethostname(), self._address
-        jump = self.one("proxyjump") or ""
-        tokens = {
-            "C": hashlib.sha1(f"{local}{host}{port}{self._user}{jump}".encode()).hexdigest(),
-            "d": os.path.expanduser("~"),
-            "h": self.one("hostname") or self._asked.host,
-            "i": str(os.geteuid()),
-            "j": jump,
-            "k": self.one("hostkeyalias") or self._asked.host,
-            "L": local.partition(".")[0],
-            "l": local,
-            "n": self._asked.host,
-            "p": str(port),
-            "r": self._user,
-            "u": user_name(),
-        }
-
-        def value(found: re.Match[str]) -> str:
-            if found[1] == "%":
-                return "%"
-            if found[1] not in tokens:
-                raise ValueError(f"%{found[1]} is not a token; write %% for a percent sign")
-            return shlex.quote(tokens[found[1]]) if quote else tokens[found[1]]
-
-        return re.sub("%(.?)", value, text)
-
-    def _path(self, text: str) -> str:
-        text = re.sub(r"\$\{(\w+)\}", lambda found: self._env.get(found[1], "").replace("%", "%%"), text)
-        return os.path.expanduser(self.expand(text))
-
-    def hop(self, name: str) -> Hop:
-        for keyword in _REFUSED:
-            if self.one(keyword.lower()) not in _OFF:
-                raise ValueError(
-                    f"jumpd can't honour {keyword}; unset it for this host, or set ssh_config = false"
-                )
-        kinds = ("kexalgorithms", "ciphers", "macs", "hostkeyalgorithms")
-        return Hop(
-            name=name,
-            bastion=self._own.name or DYNAMIC,
-            address=self._address,
-            user=self._user,
-            host_keys=self._host_keys(),
-            login=self._login(),
-            algorithms=tuple((kind, names) for kind in kinds if (names := self._list(kind))),
-            family=_FAMILIES.get(self.one("addressfamily") or "", socket.AF_UNSPEC),
-            bind=self.one("bindaddress"),
-            max_age=self._own.max_age,
-        )
-
-    def _files(self, keyword: str, default: str) -> tuple[str, ...]:
-        # `ssh -G` joins these with spaces and no quotes, so a new path is known by its start.
-        paths = re.split(r" (?=[/~])", self.one(keyword) or default)
-        return tuple(os.path.expanduser(path) for path in paths if path not in ("none", os.devnull))
-
-    def _host_keys(self) -> HostKeyRules:
-        files = self._own.known_hosts
-        remember = True
-        if files is None:
-            files = self._files("userknownhostsfile", "~/.ssh/known_hosts")
-            remember = bool(files)
-            files += self._files("globalknownhostsfile", "/etc/ssh/ssh_known_hosts")
-        policy = _POLICIES.get(self.one("stricthostkeychecking") or "ask", "strict")
-        if self.one("nohostauthenticationforlocalhost") == "yes" and self._address.loopback:
-            policy = "off"
-        return HostKeyRules(
-            policy=self._own.host_key_policy or policy,
-            files=files,
-            alias=self.one("hostkeyalias"),
-            remember=remember,
-            ca_algorithms=self._list("casignaturealgorithms"),
-            least_rsa_bits=self._least_rsa_bits(),
-        )
-
-    def _least_rsa_bits(self) -> int:
-        return int(self.one("requiredrsasize") or 1024)
-
-    def _agent(self) -> str | None:
-        if self._own.identity_agent:
-            return "" if self._own.identity_agent == "none" else self._own.identity_agent
-        agent = self.one("identityagent")
-        if agent is None or agent in ("SSH_AUTH_SOCK", "$SSH_AUTH_SOCK"):
-            return None
-        if re.fullmatch(r"\$\w+", agent):
-            return self._env.get(agent[1:], "")
-        return "" if agent == "none" else self._path(agent)
-
-    def _login(self) -> LoginRules:
-        files = self._own.identity_files
-        listed = self._settings.get("identityfile", USUAL_KEYS)
-        usual = files is None and len(listed) >= len(USUAL_KEYS) and set(listed) <= _SSH_USUAL_KEYS
-        if files is None:
-            files = tuple(self._path(path) for path in listed if path != "none")
-        methods = self._list("preferredauthentications") or _METHODS
-        return LoginRules(
-            identity_files=files,
-            usual_files=usual,
-            certificate_files=tuple(map(self._path, self._settings.get("certificatefile", ()))),
-            identities_only=self.one("identitiesonly") == "yes",
-            agent=self._agent(),
-            key_algorithms=self._list("pubkeyacceptedalgorithms") or self._list("pubkeyacceptedkeytypes"),
-            methods=tuple(
-                m for m in methods if m in _METHODS and self.one(_METHODS[m]) not in ("no", "false")
-            ),
-            lacking=tuple(keyword for keyword in _LACKING if self.one(keyword.lower()) not in _OFF),
-            least_rsa_bits=self._least_rsa_bits(),
-        )

@@ -6,71 +6,97 @@ import os
 import re
 import shutil
 import signal
-import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from jumpd.config.files import Stamp, stamp
+from jumpd.config.files import Stamp, read_text, stamp
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.routes import HopName
+from jumpd.net.clock import real_time
 
 TIMEOUT = 10.0
 MAX_CACHED = 512
-# A change to a file is seen at once. What `Match exec` or DNS decides is seen this much later.
+# A change to a file is seen at once. What DNS or the local network decides is seen this much later.
 FRESH_FOR = 60.0
-FRESH_FOR_MATCH_EXEC = 2.0
+MAX_RUNNING = 16
+MAX_SCANNED = 4 << 20
 
 _READ = re.compile(r"Reading configuration data (.*)|include (.*) matched no files")
+_EXECUTED = re.compile(r"Executing command: '(.*)'")
 
 Settings = Mapping[str, list[str]]
 
 
 @dataclass
-class _Answer:
-    settings: Settings
-    files: dict[str, Stamp]
-    expires: float
+class Answer:
+    """Settings by lower-case keyword."""
 
-    def fresh(self) -> bool:
-        return time.monotonic() < self.expires and all(stamp(path) == was for path, was in self.files.items())
+    settings: Settings = field(default_factory=dict)
+    # A `Match exec` ran, or `ssh` is a script, so the answer holds only for that caller at that moment.
+    varies: bool = False
+    files: dict[str, Stamp] = field(default_factory=dict)
+    # The variables that the files name, as they were.
+    variables: dict[str, str | None] = field(default_factory=dict)
+    expires: float = 0.0
+
+    def holds_for(self, env: Mapping[str, str]) -> bool:
+        if self.varies or real_time() >= self.expires:
+            return False
+        unchanged = all(stamp(path) == was for path, was in self.files.items())
+        return unchanged and all(env.get(name) == was for name, was in self.variables.items())
 
 
 class SshConfig:
     def __init__(self) -> None:
-        self._answers: dict[object, asyncio.Task[_Answer]] = {}
+        self._answers: dict[object, Answer] = {}
+        self._running: dict[object, asyncio.Task[Answer]] = {}
+        self._turns = asyncio.Semaphore(MAX_RUNNING)
 
-    async def ask(
-        self, source: str | bool, hop: HopName, env: Mapping[str, str], identity: object
-    ) -> Settings:
-        """Settings by lower-case keyword; none without ssh. `identity` is what of `env` matters."""
+    async def ask(self, source: str | bool, hop: HopName, env: Mapping[str, str], folder: str) -> Answer:
+        """What ssh would say, run in that folder with that environment. Without ssh, it says nothing."""
         if source is False:
-            return {}
-        key = (source, hop, identity)
-        task = self._answers.get(key)
-        if task is None or (task.done() and (task.exception() or not task.result().fresh())):
-            if len(self._answers) >= MAX_CACHED:
-                self._answers = {key: task for key, task in self._answers.items() if not task.done()}
-            task = self._answers[key] = asyncio.create_task(_run(source, hop, env))
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return (await asyncio.shield(task)).settings
+            return Answer()
+        question = (source, hop, env.get("PATH"))
+        if (answer := self._answers.get(question)) and answer.holds_for(env):
+            return answer
+        caller = (question, folder, tuple(env.items()))
+
+        async def run() -> Answer:
+            async with self._turns:
+                if (answer := self._answers.get(question)) and answer.holds_for(env):
+                    return answer
+                if len(self._answers) >= MAX_CACHED:
+                    self._answers.clear()
+                answer = self._answers[question] = await _run(source, hop, env, folder)
+                return answer
+
+        def ended(task: "asyncio.Task[Answer]") -> None:
+            del self._running[caller]
+            if not task.cancelled():
+                task.exception()  # Its callers may all have left.
+
+        if caller not in self._running:
+            self._running[caller] = asyncio.create_task(run())
+            self._running[caller].add_done_callback(ended)
+        return await asyncio.shield(self._running[caller])
 
     def close(self) -> None:
-        for task in self._answers.values():
+        for task in self._running.values():
             task.cancel()
 
 
-async def _run(source: str | bool, hop: HopName, env: Mapping[str, str]) -> _Answer:
+async def _run(source: str | bool, hop: HopName, env: Mapping[str, str], folder: str) -> Answer:
     program = shutil.which("ssh", path=env.get("PATH")) or shutil.which("ssh", path=os.defpath)
     if program is None:
-        return _Answer({}, {}, time.monotonic() + FRESH_FOR)
+        return Answer(expires=real_time() + FRESH_FOR)
     command = [program, "-G", "-v", "-T"]
     for flag, value in (("-F", source), ("-l", hop.user), ("-p", hop.port)):
         if value and value is not True:
             command += [flag, str(value)]
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
-        *command, "--", hop.host, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=env,
-        start_new_session=True,
+        *command, "--", hop.host, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=dict(env),
+        cwd=folder, start_new_session=True,
     )  # fmt: skip
     try:
         async with asyncio.timeout(TIMEOUT):
@@ -95,8 +121,18 @@ async def _run(source: str | bool, hop: HopName, env: Mapping[str, str]) -> _Ans
     for line in output.splitlines():
         keyword, _, value = line.partition(" ")
         settings.setdefault(keyword.lower(), []).append(value)
-    lifetime = FRESH_FOR_MATCH_EXEC if "Executing command" in debug else FRESH_FOR
-    return _Answer(settings, {path: stamp(path) for path in _watched(debug)}, time.monotonic() + lifetime)
+    files = _watched(debug)
+    texts = [_text(path) for path in files]
+    variables = {name: env.get(name) for text in texts for name in re.findall(r"\$\{(\w+)\}", text)}
+    varies = bool(_EXECUTED.search(debug)) or _text(program).startswith("#!")
+    return Answer(settings, varies, {path: stamp(path) for path in files}, variables, real_time() + FRESH_FOR)
+
+
+def _text(path: str) -> str:
+    try:
+        return read_text(path, MAX_SCANNED)
+    except OSError:
+        return ""
 
 
 def _watched(debug: str) -> set[str]:

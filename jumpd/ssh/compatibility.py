@@ -20,7 +20,7 @@ from jumpd.control.errors import CommandError
 
 # Under the module or class of asyncssh whose own code must use them.
 REQUIRED = {
-    "channel.SSHChannel": "_init_recv_window _recv_state _recv_window send_packet",
+    "channel.SSHChannel": "_init_recv_window _open _recv_state _recv_window send_packet",
     "connection.SSHClientConnection": "_server_host_key validate_server_host_key",
     "connection.SSHConnection": (
         "_global_request_waiters _kex_complete _send_disconnect _send_global_request _transport "

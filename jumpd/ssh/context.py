@@ -1,16 +1,17 @@
-"""Whoever a login is for: their environment, and their terminal if they have one."""
+"""The dial context: one caller's environment, folder, agent and terminal. Each dial is given its own."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-# Variables that choose an account, a cluster or a proxy for the cloud tools used as ProxyCommands.
-_IDENTITY = re.compile(
-    r"^(AWS|CLOUDSDK|GOOGLE|GCLOUD|GCP|AZURE|ARM|OCI|CF|TUNNEL|TELEPORT|TSH|BOUNDARY|VAULT)_|^KUBECONFIG$"
-    r"|(^|_)(PROFILE|ACCOUNT|PROJECT|TENANT|SUBSCRIPTION|REGION|CLUSTER|PROXY)$",
-    re.IGNORECASE,
+# Variables that tell one terminal or shell from the next, and nothing about where a command leads.
+_INCIDENTAL = re.compile(
+    r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|WINDOWID|TMUX_PANE|GPG_TTY|SSH_(TTY|CLIENT|CONNECTION)"
+    r"|(TERM|ITERM|KITTY|WEZTERM|GNOME_TERMINAL|JUMPD)(_\w+)?"
 )
 
 # Shows a prompt, with or without echo. None means that the person has left.
@@ -19,6 +20,8 @@ Ask = Callable[[str, bool], Coroutine[Any, Any, str | None]]
 
 @dataclass(frozen=True, eq=False)
 class DialContext:
+    """With no arguments, it is the daemon's own, for clients that bring none."""
+
     env: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
     cwd: str | None = None
     ask: Ask | None = None
@@ -27,14 +30,25 @@ class DialContext:
     # `jumpd login`: dial even if a failure is remembered, and keep the link.
     force: bool = False
 
-    def absent(self) -> "DialContext":
+    def unattended(self) -> "DialContext":
         """The same caller for work in the background, which may never prompt."""
+        if self.ask is None and not self.force and self.env is os.environ:
+            return self
         return replace(self, ask=None, notify=lambda text: None, force=False)
 
+    @property
+    def agent(self) -> str | None:
+        """The agent that the caller brought. Without one, it borrows the owner's."""
+        path = None if self.env is os.environ else self.env.get("SSH_AUTH_SOCK")
+        return os.path.join(self.cwd or "/", path) if path else None
 
-def identity(env: Mapping[str, str], command: str = "") -> tuple[tuple[str, str], ...]:
-    """The part of an environment that may decide where a command leads, and as whom."""
-    used = set(re.findall(r"\$\{?(\w+)", command))
-    return tuple(
-        sorted((name, value) for name, value in env.items() if name in used or _IDENTITY.search(name))
-    )
+    @property
+    def folder(self) -> str:
+        """Where to run a program for this caller."""
+        return self.cwd if self.cwd and os.path.isdir(self.cwd) else "/"
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Equal for two callers that a program could not tell apart."""
+        env = sorted(pair for pair in self.env.items() if not _INCIDENTAL.fullmatch(pair[0]))
+        return hashlib.sha256(ascii((self.cwd, env)).encode()).digest()

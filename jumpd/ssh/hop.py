@@ -1,9 +1,8 @@
-"""A hop with every setting decided. Equal chains of hops share a link."""
+"""A hop with every setting decided. A chain of hops is the link key: only equal chains may share a link."""
 
 import hashlib
 import re
 import socket
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,16 +14,24 @@ _PLACE = re.compile("PROFILE|PROJECT|REGION|ACCOUNT|SUBSCRIPTION|TENANT|CLUSTER|
 
 @dataclass(frozen=True)
 class Proxy:
+    """A ProxyCommand, and whatever of its caller is known to decide where it leads."""
+
     command: str
+    # The variables that choose an account, and those that the command names.
     identity: tuple[tuple[str, str], ...] = field(repr=False)
-    place: tuple[tuple[str, str], ...] = field(repr=False)
-    env: Mapping[str, str] = field(compare=False, repr=False)
-    cwd: str | None = field(compare=False)
+    # The bastion's own `env`, which is laid over the caller's.
+    env: tuple[tuple[str, str], ...] = field(repr=False)
+    # The caller's folder, if the command names a file in it.
+    folder: str | None = None
+    # For a program that is not well known: its path, and what its text names of the caller's.
+    script: tuple[str, ...] = field(default=(), repr=False)
+    # It may depend on more, so each caller must show by the host's key that it leads to the same host.
+    opaque: bool = False
 
     @cached_property
     def tag(self) -> str:
         lasting = [pair for pair in self.identity if _PLACE.search(pair[0])]
-        return "proxy-" + hashlib.sha256(ascii((self.command, self.place, lasting)).encode()).hexdigest()[:12]
+        return "proxy-" + hashlib.sha256(ascii((self.command, self.env, lasting)).encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,8 @@ class Hop:
     max_age: float = 0.0
     # The target itself, logged in to for `helper = "target"`.
     is_target: bool = False
+    # The caller's folder, where that decides which host this is. Learnt host keys are kept apart by it.
+    folder: str | None = None
 
     def __str__(self) -> str:
         where = self.address.host if self.address.port == 22 else str(self.address)
@@ -83,7 +92,7 @@ class Hop:
 Chain = tuple[Hop, ...]
 
 
-def way(chain: Chain) -> str:
+def network_name(chain: Chain) -> str:
     """Names the network behind a chain. Private ranges overlap, so an address alone names nothing."""
     return "".join(f"{hop.spot}>" for hop in chain)
 

@@ -1,5 +1,6 @@
 """What jumpd needs of asyncssh's private names. pyproject.toml pins the version for it."""
 
+import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -114,6 +115,14 @@ class _Reply:
 def ping(conn: Any, answered: Callable[[], None]) -> None:
     conn._global_request_waiters.append(_Reply(conn, answered))
     conn._send_global_request(b"keepalive@openssh.com", want_reply=True)
+
+
+async def open_unknown_channel(conn: Any) -> None:
+    """Ask for a type of channel that no server has, which each must refuse (RFC 4254, 5.1)."""
+    chan = conn.create_tcp_channel()
+    with contextlib.suppress(asyncssh.ChannelOpenError):
+        await chan._open(b"keepalive@jumpd.invalid")
+        chan.abort()
 
 
 def disconnect(conn: Any, reason: str) -> None:

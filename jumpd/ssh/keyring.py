@@ -3,11 +3,15 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple
 
 import asyncssh
 
+from jumpd.control.messages import peer_uid
 from jumpd.core.causes import Cause, Failure
+from jumpd.net.sockets import EXHAUSTED
+from jumpd.report.log import warn_once
 from jumpd.ssh.context import DialContext
 
 MAX_ADDED = 64
@@ -17,44 +21,82 @@ SIGN_TIMEOUT = 30.0
 _SIGN_FLAGS = {"rsa-sha2-256": 2, "rsa-sha2-512": 4}
 
 
+class AddedKey(NamedTuple):
+    key: asyncssh.SSHKey
+    # In real time, which goes on while the machine sleeps.
+    expires: float
+    timer: asyncio.TimerHandle
+
+
 class Keyring:
-    def __init__(self) -> None:
-        self._added: dict[bytes, tuple[asyncssh.SSHKey, asyncio.TimerHandle]] = {}
+    def __init__(self, real_time: Callable[[], float]) -> None:
+        self._real_time = real_time
+        self._added: dict[bytes, AddedKey] = {}
         self._lent_agent: str | None = None
 
     def add(self, key: asyncssh.SSHKey, lifetime: float) -> None:
         blob = key.public_data
-        if earlier := self._added.pop(blob, None):
-            earlier[1].cancel()
-        if len(self._added) >= MAX_ADDED:
+        self.remove(blob)
+        if len(self.added) >= MAX_ADDED:
             raise Failure(Cause.OVERLOADED, f"jumpd holds {MAX_ADDED} added keys. Use a shorter --lifetime.")
-        self._added[blob] = key, asyncio.get_running_loop().call_later(lifetime, self._added.pop, blob)
+        timer = asyncio.get_running_loop().call_later(lifetime, self.remove, blob)
+        self._added[blob] = AddedKey(key, self._real_time() + lifetime, timer)
+
+    def remove(self, blob: bytes) -> None:
+        if added := self._added.pop(blob, None):
+            added.timer.cancel()
+
+    @property
+    def entries(self) -> list[AddedKey]:
+        """The newest first, since sshd allows only six tries."""
+        # The loop's timers stop while the machine sleeps.
+        for blob in [blob for blob, added in self._added.items() if added.expires <= self._real_time()]:
+            self.remove(blob)
+        return list(reversed(self._added.values()))
 
     @property
     def added(self) -> list[asyncssh.SSHKey]:
-        """The newest first, since sshd allows only six tries."""
-        return [key for key, _ in reversed(self._added.values())]
+        return [entry.key for entry in self.entries]
 
     def note_agent(self, context: DialContext) -> None:
         """Remember the owner's current agent, for clients that bring none, such as Terraform."""
-        self._lent_agent = context.env.get("SSH_AUTH_SOCK") or self._lent_agent
+        self._lent_agent = context.agent or self._lent_agent
 
     def agents(self, context: DialContext | None = None) -> list[str]:
         """The sockets that exist: the caller's own, the last that a caller brought, the daemon's."""
-        own = context.env.get("SSH_AUTH_SOCK") if context and context.env is not os.environ else None
-        paths = dict.fromkeys((own, self._lent_agent, os.environ.get("SSH_AUTH_SOCK")))
+        paths = dict.fromkeys(
+            (context.agent if context else None, self._lent_agent, os.environ.get("SSH_AUTH_SOCK"))
+        )
         return [path for path in paths if path and os.path.exists(path)]
+
+
+class _OwnersAgent:
+    """Once an agent has gone, any user can listen at its path, so each connection is checked."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    async def open_agent_connection(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        reader, writer = await asyncio.open_unix_connection(self._path)
+        if (uid := peer_uid(writer.get_extra_info("socket"))) not in (0, os.geteuid()):
+            writer.close()
+            warn_once("agent_refused", f"the agent at {self._path} is run by user {uid}, and is not used")
+            raise OSError(f"it is run by user {uid}, not by you")
+        return reader, writer
 
 
 @contextlib.asynccontextmanager
 async def _agent(path: str, timeout: float) -> AsyncIterator[asyncssh.SSHAgentClient]:
-    agent = asyncssh.SSHAgentClient(path)
+    agent = asyncssh.SSHAgentClient(_OwnersAgent(path))
     try:
         async with asyncio.timeout(timeout):
             yield agent
     except TimeoutError:
         raise ValueError(f"the agent at {path} did not answer within {timeout:.0f} s") from None
     except (OSError, ValueError) as error:
+        # asyncssh wraps this error. A login that went on without these keys would count as a failed one.
+        if isinstance(error.__context__, OSError) and error.__context__.errno in EXHAUSTED:
+            raise error.__context__ from None
         raise ValueError(f"the agent at {path} failed: {error}") from None
     finally:
         agent.close()

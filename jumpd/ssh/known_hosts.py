@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import fcntl
+import hashlib
 import hmac
 import os
 import shlex
@@ -18,7 +19,7 @@ from jumpd.core.patterns import glob_matches
 from jumpd.net.sockets import EXHAUSTED
 from jumpd.report.log import log, warn_once
 from jumpd.ssh import internals, keys
-from jumpd.ssh.hop import Chain, chain_name, way
+from jumpd.ssh.hop import Chain, chain_name, network_name
 
 FILE_NAME = "known_hosts"
 AUTHORITY, REVOKED = "@cert-authority", "@revoked"
@@ -86,7 +87,16 @@ def own_name(chain: Chain) -> str:
     """The last hop's name in jumpd's file: ssh's name for it, after the way there."""
     hop = chain[-1]
     proxy = f"{hop.proxy.tag}>" if hop.proxy else ""
-    return (way(chain[:-1]) + proxy + (hop.host_keys.alias or _name(hop.address))).lower()
+    return (network_name(chain[:-1]) + proxy + (hop.host_keys.alias or _name(hop.address))).lower()
+
+
+def _own_names(chain: Chain) -> list[str]:
+    """A hop that depends on the caller's folder is filed under that. The first release filed it without."""
+    folder = next((hop.folder for hop in chain if hop.folder), None)
+    scoped = (
+        [f"folder-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]}>{own_name(chain)}"] if folder else []
+    )
+    return [*scoped, own_name(chain)]
 
 
 @contextlib.contextmanager
@@ -114,7 +124,7 @@ def forget(state: str, chains: Sequence[Chain]) -> list[str]:
         for chain in chains:
             name = own_name(chain)
             behind = {one for one in known if len(chain) == 1 and one.endswith(">" + name.rpartition(">")[2])}
-            dropped |= {name} & known or behind
+            dropped |= set(_own_names(chain)) & known or behind
         lines[:] = [line for line in lines if line.partition(" ")[0] not in dropped]
     return sorted(dropped)
 
@@ -137,7 +147,7 @@ class HostKeyJudge:
         self._revoked = _marked(REVOKED, exact + portless)
         self._learnt: list[Entry] = []
         if rules.remember:
-            own = list(_entries(self._own_file, own_name(chain)))
+            own = next(filter(None, (list(_entries(self._own_file, name)) for name in _own_names(chain))), [])
             self._revoked += _marked(REVOKED, own)
             self._authorities += _marked(AUTHORITY, own)
             self._learnt = [] if self._users_files_decide() else _marked("", own)
@@ -268,7 +278,7 @@ class HostKeyJudge:
         """File a new key. Call this once the host has proved that it holds it."""
         if not (self._new and self.accepted):
             return
-        name, blob = own_name(self._chain), self.accepted.public_data
+        name, blob = _own_names(self._chain)[0], self.accepted.public_data
         try:
             with _editing(self._own_file) as lines:
                 if not any(line.startswith(name + " ") for line in lines):

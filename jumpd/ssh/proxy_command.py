@@ -10,6 +10,7 @@ from jumpd.core.causes import Cause, Failure
 from jumpd.net import sockets
 from jumpd.net.descriptors import DescriptorStream
 from jumpd.net.tasks import Tasks
+from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import Hop
 
 # Tells a `jumpd connect` among the command's descendants which hops must not be on its own way.
@@ -21,10 +22,11 @@ STDERR_KEPT = 400
 class ProxyStream(DescriptorStream):
     """The command's stdin and stdout. Its whole process group ends with them."""
 
-    def __init__(self, hop: Hop, tasks: Tasks) -> None:
+    def __init__(self, hop: Hop, context: DialContext, tasks: Tasks) -> None:
         proxy = hop.proxy
         assert proxy is not None
-        env = {**proxy.env, DIALING: f"{proxy.env.get(DIALING, '')} {hop.address}".strip()}
+        env = {**context.env, **dict(proxy.env)}
+        env[DIALING] = f"{env.get(DIALING, '')} {hop.address}".strip()
         shell = env.get("SHELL") or "/bin/sh"
         try:
             self._process = process = subprocess.Popen(
@@ -33,7 +35,7 @@ class ProxyStream(DescriptorStream):
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 env=env,
-                cwd=proxy.cwd if proxy.cwd and os.path.isdir(proxy.cwd) else None,
+                cwd=context.folder,
                 start_new_session=True,
             )
         except OSError as error:

@@ -1,120 +1,107 @@
-"""New connections to one address behind one way: paced, and never piled up on a silent host.
+"""The gate through which new connections to one target pass, each in its turn.
 
-A bastion can't cancel an open. It sends SYNs for two minutes, and they all land when the host
-returns, each a connection without a login that counts towards a ban. So while the host is not
-answering, at most two opens are outstanding, and a late success goes to whoever is waiting.
-
-sshd drops connections once ten are logging in, so new SSH connections also take turns.
+`core/admission.py` decides how many may be under way. An open that succeeds after its caller has
+left goes to whoever else is waiting, since closing it unused would count towards a ban.
 """
 
 import asyncio
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
+from jumpd.config.schema import Supervise
 from jumpd.core.address import Address
-from jumpd.core.causes import Cause, Failure, Unanswered
+from jumpd.core.admission import Admission
+from jumpd.core.backoff import BAN_WINDOW
+from jumpd.core.causes import Cause, Failure, Unanswered, connect_failure
 from jumpd.core.liveness import ProvenTimer
 from jumpd.core.probing import Answer, Reason, TargetWatch
 from jumpd.core.text import span
-from jumpd.links.link import Link, connect_failure
-from jumpd.net.clock import Clock
+from jumpd.links.link import Link
+from jumpd.net.clock import Alarm, Clock
 from jumpd.net.stream import Stream
-from jumpd.net.tasks import Tasks, Work
+from jumpd.net.tasks import Tasks, Work, claim
 
-WHILE_SILENT = 2
-# Under sshd's MaxStartups of 10, with room for someone else.
-LOGGING_IN = 8
-OTHER_PROTOCOLS = 32
-ANSWERING_FOR = 1.0
-# A login is encrypted, so its end is inferred: from the server's turn that a key login ends on,
-# or from a pause. If that is wrong, sshd drops someone, and their opening is replayed.
-LOGIN_TURNS = 7
-LOGIN_PAUSE = 1.0
-# After a drop, a pause more likely means a busy machine than a finished login.
-CROWDED_PAUSE = 10.0
-CROWDED_FOR = 60.0
 LONGEST_QUEUE = 300.0
-
-
-@dataclass(frozen=True)
-class Lane:
-    """One manner of connecting. Callers in equal lanes can use each other's connections."""
-
-    link: Link | None
-    start: Callable[[], Work[Stream]] = field(compare=False)
-    # None for a plain forward, the only kind that can't be cancelled.
-    kind: Hashable = None
-
-
-@dataclass(eq=False)
-class _Waiter:
-    lane: Lane
-    timeout: float
-    patience: float
-    since: float
-    timer: ProvenTimer
-    result: "asyncio.Future[Stream]"
-    open: "_Open | None" = None
+# In a crowd, news comes with each open. The waiters' deadlines are gone through no more often than this.
+REVIEW_GAP = 0.1
+MAX_GATES = 65536
+SWEEP = 30.0
 
 
 @dataclass(eq=False)
 class _Open:
-    lane: Lane
-    waiter: _Waiter | None
+    link: Link | None
+    # None for a plain forward. Those are all alike, and are the only opens that can't be cancelled.
+    start: Callable[[], Work[Stream]] | None
+    waiter: "_Waiter | None" = None
     probed: Callable[[Answer], None] | None = None
     task: "asyncio.Task[None] | None" = None
 
 
+@dataclass(eq=False)
+class _Waiter:
+    open: _Open
+    timeout: float
+    since: float
+    timer: ProvenTimer
+    result: "asyncio.Future[Stream]"
+
+
 class TargetGate:
     def __init__(self, target: Address, clock: Clock, tasks: Tasks) -> None:
-        self.target = target
-        self.watch = TargetWatch(clock.now())
-        self.speaks_ssh = target.port == 22
-        self.greeted_at = -math.inf
-        self.used_at = clock.now()
-        self._clock, self._tasks = clock, tasks
+        self.target, self._clock, self._tasks = target, clock, tasks
+        self.used_at = self._reviewed_at = clock.now()
+        self.admission = Admission(speaks_ssh=target.port == 22)
+        self.watch = TargetWatch(self.used_at)
+        self.tunnels = 0
         self._queue: dict[_Waiter, None] = {}
         self._waiters: dict[_Waiter, None] = {}
-        self._opens: set[_Open] = set()
-        # When each login in progress last moved.
-        self._logins: dict[Stream, float] = {}
-        self._answered_at = self._dropped_at = -math.inf
+        self._opens: dict[_Open, None] = {}
+        self._links: Counter[Link] = Counter()
+        self._alarm = Alarm(clock, self._review)
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiters or self._opens)
+        return bool(self._waiters or self._opens or self.tunnels)
 
-    async def open(self, lane: Lane, timeout: float, patience: float) -> Stream:
-        """`timeout` is for the host to answer, and `patience` for the link's silence."""
+    async def open(
+        self, link: Link | None, timeout: float, start: Callable[[], Work[Stream]] | None = None
+    ) -> Stream:
+        """Without `start`, a plain forward. The link's own silence is for the caller's lease to judge."""
         now = self.used_at = self._clock.now()
-        waiter = _Waiter(lane, timeout, patience, now, ProvenTimer(now), asyncio.Future())
+        waiter = _Waiter(_Open(link, start), timeout, now, ProvenTimer(now), asyncio.Future())
+        waiter.open.waiter = waiter
         self._queue[waiter] = self._waiters[waiter] = None
-        self._clock.subscribe(self._tick)
+        if link:
+            self._links[link] += 1
+            link.answered.subscribe(self._review_soon)
+            link.changed.subscribe(self._review_soon)
         self._advance()
+        self._review_soon()
         try:
-            return await waiter.result
-        except asyncio.CancelledError:
-            if waiter.result.done() and not waiter.result.cancelled() and not waiter.result.exception():
-                waiter.result.result().abort()
-            raise
+            return await claim(waiter.result, Stream.abort)
         finally:
-            self._dismiss(waiter)
+            self._leave(waiter)
 
     def probe(self, link: Link, reason: Reason, probed: Callable[[Answer], None]) -> None:
         now = self._clock.now()
         if self._has_room(now):
             self.watch.probe_sent(now, reason)
-            self._start(_Open(Lane(link, lambda: link.open_tcp(self.target)), None, probed))
+            self._start(_Open(link, None, probed=probed))
+
+    def login_ended(self, stream: Stream) -> None:
+        if self.admission.login_ended(stream):
+            self._advance()
 
     def _has_room(self, now: float) -> bool:
         # An open on a link that has gone quiet has probably not reached the bastion.
-        fresh = [one for one in self._opens if not (one.lane.link and one.lane.link.suspect)]
-        if now - self._answered_at > ANSWERING_FOR and len(fresh) >= WHILE_SILENT:
-            return False
-        wanted = sum(one.waiter is not None for one in fresh)
-        return wanted + self._logging_in(now) < LOGGING_IN if self.speaks_ssh else wanted < OTHER_PROTOCOLS
+        lost = {link for link in {one.link for one in self._opens} if link and link.suspect}
+        opens = [one for one in self._opens if one.link not in lost]
+        return self.admission.has_room(now, len(opens), sum(one.waiter is not None for one in opens))
 
     def _advance(self) -> None:
         now = self._clock.now()
@@ -123,22 +110,24 @@ class TargetGate:
             del self._queue[waiter]
             if not waiter.result.done():
                 waiter.timer = ProvenTimer(now)
-                waiter.open = _Open(waiter.lane, waiter)
                 self._start(waiter.open)
 
     def _start(self, one: _Open) -> None:
-        self._opens.add(one)
+        self._opens[one] = None
         one.task = self._tasks.spawn(self._run(one))
-        one.task.add_done_callback(lambda _: self._opens.discard(one))
 
     async def _run(self, one: _Open) -> None:
         try:
-            stream = await one.lane.start()
+            if one.start:
+                stream = await one.start()
+            else:
+                assert one.link is not None
+                stream = await one.link.open_tcp(self.target)
         except Exception as error:
             self._failed(one, error)
         else:
             self._connected(one, stream)
-        self._opens.discard(one)
+        self._opens.pop(one, None)
         self._advance()
 
     def _failed(self, one: _Open, error: Exception) -> None:
@@ -156,83 +145,98 @@ class TargetGate:
     def _connected(self, one: _Open, stream: Stream) -> None:
         now = self._clock.now()
         self._answered(now)
-        heirs = chain([one.waiter] if one.waiter else [], self._queue, self._waiters)
-        heir = next((w for w in heirs if w.lane == one.lane and not w.result.done()), None)
-        if heir:
-            if heir.open:
-                heir.open.waiter = None
-            heir.result.set_result(stream)
-            self._queue.pop(heir, None)
-            self.login_turn(stream, 0)
+        others = () if one.start else chain(self._queue, self._waiters)
+        alike = (other for other in others if other.open.link is one.link and other.open.start is None)
+        waiter = next(
+            (w for w in chain([one.waiter] if one.waiter else [], alike) if not w.result.done()), None
+        )
+        if waiter:
+            waiter.open.waiter = None
+            waiter.result.set_result(stream)
+            self._queue.pop(waiter, None)
+            self.admission.login_moved(now, stream)
+            stream.on_close.append(partial(self.login_ended, stream))
         else:
             stream.abort()
         if one.probed:
             one.probed(Answer.CONNECTED)
-            if heir:
-                self.watch.probe_dropped()
-            else:
-                self.watch.probe_ended(now, Answer.CONNECTED)
-        elif not heir:
+            self.watch.probe_dropped() if waiter else self.watch.probe_ended(now, Answer.CONNECTED)
+        elif not waiter:
             self.watch.budget.charge(now, None)
 
     def _answered(self, now: float) -> None:
-        self._answered_at = now
+        self.admission.answered(now)
         self.watch.target_answered(now)
 
-    def _dismiss(self, waiter: _Waiter) -> None:
+    def _leave(self, waiter: _Waiter) -> None:
         self._queue.pop(waiter, None)
         del self._waiters[waiter]
-        if not self._waiters:
-            self._clock.unsubscribe(self._tick)
-        if (one := waiter.open) and one in self._opens:
-            one.waiter = None
-            if one.task and one.lane.kind is not None:
-                one.task.cancel()
+        one, waiter.open.waiter = waiter.open, None
+        if link := one.link:
+            self._links[link] -= 1
+            if not self._links[link]:
+                del self._links[link]
+                link.answered.unsubscribe(self._review_soon)
+                link.changed.unsubscribe(self._review_soon)
+        if one.start and one.task and one in self._opens:
+            del self._opens[one]
+            one.task.cancel()
+        self._review_soon() if self._waiters else self._alarm.cancel()
 
-    def _tick(self, now: float) -> None:
+    def _review_soon(self) -> None:
+        self._alarm.set_by(max(self._clock.now(), self._reviewed_at + REVIEW_GAP))
+
+    def _review(self) -> None:
+        """Fail the waiters whose time is up. Behind a link, that time moves only with the link's replies."""
         self._advance()
-        if self._logging_in(now) or now - self._answered_at < ANSWERING_FOR:
-            for waiter in self._queue:  # The queue is moving.
-                waiter.timer = ProvenTimer(now)
+        now = self._reviewed_at = self._clock.now()
+        moving, due = (
+            self.admission.queue_moving(now),
+            self.admission.next_change(now) if self._queue else math.inf,
+        )
         for waiter in self._waiters:
-            if not waiter.result.done() and (failure := self._overdue(waiter, now)):
-                waiter.result.set_exception(failure)
+            link = waiter.open.link
+            # The helper keeps the time for an open that it has been given.
+            if waiter.result.done() or (link and waiter.open.start and waiter not in self._queue):
+                continue
+            if moving and waiter in self._queue:
+                waiter.timer = ProvenTimer(now)
+            left = waiter.timeout - waiter.timer.elapsed(now, link.life.proven_until if link else now)
+            if left <= 0:
+                why = f"timed out after {span(now - waiter.since)} (connect_timeout)"
+                waiter.result.set_exception(
+                    connect_failure(self.target, why, str(link.hop) if link else "this machine")
+                )
+            elif now - waiter.since >= LONGEST_QUEUE + waiter.timeout:
+                what = f"No turn to connect to {self.target} came within {span(now - waiter.since)}."
+                waiter.result.set_exception(Failure(Cause.OVERLOADED, f"{what} Lower the parallelism."))
+            else:
+                due = min(due, now + (waiter.timeout if link else left))
+        self._alarm.set(max(due, now + REVIEW_GAP))
 
-    def _overdue(self, waiter: _Waiter, now: float) -> Failure | None:
-        link = waiter.lane.link
-        if link and (failure := link.blame(waiter.patience)):
-            return failure
-        if waiter.timer.elapsed(now, link.life.proven_until if link else now) >= waiter.timeout:
-            origin = str(link.hop) if link else "this machine"
-            return connect_failure(self.target, f"timed out after {span(now - waiter.since)}", origin)
-        if now - waiter.since >= LONGEST_QUEUE + waiter.timeout:
-            what = f"No turn to connect to {self.target} came within {span(now - waiter.since)}."
-            return Failure(Cause.OVERLOADED, f"{what} Lower the parallelism.")
-        return None
 
-    # Logins in progress.
+class Gates:
+    """A target's gate outlasts its tunnels, or each new tunnel would get a fresh budget of probes."""
 
-    def greeted(self) -> None:
-        self.speaks_ssh = True
-        self.greeted_at = self._clock.now()
+    def __init__(self, clock: Clock, tasks: Tasks) -> None:
+        self._clock, self._tasks = clock, tasks
+        self._gates: dict[object, TargetGate] = {}
+        self._swept = clock.now()
 
-    def dropped(self) -> None:
-        """sshd dropped a connection before its banner, so more were logging in than we thought."""
-        self._dropped_at = self._clock.now()
+    def gate(self, link: Link | None, target: Address, share: float = 1.0) -> TargetGate:
+        """`share` is the part of the limit that this caller may fill."""
+        key, now = (link and link.network, target), self._clock.now()
+        if key not in self._gates:
+            if now - self._swept > SWEEP:
+                self._swept = now
+                self._gates = {
+                    k: one for k, one in self._gates.items() if one.busy or now - one.used_at <= BAN_WINDOW
+                }
+            if len(self._gates) >= share * MAX_GATES:
+                what = f"jumpd is tracking {len(self._gates)} targets. Try again in 10 minutes."
+                raise Failure(Cause.OVERLOADED, what)
+            self._gates[key] = TargetGate(target, self._clock, self._tasks)
+        return self._gates[key]
 
-    def _logging_in(self, now: float) -> int:
-        self._logins = {stream: at for stream, at in self._logins.items() if now - at < CROWDED_PAUSE}
-        pause = CROWDED_PAUSE if now - self._dropped_at < CROWDED_FOR else LOGIN_PAUSE
-        return sum(now - at < pause and not stream.is_closed for stream, at in self._logins.items())
-
-    def login_turn(self, stream: Stream, turns: int) -> bool:
-        """The host has answered a new connection `turns` times. False once the login must be over."""
-        if turns >= LOGIN_TURNS:
-            self.login_ended(stream)
-        elif self.speaks_ssh:
-            self._logins[stream] = self._clock.now()
-        return turns < LOGIN_TURNS
-
-    def login_ended(self, stream: Stream) -> None:
-        if self._logins.pop(stream, None):
-            self._advance()
+    async def open_forward(self, link: Link, target: Address, settings: Supervise) -> Stream:
+        return await self.gate(link, target).open(link, settings.connect_timeout)

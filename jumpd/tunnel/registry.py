@@ -1,65 +1,111 @@
 """All of a daemon's tunnels. Each record goes from here to the log, the metrics and the history."""
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from random import Random
 from typing import Any
 
-from jumpd.core.causes import Cause, Failure, Record
-from jumpd.net.descriptors import DescriptorStream
+from jumpd.access.principal import GUEST_SHARE, check_guest_name
+from jumpd.config.schema import Config
+from jumpd.core.address import Address
+from jumpd.core.causes import Cause, Failure, Outcome, Record
+from jumpd.net.clock import Alarm, Clock
+from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks
-from jumpd.report.history import History
 from jumpd.report.log import log, warn_once
+from jumpd.report.metrics import Metrics
+from jumpd.routing.plan import Plan, TunnelOptions, make_plan
+from jumpd.ssh.context import DialContext
+from jumpd.targets.monitor import Monitors
+from jumpd.tunnel.connect import Opener
 from jumpd.tunnel.request import Client, Request
-from jumpd.tunnel.services import Services
 from jumpd.tunnel.tunnel import Tunnel
 
 SWEEP = 1.0
-BATCH = 100
 # Ended tunnels that may be waiting for their clients to read a reason. Past this, clients get none.
 MAX_PARTING = 256
 
 
 class Tunnels:
-    def __init__(self, services: Services, history: History) -> None:
-        self.services, self.history = services, history
+    def __init__(
+        self,
+        config: Callable[[], Config],
+        opener: Opener,
+        save: Callable[[Record], Awaitable[None]],
+        metrics: Metrics,
+        clock: Clock,
+        rng: Random,
+    ) -> None:
+        self.config, self.clock = config, clock
+        self._opener, self._save, self._metrics, self._rng = opener, save, metrics, rng
+        self._monitors = Monitors(clock, metrics)
         self.tasks = Tasks()
+        # Under `jumpd run`, its OPTIONS, and its folder and environment for clients that bring none.
+        self.defaults, self.context = TunnelOptions(), DialContext()
         self.watchers: list[Callable[[Record], None]] = []
+        # Fires when the last tunnel has ended.
+        self.emptied = Signal()
         # Set once the daemon takes no new tunnels.
         self.refusal: Failure | None = None
-        self.used_at = self._swept = services.clock.now()
+        self.used_at = clock.real()
         self._open: dict[Tunnel, None] = {}
-        self._bytes_up = self._bytes_down = 0
-        services.clock.subscribe(self._tick)
+        self._guests = self._bytes_up = self._bytes_down = 0
+        self._sweep_alarm = Alarm(clock, self._sweep)
 
     def __len__(self) -> int:
         return len(self._open)
 
+    def __iter__(self) -> Iterator[Tunnel]:
+        return iter(list(self._open))
+
     def start(self, request: Request, client: Client) -> None:
-        limit = self.services.config().limits.tunnels
-        if self.refusal:
-            request = replace(request, refusal=self.refusal)
-        elif len(self._open) >= limit:
-            what = f"jumpd is at its limit of {limit} tunnels. Close some, or raise limits.tunnels."
-            request = replace(request, refusal=Failure(Cause.OVERLOADED, what))
-        tunnel = Tunnel(self.services, request, client)
+        if refusal := self.refusal or self._over_limit(request):
+            request = replace(request, refusal=refusal)
+        tunnel = Tunnel(request, client, self._opener, self._monitors, self._metrics, self.clock, self._rng)
         self._open[tunnel] = None
-        self.tasks.spawn(tunnel.run(partial(self._publish, tunnel)))
+        self._guests += request.principal.guest
+        self._sweep_alarm.set_by(self.clock.now() + SWEEP)
+        self.tasks.spawn(tunnel.run(partial(self._plan, request), partial(self._publish, tunnel)))
+
+    def _over_limit(self, request: Request) -> Failure | None:
+        limit = self.config().limits.tunnels
+        if len(self._open) >= limit:
+            return Failure(
+                Cause.OVERLOADED,
+                f"jumpd is at its limit of {limit} tunnels. Close some, or raise limits.tunnels.",
+            )
+        if request.principal.guest and self._guests >= (share := int(limit * GUEST_SHARE)):
+            what = f"Guests have their share of {share} tunnels open."
+            return Failure(
+                Cause.OVERLOADED, f"{what} Close some, or ask jumpd's owner to raise limits.tunnels."
+            )
+        return None
+
+    def _plan(self, request: Request, target: Address) -> Plan:
+        guest = request.principal.guest
+        request.principal.check_target(target)
+        plan = make_plan(
+            self.config(), self.defaults, target, request.options, guest=guest, or_direct=request.or_direct
+        )
+        if guest:
+            check_guest_name(target.host, plan.targets)
+        return replace(plan, context=request.context or self.context)
 
     def turn_away(self, failure: Failure) -> None:
         """Count a client that was refused before it could name a target."""
-        self.services.pool.around.metrics.ended.labels(failure.cause).inc()
+        self._metrics.ended.labels(failure.cause).inc()
         warn_once("client_turned_away", failure.message)
 
-    def _publish(self, tunnel: Tunnel, record: Record) -> None:
+    async def _publish(self, tunnel: Tunnel, record: Record) -> None:
         del self._open[tunnel]
+        self._guests -= tunnel.request.principal.guest
         if len(self.tasks) - len(self._open) > MAX_PARTING:
             tunnel.client.stderr_hidden = False
-        self.used_at = self.services.clock.now()
+        self.used_at = self.clock.real()
         self._bytes_up += record.bytes_up
         self._bytes_down += record.bytes_down
-        self.services.pool.around.metrics.ended.labels(record.cause).inc()
+        self._metrics.tunnel_ended(record)
         (log.info if record.ordinary else log.warning)(
             "tunnel_ended",
             tunnel=record.id,
@@ -71,40 +117,31 @@ class Tunnels:
             bytes_up=record.bytes_up,
             bytes_down=record.bytes_down,
         )
-        # When a link dies, its tunnels end in one turn of the loop, and share their writes.
-        self.history.unsaved.append(record)
-        if len(self.history.unsaved) >= BATCH:
-            self._save()
-        else:
-            asyncio.get_running_loop().call_soon(self._save)
         for watcher in self.watchers:
             watcher(record)
+        if not self._open:
+            self._sweep_alarm.cancel()
+            self.emptied.fire()
+        await self._save(record)
 
-    def _save(self) -> None:
-        try:
-            self.history.save()
-        except OSError as error:
-            warn_once("history_not_saved", f"the history can't be written: {error.strerror}")
+    def _sweep(self) -> None:
+        """EOF does not say whether a client has half closed or died. Its other descriptor does, if asked."""
+        self._sweep_alarm.set(self.clock.now() + SWEEP)
+        for stream in [tunnel.client.stream for tunnel in self._open if tunnel.client.stream.at_eof]:
+            if not stream.alive():
+                stream.hang_up()
 
-    def _tick(self, now: float) -> None:
-        """EOF does not say whether a client has half closed or died. Its other descriptor does."""
-        if now - self._swept >= SWEEP:
-            self._swept = now
-            for end in [tunnel.client.stream for tunnel in self._open if tunnel.client.stream.at_eof]:
-                if isinstance(end, DescriptorStream) and not end.alive():
-                    end.hang_up()
-
-    def dismiss_all(self, outcome: Failure) -> None:
-        for tunnel in list(self._open):
+    def dismiss_all(self, outcome: Outcome) -> None:
+        for tunnel in self:
             tunnel.dismiss(outcome)
 
-    def end_all(self, outcome: Failure) -> None:
-        for tunnel in self._open:
+    def end_all(self, outcome: Outcome) -> None:
+        for tunnel in self:
             tunnel.end(outcome)
 
     def describe(self) -> dict[str, Any]:
         return {
-            "tunnels": [tunnel.describe() for tunnel in self._open],
+            "tunnels": [tunnel.describe() for tunnel in self._open if tunnel.life.outcome is None],
             "bytes_up": self._bytes_up + sum(tunnel.bytes_up for tunnel in self._open),
             "bytes_down": self._bytes_down + sum(tunnel.bytes_down for tunnel in self._open),
         }

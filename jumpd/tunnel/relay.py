@@ -1,16 +1,16 @@
-"""Copies between two Ends, with half-close and back-pressure each way."""
+"""Copies between two Streams, with half-close and back-pressure each way."""
 
 from collections.abc import Callable
 
 from jumpd.net.stream import Stream
-from jumpd.targets.monitor import Sentry
+from jumpd.targets.monitor import TargetMonitor
 
 
 class _Pump:
     """Reads `source` into `sink`."""
 
-    def __init__(self, source: Stream, sink: Stream, sentry: Sentry) -> None:
-        self.source, self.sink, self.sentry = source, sink, sentry
+    def __init__(self, source: Stream, sink: Stream, monitor: TargetMonitor) -> None:
+        self.source, self.sink, self.monitor = source, sink, monitor
         self.count = 0
         self.passed_eof = False
         self.other: _Pump = self
@@ -41,7 +41,7 @@ class _Up(_Pump):
     spoke = True
 
     def data(self, data: bytes) -> None:
-        self.sentry.wrote = self.spoke = True
+        self.monitor.wrote = self.spoke = True
         super().data(data)
 
 
@@ -51,7 +51,7 @@ class _Down(_Pump):
     on_turn: Callable[[bytes], bool] | None = None
 
     def data(self, data: bytes) -> None:
-        self.sentry.heard = True
+        self.monitor.heard = True
         if self.on_turn and self.other.spoke:
             self.other.spoke = False
             if not self.on_turn(data):
@@ -60,8 +60,8 @@ class _Down(_Pump):
 
 
 class Relay:
-    def __init__(self, client: Stream, upstream: Stream, sentry: Sentry) -> None:
-        self.up, self.down = _Up(client, upstream, sentry), _Down(upstream, client, sentry)
+    def __init__(self, client: Stream, upstream: Stream, monitor: TargetMonitor) -> None:
+        self.up, self.down = _Up(client, upstream, monitor), _Down(upstream, client, monitor)
         self.up.other, self.down.other = self.down, self.up
 
     def start(self, already_up: int, on_turn: Callable[[bytes], bool]) -> None:

@@ -1,231 +1,268 @@
-"""One tunnel's life, from its request to its record. The first cause wins."""
+"""One tunnel, from its request to its record. `core/tunnel_state.py` decides how it ends."""
 
 import asyncio
 import contextlib
 import itertools
-import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
+from random import Random
 from typing import Any
 
 from jumpd.core import banner
-from jumpd.core.address import parse_target
-from jumpd.core.causes import Cause, Failure, Record
-from jumpd.core.liveness import SUSPECT_MARGIN
+from jumpd.core.address import Address, as_reached, parse_target
+from jumpd.core.admission import LOGIN_TURNS
+from jumpd.core.causes import Cause, Failure, Outcome, Record
+from jumpd.core.liveness import LinkState
+from jumpd.core.routes import DIRECT
 from jumpd.core.text import printable, span
+from jumpd.core.tunnel_state import LINGER, Departure, TunnelLife, TunnelState
 from jumpd.links.link import Link
 from jumpd.net import sockets
+from jumpd.net.clock import Alarm, Clock
+from jumpd.net.signal import Signal
+from jumpd.net.stream import Stream
 from jumpd.net.tasks import first
 from jumpd.report.log import log, warn_once
-from jumpd.resume.session import Resumer
-from jumpd.resume.stream import HelperStream
-from jumpd.targets.monitor import Sentry
-from jumpd.tunnel.last_leg import Opened
-from jumpd.tunnel.opener import Opener
+from jumpd.report.metrics import Metrics
+from jumpd.routing.plan import Plan
+from jumpd.targets.monitor import Monitors, TargetMonitor
+from jumpd.targets.replay import Opening
+from jumpd.tunnel.connect import Opener
+from jumpd.tunnel.connectors import Connection
 from jumpd.tunnel.relay import Relay
-from jumpd.tunnel.replay import Handshake
-from jumpd.tunnel.request import Client, Request, make_plan
-from jumpd.tunnel.services import Services
-
-# How long a target that has stopped reading may keep the last bytes of a client that has left.
-LINGER = 300.0
+from jumpd.tunnel.request import Client, Request
 
 
 class Tunnel:
-    def __init__(self, services: Services, request: Request, client: Client) -> None:
-        self.id = secrets.token_hex(4)
-        self.client = client
-        self._services, self._clock, self._request = services, services.clock, request
+    def __init__(
+        self,
+        request: Request,
+        client: Client,
+        opener: Opener,
+        monitors: Monitors,
+        metrics: Metrics,
+        clock: Clock,
+        rng: Random,
+    ) -> None:
+        self.id = rng.randbytes(4).hex()
+        self.request, self.client, self.life = request, client, TunnelLife()
+        self._opener, self._monitors, self._metrics, self._clock, self._rng = (
+            opener,
+            monitors,
+            metrics,
+            clock,
+            rng,
+        )
         self._target = printable(f"{request.host}:{request.port}", 100)
-        self._route = printable(request.choices.via or "", 100)
-        self._began = self._clock.now()
-        self._outcome: asyncio.Future[Failure] = asyncio.Future()
-        self._opened: Opened | None = None
+        self._route = printable(request.options.via or "", 100)
+        self._bastion = ""
+        self._began = clock.real()
+        self._ended = asyncio.Event()
+        self.connection: Connection | None = None
         self._relay: Relay | None = None
-        self._sentry: Sentry | None = None
-        self._resumer: Resumer | None = None
-        self._silent_for = 0.0
-        # The ordinary cause that stands if what the client wrote before it left gets through.
-        self._parting: Failure | None = None
+        self._monitor: TargetMonitor | None = None
+        self._linger: Alarm | None = None
         client.stream.on_close.append(self._client_closed)
 
-    # The end.
-
-    def end(self, outcome: Failure) -> None:
-        if not self._outcome.done():
-            self._outcome.set_result(outcome)
-
-    def dismiss(self, outcome: Failure) -> None:
-        """End without blame, as if the client had left, once what it has written is under way."""
-        client = self.client.stream
-        if not client.is_closed and not (self._opened and self._opened.stream.unsent):
-            self._parting = outcome
-            client.hang_up()
-
-    def _client_closed(self) -> None:
-        opened, link = self._opened, self._link
-        silence = link.life.silence(self._clock.now()) if link and link.suspect else 0.0
-        self._parting = self._parting or self._ordinary()
-        if self.client.stream.failure or opened is None or opened.stream.is_closed:
-            self.end(self.client.stream.failure or (opened and opened.stream.failure) or self._parting)
-        elif link and silence >= SUSPECT_MARGIN and not opened.stream.at_eof:
-            self._silent_for = round(silence, 1)
-            what = f"The client left while {link.hop} had not answered for {span(silence)}."
-            self.end(
-                Failure(Cause.CLIENT_GONE, f"{what} Its last bytes may not have arrived; check your network.")
-            )
-        else:
-            # Only the upstream's close shows that the client's last bytes arrived, so that decides.
-            what = f"{self._target} did not take the client's last bytes within {span(LINGER)}."
-            stuck = Failure(Cause.TARGET_SILENT, f"{what} Check the program there.")
-            timer = asyncio.get_running_loop().call_later(LINGER, opened.stream.abort, stuck)
-            self._outcome.add_done_callback(lambda _: timer.cancel())
-
-    def _upstream_closed(self) -> None:
-        assert self._opened is not None
-        if outcome := self._opened.stream.failure or (
-            self._parting if self.client.stream.is_closed else None
-        ):
-            self.end(outcome)
-
-    def _ordinary(self) -> Failure:
-        if self._opened is None:
-            return Failure(Cause.CLIENT_GONE, "The client left before the tunnel was open.")
-        if self._opened.stream.at_eof or self._opened.stream.is_closed or self.client.stream.at_eof:
-            return Failure(Cause.FINISHED, "The stream closed.")
-        return Failure(Cause.CLIENT_GONE, "The client left.")
-
-    async def run(self, publish: Callable[[Record], None]) -> None:
+    async def run(
+        self, plan_for: Callable[[Address], Plan], publish: Callable[[Record], Awaitable[None]]
+    ) -> None:
         try:
-            await first(self._begin(), self._interrupted())
+            await first(self._open(plan_for), self._until_ended())
         except Failure as failure:
-            self.end(failure)
+            self.end(failure.outcome)
         except Exception as error:
             if isinstance(error, OSError) and error.errno in sockets.EXHAUSTED:
-                self.end(sockets.out_of_descriptors())
+                self.end(sockets.out_of_descriptors().outcome)
             else:
                 log.error("tunnel_crashed", tunnel=self.id, exc_info=error)
-                self.end(Failure.internal(error))
-        record = self._record(await self._outcome)
-        publish(record)
-        upstream = self._opened.stream if self._opened else None
+                self.end(Failure.internal(error).outcome)
+        await self._until_ended()
+        record = self._record()
+        upstream = self.connection.stream if self.connection else None
         if upstream and not (record.ordinary and self._relay and self.client.stream.is_closed):
-            upstream.abort(self._outcome.result())
+            upstream.abort(Failure(Cause(record.cause), record.message))
+        await publish(record)
         if self.client.stderr_hidden and not record.ordinary and not record.bytes_down:
             await self._tell_in_stream(record)
         await self.client.conclude(record)
         if upstream and not upstream.is_closed:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(LINGER):
+                async with self._clock.timeout(LINGER):
                     await upstream.wait_closed()
             upstream.abort()
 
-    async def _interrupted(self) -> None:
-        await asyncio.shield(self._outcome)
+    # The beginning.
+
+    async def _open(self, plan_for: Callable[[Address], Plan]) -> None:
+        try:
+            target = as_reached(parse_target(self.request.host, self.request.port))
+        except ValueError as error:
+            raise Failure(Cause.BAD_REQUEST, f"Bad target: {error}.") from None
+        self._target = str(target)
+        if self.request.refusal:
+            raise self.request.refusal
+        plan = plan_for(target)
+        self._route, deadline = plan.label, self._clock.now() + plan.settings.wait
+        connection = await self._connect(plan, target, deadline)
+        self._metrics.tunnel_opened(self._bastion, self._clock.real() - self._began)
+        log.info(
+            "tunnel_opened",
+            tunnel=self.id,
+            target=self._target,
+            route=self._route,
+            source=self.request.source,
+        )
+        self._tell_of_way(connection)
+        self.client.opened()
+        opening = Opening(self.client.stream, plan.settings.connect_timeout, deadline, self._clock, self._rng)
+        while (sent := await opening.send(connection.stream, connection.gate, self._link)) is None:
+            self.connection = None
+            self.life.reopening()
+            connection = await self._connect(plan, target, deadline)
+        self._start_relay(plan, connection, sent)
+
+    async def _connect(self, plan: Plan, target: Address, deadline: float) -> Connection:
+        if self.client.stream.is_closed:
+            raise Failure(Cause.CLIENT_GONE, "The client left before the tunnel was open.")
+        connection = self.connection = await self._opener.connect(
+            plan, target, deadline, lambda text: self.client.notice(text, event="progress")
+        )
+        self.life.opened()
+        self._bastion = connection.bastion.hop.bastion if connection.bastion else DIRECT
+        if connection.hold:
+            connection.hold.report = self._report
+        return connection
+
+    def _tell_of_way(self, connection: Connection) -> None:
+        for note in connection.passed_over:
+            log.warning("way_passed_over", tunnel=self.id, target=self._target, message=note)
+            self.client.notice(note)
+        if connection.no_helper and warn_once("helper_unavailable", connection.no_helper):
+            self.client.notice(connection.no_helper)
+
+    def _start_relay(self, plan: Plan, connection: Connection, already_up: int) -> None:
+        upstream, gate, client = connection.stream, connection.gate, self.client.stream
+        self._monitor = monitor = self._monitors.join(gate, upstream)
+        self._relay = relay = Relay(client, upstream, monitor)
+        turns = itertools.count(1)
+
+        def turn(data: bytes) -> bool:
+            """Follow the target's side of the conversation, for as long as it may be an SSH login."""
+            now, number = self._clock.now(), next(turns)
+            is_ssh = number > 1 or banner.is_banner(data)
+            if is_ssh and number == 1:
+                gate.admission.banner_seen(now)
+                if connection.guard == "none" and connection.link and plan.settings.probe:
+                    self._monitors.probe_for(
+                        monitor, upstream, client, connection.link, plan.settings.dead_after
+                    )
+            logging_in = is_ssh and number < LOGIN_TURNS and not upstream.is_closed
+            gate.admission.login_moved(now, upstream) if logging_in else gate.login_ended(upstream)
+            return logging_in
+
+        upstream.on_close.append(self._upstream_closed)
+        if upstream.is_closed:
+            self._upstream_closed()
+        relay.start(already_up, turn)
+
+    def _report(self, event: str, text: str) -> None:
+        hold = self.connection.hold if self.connection else None
+        if event == "held" and hold and hold.since is not None:
+            self.life.held(hold.since)
+        elif event == "resumed":
+            self.life.resumed(self._clock.real())
+            self._metrics.resumes.labels("resumed").inc()
+        log.info(f"tunnel_{event}", tunnel=self.id, target=self._target, message=text)
+        self.client.notice(f"{self._target}: {text}", event=event)
+
+    # The end.
+
+    def end(self, outcome: Outcome) -> None:
+        self.life.end(outcome)
+        self._check_ended()
+
+    def dismiss(self, outcome: Outcome) -> None:
+        """End without blame, as if the client had left, once what it has written is under way."""
+        client = self.client.stream
+        if not client.is_closed and not (self.connection and self.connection.stream.unsent):
+            self.life.dismissed(outcome)
+            client.hang_up()
+
+    def _client_closed(self) -> None:
+        client, link, connection = self.client.stream, self._link(), self.connection
+        upstream = connection.stream if connection else None
+        if failure := client.failure or (upstream and upstream.failure):
+            self.life.end(failure.outcome)
+        silence = link.life.silence(self._clock.now()) if link and link.state is LinkState.SUSPECT else 0.0
+        finished = upstream is not None and (upstream.at_eof or upstream.is_closed)
+        self.life.client_closed(Departure(client.at_eof, finished, str(link.hop) if link else "", silence))
+        if upstream and upstream.is_closed:
+            self.life.upstream_closed(None)
+        elif upstream and self.life.state is TunnelState.CLOSING:
+            self._linger = Alarm(self._clock, lambda: self._stuck(upstream))
+            self._linger.set(self._clock.now() + LINGER)
+        self._check_ended()
+
+    def _stuck(self, upstream: Stream) -> None:
+        what = f"{self._target} did not take the client's last bytes within {span(LINGER)}."
+        upstream.abort(Failure(Cause.TARGET_SILENT, f"{what} Check the program there."))
+
+    def _upstream_closed(self) -> None:
+        assert self.connection is not None
+        failure = self.connection.stream.failure
+        self.life.upstream_closed(failure.outcome if failure else None)
+        self._check_ended()
+
+    def _check_ended(self) -> None:
+        if self.life.state is TunnelState.ENDED:
+            self._ended.set()
+            if self._linger:
+                self._linger.cancel()
+
+    async def _until_ended(self) -> None:
+        await self._ended.wait()
 
     async def _tell_in_stream(self, record: Record) -> None:
-        end, clock = self.client.stream, self._clock
+        """ssh prints the reason in a DISCONNECT even when it has discarded our stderr."""
+        stream, clock, changed = self.client.stream, self._clock, Signal()
+        stream.on_change = changed.fire
 
-        def over(deadline: float) -> bool:
-            return end.at_eof or end.is_closed or clock.now() > deadline
+        async def wait(done: Callable[[], object], seconds: float) -> None:
+            deadline = clock.now() + seconds
+            while not (done() or stream.at_eof or stream.is_closed) and clock.now() < deadline:
+                await clock.wait(changed, until=deadline)
 
-        await clock.until(lambda: end.inbox or over(self._began + banner.VERSION_WITHIN))
-        if banner.is_version(end.inbox):
-            end.write(banner.disconnect_packet(record.sentence()))
-            end.write_eof()
-            told = clock.now()
-            await clock.until(lambda: over(told + banner.DISCONNECT_LINGER))
+        await wait(lambda: stream.inbox, banner.VERSION_WITHIN - record.duration_seconds)
+        if banner.is_version(stream.inbox):
+            stream.write(banner.disconnect_packet(record.sentence()))
+            stream.write_eof()
+            await wait(lambda: False, banner.DISCONNECT_LINGER)
 
-    def _record(self, outcome: Failure) -> Record:
+    def _record(self) -> Record:
+        outcome, real = self.life.outcome, self._clock.real()
+        assert outcome is not None
         return Record(
             id=self.id,
             target=self._target,
             route=self._route,
             cause=outcome.cause.value,
-            message=outcome.message,
+            message=printable(outcome.message, 2000),
             ended_at=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
             bytes_up=self.bytes_up,
             bytes_down=self.bytes_down,
-            duration_seconds=round(self._clock.now() - self._began, 3),
-            resumes=self._resumer.count if self._resumer else 0,
-            silent_seconds=self._silent_for,
+            duration_seconds=round(real - self._began, 3),
+            resumes=self.life.resumes,
+            silent_seconds=self.life.silent_for,
+            held_seconds=round(self.life.time_held(real), 3),
+            bastion=self._bastion,
+            client=self.request.program or self.client.program,
         )
-
-    # The beginning.
-
-    async def _begin(self) -> None:
-        request, services, client = self._request, self._services, self.client
-        try:
-            target = parse_target(request.host, request.port)
-        except ValueError as error:
-            raise Failure(Cause.BAD_REQUEST, f"Bad target: {error}.") from None
-        self._target = str(target)
-        if request.refusal:
-            raise request.refusal
-        plan = make_plan(services.config(), services.defaults, target, request.choices, request.guest)
-        self._route, self._settings = plan.label, plan.settings
-        opener = Opener(services, plan, target, request.context)
-
-        async def connect() -> Opened:
-            self._opened = None
-            if client.stream.is_closed:
-                raise self._ordinary()
-            self._opened = opened = await opener.open(lambda text: client.notice(text, progress=True))
-            self._equip(opened)
-            return opened
-
-        opened = await connect()
-        services.pool.around.metrics.open_duration.observe(self._clock.now() - self._began)
-        log.info(
-            "tunnel_opened", tunnel=self.id, target=self._target, route=self._route, source=request.source
-        )
-        client.opened()
-        sent = await Handshake(
-            client.stream, self._clock, plan.settings.connect_timeout, opener.wait_until
-        ).run(opened, connect)
-        assert self._opened is not None
-        self._start_relay(self._opened, sent)
-
-    def _equip(self, opened: Opened) -> None:
-        if opened.no_helper and warn_once("helper_unavailable", opened.no_helper):
-            self.client.notice(opened.no_helper)
-        if isinstance(opened.stream, HelperStream) and self._settings.resume:
-            pool, context = self._services.pool, self._request.context
-            self._resumer = Resumer(
-                opened.stream, pool, opened.ways_back, context, self._settings, self._report
-            )
-
-    def _report(self, event: str, text: str) -> None:
-        log.info(f"tunnel_{event}", tunnel=self.id, target=self._target, message=text)
-        self.client.notice(f"{self._target}: {text}")
-
-    def _start_relay(self, opened: Opened, already_up: int) -> None:
-        upstream, approach = opened.stream, opened.approach
-        self._sentry = sentry = self._services.sentries.join(approach, upstream)
-        self._relay = relay = Relay(self.client.stream, upstream, sentry)
-
-        turns = itertools.count(1)
-
-        def turn(data: bytes) -> bool:
-            if not relay.down.count:
-                if not banner.is_banner(data):
-                    approach.login_ended(upstream)
-                    return False
-                approach.greeted()
-                if opened.link and self._settings.probe and not isinstance(upstream, HelperStream):
-                    sentry.protect(upstream, self.client.stream, opened.link, self._settings.dead_after)
-            return approach.login_turn(upstream, next(turns))
-
-        if upstream.is_closed:
-            self._upstream_closed()
-        upstream.on_close.append(self._upstream_closed)
-        relay.start(already_up, turn)
 
     # For `status`.
 
-    @property
     def _link(self) -> Link | None:
-        return self._opened.current_link if self._opened else None
+        return self.connection.link if self.connection else None
 
     @property
     def bytes_up(self) -> int:
@@ -235,30 +272,24 @@ class Tunnel:
     def bytes_down(self) -> int:
         return self._relay.down.count if self._relay else 0
 
-    def _guard(self) -> str:
-        opened = self._opened
-        if opened is None:
-            return "none"
-        if isinstance(opened.stream, HelperStream):
-            return "helper"
-        if opened.link is None:
-            return "tcp"
-        return "probe" if self._sentry and self._sentry.guards(opened.stream) else "none"
-
     def describe(self) -> dict[str, Any]:
-        left = self._resumer.time_left if self._resumer else None
+        connection, real = self.connection, self._clock.real()
+        probed = connection and self._monitor and self._monitor.guards(connection.stream)
+        hold = connection.hold if connection and self.life.state is TunnelState.HELD else None
+        notes = [*connection.passed_over, connection.no_helper] if connection else []
         return {
             "id": self.id,
             "target": self._target,
             "route": self._route,
-            "guard": self._guard(),
-            "state": "opening" if self._opened is None else "open" if left is None else "held",
-            "source": self._request.source,
-            "age_seconds": round(self._clock.now() - self._began, 3),
+            "bastion": self._bastion,
+            "guard": "probe" if probed else connection.guard if connection else "none",
+            "state": self.life.state.value,
+            "source": self.request.source,
+            "client": self.request.program or self.client.program,
+            "age_seconds": round(real - self._began, 3),
             "bytes_up": self.bytes_up,
             "bytes_down": self.bytes_down,
-            "hold_left_seconds": None if left is None else round(left, 1),
-            "note": printable(self._opened.no_helper, 1000)
-            if self._opened and self._opened.no_helper
-            else None,
+            "held_seconds": round(self.life.time_held(real), 3),
+            "hold_left_seconds": round(max(0.0, hold.time_left(real)), 1) if hold else None,
+            "note": printable("; ".join(filter(None, notes)), 2000) or None,
         }

@@ -10,7 +10,7 @@ from jumpd.core.tcpwatch import TcpSample, TcpWatch
 
 
 def dead(life, now, reachable=True, way=None):
-    return life.dead(now, 20, reachable=reachable, way_proven_until=way)
+    return life.dead(now, 20, reachable=reachable, way_proven_for=way)
 
 
 @pytest.fixture
@@ -64,10 +64,10 @@ def test_a_lookup_sent_into_silence_excuses_nothing(life):
 def test_after_waking_only_a_new_ping_restores_trust(life):
     life.woke(1.1)
     life.ping_answered(1.1)
-    assert life.suspect(1.1) and life.ping_due(1.1)
+    assert life.late(1.1) and life.ping_due(1.1)
     life.ping_sent(1.1, 6000)
     life.ping_answered(1.2)
-    assert not life.suspect(1.2)
+    assert not life.late(1.2)
 
 
 def test_time_in_which_we_did_not_run_is_left_out():

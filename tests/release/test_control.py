@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import JUMPD, echoes
+from tests.lab import JUMPD, echoes, free_port
 from tests.lab.prompting import CODE_PROMPT, PUSH_NOTICE, SECRET, PromptingBastion
 from tests.lab.release import released, source
 from tests.lab.site import Site
@@ -63,3 +63,10 @@ def test_serve_takes_over_the_forwards_of_an_on_demand_daemon(lab, programs):
     assert echoes(stream.sock)
     stream.sock.shutdown(socket.SHUT_WR)
     assert stream.finish() == (0, "")
+
+
+def test_the_released_daemon_refuses_an_option_that_it_would_ignore(lab):
+    jumpd = lab.jumpd(start=False)
+    jumpd.start(released())
+    done = jumpd.run("connect", "--helper", "target", "127.0.0.1", free_port(), input="")
+    assert done.returncode == 1 and "restart it" in done.stderr

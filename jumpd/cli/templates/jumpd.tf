@@ -15,10 +15,14 @@
 #     bastion_port        = var.jumpd_port
 #     bastion_user        = var.jumpd_user
 #     bastion_private_key = var.jumpd_private_key
+#     bastion_certificate = var.jumpd_certificate
 #   }
 #
+# The last line matters only where the block has a certificate. Without it, Terraform pairs that
+# certificate with jumpd's key, fails, and prints the key.
+#
 # To keep your own bastion when jumpd is absent, write coalesce(var.jumpd_host, "bastion.example.com"),
-# and so on for all four. For a bastion that this apply makes, set bastion_user to
+# and so on for the others. For a bastion that this apply makes, set bastion_user to
 # "via=ubuntu@${aws_instance.bastion.public_ip}".
 #
 # If you set host_key: before 1.16, Terraform checks the bastion against it too, and ignores
@@ -31,6 +35,7 @@
 #
 #   export TF_VAR_jumpd_host=$host TF_VAR_jumpd_port=$port TF_VAR_jumpd_user=$user
 #   export TF_VAR_jumpd_private_key="$(cat $key_file)"
+#   export TF_VAR_jumpd_certificate="$(cat $certificate_file)"
 #   export TF_VAR_jumpd_host_key="$(cut -d' ' -f1,2 $host_key_file)"
 
 variable "jumpd_host" {
@@ -53,6 +58,12 @@ variable "jumpd_user" {
 
 # Not marked sensitive: Terraform would then hide all of a provisioner's output.
 variable "jumpd_private_key" {
+  type      = string
+  default   = null
+  ephemeral = true
+}
+
+variable "jumpd_certificate" {
   type      = string
   default   = null
   ephemeral = true

@@ -1,0 +1,94 @@
+"""How many new connections one target may be sent at a time.
+
+    SILENT ── it answers ──> ANSWERING ── sshd drops a connection ──> CROWDED
+       ^── 1 s with no answer ──┘   ^────── 60 s with no drop ───────────┘
+
+A bastion can't cancel an open. It sends SYNs for two minutes, and they all land when the host
+returns, each a connection without a login that counts towards a ban. So a silent target has at
+most two opens outstanding. And sshd drops connections once ten are logging in (MaxStartups), so
+new SSH connections take turns.
+"""
+
+import math
+from collections.abc import Hashable
+from enum import StrEnum
+
+WHILE_SILENT = 2
+# Under sshd's MaxStartups of 10, with room for someone else.
+LOGGING_IN = 8
+OTHER_PROTOCOLS = 32
+ANSWERING_FOR = 1.0
+# A login is encrypted, so its end is inferred: from the server's turn that a key login ends on,
+# or from a pause. If that is wrong, sshd drops someone, and their opening is replayed.
+LOGIN_TURNS = 7
+LOGIN_PAUSE = 1.0
+# After a drop, a pause more likely means a busy machine than a finished login.
+CROWDED_PAUSE = 10.0
+CROWDED_FOR = 60.0
+
+
+class AdmissionState(StrEnum):
+    SILENT = "silent"
+    ANSWERING = "answering"
+    CROWDED = "crowded"
+
+
+class Admission:
+    def __init__(self, *, speaks_ssh: bool) -> None:
+        self.speaks_ssh = speaks_ssh
+        self.banner_at = self._answered_at = self._dropped_at = -math.inf
+        # When each login in progress last moved.
+        self._logins: dict[Hashable, float] = {}
+
+    # What happened.
+
+    def answered(self, now: float) -> None:
+        """The target accepted a connection, or refused one."""
+        self._answered_at = now
+
+    def banner_seen(self, now: float) -> None:
+        self.speaks_ssh, self.banner_at = True, now
+
+    def dropped(self, now: float, *, said_so: bool) -> None:
+        """sshd dropped a connection before its banner, so more were logging in than we thought."""
+        self.speaks_ssh |= said_so
+        self._dropped_at = now
+
+    def login_moved(self, now: float, connection: Hashable) -> None:
+        if self.speaks_ssh:
+            self._logins[connection] = now
+
+    def login_ended(self, connection: Hashable) -> bool:
+        """True if that makes room."""
+        return self._logins.pop(connection, None) is not None
+
+    # What follows.
+
+    def state(self, now: float) -> AdmissionState:
+        if now - self._answered_at > ANSWERING_FOR:
+            return AdmissionState.SILENT
+        return AdmissionState.CROWDED if self._crowded(now) else AdmissionState.ANSWERING
+
+    def _crowded(self, now: float) -> bool:
+        return now - self._dropped_at < CROWDED_FOR
+
+    def _login_ends(self, now: float) -> list[float]:
+        """When each login in progress will be taken to have ended, unless it moves again."""
+        self._logins = {login: at for login, at in self._logins.items() if now - at < CROWDED_PAUSE}
+        pause = CROWDED_PAUSE if self._crowded(now) else LOGIN_PAUSE
+        return [at + pause for at in self._logins.values() if at + pause > now]
+
+    def has_room(self, now: float, outstanding: int, awaited: int) -> bool:
+        """Of the `outstanding` opens, `awaited` still have a client, who will log in."""
+        if self.state(now) is AdmissionState.SILENT and outstanding >= WHILE_SILENT:
+            return False
+        if self.speaks_ssh:
+            return awaited + len(self._login_ends(now)) < LOGGING_IN
+        return awaited < OTHER_PROTOCOLS
+
+    def queue_moving(self, now: float) -> bool:
+        """While it is, waiting for a turn is not the target's silence."""
+        return self.state(now) is not AdmissionState.SILENT or bool(self._login_ends(now))
+
+    def next_change(self, now: float) -> float:
+        return min(self._login_ends(now), default=math.inf)

@@ -1,0 +1,103 @@
+"""A tunnel's states, and which outcome it ends with. The first outcome stands.
+
+OPENING <──> OPEN <──> HELD
+              └────┬────┘
+                CLOSING: the client has gone, and its last bytes are still on their way
+any of them ──> ENDED
+"""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from jumpd.core.causes import Cause, Outcome
+from jumpd.core.liveness import SUSPECT_MARGIN
+from jumpd.core.text import span
+
+# How long a target that has stopped reading may keep the last bytes of a client that has left.
+LINGER = 300.0
+
+
+class TunnelState(StrEnum):
+    OPENING = "opening"
+    OPEN = "open"
+    HELD = "held"
+    CLOSING = "closing"
+    ENDED = "ended"
+
+
+class Departure(NamedTuple):
+    """How things stood when the client's stream closed."""
+
+    client_finished: bool
+    target_finished: bool
+    # The hop that carries the tunnel, and for how long it has been suspect.
+    hop: str = ""
+    silence: float = 0.0
+
+
+class TunnelLife:
+    def __init__(self) -> None:
+        self.state = TunnelState.OPENING
+        self.outcome: Outcome | None = None
+        self.resumes = 0
+        # How long the link had been silent when the client left by itself, if it was.
+        self.silent_for = 0.0
+        self._held_before = 0.0
+        self._held_since: float | None = None
+        # The ordinary outcome that stands if what the client wrote before it left gets through.
+        self._parting: Outcome | None = None
+
+    def opened(self) -> None:
+        if self.state is TunnelState.OPENING:
+            self.state = TunnelState.OPEN
+
+    def reopening(self) -> None:
+        """sshd dropped the connection before its banner, and another is being made."""
+        if self.state in (TunnelState.OPEN, TunnelState.HELD):
+            self.state = TunnelState.OPENING
+
+    def held(self, since: float) -> None:
+        self._held_since = since
+        if self.state is TunnelState.OPEN:
+            self.state = TunnelState.HELD
+
+    def resumed(self, now: float) -> None:
+        self.resumes += 1
+        self._held_before, self._held_since = self.time_held(now), None
+        if self.state is TunnelState.HELD:
+            self.state = TunnelState.OPEN
+
+    def time_held(self, now: float) -> float:
+        return self._held_before + (0.0 if self._held_since is None else now - self._held_since)
+
+    def dismissed(self, outcome: Outcome) -> None:
+        """jumpd is about to hang up on the client, and blames nobody."""
+        self._parting = outcome
+
+    def client_closed(self, seen: Departure) -> None:
+        if self.state is TunnelState.OPENING:
+            self.end(
+                self._parting or Outcome(Cause.CLIENT_GONE, "The client left before the tunnel was open.")
+            )
+        elif self.state is TunnelState.ENDED:
+            return
+        elif seen.silence >= SUSPECT_MARGIN and not seen.target_finished:
+            self.silent_for = round(seen.silence, 1)
+            what = f"The client left while {seen.hop} had not answered for {span(seen.silence)}."
+            self.end(
+                Outcome(Cause.CLIENT_GONE, f"{what} Its last bytes may not have arrived; check your network.")
+            )
+        else:
+            self.state = TunnelState.CLOSING
+            if seen.client_finished or seen.target_finished:
+                self._parting = self._parting or Outcome(Cause.FINISHED, "The stream closed.")
+            self._parting = self._parting or Outcome(Cause.CLIENT_GONE, "The client left.")
+
+    def upstream_closed(self, failure: Outcome | None) -> None:
+        """Only an orderly close upstream shows that the client's last bytes arrived."""
+        if outcome := failure or (self._parting if self.state is TunnelState.CLOSING else None):
+            self.end(outcome)
+
+    def end(self, outcome: Outcome) -> None:
+        if self.state is not TunnelState.ENDED:
+            self.state, self.outcome = TunnelState.ENDED, outcome

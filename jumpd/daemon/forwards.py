@@ -1,0 +1,82 @@
+"""The forwards that `jumpd forward` has added, beside those of the config."""
+
+from dataclasses import replace
+
+from jumpd.config.schema import Forward
+from jumpd.control.client import CommandError
+from jumpd.core.address import Address
+from jumpd.core.causes import Cause, Failure
+from jumpd.daemon.ports import ListenSpec, Ports
+from jumpd.listeners.forward import ForwardListener
+from jumpd.routing.plan import TunnelOptions, make_plan
+from jumpd.routing.resolve import Resolver
+from jumpd.ssh.context import DialContext
+from jumpd.tunnel.registry import Tunnels
+
+MAX_FORWARDS = 256
+
+
+def spec_of(forward: Forward) -> ListenSpec:
+    return ListenSpec(forward.listen, f"the forward to {forward.to}", forward)
+
+
+def _among(ports: Ports) -> list[tuple[Address, ForwardListener]]:
+    return [
+        (port.address, port.listener)
+        for port in ports.open.values()
+        if isinstance(port.listener, ForwardListener)
+    ]
+
+
+class Forwards:
+    def __init__(self, tunnels: Tunnels, resolver: Resolver, configured: Ports) -> None:
+        self._tunnels, self._resolver, self._configured = tunnels, resolver, configured
+        self.ports = Ports()
+
+    @property
+    def added(self) -> list[tuple[Address, ForwardListener]]:
+        return _among(self.ports)
+
+    @property
+    def all(self) -> list[tuple[Address, ForwardListener]]:
+        return _among(self._configured) + self.added
+
+    async def add(self, forward: Forward, context: DialContext | None) -> Address:
+        """Asking again gives the same port, unless the route leads this caller elsewhere."""
+        for address, listener in self.all:
+            other = listener.forward
+            same_place = forward.listen in (address, Address(address.host, 0))
+            same = same_place and replace(other, listen=forward.listen) == forward
+            if same and await self._lead_alike(forward, context, listener.context):
+                return address
+            if forward.listen == address:
+                whose = ", as another folder or environment resolves its route" if same else ""
+                raise CommandError(f"{address} already forwards to {other.to}{whose}; choose another port")
+        if len(self.ports.open) >= MAX_FORWARDS:
+            raise Failure(
+                Cause.OVERLOADED, f"jumpd has {MAX_FORWARDS} added forwards. Restart it to drop them."
+            )
+        kept = {spec: port.listener for spec, port in self.ports.open.items()}
+        spec = replace(spec_of(forward), detail=(forward, context))
+        self.ports.apply(kept | {spec: ForwardListener(self._tunnels, forward, context)})
+        return self.ports.open[spec].address
+
+    async def _lead_alike(self, forward: Forward, *contexts: DialContext | None) -> bool:
+        one, other = (context or self._tunnels.context for context in contexts)
+        if one.fingerprint == other.fingerprint:
+            return True
+        try:
+            options = TunnelOptions(forward.via, dict(forward.options))
+            plan = make_plan(self._tunnels.config(), self._tunnels.defaults, forward.to, options)
+            ours, theirs = [
+                await self._resolver.ways(replace(plan, context=context)) for context in (one, other)
+            ]
+        except Failure:
+            return False
+        opaque = any(chain and chain[0].proxy and chain[0].proxy.opaque for chain in ours.chains)
+        return ours == theirs and not opaque
+
+    def describe(self) -> list[dict[str, object]]:
+        return [
+            {"listen": str(at), "to": str(one.forward.to), "via": one.forward.via} for at, one in self.all
+        ]

@@ -1,0 +1,92 @@
+"""The network as the rest of jumpd sees it: outgoing TCP connections, and word that it has changed."""
+
+import contextlib
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from jumpd.core.address import Address
+from jumpd.core.causes import Failure
+from jumpd.net import sockets, tcp
+from jumpd.net.descriptors import TcpStream
+from jumpd.net.signal import Signal
+from jumpd.net.stream import Stream, TcpCounters
+
+# What the kernel may hold unsent on a link. The rest waits in the channels, where keystrokes can pass it.
+UNSENT_IN_KERNEL = 64 * 1024
+
+
+@dataclass(frozen=True)
+class TcpOptions:
+    dead_after: float
+    # Names the cause when the open connection breaks.
+    blame: Callable[[OSError], Failure]
+    # A link is pinged. Any other connection is kept alive by TCP itself.
+    is_link: bool = False
+    family: int = socket.AF_UNSPEC
+    bind: str | None = None
+    # Told of the addresses that are about to be tried. It may refuse them by raising.
+    resolved: Callable[[list[str]], Awaitable[None]] | None = None
+
+
+class Network(Protocol):
+    # Fires when this machine's addresses or routes have changed.
+    changed: Signal
+
+    async def connect(self, address: Address, options: TcpOptions) -> Stream:
+        """Raises OSError. The caller sets the deadline."""
+
+
+class SystemNetwork:
+    def __init__(self) -> None:
+        self.changed = Signal()
+
+    async def connect(self, address: Address, options: TcpOptions) -> Stream:
+        def prepare(sock: socket.socket) -> None:
+            if options.is_link:
+                tcp.retry_promptly(sock, options.dead_after)
+                tcp.set_option(sock, "TCP_NOTSENT_LOWAT", UNSENT_IN_KERNEL)
+            else:
+                tcp.keep_alive(sock, options.dead_after)
+            if options.bind:
+                sock.bind((options.bind, 0))
+
+        candidates = await sockets.resolve(address, options.family)
+        if options.resolved:
+            await options.resolved([where[0] for _, where in candidates])
+        stream = TcpStream(await sockets.connect(candidates, prepare), options.blame)
+        stream.path = _KernelPath(stream)
+        return stream
+
+
+class _KernelPath:
+    def __init__(self, stream: TcpStream) -> None:
+        self._stream, self._sock = stream, stream.sock
+        stream.on_close.append(lambda: setattr(stream, "path", None))
+
+    def counters(self) -> TcpCounters | None:
+        waiting, sample = tcp.unacknowledged(self._sock), tcp.sample(self._sock)
+        if waiting is None or sample is None:
+            return None
+        return TcpCounters(self._stream.written - waiting, waiting, sample, *tcp.segments(self._sock))
+
+    def persist(self, seconds: float) -> None:
+        tcp.retry_promptly(self._sock, seconds)
+
+    def acknowledge_now(self) -> None:
+        tcp.set_option(self._sock, "TCP_QUICKACK", 1)
+
+    def moved(self) -> bool:
+        # Connecting a UDP socket sends nothing. It only asks the kernel for a route.
+        with contextlib.suppress(OSError), socket.socket(self._sock.family, socket.SOCK_DGRAM) as query:
+            query.connect(self._sock.getpeername())
+            return bool(query.getsockname()[0] != self._sock.getsockname()[0])
+        return True
+
+
+def missing_evidence() -> list[str]:
+    """Which of the kernel's counters this system does not show."""
+    with socket.socket() as sock:
+        found = {"TCP_INFO": tcp.sample(sock), "TIOCOUTQ": tcp.unacknowledged(sock)}
+    return [name for name, value in found.items() if value is None]

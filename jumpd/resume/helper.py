@@ -1,0 +1,391 @@
+"""What the helper does: it holds each tunnel's connection to its target, and watches it.
+
+This runs on the last hop, under Python 3.6 and later. All that it needs of that machine goes
+through a `System`, which `remote.py` supplies.
+"""
+
+import abc
+import errno
+import socket
+from selectors import EVENT_READ
+from typing import Callable, Dict, Optional, Tuple, Union
+
+from jumpd.core.tcpwatch import TcpSample, TcpWatch
+from jumpd.resume.protocol import (
+    CLOSE,
+    DATA,
+    LEASE_MARGIN,
+    TOO_MANY,
+    Announcement,
+    Flow,
+    Order,
+    Parser,
+    ProtocolError,
+    beat_interval,
+    end,
+    read_hello,
+    ready,
+)
+
+MAX_STREAMS = 1000
+# Each direction of a stream may buffer an equal share of the pool, within these bounds.
+POOL = 16 << 20
+LEAST_SHARE, MOST_SHARE = 32 << 10, 4 << 20
+CHUNK = 256 << 10
+HELLO_WITHIN = 30.0
+IDLE_EXIT = 10.0
+LINGER = 300.0
+SWEEP = 0.2
+
+
+class System(abc.ABC):
+    @abc.abstractmethod
+    def now(self) -> float: ...
+
+    @abc.abstractmethod
+    def watch(self, sock: socket.socket, read: bool, write: bool, handle: Callable[[int], None]) -> None:
+        """Call `handle` with selectors' events while the socket is ready for what is asked."""
+
+    @abc.abstractmethod
+    def connect(self, order: Order, done: Callable[[Union[socket.socket, str]], None]) -> None:
+        """Call `done` later with a non-blocking socket, or with the reason why there is none."""
+
+    @abc.abstractmethod
+    def sample(self, sock: socket.socket) -> Optional[TcpSample]: ...
+
+    @abc.abstractmethod
+    def unacknowledged(self, sock: socket.socket) -> Optional[int]: ...
+
+    @abc.abstractmethod
+    def reset(self, sock: socket.socket) -> None: ...
+
+
+class Attachment:
+    """One connection from jumpd. Whatever is wrong with it ends it alone."""
+
+    def __init__(self, helper: "Helper", sock: socket.socket) -> None:
+        self.helper, self.sock = helper, sock
+        self.stream: Optional[HeldStream] = None
+        self.outbox = bytearray()
+        self.opened = self.helper.system.now()
+        self.link = ""
+        self._parser = Parser()
+        helper.attachments[self] = None
+        self.flush()
+
+    def handle(self, events: int) -> None:
+        try:
+            if events & EVENT_READ:
+                self._read()
+        except BlockingIOError:
+            pass
+        except ProtocolError as error:
+            self.refuse(str(error))
+        except OSError:
+            self.close()
+        if self.stream:
+            self.stream.advance()
+
+    def _read(self) -> None:
+        data = self.sock.recv(CHUNK)
+        if not data:
+            self.close()
+        elif self.stream:
+            self.stream.heard = self.helper.heard[self.link] = self.helper.system.now()
+        for kind, payload in self._parser.feed(data):
+            if self.stream:
+                self.stream.take(kind, payload)
+            elif self in self.helper.attachments:
+                self._hello(kind, payload)
+
+    def _hello(self, kind: int, payload: bytes) -> None:
+        helper = self.helper
+        hello = read_hello(kind, payload, helper.announcement.secret)
+        self.link = hello.link
+        if hello.order and hello.stream not in helper.streams:
+            HeldStream(helper, hello.stream, hello.order)
+        if hello.stream not in helper.streams:
+            raise ProtocolError("no such stream")
+        helper.streams[hello.stream].attach(self, hello.attempt, hello.received)
+
+    def flush(self) -> None:
+        try:
+            if self.outbox:
+                del self.outbox[: self.sock.send(self.outbox)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.outbox = bytearray()  # Reading finds the end, after whatever jumpd last said.
+        self.helper.system.watch(self.sock, True, bool(self.outbox), self.handle)
+
+    def refuse(self, why: str) -> None:
+        self.outbox += end("rejected", why)
+        self.flush()
+        self.close()
+
+    def close(self) -> None:
+        if self in self.helper.attachments:
+            del self.helper.attachments[self]
+            self.helper.system.watch(self.sock, False, False, self.handle)
+            self.sock.close()
+            stream, self.stream = self.stream, None
+            if stream:
+                stream.detached(self.link)
+
+
+class HeldStream:
+    """One tunnel's connection to its target."""
+
+    def __init__(self, helper: "Helper", name: str, order: Order) -> None:
+        if len(helper.streams) >= MAX_STREAMS:
+            raise ProtocolError(TOO_MANY)
+        self.helper, self.system, self.name = helper, helper.system, name
+        self.hold, self.dead_after = order.hold, order.dead_after
+        self.sock: Optional[socket.socket] = None
+        self.attachment: Optional[Attachment] = None
+        self.flow = Flow()
+        self.to_target = bytearray()
+        self.outcome: Optional[Tuple[str, str]] = None
+        self.watch = TcpWatch(self.dead_after)
+        self.attempt = -1
+        # `due` is when `sweep` next has anything to do.
+        self.heard = self.look_at = self.due = self.system.now()
+        self.beat = beat_interval(self.hold or self.dead_after)
+        self.told_ready = self.told_outcome = self.shut = self.unwritable = False
+        self.closed_at: Optional[float] = None
+        # A name lookup can't be given a timeout, so the sweep keeps it for the whole attempt.
+        self.connect_by = self.heard + order.timeout
+        self.system.connect(order, self._connected)
+        helper.streams[name] = self
+
+    def _connected(self, result: Union[socket.socket, str]) -> None:
+        if isinstance(result, str):
+            self.outcome = ("unconnected", result)
+        elif self.outcome or self.helper.streams.get(self.name) is not self:
+            result.close()
+        else:
+            self.sock = result
+            self._wake()
+        self.advance()
+
+    # From jumpd.
+
+    def attach(self, attachment: Attachment, attempt: int, received: int) -> None:
+        # A HELLO that was delayed on an abandoned link must not evict its successor.
+        if attempt <= self.attempt or self.closed_at:
+            raise ProtocolError("a stale attachment")
+        self.flow.rewind(received)
+        old, self.attachment, self.attempt = self.attachment, attachment, attempt
+        if old:
+            old.stream = None
+            old.close()
+        attachment.stream = self
+        self.told_ready = self.told_outcome = False
+        self.heard = self.system.now()
+        self._wake()
+
+    def take(self, kind: int, payload: bytes) -> None:
+        if kind == CLOSE:
+            self._close(whole=payload == b"whole")
+            return
+        self.flow.receive(kind, payload)
+        if kind == DATA and not self.unwritable:
+            self.to_target += payload
+
+    def detached(self, link: str) -> None:
+        self.attachment, self.heard = None, max(self.heard, self.helper.heard.get(link, 0))
+        self._wake()
+        if not self.hold and not self.closed_at:
+            self._close(whole=False)
+
+    def _close(self, whole: bool) -> None:
+        self.closed_at = self.system.now()
+        self._wake()
+        if self.attachment:
+            self.attachment.close()
+        if self.sock:
+            self.advance()
+        if not (whole and self.sock):
+            self.drop()
+
+    def drop(self, gently: bool = False) -> None:
+        self.helper.stream_ended(self.name)
+        self._hang_up(gently)
+
+    def _hang_up(self, gently: bool) -> None:
+        sock, self.sock = self.sock, None
+        self.to_target, self.unwritable = bytearray(), True
+        if sock:
+            self.helper.system.watch(sock, False, False, self._target_ready)
+            if gently:
+                sock.close()
+            else:
+                self.system.reset(sock)
+
+    # The target.
+
+    def _room(self) -> int:
+        if self.flow.finished:
+            return 0
+        return CHUNK if self.closed_at else min(self.flow.credit, self.helper.share() - self.flow.kept, CHUNK)
+
+    def _target_ready(self, events: int) -> None:
+        if events & EVENT_READ and self.sock and self._room() > 0:
+            try:
+                data = self.sock.recv(self._room())
+            except BlockingIOError:
+                return
+            except OSError as error:
+                self._broke(error)
+            else:
+                if data and not self.closed_at:
+                    self.flow.send(data)
+                elif not data and self.outcome:
+                    self._hang_up(gently=False)
+                elif not data:
+                    self.flow.finish()
+        self.advance()
+
+    def _broke(self, error: OSError) -> None:
+        reason = "reset" if error.errno == errno.ECONNRESET else "silent"
+        self.outcome = self.outcome or (reason, error.strerror or "")
+        self._hang_up(gently=False)
+
+    def _feed_target(self, sock: socket.socket) -> None:
+        try:
+            if self.to_target:
+                del self.to_target[: sock.send(self.to_target)]
+            if self.flow.at_eof and not (self.to_target or self.shut or self.unwritable):
+                self.shut = True
+                sock.shutdown(socket.SHUT_WR)
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            # What it said before it went is still there to read.
+            self.to_target, self.unwritable = bytearray(), True
+            if error.errno == errno.ECONNRESET and not self.flow.finished:
+                self.outcome = ("reset", error.strerror or "")
+            elif error.errno not in (errno.EPIPE, errno.ENOTCONN, errno.ECONNRESET):
+                self._broke(error)
+
+    def advance(self) -> None:
+        """Move whatever can move, and say what to wait for."""
+        if self.sock:
+            self._feed_target(self.sock)
+        if self.sock and self.unwritable and self.flow.finished:
+            self.outcome = self.outcome or ("closed", "")
+            self._hang_up(gently=True)
+        if self.attachment and (self.sock or self.outcome):
+            self._feed_jumpd(self.attachment)
+        if self.sock:
+            self.helper.system.watch(self.sock, self._room() > 0, bool(self.to_target), self._target_ready)
+
+    def _feed_jumpd(self, attachment: Attachment) -> None:
+        flow = self.flow
+        # The window starts small, so that a crowd of quiet tunnels commits little memory.
+        flow.grant(min(self.helper.share(), 2 * LEAST_SHARE + 4 * flow.received) - len(self.to_target))
+        if not self.told_ready and not (self.outcome and self.outcome[0] == "unconnected"):
+            self.told_ready = True
+            attachment.outbox += ready(flow.received, self.helper.announcement.proof) + flow.ack()
+        attachment.flush()
+        while not attachment.outbox:
+            attachment.outbox += (flow.ack() if self.told_ready and flow.ack_due else b"") + flow.next_frame()
+            if self.outcome and not self.sock and flow.all_sent and not self.told_outcome:
+                self.told_outcome = True
+                attachment.outbox += end(*self.outcome)
+            if not attachment.outbox:
+                break
+            attachment.flush()
+
+    def _wake(self) -> None:
+        self.due = 0.0
+        self.helper.sweep_soon()
+
+    def sweep(self, now: float) -> None:
+        attachment, self.due = self.attachment, now + SWEEP
+        if self.closed_at:
+            sent = not self.sock or not (self.to_target or self.system.unacknowledged(self.sock))
+            if sent or now - self.closed_at > LINGER:
+                self.drop(gently=sent)
+                return
+        else:
+            self.due = now + (self.beat / 2 if attachment else self.hold)
+            if self.hold:
+                # jumpd waits at least `dead_after` for a link that stands, and any stream's bytes count.
+                self.heard = max(self.heard, self.helper.heard.get(attachment.link, 0) if attachment else 0)
+                lease = max(self.hold, self.dead_after) if attachment else self.hold
+                expires = self.heard + lease + min(self.beat + 1, LEASE_MARGIN)
+                if now >= expires:
+                    self._close(whole=False)
+                    return
+                self.due = min(self.due, expires)
+        if not (self.sock or self.outcome):
+            self.due = min(self.due, self.connect_by)
+            if now >= self.connect_by:
+                self._connected("timed out (connect_timeout)")
+        if self.sock and now >= self.look_at:
+            counters = self.system.sample(self.sock)
+            if counters and self.watch.dead(now, counters):
+                self._broke(OSError(errno.ETIMEDOUT, ""))
+                self.advance()
+            self.look_at = now + self.watch.next_look
+        if self.sock:
+            self.due = min(self.due, self.look_at)
+        if attachment and attachment is self.attachment and self.told_ready and not attachment.outbox:
+            beat_due = now - self.helper.told.get(attachment.link, 0) >= self.beat / 2
+            if beat_due:
+                self.helper.told[attachment.link] = now
+            if beat_due or self.flow.unreported:
+                attachment.outbox += self.flow.ack()
+                self.advance()
+
+
+class Helper:
+    def __init__(self, system: System, announcement: Announcement) -> None:
+        self.system, self.announcement = system, announcement
+        self.streams: Dict[str, HeldStream] = {}
+        self.attachments: Dict[Attachment, None] = {}
+        # When each of jumpd's links last brought anything, and when it was last sent an ACK for its own sake.
+        self.heard: Dict[str, float] = {}
+        self.told: Dict[str, float] = {}
+        # False once the link that started the helper has closed.
+        self.linked = True
+        self.sweep_at = self._used_at = system.now()
+
+    def share(self) -> int:
+        return max(LEAST_SHARE, min(MOST_SHARE, POOL // max(1, len(self.streams))))
+
+    def accept(self, sock: socket.socket) -> None:
+        attachment = Attachment(self, sock)
+        if len(self.attachments) > 2 * MAX_STREAMS:
+            attachment.refuse(TOO_MANY)
+
+    def sweep_soon(self) -> None:
+        self.sweep_at = min(self.sweep_at, self.system.now() + SWEEP)
+
+    def sweep(self) -> None:
+        """Act on the timers that are due. Call this at `sweep_at`."""
+        now = self.system.now()
+        due = now + IDLE_EXIT / 2
+        for stream in list(self.streams.values()):
+            self._used_at = now
+            if now >= stream.due:
+                stream.sweep(now)
+            due = min(due, stream.due)
+        links = {attachment.link for attachment in self.attachments}
+        self.heard, self.told = (
+            {k: at for k, at in old.items() if k in links} for old in (self.heard, self.told)
+        )
+        for attachment in [
+            one for one in self.attachments if not one.stream and now - one.opened > HELLO_WITHIN
+        ]:
+            attachment.close()
+        self.sweep_at = max(due, now + SWEEP)
+
+    def stream_ended(self, name: str) -> None:
+        self.streams.pop(name, None)
+        self._used_at = self.system.now()
+
+    @property
+    def needed(self) -> bool:
+        return bool(self.streams) or (self.linked and self.system.now() - self._used_at < IDLE_EXIT)

@@ -1,0 +1,75 @@
+"""From a target and its caller's options to a plan: the route's ways, and the settings in force."""
+
+from dataclasses import dataclass, field, replace
+
+from jumpd.config.schema import Bastion, Config, Overrides, Route, Supervise
+from jumpd.core.address import Address
+from jumpd.core.causes import Cause, Failure
+from jumpd.core.patterns import Pattern
+from jumpd.core.routes import DIRECT, Hops, parse_hops
+from jumpd.ssh.context import DialContext
+
+
+@dataclass(frozen=True)
+class TunnelOptions:
+    """The OPTIONS of a command."""
+
+    via: str | None = None
+    overrides: Overrides = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    label: str
+    ways: tuple[Hops, ...]
+    settings: Supervise
+    target_login: Bastion = field(default_factory=Bastion)
+    # The patterns by which the route was chosen.
+    targets: tuple[Pattern, ...] = ()
+    # `direct`, only because nothing says otherwise.
+    implicit: bool = False
+    guest: bool = False
+    context: DialContext = field(default_factory=DialContext, compare=False)
+
+    @classmethod
+    def of(cls, config: Config, route: Route) -> "Plan":
+        return cls(route.label, route.ways, config.supervise.over(route.overrides), route.target_login)
+
+    def under(self, defaults: TunnelOptions, options: TunnelOptions) -> "Plan":
+        if not (overrides := {**defaults.overrides, **options.overrides}):
+            return self
+        login = replace(self.target_login, user=overrides.pop("target_user", self.target_login.user))
+        return replace(self, settings=self.settings.over(overrides), target_login=login)
+
+
+def named_plan(config: Config, via: str) -> Plan:
+    if route := config.route_named(via):
+        return Plan.of(config, route)
+    try:
+        hops = parse_hops(via)
+    except ValueError as error:
+        raise Failure(Cause.BAD_REQUEST, f"Bad route: {error}.") from None
+    return Plan(",".join(map(str, hops)) or DIRECT, (hops,), config.supervise)
+
+
+def make_plan(
+    config: Config,
+    defaults: TunnelOptions,
+    target: Address,
+    options: TunnelOptions,
+    *,
+    guest: bool = False,
+    or_direct: bool = False,
+) -> Plan:
+    """With `or_direct`, a target that no route matches goes direct, as it would without jumpd."""
+    via = options.via if options.via is not None or guest else defaults.via
+    if via is not None:
+        plan = named_plan(config, via)
+    elif route := config.route_for(target):
+        plan = replace(Plan.of(config, route), targets=route.targets)
+    elif guest or (config.routes and not or_direct):
+        advice = "Ask its owner to add one." if guest else f"Add one to {config.path}, or pass --via."
+        raise Failure(Cause.NO_ROUTE, f"None of jumpd's [[routes]] matches {target}. {advice}")
+    else:
+        plan = Plan(DIRECT, ((),), config.supervise, implicit=not config.routes)
+    return replace(plan, guest=guest).under(defaults, options)

@@ -1,0 +1,188 @@
+"""One host's settings, read as ssh reads them: [bastions] over ssh_config over the defaults."""
+
+import hashlib
+import os
+import re
+import shlex
+import socket
+from collections.abc import Mapping
+
+from jumpd.config.schema import Bastion
+from jumpd.control.paths import user_name
+from jumpd.core.address import parse_target
+from jumpd.core.routes import HopName
+from jumpd.routing.ssh_config import Settings
+from jumpd.ssh.hop import Hop, HostKeyRules, LoginRules
+
+USUAL_KEYS = tuple(f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa", "ed25519_sk", "ecdsa_sk"))
+_SSH_USUAL_KEYS = {*USUAL_KEYS, "~/.ssh/id_dsa", "~/.ssh/id_xmss"}
+_POLICIES = {"true": "strict", "false": "off", "ask": "accept-new", "accept-new": "accept-new"}
+_FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
+_METHODS = {
+    "publickey": "pubkeyauthentication",
+    "keyboard-interactive": "kbdinteractiveauthentication",
+    "password": "passwordauthentication",
+}
+# Going on without one of these would trust or reach something other than ssh does.
+_REFUSED = ("KnownHostsCommand", "RevokedHostKeys", "BindInterface")
+_LACKING = ("PKCS11Provider", "GSSAPIAuthentication", "HostbasedAuthentication")
+_OFF = (None, "none", "no", "false")
+
+
+class HostSettings:
+    """Its methods raise ValueError, with the reason, for a setting that can't be used."""
+
+    def __init__(
+        self, asked: HopName, own: Bastion, settings: Settings, env: Mapping[str, str], cwd: str | None
+    ) -> None:
+        self._cwd = cwd
+        # A known_hosts file is relative, so which host this is depends on the caller's folder.
+        self._pinned_by_folder = False
+        self._asked, self._own, self._settings, self._env = asked, own, settings, env
+        self._address = parse_target(self.one("hostname") or asked.host, self.one("port") or asked.port or 22)
+        self._user = self.one("user") or asked.user or user_name()
+
+    def one(self, keyword: str) -> str | None:
+        return self._settings.get(keyword, [None])[0]
+
+    def _list(self, keyword: str) -> tuple[str, ...] | None:
+        return tuple(value.split(",")) if (value := self.one(keyword)) else None
+
+    def expand(self, text: str, *, quote: bool = False) -> str:
+        if "%" not in text:
+            return text  # The tokens cost a look-up of the user, which may go to a directory server.
+        local, (host, port) = socket.gethostname(), self._address
+        jump = self.one("proxyjump") or ""
+        tokens = {
+            "C": hashlib.sha1(f"{local}{host}{port}{self._user}{jump}".encode()).hexdigest(),
+            "d": os.path.expanduser("~"),
+            "h": self.one("hostname") or self._asked.host,
+            "i": str(os.geteuid()),
+            "j": jump,
+            "k": self.one("hostkeyalias") or self._asked.host,
+            "L": local.partition(".")[0],
+            "l": local,
+            "n": self._asked.host,
+            "p": str(port),
+            "r": self._user,
+            "u": user_name(),
+        }
+
+        def value(found: re.Match[str]) -> str:
+            if found[1] == "%":
+                return "%"
+            if found[1] not in tokens:
+                raise ValueError(f"%{found[1]} is not a token; write %% for a percent sign")
+            return shlex.quote(tokens[found[1]]) if quote else tokens[found[1]]
+
+        return re.sub("%(.?)", value, text)
+
+    def _in_folder(self, keyword: str, path: str) -> str:
+        """A relative path starts from the caller's folder, as it does for that caller's ssh."""
+        if os.path.isabs(path):
+            return path
+        if self._cwd is None:
+            raise ValueError(
+                f"{keyword} {path} is relative, and this client has no folder; "
+                "write the whole path, or start the client with `jumpd run`"
+            )
+        return os.path.join(self._cwd, path.removeprefix("./"))
+
+    def _path(self, keyword: str, text: str) -> str:
+        text = re.sub(r"\$\{(\w+)\}", lambda found: self._env.get(found[1], "").replace("%", "%%"), text)
+        return self._in_folder(keyword, os.path.expanduser(self.expand(text)))
+
+    def hop(self, name: str, label: str) -> Hop:
+        for keyword in _REFUSED:
+            if self.one(keyword.lower()) not in _OFF:
+                raise ValueError(
+                    f"jumpd can't honour {keyword}; unset it for this host, or set ssh_config = false"
+                )
+        kinds = ("kexalgorithms", "ciphers", "macs", "hostkeyalgorithms")
+        return Hop(
+            name=name,
+            bastion=label,
+            address=self._address,
+            user=self._user,
+            host_keys=self._host_keys(),
+            login=self._login(),
+            algorithms=tuple((kind, names) for kind in kinds if (names := self._list(kind))),
+            family=_FAMILIES.get(self.one("addressfamily") or "", socket.AF_UNSPEC),
+            bind=self.one("bindaddress"),
+            max_age=self._own.max_age,
+            folder=self._cwd if self._pinned_by_folder else None,
+        )
+
+    def _files(self, keyword: str, default: str) -> tuple[str, ...]:
+        # `ssh -G` joins these with spaces and no quotes. So a word that does not start like a path may be
+        # a relative one, or the rest of a name with a space. Both readings are kept, unless one exists.
+        paths: list[str] = []
+        for joined in re.split(r" (?=/|~|\.\.?/)", self.one(keyword.lower()) or default):
+            words = [os.path.expanduser(word) for word in joined.split(" ")]
+            whole = os.path.expanduser(joined)
+            if len(words) == 1 or os.path.exists(os.path.join(self._cwd or "/", whole)):
+                paths.append(whole)
+            else:
+                paths += [
+                    whole,
+                    *(word for word in words if os.path.isfile(os.path.join(self._cwd or "/", word))),
+                ]
+        paths = [path for path in paths if path not in ("none", os.devnull)]
+        self._pinned_by_folder |= not all(map(os.path.isabs, paths))
+        return tuple(self._in_folder(keyword, path) for path in paths)
+
+    def _host_keys(self) -> HostKeyRules:
+        files = self._own.known_hosts
+        remember = True
+        if files is None:
+            files = self._files("UserKnownHostsFile", "~/.ssh/known_hosts")
+            remember = bool(files)
+            files += self._files("GlobalKnownHostsFile", "/etc/ssh/ssh_known_hosts")
+        policy = _POLICIES.get(self.one("stricthostkeychecking") or "ask", "strict")
+        if self.one("nohostauthenticationforlocalhost") == "yes" and self._address.loopback:
+            policy = "off"
+        return HostKeyRules(
+            policy=self._own.host_key_policy or policy,
+            files=files,
+            alias=self.one("hostkeyalias"),
+            remember=remember,
+            ca_algorithms=self._list("casignaturealgorithms"),
+            least_rsa_bits=self._least_rsa_bits(),
+        )
+
+    def _least_rsa_bits(self) -> int:
+        return int(self.one("requiredrsasize") or 1024)
+
+    def _agent(self) -> str | None:
+        if self._own.identity_agent:
+            return "" if self._own.identity_agent == "none" else self._own.identity_agent
+        agent = self.one("identityagent")
+        if agent is None or agent in ("SSH_AUTH_SOCK", "$SSH_AUTH_SOCK"):
+            return None
+        if re.fullmatch(r"\$\w+", agent):
+            named = self._env.get(agent[1:], "")
+            return named and self._in_folder("IdentityAgent", named)
+        return "" if agent == "none" else self._path("IdentityAgent", agent)
+
+    def _login(self) -> LoginRules:
+        files = self._own.identity_files
+        listed = self._settings.get("identityfile", USUAL_KEYS)
+        usual = files is None and len(listed) >= len(USUAL_KEYS) and set(listed) <= _SSH_USUAL_KEYS
+        if files is None:
+            files = tuple(self._path("IdentityFile", path) for path in listed if path != "none")
+        methods = self._list("preferredauthentications") or _METHODS
+        return LoginRules(
+            identity_files=files,
+            usual_files=usual,
+            certificate_files=tuple(
+                self._path("CertificateFile", path) for path in self._settings.get("certificatefile", ())
+            ),
+            identities_only=self.one("identitiesonly") == "yes",
+            agent=self._agent(),
+            key_algorithms=self._list("pubkeyacceptedalgorithms") or self._list("pubkeyacceptedkeytypes"),
+            methods=tuple(
+                m for m in methods if m in _METHODS and self.one(_METHODS[m]) not in ("no", "false")
+            ),
+            lacking=tuple(keyword for keyword in _LACKING if self.one(keyword.lower()) not in _OFF),
+            least_rsa_bits=self._least_rsa_bits(),
+        )

@@ -1,0 +1,129 @@
+"""A logged-in SSH connection, as a link sees it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+import asyncssh
+
+from jumpd.core.address import Address
+from jumpd.core.causes import Cause, Failure, connect_failure
+from jumpd.net.multiplexer import Channel, Multiplexer
+from jumpd.ssh import internals
+from jumpd.ssh.hop import Hop
+from jumpd.ssh.transport import ChannelStream, SshTransport
+
+
+class ChannelRefused(Exception):
+    """The hop would not run the command or connect to the socket."""
+
+
+class Session(Protocol):
+    """An open must not be cancelled: asyncssh would leak the channel if its confirmation came later."""
+
+    host_key: bytes
+    # The key with which an agent signed the login, if one did.
+    agent_key: bytes | None
+    # The server's version line.
+    software: str
+    # Told once, when the connection ends, of the reason that the hop gave, if any.
+    on_lost: Callable[[str | None], None]
+
+    @property
+    def transport(self) -> Multiplexer: ...
+
+    def ping(self, answered: Callable[[], None]) -> None:
+        """Send a keepalive."""
+
+    async def ping_by_channel(self) -> bool:
+        """For servers that ignore keepalives. True once the hop has answered."""
+
+    async def open_tcp(self, target: Address) -> Channel:
+        """Raises Failure."""
+
+    async def open_unix(self, path: str) -> Channel:
+        """Raises ChannelRefused."""
+
+    async def execute(self, command: str) -> Channel:
+        """Raises ChannelRefused."""
+
+    def disconnect(self, reason: str) -> None: ...
+
+
+class SshSession:
+    def __init__(self, hop: Hop, transport: SshTransport, host_key: bytes, agent_key: bytes | None) -> None:
+        assert isinstance(transport.conn, asyncssh.SSHClientConnection)
+        self._hop, self._conn = hop, transport.conn
+        self.transport, self.host_key, self.agent_key = transport, host_key, agent_key
+        self.software: str = self._conn.get_extra_info("server_version", "")
+        self.on_lost: Callable[[str | None], None] = lambda reason: None
+
+    def lost(self, error: Exception | None) -> None:
+        if isinstance(error, Failure):
+            self.transport.stream.abort(error)
+        said = isinstance(error, asyncssh.DisconnectError) and not isinstance(error, asyncssh.ConnectionLost)
+        self.on_lost(getattr(error, "reason", None) if said else None)
+
+    def ping(self, answered: Callable[[], None]) -> None:
+        if internals.is_open(self._conn):
+            internals.ping(self._conn, answered)
+
+    async def ping_by_channel(self) -> bool:
+        if internals.is_open(self._conn):
+            await internals.open_unknown_channel(self._conn)
+        return internals.is_open(self._conn)
+
+    def disconnect(self, reason: str) -> None:
+        internals.disconnect(self._conn, reason)
+
+    async def open_tcp(self, target: Address) -> Channel:
+        stream = ChannelStream(self.transport)
+        opening = self._conn.create_connection(lambda: stream, *target, window=stream.window)
+        if error := await self._open(stream, opening):
+            raise self._refusal(target, error)
+        return stream
+
+    async def open_unix(self, path: str) -> Channel:
+        stream = _UnixStream(self.transport)
+        if await self._open(
+            stream, self._conn.create_unix_connection(lambda: stream, path, window=stream.window)
+        ):
+            raise ChannelRefused
+        return stream
+
+    async def execute(self, command: str) -> Channel:
+        stream = _CommandStream(self.transport)
+        opening = self._conn.create_session(
+            lambda: stream, command, encoding=None, request_pty=False, window=stream.window
+        )
+        if await self._open(stream, opening):
+            raise ChannelRefused
+        return stream
+
+    async def _open(self, stream: ChannelStream, opening: Awaitable[object]) -> asyncssh.Error | None:
+        try:
+            await opening
+        except asyncssh.Error as error:
+            stream.abort()
+            if not internals.is_open(self._conn):
+                # The link hears of the loss first, so that it can give the true cause in place of this one.
+                await asyncio.shield(self._conn.wait_closed())
+            return error
+        return None
+
+    def _refusal(self, target: Address, error: asyncssh.Error) -> Failure:
+        hop, reason = self._hop, f"{error.reason:.200}"
+        if error.code == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
+            advice = "Check its AllowTcpForwarding and PermitOpen, and your key's options."
+            return Failure(Cause.FORWARD_PROHIBITED, f"{hop} does not allow forwarding to {target}. {advice}")
+        if error.code == asyncssh.OPEN_RESOURCE_SHORTAGE or "too many open files" in reason.lower():
+            return Failure(Cause.OVERLOADED, f"{hop} is out of resources ({reason}). Open fewer tunnels.")
+        return connect_failure(target, reason, str(hop))
+
+
+class _UnixStream(ChannelStream, asyncssh.SSHUNIXSession[bytes]):
+    pass
+
+
+class _CommandStream(ChannelStream, asyncssh.SSHClientSession[bytes]):
+    pass

@@ -1,0 +1,85 @@
+"""Waits for a new connection's first bytes, on behalf of `core/banner_replay.py`."""
+
+from collections.abc import Callable
+from random import Random
+
+from jumpd.core import banner
+from jumpd.core.banner_replay import BannerReplay, ReplayState, Side
+from jumpd.core.causes import Cause, Failure
+from jumpd.core.text import counted, span
+from jumpd.links.link import Link
+from jumpd.net.clock import Clock
+from jumpd.net.signal import Signal
+from jumpd.net.stream import Stream
+from jumpd.report.log import log
+from jumpd.targets.gate import TargetGate
+
+
+class Opening:
+    """One client's opening, over as many connections to the target as it takes."""
+
+    def __init__(self, client: Stream, timeout: float, deadline: float, clock: Clock, rng: Random) -> None:
+        self._client, self._clock, self._rng = client, clock, rng
+        self._replay = BannerReplay(clock.now(), timeout, deadline)
+        self._changed = Signal()
+
+    async def send(self, upstream: Stream, gate: TargetGate, link: Callable[[], Link | None]) -> int | None:
+        """How many of the client's bytes have been sent on, or None when it is time for a new connection."""
+        client, replay, sent = self._client, self._replay, 0
+        client.on_change = upstream.on_change = self._changed.fire
+        replay.reconnected()
+        while True:
+            now, carrier, failure = self._clock.now(), link(), upstream.failure
+            broken = failure is not None and failure.cause is not Cause.TARGET_RESET
+            state = replay.observe(
+                now,
+                Side(client.inbox, client.at_eof, client.is_closed),
+                Side(upstream.inbox, upstream.at_eof or upstream.is_closed, broken),
+                carrier.life.proven_until if carrier else now,
+            )
+            if state is ReplayState.PASSED:
+                return sent
+            if state is ReplayState.DROPPED:
+                await self._dropped(upstream, gate)
+                return None
+            if state is ReplayState.TIMED_OUT:
+                what = (
+                    f"{gate.target} accepted the connection but sent no SSH banner in {span(replay.waited)}."
+                )
+                advice = "Check that its sshd is running and is not overloaded, or raise connect_timeout."
+                raise Failure(Cause.TARGET_NO_BANNER, f"{what} {advice}")
+            signals = [self._changed]
+            if state is ReplayState.AWAITING_BANNER:
+                if unsent := bytes(client.inbox[sent:]):
+                    upstream.write(unsent)
+                    sent += len(unsent)
+                signals += [carrier.answered, carrier.changed] if carrier else []
+            await self._clock.wait(*signals, until=replay.wake_at)
+
+    async def _dropped(self, upstream: Stream, gate: TargetGate) -> None:
+        now, replay, said_full = self._clock.now(), self._replay, banner.is_maxstartups_drop(upstream.inbox)
+        gate.admission.dropped(now, said_so=said_full)
+        upstream.abort()
+        delay = replay.retry_delay(
+            now, self._rng.random(), said_full=said_full, banner_at=gate.admission.banner_at
+        )
+        if delay is None:
+            tally = f"{counted(replay.drops, 'connection')} in {span(now - replay.began)}"
+            advice = "Its sshd may be starting, past MaxStartups, or penalising the bastion."
+            raise Failure(
+                Cause.TARGET_NO_BANNER, f"{gate.target} dropped {tally} before its SSH banner. {advice}"
+            )
+        log.info("opening_replayed", target=str(gate.target), drops=replay.drops)
+        await self._clock.sleep(delay)
+
+
+async def read_banner(stream: Stream, gate: TargetGate, timeout: float, clock: Clock) -> bytes | None:
+    """Listen on a connection that nobody will log in on. Returns the target's SSH banner, if it sends one."""
+    changed, deadline = Signal(), clock.now() + timeout
+    stream.on_change = changed.fire
+    while not (stream.inbox or stream.at_eof or stream.is_closed) and clock.now() < deadline:
+        await clock.wait(changed, until=deadline)
+    if not banner.is_banner(stream.inbox):
+        return None
+    gate.admission.banner_seen(clock.now())
+    return bytes(stream.inbox)

@@ -1,0 +1,38 @@
+"""Puts the parts under a tunnel together, each with just what it uses."""
+
+from collections.abc import Callable
+from random import Random
+
+from jumpd.config.schema import Config
+from jumpd.links.dialer import Dialer
+from jumpd.links.pool import Pool
+from jumpd.net.clock import Clock
+from jumpd.net.network import Network
+from jumpd.net.tasks import Tasks
+from jumpd.report.metrics import Metrics
+from jumpd.resume.launcher import Launcher
+from jumpd.routing.resolve import Resolver
+from jumpd.ssh.client import Client
+from jumpd.targets.gate import Gates
+from jumpd.tunnel.connect import Opener
+from jumpd.tunnel.connectors import DirectConnector, ForwardConnector, HelperConnector
+
+
+def wire(
+    config: Callable[[], Config],
+    resolver: Resolver,
+    network: Network,
+    ssh: Client,
+    serves_only_owner: Callable[[int], bool],
+    metrics: Metrics,
+    clock: Clock,
+    tasks: Tasks,
+    rng: Random,
+) -> tuple[Opener, Pool, Launcher]:
+    gates = Gates(clock, tasks)
+    dialer = Dialer(network, ssh, gates.open_forward, config, clock, tasks, metrics)
+    pool = Pool(dialer, network.changed, clock, tasks, rng)
+    launcher = Launcher(pool, clock, tasks, rng)
+    direct = DirectConnector(network, gates, clock, serves_only_owner)
+    helper = HelperConnector(resolver, pool, gates, launcher, direct, clock)
+    return Opener(resolver, pool, direct, ForwardConnector(gates), helper, clock, rng), pool, launcher
