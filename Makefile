@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Most tests wait for a timer or a peer, so more workers than cores pays.
 WORKERS ?= 5
 
-.PHONY: demo test lint faults bench soak tools clean
+.PHONY: demo test quick lint faults sim bench soak tools clean
 
 demo: .venv/installed
 	$(BIN)/jumpd demo
@@ -11,6 +11,10 @@ demo: .venv/installed
 test: lint tools
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not slow and not crowd"
 	$(BIN)/pytest -m crowd
+
+# Lint, and every test that starts no sshd.
+quick: lint
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not lab"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -20,6 +24,9 @@ lint: .venv/installed-dev
 faults: tools
 	$(BIN)/python -m bench.faults
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m slow
+
+sim: .venv/installed-dev
+	$(BIN)/python -m tests.sim
 
 bench: tools
 	$(BIN)/python -m bench.speed

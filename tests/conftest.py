@@ -1,5 +1,6 @@
 """Fixtures and rules for the whole suite."""
 
+import inspect
 import os
 import signal
 import sys
@@ -19,6 +20,17 @@ def lab():
     with Lab() as lab:
         yield lab
         print(lab.logs())  # pytest shows this only for a test that failed
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test uses the lab through `lab`, or through a fixture of its module's that makes one."""
+    for item in items:
+        fixtures = [made[-1].func for made in item._fixtureinfo.name2fixturedefs.values()]
+        if any(
+            "Lab" in inspect.unwrap(function).__code__.co_names for function in [item.function, *fixtures]
+        ):
+            item.add_marker(pytest.mark.lab)
 
 
 def _fail_skip_in_ci(report):

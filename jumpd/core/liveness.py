@@ -38,6 +38,7 @@ LONGEST_RETRANSMITTING = 900.0
 SLOWEST_UPLOAD = 24_000
 SLOWEST_DOWNLOAD = 4_000
 FULL_SEGMENT = 1000
+LONGEST_CONGESTION = 10.0
 
 QUEUE_SECONDS = 3.0
 MIN_BUDGET = 64 * 1024
@@ -136,7 +137,11 @@ class Liveness:
             self._heard(now)
         elif not self.upload_stalled(now):
             ours_is_queued = now - self._pings[0].sent_at < self._queue_delay(now)
-            if ours_is_queued or (self._sees_acks and count >= FULL_SEGMENT):
+            if (
+                ours_is_queued
+                or self._path_returned is not None
+                or (self._sees_acks and count >= FULL_SEGMENT)
+            ):
                 self._heard(now)
             else:
                 self._heard(min(now, self.last_life + count / SLOWEST_DOWNLOAD), now)
@@ -243,6 +248,11 @@ class Liveness:
             stalled = self._unacknowledged_for(now) >= self._doubt_margin()
         return 0.0 if stalled else (self._pings[0].payload_sent - self._confirmed) / SLOWEST_UPLOAD
 
+    def _congestion(self) -> float:
+        """On a full line the round trip grows, and so does TCP's pause before it resends a segment."""
+        queued = max(self.last_life - self.oldest_ping, self.rtt - self.least_rtt if self.rtt else 0.0)
+        return min(3 * queued, LONGEST_CONGESTION) if self._doubted_at is None else 0.0
+
     def _doubt_margin(self) -> float:
         return min(DOUBT_MARGIN + 2 * self.least_rtt, SUSPECT_MARGIN)
 
@@ -251,7 +261,7 @@ class Liveness:
 
     def state(self, now: float) -> LinkState:
         overdue = self._overdue(now) - self._queue_delay(now) if self._pings else 0.0
-        if overdue >= SUSPECT_MARGIN - 1e-3:
+        if overdue >= SUSPECT_MARGIN + self._congestion() - 1e-3:
             return LinkState.SUSPECT
         if self._doubted_at is not None:
             unanswered = min(overdue, now - self._doubted_at)

@@ -95,17 +95,26 @@ class LinkGroup:
         # The dial that this caller is waiting for, and the last failure that was not its last word.
         dial: _Dial | None = None
         earlier: Failure | None = None
+        tried_extra = False
         with self._waiting(context):
             while True:
                 takers = [link for link in self._takers(context) if link is not unlike]
                 answering = [link for link in takers if not link.late]
                 if answering:
                     link = min(answering[: settings.links], key=lambda link: link.leases)
-                    if (dial and dial.failure) or not (
-                        dial := self._extra_dial(link, takers, context, settings)
+                    wants_more = link.leases and len(takers) < settings.links and not (dial and dial.failure)
+                    if wants_more and not self._dial and self.has_spare_dial() and not tried_extra:
+                        tried_extra = True
+                        with contextlib.suppress(Failure):
+                            dial = await self._start_dial(context.unattended(), settings, extra=True)
+                    elif (
+                        wants_more
+                        and self._dial
+                        and self._clock.now() < (until := self._dial.request.began + EXTRA_LINK_WAIT)
                     ):
+                        await self._clock.wait(self.changed, until=until)
+                    else:
                         return link.lease(settings)
-                    await self._clock.wait(self.changed, until=dial.request.began + EXTRA_LINK_WAIT)
                     continue
                 if dial and (failure := dial.failure):
                     if (
@@ -122,7 +131,7 @@ class LinkGroup:
                 if takers and (unattended or not all(link.suspect for link in takers)):
                     await self._wait_on(takers[0], settings)
                 elif self._dial is None:
-                    dial = await self._start_dial(context, settings, unlike)
+                    dial = await self._start_dial(context, settings, unlike=unlike)
                 else:
                     dial = self._dial
                     own = dial.request.context is context and dial.request.began >= arrived and not earlier
@@ -182,26 +191,12 @@ class LinkGroup:
         people = self.history.needs_person or self.history.needs_touch
         return not people and self._dialer.delay(self.history, optional=True) <= 0
 
-    def _extra_dial(
-        self, best: Link, takers: list[Link], context: DialContext, settings: Supervise
-    ) -> _Dial | None:
-        """The dial that is worth waiting for, while `links` allows more links and the best one is in use."""
-        if not best.leases or len(takers) >= settings.links:
-            return None
-        if self._dial is None and self.has_spare_dial():
-            parent = self.parent.ready(context) if self.parent else None
-            if parent or not self.parent:
-                request = DialRequest(parent, context, settings, Prompter(), (), self._clock.now())
-                self._spawn(_Dial(request, extra=True), parent.lease(settings) if parent else None)
-        dial = self._dial
-        return dial if dial and self._clock.now() < dial.request.began + EXTRA_LINK_WAIT else None
-
     async def _start_dial(
-        self, context: DialContext, settings: Supervise, unlike: Link | None
+        self, context: DialContext, settings: Supervise, *, unlike: Link | None = None, extra: bool = False
     ) -> _Dial | None:
         """Each caller gets the hop before by itself, so that any of them can answer that hop's prompts."""
         lease = await self.parent.acquire(context, settings) if self.parent else None
-        if lease and (self._dial or self.ready(context) not in (None, unlike)):
+        if lease and (self._dial or not (extra or self.ready(context) in (None, unlike))):
             lease.release()
             return self._dial
         parent = lease.link if lease else None
@@ -210,8 +205,10 @@ class LinkGroup:
             for link in self._takers()
             if link.parent is parent and not (link.serves(context) or link.suspect)
         ]
-        request = DialRequest(parent, context, settings, self.prompter, others, self._clock.now())
-        return self._spawn(_Dial(request, extra=False), lease)
+        request = DialRequest(
+            parent, context, settings, Prompter() if extra else self.prompter, others, self._clock.now()
+        )
+        return self._spawn(_Dial(request, extra=extra), lease)
 
     def _spawn(self, dial: _Dial, parent: Lease[Link] | None) -> _Dial:
         self._dial, dial.task = dial, self._tasks.spawn(self._run(dial, parent))

@@ -8,7 +8,7 @@ from functools import partial
 from jumpd.config.schema import Supervise
 from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure
-from jumpd.core.liveness import LATE_AFTER, LinkState, Liveness
+from jumpd.core.liveness import LATE_AFTER, LONGEST_BACKOFF, LinkState, Liveness
 from jumpd.core.pacing import WindowPool
 from jumpd.core.text import span
 from jumpd.links.lease import Lease
@@ -63,7 +63,7 @@ class Link:
         self.recovered_at = -math.inf
         # Leases by their `dead_after`, so that a verdict costs the same for any number of them.
         self._leases: dict[float, dict[Lease[Link], None]] = {}
-        self._dead_after = self._persists_for = settings.dead_after
+        self._dead_after = self._longest_wait = self._persists_for = settings.dead_after
         self._slept, self._reachable, self._answers_keepalives = clock.slept, True, False
         self._published = (LinkState.UP, False)
         self._way_proven_for, self._way_counted_to = 0.0, self.used_at
@@ -87,7 +87,7 @@ class Link:
     def state(self) -> LinkState:
         state, parent = self.life.state(self._now()), self.parent
         # An inner hop's ping may only be queued on a link that is otherwise well.
-        if state is not LinkState.UP and parent and parent.state is LinkState.UP:
+        if state is not LinkState.UP and parent and parent.state is not LinkState.SUSPECT:
             waited = parent.life.proven_until - max(self.life.oldest_ping, parent.recovered_at)
             queued = (parent.life.rtt or 0) - min(parent.life.least_rtt, parent.life.rtt or 0)
             return state if waited >= 2 * queued else LinkState.LATE
@@ -150,14 +150,12 @@ class Link:
 
     def _expect(self, interval: float, dead_after: float) -> None:
         """Ping often enough, and keep the socket long enough, for the most demanding holder."""
+        self._longest_wait = max(self._longest_wait, dead_after)
         if interval < self.life.interval and self.failure is None:
             self.life.interval = interval
             self._alarm.set_by(self._now())
         if self.parent:
             self.parent._expect(interval, dead_after)
-        elif dead_after > self._persists_for and self._stream.path:
-            self._persists_for = dead_after
-            self._stream.path.persist(dead_after)
 
     def _release(self, lease: "Lease[Link]") -> None:
         if lease in (alike := self._leases.get(lease.dead_after, {})):
@@ -245,13 +243,19 @@ class Link:
                 self._way_proven_for += parent.life.proven_until - since
                 self._way_counted_to = parent.life.proven_until
         elif self._stream.path and (counters := self._stream.path.counters()):
-            self._reachable = not counters.sample.unanswered
+            sample, self._reachable = counters.sample, not counters.sample.unanswered
+            # The kernel gives up after 15 window probes, so those are spaced for the most patient holder.
+            patient = sample.unanswered > sample.retransmissions or sample.silence > LONGEST_BACKOFF
+            seconds = self._longest_wait if patient else min(self._dead_after, Supervise.dead_after)
+            if seconds != self._persists_for:
+                self._persists_for = seconds
+                self._stream.path.persist(seconds)
             self.life.acknowledged(
                 now,
                 counters.acknowledged,
                 waiting=self.session.transport.written - counters.acknowledged,
                 retransmitting=not self._reachable,
-                age=counters.sample.silence,
+                age=sample.silence,
             )
 
     def _publish(self, now: float) -> None:

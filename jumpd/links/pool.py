@@ -49,7 +49,7 @@ class Pool:
                 what = f"jumpd is tracking {len(self.groups)} routes. Try again in 10 minutes."
                 raise Failure(Cause.OVERLOADED, what)
             parent = self.group(chain[:-1]) if len(chain) > 1 else None
-            budget = self._budgets.setdefault(tuple(hop.address for hop in chain), DialBudget())
+            budget = self._budgets.setdefault(tuple(hop.address for hop in chain[-2:]), DialBudget())
             history = DialHistory(chain, budget)
             group = self.groups[chain] = LinkGroup(
                 history, parent, self._dialer, self._clock, self._tasks, self._rng

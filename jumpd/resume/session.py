@@ -47,7 +47,9 @@ class Hold:
     since: float | None = None
     announced: bool = False
     asked_for_login: bool = False
-    # The last hold: when it began, when it ended, and how many bytes had moved by then.
+    # The link on which the hold began.
+    link: Link | None = None
+    # The last hold, if it ended on a new link: when it began, when it ended, and how many bytes had moved.
     last: tuple[float, float, int] | None = None
     # The last hold's end brought nothing, so this one goes on from where that one began.
     relapsed: bool = False
@@ -62,10 +64,10 @@ class Hold:
     def begin(self, real: float) -> None:
         """Where large packets are lost, each new link works until data is sent. That must come to an end."""
         link, self.relapsed = self.stream.link, False
-        self.since = real - link.real_silence
+        self.since, self.link = real - link.real_silence, link
         if self.last and link.failure is None:
             began, ended, moved = self.last
-            if link.life.proven_until < ended + SUSPECT_MARGIN and self.stream.moved - moved < PROGRESS:
+            if link.life.proven_until < ended and self.stream.moved - moved < PROGRESS:
                 self.since, self.relapsed = began, True
 
     def time_left(self, real: float) -> float:
@@ -191,6 +193,7 @@ class HelperSession:
         states = {link: (link.suspect, link.late) for link in self._links}
         login = self._login_needed()
         due = math.inf
+        resumed: dict[Link, None] = {}
         for stream, hold in list(self.holds.items()):
             if not (stream.established and stream.settings.resume):
                 continue
@@ -199,8 +202,12 @@ class HelperSession:
                 hold.begin(real)
             if hold.since is not None and not late:
                 self._resumed(hold, real)
+                resumed[stream.link] = None
             elif hold.since is not None:
                 due = min(due, now + self._keep_holding(hold, now, real, login))
+        # This ping follows the data that is sent again, so its reply shows that data gets through.
+        for link in resumed:
+            asyncio.get_running_loop().call_soon(link.ping)
         in_use = {stream.attachment.link for stream in self.holds if stream.attachment}
         for link in [link for link in self._links if link not in in_use]:
             del self._links[link]
@@ -252,7 +259,9 @@ class HelperSession:
                 "resumed",
                 f"resumed through {chain_name(hold.stream.link.chain)} after {span(real - hold.since)}",
             )
-        hold.last = hold.since, self._clock.now(), hold.stream.moved
+        hold.last = (
+            (hold.since, self._clock.now(), hold.stream.moved) if hold.link is not hold.stream.link else None
+        )
         hold.since, hold.announced, hold.asked_for_login = None, False, False
 
     def _login_needed(self) -> Chain | None:

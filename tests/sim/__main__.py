@@ -1,0 +1,46 @@
+"""`python -m tests.sim [--seeds N] [--first N] [--seed N]`"""
+
+import argparse
+import multiprocessing
+import sys
+import time
+from collections import Counter
+
+from .runs import play, report
+from .scenario import draw
+
+
+def _check(seed):
+    return seed, play(draw(seed), seed)[1]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.sim", description=sys.modules[__package__].__doc__)
+    parser.add_argument("--seeds", type=int, default=10_000, help="how many to run")
+    parser.add_argument("--first", type=int, default=0, help="the seed to start from")
+    parser.add_argument("--seed", type=int, help="replay this one, and print its timeline")
+    options = parser.parse_args()
+    if options.seed is not None:
+        world, problems = play(draw(options.seed), options.seed)
+        print(report(world, options.seed, problems))
+        return bool(problems)
+    began, seeds, failed = time.monotonic(), range(options.first, options.first + options.seeds), []
+    with multiprocessing.Pool() as pool:
+        for seed, problems in pool.imap(_check, seeds, 20):
+            if problems:
+                failed.append(seed)
+                scenario = draw(seed)
+                print(f"seed {seed} ({scenario.way}, {scenario.fault}): {problems[0]}", flush=True)
+    if failed:
+        world, problems = play(draw(failed[0]), failed[0])
+        print(f"\n{report(world, failed[0], problems)}\n")
+    faults = ", ".join(
+        f"{fault} {count}" for fault, count in sorted(Counter(draw(seed).fault for seed in seeds).items())
+    )
+    print(f"faults: {faults}")
+    print(f"{len(seeds) - len(failed)} passed, {len(failed)} failed in {time.monotonic() - began:.0f} s")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

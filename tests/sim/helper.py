@@ -1,0 +1,160 @@
+"""Runs the real helper's logic as a process of a simulated host."""
+
+import errno
+import math
+import os
+from selectors import EVENT_READ, EVENT_WRITE
+
+from jumpd.resume.helper import Helper, System
+from jumpd.resume.protocol import Announcement
+
+from .tcp import Process
+
+BUFFER = 128 * 1024
+
+
+class _Socket:
+    """A Stream behind a non-blocking socket's calls."""
+
+    def __init__(self, process, stream):
+        self._process, self.stream = process, stream
+        self._buffer, self._ended, self._due = bytearray(), False, False
+        self.wanted, self.handle = 0, None
+        stream.attach(self)
+
+    def data(self, data):
+        self._buffer += data
+        if len(self._buffer) > BUFFER:
+            self.stream.pause()
+        self.poll_soon()
+
+    def eof(self):
+        self._ended = True
+        self.poll_soon()
+
+    closed = eof
+
+    def writable(self):
+        self.poll_soon()
+
+    def _events(self):
+        readable = bool(self._buffer or self._ended)
+        return self.wanted & (
+            readable * EVENT_READ | (not self.stream.full or self.stream.is_closed) * EVENT_WRITE
+        )
+
+    def poll_soon(self):
+        if not self._due and self._events():
+            self._due = True
+            self._process.soon(0, self._poll)
+
+    def _poll(self):
+        self._due = False
+        if events := self._events():
+            self.handle(events)
+            self.poll_soon()
+
+    def recv(self, most):
+        if not self._buffer and (error := getattr(self.stream, "error", 0)):
+            raise OSError(error, os.strerror(error))
+        if not (self._buffer or self._ended):
+            raise BlockingIOError
+        data = bytes(self._buffer[:most])
+        del self._buffer[:most]
+        if len(self._buffer) <= BUFFER:
+            self.stream.resume()
+        return data
+
+    def send(self, data):
+        if self.stream.is_closed:
+            raise OSError(getattr(self.stream, "error", 0) or errno.EPIPE, "closed")
+        if self.stream.full:
+            raise BlockingIOError
+        self.stream.write(data := bytes(data[:BUFFER]))
+        return len(data)
+
+    def shutdown(self, how):
+        self.stream.write_eof()
+
+    def close(self):
+        self.stream.write_eof()
+        self.stream.close()
+
+
+class HelperProcess(Process, System):
+    def __init__(self, sshd, stdio, name):
+        super().__init__()
+        self._sshd, self._host, self._stdio, self._loop = sshd, sshd.host, stdio, sshd.host.loop
+        self.helper = Helper(self, Announcement(f"/tmp/{name}", f"secret of {name}", f"proof of {name}"))
+        self.running, self._timer_at = True, math.inf
+        self._channels = []
+        sshd.unix_sockets[self.helper.announcement.path] = self._accept
+        stdio.on_close.append(lambda: self.soon(0, lambda: setattr(self.helper, "linked", False)))
+        stdio.on_change = lambda: (stdio.inbox.clear(), stdio.resume())
+        self.soon(0.05, lambda: stdio.write(self.helper.announcement.encode()))
+
+    def _accept(self, channel):
+        self._channels.append(channel)
+        self.soon(0, lambda: self.helper.accept(_Socket(self, channel)))
+
+    def soon(self, delay, action):
+        self._loop.later(delay, self._run, action)
+
+    def _run(self, action):
+        if self.running and self.frozen:
+            self.on_thaw.append(lambda: self._run(action))
+        elif self.running:
+            action()
+            if not self.helper.needed:
+                self.kill()
+            elif (at := self.helper.sweep_at) < self._timer_at:
+                self._timer_at = at
+                self.soon(max(0.0, at - self._loop.real), lambda: self._sweep(at))
+
+    def _sweep(self, at):
+        if at == self._timer_at:
+            self._timer_at = math.inf
+            self.helper.sweep()
+
+    def kill(self, *, quietly=False):
+        if self.running:
+            self.running, self.left_at = False, self._loop.real
+            self._sshd.unix_sockets.pop(self.helper.announcement.path)
+            if self.helper.streams:
+                super().kill(quietly=quietly)
+            for channel in [self._stdio, *self._channels]:
+                channel.write_eof()
+                channel.close()
+
+    # As the helper's System.
+
+    def now(self):
+        return self._loop.real
+
+    def watch(self, sock, read, write, handle):
+        sock.wanted, sock.handle = read * EVENT_READ | write * EVENT_WRITE, handle
+        sock.poll_soon()
+
+    def connect(self, order, done):
+        def connected(error):
+            if not settled:
+                settled.append(True)
+                if error:
+                    stream.abort()
+                else:
+                    stream.keep_alive(max(1, order.dead_after // 20))
+                    stream.persist(order.dead_after)
+                self.soon(0, lambda: done(os.strerror(error) if error else _Socket(self, stream)))
+
+        settled = []
+        stream = self._host.connect(order.host or self._host.address, order.port, self, connected)
+        self._loop.later(order.timeout, connected, errno.ETIMEDOUT)
+
+    def sample(self, sock):
+        return sock.stream.sample()
+
+    def unacknowledged(self, sock):
+        return 0 if sock.stream.is_closed else sock.stream.counters().waiting
+
+    def reset(self, sock):
+        sock.stream.abort()
