@@ -1,7 +1,9 @@
 """`jumpd run`: a private daemon for the life of one command."""
 
+import dataclasses
 import json
 import os
+import re
 import shlex
 import signal
 import stat
@@ -10,7 +12,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 
+from jumpd.cli.summary import Summary
+from jumpd.core.causes import Record
 from tests.lab import JUMPD, free_port, keygen, read_all, wait_for
 from tests.lab.site import PIPES, Site
 from tests.lab.terminal import at_terminal
@@ -33,6 +38,10 @@ sock.sendall(b"still up")
 print(count, "SIGINT,", sock.recv(9).decode(), flush=True)
 sys.exit(3)
 """
+
+
+# Under capture the command is not our own child, and its signals and status take another way.
+BOTH_WAYS = pytest.mark.parametrize("way", [[], ["--capture", "192.0.2.0/24"]], ids=["plain", "captured"])
 
 
 @pytest.fixture
@@ -111,6 +120,58 @@ def test_a_command_that_never_used_jumpd_is_told_so_and_keeps_its_streams(bare):
     assert (done.returncode, done.stdout, done.stderr) == (7, "typed", UNUSED)
 
 
+def test_fail_if_unused_fails_only_a_command_that_succeeded_with_no_tunnel(lab, bare):
+    used = f"jumpd connect 127.0.0.1 {lab.server(lambda sock: None).port}"
+    runs = [
+        bare.run("run", "--fail-if-unused", "--", "sh", "-c", script) for script in ("true", "exit 7", used)
+    ]
+    assert [done.returncode for done in runs] == [1, 7, 0]
+    assert runs[0].stderr == f"{UNUSED}jumpd: failing because of --fail-if-unused\n"
+
+
+def test_the_markdown_summary_is_appended_and_names_each_fault(lab, site):
+    page, port = lab.dir / "summary.md", free_port()
+    page.write_text("an earlier step")
+    ssh = lab.ssh_argv(lab.sshd(port=port, start=False), "true")
+    site.jumpd.run("run", "--summary", page, "--capture", f"127.0.0.1:{port}", "--", *ssh)
+    [record] = site.jumpd.why()
+    assert page.read_text().splitlines() == [
+        "an earlier step",
+        "### jumpd: failed",
+        "",
+        "1 tunnel: 1 failed to open. The command's exit status was 255.",
+        "",
+        "| Time | Target | Hop | Program | Cause | What happened |",
+        "|---|---|---|---|---|---|",
+        f"| `{record['ended_at']}` | `127.0.0.1:{port}` | `prod` | `ssh (pid {record['client']['pid']})` "
+        f"| `target_refused` | `{record['message']}` |",
+    ]
+
+
+def test_a_peers_text_stays_text_in_the_markdown_and_a_cut_is_never_left_out():
+    hostile = "`x` | [a](http://a) <img src=a> \\| **b** @all\n# c \\"
+    refused = Record(
+        "1", hostile, hostile, "target_refused", hostile, "now", 0, 0, client={"pid": 1, "name": hostile}
+    )
+    summary = Summary()
+    for record in [refused] * 150 + [dataclasses.replace(refused, cause="bastion_silent")]:
+        summary.add(record)
+    page = MarkdownIt("commonmark").enable("table").render(summary.markdown(1))
+    assert set(re.findall(r"<(\w+)", page)) == {
+        "h3",
+        "p",
+        "table",
+        "thead",
+        "tbody",
+        "tr",
+        "th",
+        "td",
+        "code",
+    }
+    assert page.count("<td>") == page.count("<td><code>") == page.count("</code></td>") == 6 * 100
+    assert "bastion_silent" in page and "And 51 more" in page
+
+
 def test_two_runs_get_their_own_port_key_and_socket_and_leave_nothing(bare):
     script = "import json, os; print(json.dumps(dict(os.environ)), flush=True); input()"
     runs = [
@@ -132,8 +193,9 @@ def test_two_runs_get_their_own_port_key_and_socket_and_leave_nothing(bare):
     assert [path for path in bare.state.iterdir() if "PRIVATE KEY" in path.read_text()] == []
 
 
-def test_the_daemon_and_its_key_go_even_if_run_is_killed(bare):
-    run = bare.spawn("run", "--", "sh", "-c", "echo up; read go", stdin=subprocess.PIPE, **PIPES)
+@BOTH_WAYS
+def test_the_daemon_and_its_key_go_even_if_run_is_killed(bare, way):
+    run = bare.spawn("run", *way, "--", "sh", "-c", "echo up; read go", stdin=subprocess.PIPE, **PIPES)
     assert run.stdout.readline() == "up\n"
     run.kill()
     run.stdin.close()
@@ -170,8 +232,9 @@ def test_a_tunnels_own_route_overrides_that_of_run(lab, site):
     assert [record["route"] for record in site.jumpd.why()] == ["prod", "direct"]
 
 
-def test_ctrl_c_reaches_the_command_once_and_leaves_its_tunnel_up(site):
-    arguments = ["run", "--", sys.executable, "-c", GRACEFUL, site.echo.port]
+@BOTH_WAYS
+def test_ctrl_c_reaches_the_command_once_and_leaves_its_tunnel_up(site, way):
+    arguments = ["run", *way, "--", sys.executable, "-c", GRACEFUL, site.echo.port]
     terminal = at_terminal(site.lab, site.jumpd, *arguments, piped=False)
     terminal.expect("ready")
     terminal.type("\x03")
@@ -180,24 +243,27 @@ def test_ctrl_c_reaches_the_command_once_and_leaves_its_tunnel_up(site):
     terminal.expect("no network fault seen")
 
 
-def test_a_runners_sigint_reaches_the_command_once_and_leaves_its_tunnel_up(site):
-    run = site.jumpd.spawn("run", "--", sys.executable, "-c", GRACEFUL, site.echo.port, **PIPES)
+@BOTH_WAYS
+def test_a_runners_sigint_reaches_the_command_once_and_leaves_its_tunnel_up(site, way):
+    run = site.jumpd.spawn("run", *way, "--", sys.executable, "-c", GRACEFUL, site.echo.port, **PIPES)
     assert run.stdout.readline() == "ready\n"
     run.send_signal(signal.SIGINT)
     assert run.communicate(timeout=20)[0] == "1 SIGINT, still up\n"
     assert run.returncode == 3
 
 
-def test_the_command_can_read_the_terminal(lab, bare):
+@BOTH_WAYS
+def test_the_command_can_read_the_terminal(lab, bare, way):
     script = "echo Sure?; read word </dev/tty; echo got $word"
-    terminal = at_terminal(lab, bare, "run", "--", "sh", "-c", script, piped=False)
+    terminal = at_terminal(lab, bare, "run", *way, "--", "sh", "-c", script, piped=False)
     terminal.expect("Sure?")
     terminal.type("yes\n")
     terminal.expect("got yes")
 
 
-def test_run_dies_of_the_signal_that_ended_its_command(bare):
-    run = bare.spawn("run", "--", "sh", "-c", "echo up; exec sleep 99", **PIPES)
+@BOTH_WAYS
+def test_run_dies_of_the_signal_that_ended_its_command(bare, way):
+    run = bare.spawn("run", *way, "--", "sh", "-c", "echo up; exec sleep 99", **PIPES)
     assert run.stdout.readline() == "up\n"
     run.terminate()
     assert run.wait(20) == -signal.SIGTERM
@@ -219,6 +285,9 @@ def test_a_dead_private_daemon_is_not_reported_as_a_healthy_network(lab, bare):
     [
         (["--", "no-such-program"], 127, "can't run 'no-such-program'"),
         (["--report", "no/such/folder/report.json", "--", "echo"], 2, "can't be written"),
+        (["--summary", "no/such/folder/summary.md", "--", "echo"], 2, "--summary: "),
+        (["--capture", "10.0.0.0/33", "--", "echo"], 2, "--capture: '10.0.0.0/33' is not a network"),
+        (["--proxy", "routes", "--", "echo"], 2, "--proxy: `routes` takes nothing"),
         (["--dead-after", "soon", "--", "echo"], 2, "soon"),
     ],
 )

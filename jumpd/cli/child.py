@@ -4,13 +4,15 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from jumpd.control.client import CommandError
 
 PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _WATCHED = PASSED_ON | {signal.SIGCHLD}
+# Python ignores these, and the command would inherit that.
+RESTORED = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 def _has_terminal() -> bool:
@@ -33,28 +35,27 @@ class Child:
         self._shares_group = _has_terminal()
         signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops a signal that has no handler.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
-        group: dict[str, Any] = {} if self._shares_group else {"setpgroup": 0}
         try:
-            self._pid = os.posix_spawnp(
-                command[0],
-                list(command),
-                env,
-                setsigmask=mask,
-                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
-                **group,
-            )
+            self._pid = self._spawn(command, env, mask)
         except (OSError, ValueError) as error:
             status = 127 if isinstance(error, FileNotFoundError) else 126
             raise CommandError(
                 f"can't run {command[0]!r}: {getattr(error, 'strerror', error)}", status
             ) from None
 
+    def _spawn(self, command: Sequence[str], env: Mapping[str, str], mask: Iterable[int]) -> int:
+        group: dict[str, Any] = {} if self._shares_group else {"setpgroup": 0}
+        return os.posix_spawnp(command[0], list(command), env, setsigmask=mask, setsigdef=RESTORED, **group)
+
+    def _status(self) -> int | None:
+        pid, status = os.waitpid(self._pid, os.WNOHANG)
+        return os.waitstatus_to_exitcode(status) if pid else None
+
     def wait(self) -> int:
         """The exit status, or minus the signal that ended it."""
         while True:
-            pid, status = os.waitpid(self._pid, os.WNOHANG)
-            if pid:
-                return os.waitstatus_to_exitcode(status)
+            if (status := self._status()) is not None:
+                return status
             if sys.platform == "linux":
                 info = signal.sigwaitinfo(_WATCHED)
                 number, typed = info.si_signo, info.si_pid == 0 and info.si_code > 0

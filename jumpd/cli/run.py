@@ -9,14 +9,17 @@ from collections.abc import Iterator
 
 import click
 
+from jumpd.cli import captured, proxy_variables
 from jumpd.cli.add_key import key_fields, read_key
 from jumpd.cli.child import Child, exit_as
-from jumpd.cli.shared import ask, config_option, given, tunnel_options
+from jumpd.cli.shared import ask, config_option, given, load_config, tunnel_options
 from jumpd.cli.summary import Summary
 from jumpd.control import paths
 from jumpd.control.client import CommandError, Session, caller_fields, say
 from jumpd.control.launch import PRIVATE_PREFIX, launch
 from jumpd.control.messages import Message
+from jumpd.core.address import Address, parse_address
+from jumpd.core.selection import Selection
 from jumpd.report import history
 
 STOP_WITHIN = 10.0
@@ -58,9 +61,41 @@ def _environment(session: Session, config: str | None, listener: Message) -> dic
         "host_key": listener["host_key"],
     }
     env = {f"{tool}_VAR_jumpd_{name}": value for tool in ("TF", "PKR") for name, value in values.items()}
+    if "proxy" in listener:
+        env |= proxy_variables.variables(f"{listener['proxy_login']}@{listener['proxy']}")
     if named := paths.named_config(config):
         env["JUMPD_CONFIG"] = named
     return {**os.environ, **env, "JUMPD_SOCKET": session.path}
+
+
+def _own_ports(listener: Message) -> list[Address]:
+    proxy = [parse_address(listener["proxy"])] if "proxy" in listener else []
+    return [Address(listener["host"], int(listener["port"])), *proxy]
+
+
+def _selection(option: str, targets: tuple[str, ...], config: str | None) -> Selection | None:
+    try:
+        return Selection.parse(targets, load_config(config).routes) if targets else None
+    except ValueError as error:
+        raise CommandError(f"{option}: {error}", 2) from None
+
+
+def _check_writable(option: str, path: str | None) -> None:
+    """Better to find out now than after an hour's apply."""
+    if path:
+        place = path if os.path.exists(path) else os.path.dirname(os.path.abspath(path))
+        if os.path.isdir(path) or not os.access(place, os.W_OK):
+            raise CommandError(
+                f"{option}: {path!r} can't be written; choose a file in a folder that exists", 2
+            )
+
+
+def _write(path: str, mode: str, text: str) -> None:
+    try:
+        with open(path, mode, encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        say(f"jumpd: can't write {path!r}: {error.strerror}")
 
 
 def _follow(session: Session, summary: Summary, ending: threading.Event) -> None:
@@ -82,16 +117,33 @@ def _follow(session: Session, summary: Summary, ending: threading.Event) -> None
 )
 @tunnel_options
 @click.option(
+    "--capture",
+    metavar="TARGETS",
+    multiple=True,
+    help="Carry the command's own TCP connections to these targets. Linux only; sudo can't work inside.",
+)
+@click.option(
+    "--proxy", metavar="TARGETS", multiple=True, help="Export proxy variables that carry these targets."
+)
+@click.option("--fail-if-unused", is_flag=True, help="Exit 1 if the command succeeded with no tunnel.")
+@click.option(
     "--identity", "identities", metavar="FILE", multiple=True, type=click.Path(), help="A bastion's key."
 )
 @click.option("--login", "logins", metavar="HOP", multiple=True, help="Answer this bastion's prompts first.")
 @click.option("--report", metavar="FILE", type=click.Path(), help="Write the summary there as JSON.")
+@click.option(
+    "--summary", "markdown", metavar="FILE", type=click.Path(), help="Append the summary there as Markdown."
+)
 @config_option
 @click.argument("command", nargs=-1, required=True)
 def run(
+    capture: tuple[str, ...],
+    proxy: tuple[str, ...],
+    fail_if_unused: bool,
     identities: tuple[str, ...],
     logins: tuple[str, ...],
     report: str | None,
+    markdown: str | None,
     config: str | None,
     command: tuple[str, ...],
     **options: str | None,
@@ -99,20 +151,35 @@ def run(
     """Run a command with a private daemon, and say what the network did.
 
     It exports JUMPD_SOCKET, and TF_VAR_jumpd_* and PKR_VAR_jumpd_* for Terraform and Packer.
+
+    TARGETS are networks, addresses or globs, each with an optional :PORT, such as
+    '10.0.0.0/16,*.internal:5432'. The word `routes` stands for whatever [[routes]] match.
     """
+    to_capture = _selection("--capture", capture, config)
+    if to_capture:
+        captured.check(command, to_capture)
+    if _selection("--proxy", proxy, config):
+        proxy_variables.check()
+    _check_writable("--report", report)
+    _check_writable("--summary", markdown)
     keys = [key_fields(path, read_key(path)) for path in identities]
-    # Better to find out now than after an hour's apply.
-    if report and (os.path.isdir(report) or not os.access(os.path.dirname(os.path.abspath(report)), os.W_OK)):
-        raise CommandError(f"--report: {report!r} can't be written; choose a file in a folder that exists", 2)
-    summary, ending = Summary(), threading.Event()
+    ways = [option for option, targets in (("--capture", capture), ("--proxy", proxy)) if targets]
+    summary = Summary(f"no connection matched {' or '.join(ways)}") if ways else Summary()
+    ending = threading.Event()
     with _private_daemon(config) as session:
-        session.request("claim", caller_fields() | given(options))
+        session.request("claim", caller_fields() | given(options) | {"proxy": ",".join(proxy)})
         listener = session.receive()
         for key in keys:
             ask(config, "add_key", key, path=session.path)
         for hop in logins:
             ask(config, "login", caller_fields() | {"hop": hop}, path=session.path)
-        child = Child(command, _environment(session, config, listener))
+        env = _environment(session, config, listener)
+        if to_capture:
+            child: Child = captured.CapturedChild(
+                command, env, to_capture, session.path, _own_ports(listener)
+            )
+        else:
+            child = Child(command, env)
         follower = threading.Thread(target=_follow, args=(session, summary, ending), daemon=True)
         follower.start()
         status = child.wait()
@@ -122,9 +189,9 @@ def run(
     for line in summary.lines():
         say(line)
     if report:
-        try:
-            with open(report, "w") as file:
-                file.write(json.dumps(summary.report(status), indent=2) + "\n")
-        except OSError as error:
-            say(f"jumpd: can't write {report!r}: {error.strerror}")
+        _write(report, "w", json.dumps(summary.report(status), indent=2) + "\n")
+    if markdown:
+        _write(markdown, "a", summary.markdown(status))
+    if fail_if_unused and status == 0 and summary.verdict == "unused":
+        raise CommandError("failing because of --fail-if-unused")
     exit_as(status)

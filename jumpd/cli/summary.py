@@ -5,20 +5,47 @@ from collections import Counter, deque
 from typing import Any
 
 from jumpd.core.causes import CUTS, Record
-from jumpd.core.text import counted, printable
+from jumpd.core.text import counted, printable, span
 
 MAX_KEPT = 10_000
 MAX_LINES = 10
+# GitHub shows no summary of over 1 MiB, and a row may be 2 KB.
+MAX_ROWS = 100
+COLUMNS = ("Time", "Target", "Hop", "Program", "Cause", "What happened")
+
+
+def _exit_code(status: int) -> int:
+    return status if status >= 0 else 128 - status
+
+
+def _code(text: str) -> str:
+    """A table cell's code span, where no markup, link, mention or HTML takes effect.
+
+    A bar would end the cell, and renderers differ on how it is escaped there, so it is spelt out.
+    """
+    plain = printable(text, 1500).replace("|", r"\x7c").replace("`", "'").strip()
+    return f"`{plain}`" if plain else ""
+
+
+def _row(record: Record) -> str:
+    program = f"{record.client['name']} (pid {record.client['pid']})" if record.client else ""
+    what = record.message
+    if record.resumes:
+        what = f"Held for {span(record.held_seconds)}, with {counted(record.resumes, 'resume')}. {what}"
+    cells = (record.ended_at, record.target, record.bastion or record.route, program, record.cause, what)
+    return f"| {' | '.join(map(_code, cells))} |"
 
 
 class Summary:
-    def __init__(self) -> None:
+    def __init__(self, if_unused: str = "`jumpd setup` shows how to send a tool through it") -> None:
+        self._if_unused = if_unused
         self._records: deque[Record] = deque(maxlen=MAX_KEPT)
         self._causes: Counter[str] = Counter()
         self._trouble: Counter[tuple[str, str]] = Counter()
         # Failures to open that no later tunnel to the same target has made good.
         self._unmended: set[tuple[str, str]] = set()
-        self._resumed = self._gave_up = 0
+        self._resumed = self._gave_up = self._faults_left_out = 0
+        self._faults: list[Record] = []
         # The daemon died, so what became of its tunnels is not known.
         self.lost = False
 
@@ -30,7 +57,14 @@ class Summary:
         self._gave_up += record.silent_seconds > 0
         if record.bytes_down:
             self._unmended = {key for key in self._unmended if key[0] != record.target}
-        if record.ordinary and not record.silent_seconds:
+        troubled = not record.ordinary or record.silent_seconds
+        if troubled or record.resumes:
+            self._faults.append(record)
+            if len(self._faults) > MAX_ROWS:
+                # A host that is booting can fail hundreds of opens, which must not push a cut out.
+                self._faults.remove(min(reversed(self._faults), key=lambda one: one.cause in CUTS))
+                self._faults_left_out += 1
+        if not troubled:
             return None
         key = (record.target, record.cause)
         self._trouble[key] += 1
@@ -52,7 +86,7 @@ class Summary:
         if self.lost:
             return ["jumpd: the private daemon died, so any open tunnel was cut"]
         if self.verdict == "unused":
-            return ["jumpd: no tunnel used jumpd; `jumpd setup` shows how to send a tool through it"]
+            return [f"jumpd: no tunnel used jumpd; {self._if_unused}"]
         if self.verdict == "no_fault":
             return [f"jumpd: {total}, no network fault seen"]
         cut = sum(count for (_, cause), count in self._trouble.items() if cause in CUTS)
@@ -73,10 +107,23 @@ class Summary:
             lines.append(f"jumpd:   and {len(worst) - MAX_LINES} more; see `jumpd why`")
         return lines
 
+    def markdown(self, status: int) -> str:
+        """For a CI job's page. It starts with an empty line, so that it can follow any other text."""
+        headline = self.lines()[0].removeprefix("jumpd: ")
+        lines = ["", f"### jumpd: {self.verdict.replace('_', ' ')}", ""]
+        lines.append(
+            f"{headline[0].upper()}{headline[1:]}. The command's exit status was {_exit_code(status)}."
+        )
+        if self._faults:
+            lines += ["", f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|", *map(_row, self._faults)]
+        if self._faults_left_out:
+            lines += ["", f"And {self._faults_left_out} more; `--report` has them."]
+        return "\n".join(lines) + "\n"
+
     def report(self, status: int) -> dict[str, Any]:
         return {
             "version": 1,
-            "exit_status": status if status >= 0 else 128 - status,
+            "exit_status": _exit_code(status),
             "verdict": self.verdict,
             "summary": self.lines()[0].removeprefix("jumpd: "),
             "causes": dict(self._causes),

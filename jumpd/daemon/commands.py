@@ -133,6 +133,7 @@ def handlers(daemon: Daemon) -> dict[str, Handler]:
         forward,
         login,
         private.claim,
+        private.capture,
         doctor.doctor,
     )
     return {command.__name__: partial(command, daemon) for command in commands}

@@ -24,6 +24,7 @@ from jumpd.daemon.systemd import Systemd
 from jumpd.listeners.control import ControlListener, Handler
 from jumpd.listeners.forward import ForwardListener
 from jumpd.listeners.metrics import MetricsListener
+from jumpd.listeners.proxy.listener import ProxyListener
 from jumpd.listeners.ssh import SshListener
 from jumpd.net import owners
 from jumpd.net.clock import Clock
@@ -88,6 +89,8 @@ class Daemon:
         self.claimed = False
         self._ssh = SshListener(self.tunnels, self.owner_keys)
         self._metrics_listener = MetricsListener(self.metrics)
+        # A private daemon has one only if its run asks.
+        self._proxy = None if mode is Mode.PRIVATE else ProxyListener(self.tunnels)
         self._systemd = Systemd()
         self._began = self.clock.real()
         self._stop_by: float | None = None
@@ -101,22 +104,37 @@ class Daemon:
     def ssh_address(self) -> Address | None:
         return self.ports.address_of(self._ssh)
 
-    def _open_ports(self, config: Config) -> None:
+    def open_run_proxy(self, listener: ProxyListener) -> Address | None:
+        self._proxy = listener
+        self.ports.apply(self._wanted_ports(self.config), optional=True)
+        return self.ports.address_of(listener)
+
+    def _wanted_ports(self, config: Config) -> dict[ListenSpec, Listener]:
         listen = config.listen
         wanted: dict[ListenSpec, Listener] = {}
         if self.mode is Mode.PRIVATE:
             wanted[ListenSpec(ANY_PORT, "listen.ssh")] = self._ssh
+            if self._proxy:
+                wanted[ListenSpec(ANY_PORT, "--proxy")] = self._proxy
         else:
-            for key, address, listener in (
-                ("ssh", listen.ssh, self._ssh),
-                ("metrics", listen.metrics, self._metrics_listener),
-            ):
-                if address and (self.mode is not Mode.ON_DEMAND or key in listen.explicit):
+            addresses = {"ssh": listen.ssh, "metrics": listen.metrics, "proxy": listen.proxy}
+            for key, listener in self._listeners().items():
+                if (
+                    listener
+                    and (address := addresses[key])
+                    and (self.mode is not Mode.ON_DEMAND or key in listen.explicit)
+                ):
                     wanted[ListenSpec(address, f"listen.{key}")] = listener
         for forward in config.forwards:
             wanted[spec_of(forward)] = ForwardListener(self.tunnels, forward, None)
+        return wanted
+
+    def _listeners(self) -> dict[str, Listener | None]:
+        return {"ssh": self._ssh, "metrics": self._metrics_listener, "proxy": self._proxy}
+
+    def _open_ports(self, config: Config) -> None:
         # A tunnel on stdin needs no port, and two runs at once must not collide.
-        self.ports.apply(wanted, optional=self.mode in (Mode.PRIVATE, Mode.ON_DEMAND))
+        self.ports.apply(self._wanted_ports(config), optional=self.mode in (Mode.PRIVATE, Mode.ON_DEMAND))
         self.metrics.expect(config.bastion_labels)
         for warning in load.warnings(config):
             log.warning("config_warning", message=warning)
@@ -183,6 +201,8 @@ class Daemon:
         await asyncio.sleep(0.05)  # For the goodbyes to leave.
         for tasks in (self.tunnels.tasks, self._tasks, control.tasks):
             await tasks.close()
+        if self._proxy:
+            await self._proxy.tasks.close()
         log.info("stopped")
 
     async def _load_keys(self) -> None:
@@ -259,7 +279,7 @@ class Daemon:
 
     def snapshot(self) -> dict[str, Any]:
         """What `status` prints and the gauges are read from."""
-        listeners = {"ssh": self.ssh_address, "metrics": self.ports.address_of(self._metrics_listener)}
+        listeners = {name: self.ports.address_of(listener) for name, listener in self._listeners().items()}
         return {
             "version": 1,
             "daemon": {

@@ -2,12 +2,17 @@
 
 import dataclasses
 import json
+import secrets
 
 from jumpd.access.owner_keys import certificate_for
 from jumpd.control.client import CommandError
 from jumpd.core.causes import Cause, Outcome, Record
+from jumpd.core.selection import Selection
 from jumpd.daemon.daemon import Daemon, Mode
+from jumpd.listeners import capture as captured
 from jumpd.listeners.control import Peer
+from jumpd.listeners.proxy.handshake import Credentials
+from jumpd.listeners.proxy.listener import ProxyListener
 from jumpd.ssh import keys
 
 RUN_ENDED = Outcome(Cause.FINISHED, "The command under `jumpd run` ended and left this tunnel open.")
@@ -32,6 +37,7 @@ async def claim(daemon: Daemon, peer: Peer) -> None:
         if (address := daemon.ssh_address) is None:
             raise CommandError("no local port is free for the SSH listener")
         host_key = keys.public_line(daemon.host_key.public_data)
+        proxy = _open_proxy(daemon, peer.request["proxy"]) if peer.request.get("proxy") else {}
         peer.stop_pulse()
         peer.say(
             "done",
@@ -41,8 +47,26 @@ async def claim(daemon: Daemon, peer: Peer) -> None:
             certificate=certificate_for(key),
             host_key=host_key,
             drain=daemon.config.limits.drain,
+            **proxy,
         )
         await peer.next()
     finally:
         daemon.stop(dismissal=RUN_ENDED)
     await peer.wait_closed()
+
+
+def _open_proxy(daemon: Daemon, targets: str) -> dict[str, str]:
+    try:
+        selection = Selection.parse([targets], daemon.config.routes)
+    except ValueError as error:
+        raise CommandError(f"--proxy: {error}", 2) from None
+    credentials = Credentials("jumpd", secrets.token_hex(16))
+    address = daemon.open_run_proxy(ProxyListener(daemon.tunnels, credentials, selection))
+    if address is None:
+        raise CommandError("no local port is free for the proxy")
+    return {"proxy": str(address), "proxy_login": ":".join(credentials)}
+
+
+async def capture(daemon: Daemon, peer: Peer) -> None:
+    """One connection of a command under `--capture`."""
+    await captured.serve(daemon.tunnels, peer)

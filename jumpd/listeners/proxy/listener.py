@@ -1,0 +1,144 @@
+"""The proxy's port. `listen.proxy` serves its owner, and a run's proxy whoever has the run's password."""
+
+import asyncio
+import os
+import socket
+import sys
+
+from jumpd.core.address import Address, as_reached
+from jumpd.core.causes import Cause, Failure, Record
+from jumpd.core.selection import Selection
+from jumpd.listeners.proxy import bypass, socks
+from jumpd.listeners.proxy.handshake import Credentials, Handshake
+from jumpd.listeners.proxy.http import Http
+from jumpd.listeners.proxy.stream import ProxyStream
+from jumpd.net import owners, tcp
+from jumpd.net.tasks import Tasks
+from jumpd.tunnel.registry import Tunnels
+from jumpd.tunnel.request import Client, Request
+
+HANDSHAKE_WITHIN = 10.0
+
+
+class ProxyListener:
+    def __init__(
+        self, tunnels: Tunnels, credentials: Credentials | None = None, selection: Selection | None = None
+    ) -> None:
+        """With no `selection`, every connection is a tunnel."""
+        self._tunnels, self._credentials, self._selection = tunnels, credentials, selection
+        # The clients that have yet to name a target, oldest first.
+        self._greeting: dict[ProxyStream, None] = {}
+        self.tasks = Tasks()
+
+    def serve(self, sock: socket.socket) -> None:
+        refusal = None if self._credentials else _stranger(sock)
+        if len(self._greeting) >= self._tunnels.config().limits.unauthenticated:
+            # The oldest goes, so that idlers can't lock the owner out.
+            oldest = next(iter(self._greeting))
+            del self._greeting[oldest]
+            oldest.abort()
+        stream = ProxyStream(sock)
+        self._greeting[stream] = None
+        self.tasks.spawn(self._converse(stream, refusal))
+
+    def refuse(self, sock: socket.socket, failure: Failure) -> None:
+        self._tunnels.turn_away(failure)
+        tcp.reset(sock)
+
+    async def _converse(self, stream: ProxyStream, refusal: Failure | None) -> None:
+        try:
+            async with self._tunnels.clock.timeout(HANDSHAKE_WITHIN):
+                handshake = await self._handshake(stream)
+        except TimeoutError:
+            handshake = None
+        finally:
+            self._greeting.pop(stream, None)
+        if handshake is None:
+            stream.abort()
+        elif handshake.target is None:
+            stream.turn_away(b"")
+        else:
+            target = as_reached(handshake.target)
+            if self._selection is None or self._selection.takes(target):
+                self._tunnel(stream, handshake, target, refusal)
+            else:
+                await self._bypass(stream, handshake, target, self._selection)
+
+    async def _handshake(self, stream: ProxyStream) -> Handshake | None:
+        """None if the client left first."""
+        changed = asyncio.Event()
+        stream.on_change = changed.set
+        handshake: Handshake | None = None
+        while not (handshake and (handshake.target or handshake.refusal)):
+            if not stream.inbox:
+                if stream.at_eof or stream.is_closed:
+                    return None
+                changed.clear()
+                await changed.wait()
+                continue
+            is_socks = stream.inbox[0] in (socks.VERSION, socks.OLD_VERSION)
+            handshake = handshake or (socks.Socks if is_socks else Http)(self._credentials)
+            stream.reply(handshake.feed(bytes(stream.inbox)))
+            stream.inbox[:] = handshake.early
+            if not handshake.target:
+                stream.resume()
+        stream.on_change = None
+        stream.exchange = handshake.exchange if isinstance(handshake, Http) else None
+        return handshake
+
+    def _tunnel(
+        self, stream: ProxyStream, handshake: Handshake, target: Address, refusal: Failure | None = None
+    ) -> None:
+        request = Request(*target, "proxy", refusal=refusal, or_direct=self._selection is not None)
+        self._tunnels.start(request, _Proxied(stream, handshake))
+
+    async def _bypass(
+        self, stream: ProxyStream, handshake: Handshake, target: Address, selection: Selection
+    ) -> None:
+        limit = self._tunnels.config().limits.tunnels
+        try:
+            if len(self.tasks) - len(self._greeting) > limit:
+                what = f"The proxy is at its limit of {limit} direct connections."
+                raise Failure(Cause.OVERLOADED, f"{what} Close some, or raise limits.tunnels.")
+            candidates = await bypass.resolve(target)
+            # As under capture, a name that this machine resolves is taken if its address is.
+            addresses = (Address(where[0], target.port) for _, where in candidates)
+            if not selection.excepts(target) and (taken := next(filter(selection.takes, addresses), None)):
+                self._tunnel(stream, handshake, taken)
+                return
+            server = await bypass.connect(target, candidates)
+        except Failure as failure:
+            stream.turn_away(handshake.failure(failure.cause, f"jumpd: [{failure.cause}] {failure.message}"))
+            return
+        stream.reply(handshake.success())
+        await bypass.splice(stream, server)
+
+
+def _stranger(sock: socket.socket) -> Failure | None:
+    if not Address(*sock.getpeername()[:2]).loopback:
+        who = "The client did not come over loopback"
+    elif sys.platform != "linux" or (uid := owners.peer_uid(sock)) == os.geteuid():
+        return None
+    else:
+        who = "The client's user can't be told" if uid is None else f"The client is user {uid}"
+    return Failure(Cause.DENIED, f"{who}, and this proxy serves only its owner. Run a jumpd of your own.")
+
+
+class _Proxied(Client):
+    stream: ProxyStream
+    stderr_hidden = False
+
+    def __init__(self, stream: ProxyStream, handshake: Handshake) -> None:
+        super().__init__(stream)
+        self._handshake = handshake
+        self._is_open = False
+
+    def opened(self) -> None:
+        self._is_open = True
+        self.stream.reply(self._handshake.success())
+
+    async def conclude(self, record: Record) -> None:
+        if self._is_open:
+            await super().conclude(record)
+        else:
+            self.stream.turn_away(self._handshake.failure(record.cause, record.sentence()))
