@@ -161,6 +161,18 @@ def test_when_the_daemon_is_killed_its_connections_are_reset_and_the_others_go_o
     assert "the private daemon died" in run.communicate(timeout=20)[1]
 
 
+@pytest.mark.slow
+def test_a_daemon_that_hangs_fails_its_connections_in_time_and_delays_no_other(office):
+    run, supervisor = dialler(office)
+    [daemon] = children(run.pid) - {supervisor}
+    os.kill(daemon, signal.SIGSTOP)
+    assert ask(run, office.public.address) == "ok"
+    assert ask(run, office.target.address) == "ENETUNREACH"
+    os.kill(daemon, signal.SIGCONT)
+    assert ask(run, office.target.address) == "ok"
+    run.communicate(timeout=20)
+
+
 def test_a_process_that_outlives_the_run_keeps_its_network_and_the_supervisor_goes_with_it(office):
     run, _ = dialler(
         office, "sh", "-c", 'exec 3<&0; "$@" <&3 2>&- & until [ -e go ]; do sleep .05; done', "sh"

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.lab import Lab, echo, echoes, free_port, need, read_all, receive
+from tests.lab import Lab, echo, echoes, free_port, need, read_all, receive, wait_for
 from tests.lab.site import PIPES, Site, as_nobody
 from tests.scenes import blocks, digest, pieces, send_in_background
 
@@ -233,6 +233,16 @@ def test_a_direct_hosts_reset_and_the_daemons_death_reach_the_client_as_resets(s
     with pytest.raises(ConnectionResetError):
         tunnel.recv(1)
     run.process.communicate("\n", 30)
+
+
+def test_what_was_written_to_a_direct_host_before_the_run_ended_still_arrives(site):
+    run, ended, heard = Run(site), threading.Event(), []
+    server = site.lab.server(lambda sock: (ended.wait(30), heard.append(len(read_all(sock)))))
+    with run.connect(server.port)[0] as sock:
+        sock.sendall(bytes(500_000))
+    run.process.communicate("\n", 30)
+    ended.set()
+    assert wait_for(lambda: heard) == [500_000]
 
 
 def test_run_refuses_to_override_a_proxy_and_does_not_print_it(site):

@@ -40,7 +40,9 @@ class Captured:
     opening: Rendezvous | None = None
     # The errno that the program has yet to collect.
     error: int = 0
-    # Whether a `connect` has returned 0. Linux does that once, and gives EISCONN from then on.
+    # Whether a `connect` has returned EINPROGRESS, and whether one has returned 0. Linux gives each once,
+    # and then EALREADY or EISCONN. Before 5.19 a signal can restart a call, whose answer is then lost.
+    started: bool = False
     confirmed: bool = False
     # A blocking `connect` that waits for the outcome.
     waiter: Call | None = None
@@ -73,7 +75,7 @@ class Connections:
         request = {"host": target.host, "port": str(target.port), "pid": str(pid), "name": name}
         self._tasks.spawn(self._open(inode, captured, opening, request))
         if flags & os.O_NONBLOCK:
-            call.finish(errno.EINPROGRESS)
+            captured.started = call.finish(errno.EINPROGRESS)
         elif has_timeout:
             call.proceed()
         else:
@@ -106,9 +108,9 @@ class Connections:
     def get_error(self, call: Call) -> None:
         """A reset can only say ECONNREFUSED, so the true errno is put in its place."""
         if self._sockets and (captured := self._sockets.get(inode := call.inode())) and captured.error:
-            del self._sockets[inode]
             call.give(captured.error.to_bytes(4, "little"), *call.arguments[3:5])
-            call.finish()
+            if call.finish():
+                del self._sockets[inode]
         else:
             call.proceed()
 
@@ -130,10 +132,9 @@ class Connections:
         if captured.error:
             self._fail(call, inode, captured)
         elif captured.connected:
-            call.finish(errno.EISCONN if captured.confirmed else 0)
-            captured.confirmed = True
+            captured.confirmed |= call.finish(errno.EISCONN if captured.confirmed else 0)
         elif call.flags() & os.O_NONBLOCK:
-            call.finish(errno.EALREADY)
+            captured.started |= call.finish(errno.EALREADY if captured.started else errno.EINPROGRESS)
         else:
             self._wait(call, captured)
 
@@ -212,9 +213,9 @@ class Connections:
             opening.refuse()
         else:
             opening.close()
-        if waiter := captured.waiter:
-            captured.waiter, captured.confirmed = None, True
-            self._fail(waiter, inode, captured) if error else waiter.finish()
+        waiter, captured.waiter = captured.waiter, None
+        if waiter:
+            self._connect_again(waiter, inode, captured)
 
     async def _ask(self, opening: Rendezvous, request: messages.Message) -> int:
         """0 once the daemon has completed the handshake, or else the errno for the program."""

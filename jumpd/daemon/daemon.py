@@ -202,7 +202,7 @@ class Daemon:
         for tasks in (self.tunnels.tasks, self._tasks, control.tasks):
             await tasks.close()
         if self._proxy:
-            await self._proxy.tasks.close()
+            await self._proxy.close()
         log.info("stopped")
 
     async def _load_keys(self) -> None:

@@ -14,9 +14,9 @@ class LocalStream(TcpStream):
         super().__init__(sock)
         self._reset_on_exit(True)
 
-    def close(self) -> None:
-        self._reset_on_exit(False)
-        super().close()
+    def _part(self) -> None:
+        self._reset_on_exit(self._cut)
+        super()._part()
 
     def _reset_on_exit(self, wanted: bool) -> None:
         with contextlib.suppress(OSError):

@@ -77,5 +77,6 @@ async def splice(client: Stream, server: Stream) -> None:
     except TimeoutError:
         pass
     finally:
+        # The daemon may be ending. The kernel still delivers what a client that has finished has written.
+        server.close() if client.at_eof and not server.unsent else server.abort()
         client.abort()
-        server.abort()

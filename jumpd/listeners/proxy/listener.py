@@ -18,6 +18,8 @@ from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Client, Request
 
 HANDSHAKE_WITHIN = 10.0
+# When the daemon ends, how long direct connections get to pass on what their clients have written.
+LAST_BYTES_WITHIN = 1.0
 
 
 class ProxyListener:
@@ -28,7 +30,7 @@ class ProxyListener:
         self._tunnels, self._credentials, self._selection = tunnels, credentials, selection
         # The clients that have yet to name a target, oldest first.
         self._greeting: dict[ProxyStream, None] = {}
-        self.tasks = Tasks()
+        self._tasks = Tasks()
 
     def serve(self, sock: socket.socket) -> None:
         refusal = None if self._credentials else _stranger(sock)
@@ -39,11 +41,17 @@ class ProxyListener:
             oldest.abort()
         stream = ProxyStream(sock)
         self._greeting[stream] = None
-        self.tasks.spawn(self._converse(stream, refusal))
+        self._tasks.spawn(self._converse(stream, refusal))
 
     def refuse(self, sock: socket.socket, failure: Failure) -> None:
         self._tunnels.turn_away(failure)
         tcp.reset(sock)
+
+    async def close(self) -> None:
+        for stream in list(self._greeting):
+            stream.abort()
+        await self._tasks.wait(LAST_BYTES_WITHIN)
+        await self._tasks.close()
 
     async def _converse(self, stream: ProxyStream, refusal: Failure | None) -> None:
         try:
@@ -97,7 +105,7 @@ class ProxyListener:
     ) -> None:
         limit = self._tunnels.config().limits.tunnels
         try:
-            if len(self.tasks) - len(self._greeting) > limit:
+            if len(self._tasks) - len(self._greeting) > limit:
                 what = f"The proxy is at its limit of {limit} direct connections."
                 raise Failure(Cause.OVERLOADED, f"{what} Close some, or raise limits.tunnels.")
             candidates = await bypass.resolve(target)
