@@ -2,11 +2,13 @@
 
 import re
 import shlex
+import time
 from pathlib import Path
 
 import pytest
 
-from tests.lab import echo, keygen, need
+from tests.lab import echo, keygen, need, wait_for
+from tests.lab.prompting import BoastingBastion
 from tests.lab.trips import Trips, bastion, certify, fingerprint, wait_states
 
 
@@ -200,3 +202,62 @@ def test_two_networks_with_one_address_share_no_link_host_key_or_verdict(lab):
     trips.fail("host_key_rejected", "red")
     trips.succeed("blue")
     assert inner["blue"].logins() == 1
+
+
+def restart_with(sshd, *host_keys):
+    sshd.host_keys = host_keys
+    sshd.kill()
+    sshd.start()
+
+
+@pytest.mark.parametrize("source", ["learnt", "pinned"])
+def test_announced_key_is_learnt_and_outlives_the_old_one(lab, source):
+    sshd = lab.sshd()
+    old, new, new_rsa = sshd.host_key, keygen(lab.dir / "new"), keygen(lab.dir / "new_rsa", "rsa")
+    users, control = lab.dir / "users", lab.dir / "control"
+    pinned = sshd.known_hosts if source == "pinned" else ""
+    users.write_text(pinned)
+    control.write_text(sshd.known_hosts)
+    config = lab.ssh_config(sshd)
+    config.write_text(f"UpdateHostKeys yes\nUserKnownHostsFile {users}\n{config.read_text()}")
+    jumpd = lab.jumpd(f'ssh_config = "{config}"\n[bastions.b]\nhost = "127.0.0.1"\n')
+    trips, own = Trips(lab, jumpd), jumpd.state / "known_hosts"
+    trips.succeed()
+
+    def both_get_in():
+        options = [f"-oUserKnownHostsFile={control}", "-oUpdateHostKeys=yes", "-oStrictHostKeyChecking=yes"]
+        assert lab.ssh(sshd, "sleep 0.2", options=options).returncode == 0
+        trips.succeed()
+
+    restart_with(sshd, old, new, new_rsa)
+    both_get_in()
+    (event,) = wait_for(lambda: jumpd.events("host_keys_updated"))
+    assert event["added"] == [fingerprint(new), fingerprint(new_rsa)]
+    restart_with(sshd, new)
+    both_get_in()
+    wait_for(lambda: len(own.read_text().splitlines()) == 1, what="the retired keys to be dropped")
+    assert (new.pub in own.read_text(), users.read_text()) == (True, pinned)
+
+    # The user's file still has the last word.
+    users.write_text(f"[127.0.0.1]:{sshd.port} {lab.key.pub}\n")
+    restart_with(sshd, new)
+    trips.fail("host_key_rejected")
+
+
+@pytest.mark.parametrize("case", ["off", "wildcard", "false proof"])
+def test_announced_key_is_not_learnt_where_ssh_would_not(lab, case):
+    """No real sshd gives a false proof, so that one is a stand-in."""
+    sshd = BoastingBastion(lab) if case == "false proof" else lab.sshd(host_key_types=("ed25519", "ecdsa"))
+    config = lab.ssh_config(sshd)
+    users, name = config.with_name("known_hosts"), "*" if case == "wildcard" else f"[127.0.0.1]:{sshd.port}"
+    users.write_text(pinned := f"{name} {sshd.host_keys[0].pub}\n")
+    config.write_text(f"UpdateHostKeys {'no' if case == 'off' else 'yes'}\n{config.read_text()}")
+    server = lab.server(lambda sock: time.sleep(0.2))
+    assert lab.local.run(["ssh", "-F", config, "-W", f"127.0.0.1:{server.port}", "127.0.0.1"]).returncode == 0
+    assert users.read_text() == pinned
+
+    jumpd = lab.jumpd(f'ssh_config = "{config}"')
+    Trips(lab, jumpd).succeed("127.0.0.1")
+    if case == "false proof":
+        assert "is false" in wait_for(lambda: jumpd.events("host_keys_unproven"))[0]["message"]
+    assert (jumpd.stop(), (jumpd.state / "known_hosts").exists()) == (0, False)

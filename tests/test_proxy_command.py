@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import netcat, read_all, wait_for
+from tests.lab import keygen, netcat, read_all, wait_for
+from tests.lab.prompting import SECRET, PromptingBastion
+from tests.lab.terminal import at_terminal
 from tests.lab.trips import Trips, bastion
 
 
@@ -113,3 +115,81 @@ def test_saturated_slow_link_is_not_cut(lab):
     assert stream.finish(timeout=90) == (0, "")
     assert read_all(stream.sock) == b"%d" % size
     assert time.monotonic() - began > 7
+
+
+def test_key_and_known_hosts_that_the_command_writes_are_used(lab):
+    """As a wrapper for AWS SSM does: it makes a key for each connection, and installs it on the host."""
+    sshd, key, known = lab.sshd(authorized=[]), lab.dir / "one-off", lab.dir / "fetched"
+    command = script(
+        lab,
+        f"sleep 0.3; ssh-keygen -q -t ed25519 -N '' -f {key}; cp {key}.pub {sshd.authorized_keys}\n"
+        f"printf '{sshd.known_hosts}' > {known}",
+    )
+    options = [f"-oProxyCommand={command}", f"-oIdentityFile={key}", f"-oUserKnownHostsFile={known}"]
+    assert lab.ssh(sshd, "true", options=[*options, "-oStrictHostKeyChecking=yes"]).returncode == 0
+    for path in (key, key.with_suffix(".pub"), known):
+        path.unlink()
+    config = bastion(
+        sshd, proxy_command=command, identity_files=key, known_hosts=known, host_key_policy="strict"
+    )
+    Trips(lab, lab.jumpd(config)).succeed()
+
+
+def through_ssh(lab, gate, *options):
+    return f"ssh -F {lab.ssh_config(gate)} -oBatchMode=no {' '.join(options)} -W %h:%p {gate.address}"
+
+
+def test_its_prompt_is_relayed_under_login_and_named_otherwise(lab):
+    gate = PromptingBastion(lab, "password")
+    jumpd = lab.jumpd(
+        bastion(lab.sshd(), proxy_command=through_ssh(lab, gate, "-oPreferredAuthentications=password"))
+    )
+    trips, prompt = Trips(lab, jumpd), f"{lab.user}@127.0.0.1's password:"
+    for _ in range(4):
+        message = trips.fail("login_required")
+        assert f"""its ProxyCommand's "{prompt}\"""" in message
+        assert "Run `jumpd login b` in a terminal." in message
+    assert (len(gate.connections), gate.challenges) == (1, 0)
+
+    terminal = at_terminal(lab, jumpd, "login", "b")
+    terminal.answer(prompt, "wrong")
+    terminal.expect("Permission denied, please try again.")
+    terminal.answer(prompt, SECRET)
+    assert terminal.finish()[0] == 0
+    trips.succeed()
+    assert (len(gate.connections), gate.challenges) == (2, 2)
+    assert SECRET not in terminal.screen + jumpd.log()
+
+
+def test_answer_that_was_shown_as_it_was_typed_is_not_among_its_last_words(lab):
+    command = script(lab, "printf 'MFA code: ' > /dev/tty; read code < /dev/tty; echo 'Bad code' >&2; exit 1")
+    terminal = at_terminal(
+        lab, lab.jumpd(bastion(lab.sshd(start=False), proxy_command=command)), "login", "b"
+    )
+    terminal.answer("MFA code: ", "271828")
+    status, _, stderr = terminal.finish()
+    assert (status, "271828" in terminal.screen) == (1, True)
+    assert "reached no SSH server" in stderr and "said: MFA code: Bad code" in stderr
+
+
+def test_its_link_is_shown_to_a_person_and_waited_for(lab):
+    go = lab.dir / "go"
+    command = script(lab, f"echo 'Open https://sso.example/x' >&2; until [ -e {go} ]; do sleep 0.05; done")
+    jumpd = lab.jumpd("supervise.connect_timeout = 1\n" + bastion(lab.sshd(), proxy_command=command))
+    terminal = at_terminal(lab, jumpd, "login", "b")
+    assert terminal.process.stderr.readline() == "jumpd: Open https://sso.example/x\n"
+    time.sleep(1.5)  # longer than connect_timeout
+    go.touch()
+    assert terminal.finish()[0] == 0
+
+
+def test_its_own_refused_login_is_named_and_restrained(lab):
+    gate = lab.sshd(authorized=[keygen(lab.dir / "other")])
+    jumpd = lab.jumpd(bastion(lab.sshd(), proxy_command=through_ssh(lab, gate)))
+    trips = Trips(lab, jumpd)
+    for _ in range(4):
+        message = trips.fail("auth_failed")
+        assert "The ProxyCommand of b" in message and "Permission denied (publickey)" in message
+    assert gate.log().count("Connection closed by authenticating user") == 1
+    gate.authorized_keys.write_text(lab.key.pub)
+    jumpd.run("login", "b", check=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab import JUMPD, Lab, echoes, free_port, keygen, need, netcat, wait_for
+from tests.lab.terminal import at_terminal
 from tests.lab.tools import need_root
 from tests.lab.trips import Trips, bastion, certify, outcome, start_agent
 
@@ -126,9 +127,24 @@ SSH_CONFIG_CASES = {
     "nested proxy jump": (JUMPS + "Host b\n ProxyJump j2\nHost j2\n ProxyJump j1", OK),
     "proxy jump twice by one name": (JUMPS + "Host b\n ProxyJump j1,j1", OK),
     "proxy jump none": ("Host b\n ProxyJump none\nHost *\n ProxyJump 127.0.0.1:{closed}", OK),
+    "proxy jump with the user's token": (JUMPS + "Host b\n User {user}\n ProxyJump %r@j1", OK),
+    "proxy jump with the alias's token": ("Host gw-b\n HostName 127.0.0.1\nHost b\n ProxyJump gw-%n", OK),
+    "proxy jump with a variable": (JUMPS + "Host b\n ProxyJump $USER@j1", OK),
+    "proxy jump with a plus in its alias": ("Host j+1\n HostName 127.0.0.1\nHost b\n ProxyJump j+1", OK),
+    "proxy jump named direct": ("Host direct\n HostName 127.0.0.1\nHost b\n ProxyJump direct", OK),
+    "host name with a path": (
+        "HostName gw.example/a,b\nHostKeyAlias [127.0.0.1]:{port}\n"
+        "ProxyCommand sh -c 'test %h = gw.example/a,b && exec {netcat} 127.0.0.1 %p'",
+        OK,
+    ),
+    "host name with a path and no command": ("HostName gw..invalid/a\nAddressFamily inet", UNREACHABLE),
     "dead proxy jump": ("Host b\n ProxyJump 127.0.0.1:{closed}", UNREACHABLE),
     "proxy command": ("ProxyCommand {netcat} %h %p", OK),
     "proxy command with ssh": (JUMPS + "Host b\n ProxyCommand ssh -F {lab}/ssh_config -W [%h]:%p j1", OK),
+    "proxy command with a remote netcat": (
+        JUMPS + "Host b\n ProxyCommand ssh -F {lab}/ssh_config j1 {netcat} %h %p",
+        OK,
+    ),
     "failing proxy command": ("ProxyCommand false", UNREACHABLE),
     "identity file tokens": ("IdentityFile {lab}/key-%h-%r", OK),
     "missing identity file first": ("IdentityFile {lab}/missing\nIdentityFile {lab}/key", OK),
@@ -196,6 +212,13 @@ KNOWN_HOSTS_CASES = {
     "second user file": ("UserKnownHostsFile {dir}/missing {dir}/known_hosts", KNOWN, OK),
     "global file": ("UserKnownHostsFile {dir}/missing\nGlobalKnownHostsFile {dir}/known_hosts", KNOWN, OK),
     "no file and strict": ("UserKnownHostsFile none", KNOWN, HOST_KEY),
+    "localhost unchecked": ("NoHostAuthenticationForLocalhost yes", "", OK),
+    "localhost under an alias": ("NoHostAuthenticationForLocalhost yes\nHostKeyAlias x", "", HOST_KEY),
+    "another machine's localhost": (
+        JUMPS + "Host b\n ProxyJump j1\nHost *\n NoHostAuthenticationForLocalhost yes",
+        "",
+        HOST_KEY,
+    ),
     "throwaway hosts": ("UserKnownHostsFile /dev/null\nStrictHostKeyChecking no", "{at} {other}", OK),
 }
 
@@ -210,6 +233,47 @@ def test_ssh_and_jumpd_agree_on_ssh_config(world, config, cause):
 def test_ssh_and_jumpd_agree_on_known_hosts(world, config, known, cause):
     trip, ssh = world.both(config, known)
     assert (trip.cause, ssh.returncode) == (cause, 0 if cause == OK else 255), (trip, ssh.stderr)
+
+
+@pytest.mark.parametrize(
+    ("jump", "user"),
+    [
+        (r"CORP\\ann@j1", r"CORP\ann"),
+        (r"'CORP\ann'@j1", r"CORP\ann"),
+        (r"CORP\ann@j1", "CORPann"),  # ssh passes a ProxyJump through a shell.
+        (r"CORP\\\\ann@j1,j2", r"CORP\ann"),
+        ("root@db1:SSH:ann@j1", "root@db1:SSH:ann"),
+        ("ann+ops@j1", "ann+ops"),
+        ("ann%%eu@j1", "ann%eu"),
+    ],
+)
+def test_proxy_jump_logs_in_under_the_name_that_ssh_uses(world, jump, user):
+    trip, ssh = world.both(JUMPS + f"Host b\n ProxyJump {jump}")
+    assert f"{user}@127.0.0.1: Permission denied" in ssh.stderr.replace("\\\\", "\\")  # Its log doubles them.
+    assert (trip.cause, f" for {user}. " in trip.message) == (AUTH, True), trip
+
+
+def test_host_name_that_is_no_dns_name_has_its_key_learnt_and_checked(lab):
+    sshd = lab.sshd()
+    config = f"Host b\n HostName !ns/a,*\n ProxyCommand {netcat.COMMAND} 127.0.0.1 {sshd.port}"
+    trips = Trips(lab, lab.jumpd(f'ssh_config = "{write_ssh_config(lab, config)}"'))
+    trips.succeed()
+    sshd.replace_host_key()
+    trips.fail(HOST_KEY)
+
+
+def test_usual_keys_are_those_of_the_ssh_at_hand(lab):
+    """The newest ssh has one more. None is missed aloud, and the agent goes ahead of a locked file."""
+    held = keygen(lab.dir / "held")
+    sshd, path = lab.sshd(authorized=[held, lab.key]), lab.dir / "ssh_config"
+    path.write_text(f"UserKnownHostsFile {lab.dir}/known_hosts\nGlobalKnownHostsFile /dev/null\n")
+    env = {"PATH": f"{Path(need('sshd10')).parent}:{os.defpath}", "SSH_AUTH_SOCK": start_agent(lab, held)}
+    jumpd = lab.jumpd(f'ssh_config = "{path}"', env=env)
+    lock = ["ssh-keygen", "-p", "-a", "1", "-P", "", "-N", "secret", "-f", jumpd.home / ".ssh/id_ed25519"]
+    lab.local.run(lock, check=True)
+    terminal = at_terminal(lab, jumpd, "login", sshd.hop)
+    assert (terminal.finish()[0], terminal.screen) == (0, "")
+    assert jumpd.events("credential_unusable") == []
 
 
 def test_alias_keeps_its_capitals(world):

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from jumpd.config.files import read_text
 from jumpd.config.schema import NO_HOLD_ON_DIRECT, Bastion, Config, Forward, Limits, Listen, Route, Supervise
 from jumpd.control import paths
-from jumpd.core.address import Address, parse_address, parse_host, parse_listen, parse_port
+from jumpd.core.address import Address, parse_address, parse_listen, parse_port
 from jumpd.core.durations import parse_duration
 from jumpd.core.patterns import Pattern
-from jumpd.core.routes import DIRECT, Hops, parse_hops
+from jumpd.core.routes import DIRECT, Hops, parse_alias, parse_hops
 from jumpd.core.text import nearest, printable
 
 MAX_CONFIG = 1 << 20
@@ -284,7 +284,7 @@ class _Loader:
 
     def _bastion(self, where: str, table: Any) -> Bastion:
         readers: dict[str, Reader] = {
-            "host": lambda value: parse_host(_text(value)),
+            "host": lambda value: parse_alias(_text(value)),
             "user": _user,
             "port": parse_port,
             "identity_files": _many(self._path),
@@ -294,6 +294,7 @@ class _Loader:
             "proxy_command": _text,
             "env": _env,
             "share": _flag,
+            "unattended": _flag,
             "max_age": lambda value: parse_duration(value) and _at_least(0.1)(value),
         }
         return Bastion(**_table(where, table, readers))

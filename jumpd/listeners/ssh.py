@@ -22,6 +22,7 @@ from jumpd.net.descriptors import TcpStream
 from jumpd.net.multiplexer import Meter
 from jumpd.report.log import warn_once
 from jumpd.ssh import internals, keys
+from jumpd.ssh.negotiation import Negotiation, full_offer
 from jumpd.ssh.transport import ChannelStream, SshTransport
 from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import LAST_BYTES, Client, Request, TunnelOptions
@@ -44,15 +45,16 @@ class SshListener:
         self._refused: deque[socket.socket] = deque()
 
     async def prepare(self, host_key: asyncssh.SSHKey) -> None:
+        self.offer = full_offer(tuple(name.decode() for name in host_key.sig_algorithms))
         await asyncssh.listen(
             tunnel=self,
             server_factory=lambda: self._arriving,
             # Exactly one: Terraform can't match a host that has several.
             server_host_keys=[host_key],
             server_version=f"jumpd_{__version__}",
-            kex_algs=[name for name in internals.supported("kexalgorithms") if _cheap_and_sound(name)],
-            # The client's order decides, and OpenSSH's would pick a slower cipher if one were offered.
-            encryption_algs=["aes128-gcm@openssh.com", "aes256-gcm@openssh.com"],
+            kex_algs=self.offer.kexalgorithms,
+            encryption_algs=self.offer.ciphers,
+            mac_algs=self.offer.macs,
             compression_algs=None,
             login_timeout=LOGIN_WITHIN,
             password_auth=False,
@@ -101,13 +103,6 @@ class SshListener:
             internals.disconnect(connection.transport.conn, "jumpd is stopping")
 
 
-def _cheap_and_sound(kex: str) -> bool:
-    """A stranger chooses the exchange, so none may cost us much."""
-    return (
-        kex.startswith(("curve25519", "mlkem", "ecdh-sha2-nistp")) or kex == "diffie-hellman-group14-sha256"
-    )
-
-
 class _StrangersMeter(Meter):
     def __init__(self, transport: SshTransport) -> None:
         self._transport, self._bytes = transport, 0
@@ -135,6 +130,9 @@ class _Connection(asyncssh.SSHServer):
         transport.meter = _StrangersMeter(transport)
 
     # The login.
+
+    def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
+        self._negotiation = Negotiation(conn, self._listener.offer)
 
     def public_key_auth_supported(self) -> bool:
         return True
@@ -207,6 +205,8 @@ class _Connection(asyncssh.SSHServer):
         self._listener.guests.discard(self)
         if self in self._listener.strangers:
             del self._listener.strangers[self]
+            if failure := self._negotiation.failure():
+                warn_once("negotiation_failed", f"a client at {self._peer} could not connect: {failure}")
             for blob, why in self._refused.items():
                 why = (
                     why or "to allow it, use `jumpd add-key` or ssh-add, or list it in listen.authorized_keys"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jumpd.config.schema import Bastion, Config
 from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import Cause, Failure
-from jumpd.core.routes import DIRECT, MAX_HOPS, HopName, Hops, parse_hops
+from jumpd.core.routes import DIRECT, MAX_HOPS, HopName, Hops, parse_hops, parse_proxy_jump
 from jumpd.report.metrics import DYNAMIC
 from jumpd.routing import proxy
 from jumpd.routing.plan import Plan
@@ -112,16 +112,15 @@ class Resolver:
         env = {**context.env, **dict(own.env)} if own.env else context.env
         answer = await self.ssh_config.ask(config.ssh_config, asked, env, context.folder)
         try:
-            view = HostSettings(asked, own, answer.settings, env, context.cwd)
-            hop = view.hop(
-                str(name), name.host.lower() if name.host.lower() in config.bastion_labels else DYNAMIC
-            )
+            view = HostSettings(asked, own, answer, env, context.cwd)
+            label = name.host.lower() if name.host.lower() in config.bastion_labels else DYNAMIC
+            hop = view.hop(str(name), label, first=first)
             if not first:
                 return hop, ()
             command = own.proxy_command or view.one("proxycommand")
             if command is None or command == "none":
                 jump = None if own.proxy_command else view.one("proxyjump")
-                return hop, parse_hops(jump) if jump else ()
+                return hop, parse_proxy_jump(view.expand(jump), env) if jump else ()
             if ours := _OURSELVES.search(command):
                 return hop, _our_way(config, name, hop.address, view.expand(ours[1]))
             if view.one("proxyusefdpass") == "yes" and not own.proxy_command:

@@ -1,5 +1,6 @@
 """One host's settings, read as ssh reads them: [bastions] over ssh_config over the defaults."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -9,13 +10,13 @@ from collections.abc import Mapping
 
 from jumpd.config.schema import Bastion
 from jumpd.control.paths import user_name
-from jumpd.core.address import parse_target
+from jumpd.core.address import Address, parse_port, parse_target
 from jumpd.core.routes import HopName
-from jumpd.routing.ssh_config import Settings
-from jumpd.ssh.hop import Hop, HostKeyRules, LoginRules
+from jumpd.routing.ssh_config import Answer
+from jumpd.ssh.hop import ANSWER_TRIES, Hop, HostKeyRules, LoginRules
 
+# Used only without ssh. Otherwise ssh says which files are its usual ones.
 USUAL_KEYS = tuple(f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa", "ed25519_sk", "ecdsa_sk"))
-_SSH_USUAL_KEYS = {*USUAL_KEYS, "~/.ssh/id_dsa", "~/.ssh/id_xmss"}
 _POLICIES = {"true": "strict", "false": "off", "ask": "accept-new", "accept-new": "accept-new"}
 _FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 _METHODS = {
@@ -24,22 +25,34 @@ _METHODS = {
     "password": "passwordauthentication",
 }
 # Going on without one of these would trust or reach something other than ssh does.
-_REFUSED = ("KnownHostsCommand", "RevokedHostKeys", "BindInterface")
-_LACKING = ("PKCS11Provider", "GSSAPIAuthentication", "HostbasedAuthentication")
+REFUSED = ("KnownHostsCommand", "RevokedHostKeys", "BindInterface")
+LACKING = ("PKCS11Provider", "GSSAPIAuthentication", "GSSAPIKeyExchange", "HostbasedAuthentication")
 _OFF = (None, "none", "no", "false")
+
+
+def _address(host: str, port: str | int) -> Address:
+    """A HostName may be whatever its ProxyCommand understands, such as a URL or `namespace/pod`."""
+    with contextlib.suppress(ValueError):
+        return parse_target(host, port)
+    if host.startswith("-") or not host.isprintable() or " " in host:
+        raise ValueError(
+            f"its HostName {host[:80]!r} starts with '-', or holds a space or a control character"
+        )
+    return Address(host.lower(), parse_port(port))
 
 
 class HostSettings:
     """Its methods raise ValueError, with the reason, for a setting that can't be used."""
 
     def __init__(
-        self, asked: HopName, own: Bastion, settings: Settings, env: Mapping[str, str], cwd: str | None
+        self, asked: HopName, own: Bastion, answer: Answer, env: Mapping[str, str], cwd: str | None
     ) -> None:
         self._cwd = cwd
         # A known_hosts file is relative, so which host this is depends on the caller's folder.
         self._pinned_by_folder = False
-        self._asked, self._own, self._settings, self._env = asked, own, settings, env
-        self._address = parse_target(self.one("hostname") or asked.host, self.one("port") or asked.port or 22)
+        self._asked, self._own, self._settings, self._env = asked, own, answer.settings, env
+        self._usual_keys = answer.usual_keys
+        self._address = _address(self.one("hostname") or asked.host, self.one("port") or asked.port or 22)
         self._user = self.one("user") or asked.user or user_name()
 
     def one(self, keyword: str) -> str | None:
@@ -92,8 +105,13 @@ class HostSettings:
         text = re.sub(r"\$\{(\w+)\}", lambda found: self._env.get(found[1], "").replace("%", "%%"), text)
         return self._in_folder(keyword, os.path.expanduser(self.expand(text)))
 
-    def hop(self, name: str, label: str) -> Hop:
-        for keyword in _REFUSED:
+    @property
+    def _has_way(self) -> bool:
+        ways = (self._own.proxy_command, self.one("proxycommand"), self.one("proxyjump"))
+        return any(way not in (None, "none") for way in ways)
+
+    def hop(self, name: str, label: str, *, first: bool) -> Hop:
+        for keyword in REFUSED:
             if self.one(keyword.lower()) not in _OFF:
                 raise ValueError(
                     f"jumpd can't honour {keyword}; unset it for this host, or set ssh_config = false"
@@ -104,7 +122,7 @@ class HostSettings:
             bastion=label,
             address=self._address,
             user=self._user,
-            host_keys=self._host_keys(),
+            host_keys=self._host_keys(local=first and not self._has_way and self._address.loopback),
             login=self._login(),
             algorithms=tuple((kind, names) for kind in kinds if (names := self._list(kind))),
             family=_FAMILIES.get(self.one("addressfamily") or "", socket.AF_UNSPEC),
@@ -131,15 +149,17 @@ class HostSettings:
         self._pinned_by_folder |= not all(map(os.path.isabs, paths))
         return tuple(self._in_folder(keyword, path) for path in paths)
 
-    def _host_keys(self) -> HostKeyRules:
+    def _host_keys(self, *, local: bool) -> HostKeyRules:
+        """`local` means this very machine, and not the loopback of one further on."""
         files = self._own.known_hosts
+        users: tuple[str, ...] = ()
         remember = True
         if files is None:
-            files = self._files("UserKnownHostsFile", "~/.ssh/known_hosts")
-            remember = bool(files)
-            files += self._files("GlobalKnownHostsFile", "/etc/ssh/ssh_known_hosts")
+            users = self._files("UserKnownHostsFile", "~/.ssh/known_hosts")
+            remember = bool(users)
+            files = users + self._files("GlobalKnownHostsFile", "/etc/ssh/ssh_known_hosts")
         policy = _POLICIES.get(self.one("stricthostkeychecking") or "ask", "strict")
-        if self.one("nohostauthenticationforlocalhost") == "yes" and self._address.loopback:
+        if self.one("nohostauthenticationforlocalhost") == "yes" and local and not self.one("hostkeyalias"):
             policy = "off"
         return HostKeyRules(
             policy=self._own.host_key_policy or policy,
@@ -148,6 +168,7 @@ class HostSettings:
             remember=remember,
             ca_algorithms=self._list("casignaturealgorithms"),
             least_rsa_bits=self._least_rsa_bits(),
+            rotation=users if self.one("updatehostkeys") in (None, "true", "yes") else None,
         )
 
     def _least_rsa_bits(self) -> int:
@@ -167,7 +188,7 @@ class HostSettings:
     def _login(self) -> LoginRules:
         files = self._own.identity_files
         listed = self._settings.get("identityfile", USUAL_KEYS)
-        usual = files is None and len(listed) >= len(USUAL_KEYS) and set(listed) <= _SSH_USUAL_KEYS
+        usual = files is None and self._usual_keys
         if files is None:
             files = tuple(self._path("IdentityFile", path) for path in listed if path != "none")
         methods = self._list("preferredauthentications") or _METHODS
@@ -183,6 +204,9 @@ class HostSettings:
             methods=tuple(
                 m for m in methods if m in _METHODS and self.one(_METHODS[m]) not in ("no", "false")
             ),
-            lacking=tuple(keyword for keyword in _LACKING if self.one(keyword.lower()) not in _OFF),
+            lacking=tuple(keyword for keyword in LACKING if self.one(keyword.lower()) not in _OFF),
             least_rsa_bits=self._least_rsa_bits(),
+            answer_tries=min(ANSWER_TRIES, int(self.one("numberofpasswordprompts") or ANSWER_TRIES)),
+            devices=self.one("kbdinteractivedevices") or "",
+            unattended=self._own.unattended,
         )

@@ -25,6 +25,7 @@ _READ = re.compile(r"Reading configuration data (.*)|include (.*) matched no fil
 _EXECUTED = re.compile(r"Executing command: '(.*)'")
 
 Settings = Mapping[str, list[str]]
+_usual_keys_of: dict[tuple[str, Stamp], list[str]] = {}
 
 
 @dataclass
@@ -38,6 +39,8 @@ class Answer:
     # The variables that the files name, as they were.
     variables: dict[str, str | None] = field(default_factory=dict)
     expires: float = 0.0
+    # No IdentityFile is set, so those listed are the usual ones of this version of ssh.
+    usual_keys: bool = True
 
     def holds_for(self, env: Mapping[str, str]) -> bool:
         if self.varies or real_time() >= self.expires:
@@ -89,13 +92,35 @@ async def _run(source: str | bool, hop: HopName, env: Mapping[str, str], folder:
     program = shutil.which("ssh", path=env.get("PATH")) or shutil.which("ssh", path=os.defpath)
     if program is None:
         return Answer(expires=real_time() + FRESH_FOR)
-    command = [program, "-G", "-v", "-T"]
-    for flag, value in (("-F", source), ("-l", hop.user), ("-p", hop.port)):
-        if value and value is not True:
-            command += [flag, str(value)]
+    flags = (("-F", source), ("-l", hop.user), ("-p", hop.port))
+    options = [word for flag, value in flags if value and value is not True for word in (flag, str(value))]
+    settings, debug = await _ask_ssh(program, options, hop.host, env, folder)
+    files = _watched(debug)
+    texts = [_text(path) for path in files]
+    variables = {name: env.get(name) for text in texts for name in re.findall(r"\$\{(\w+)\}", text)}
+    varies = bool(_EXECUTED.search(debug)) or _text(program).startswith("#!")
+    keys = settings.get("identityfile", [])
+    usual = all(key.startswith("~/.ssh/id_") for key in keys) and keys == await _usual_keys(program, env)
+    stamps = {path: stamp(path) for path in files}
+    return Answer(settings, varies, stamps, variables, real_time() + FRESH_FOR, usual)
+
+
+async def _usual_keys(program: str, env: Mapping[str, str]) -> list[str]:
+    version = program, stamp(program)
+    if version not in _usual_keys_of:
+        settings, _ = await _ask_ssh(program, ["-F", os.devnull], "host", env, "/")
+        _usual_keys_of[version] = settings.get("identityfile", [])
+    return _usual_keys_of[version]
+
+
+async def _ask_ssh(
+    program: str, options: list[str], host: str, env: Mapping[str, str], folder: str
+) -> tuple[Settings, str]:
+    """The settings, and what ssh said of how it came by them."""
+    command = [program, "-G", "-v", "-T", *options]
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
-        *command, "--", hop.host, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=dict(env),
+        *command, "--", host, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=dict(env),
         cwd=folder, start_new_session=True,
     )  # fmt: skip
     try:
@@ -106,26 +131,20 @@ async def _run(source: str | bool, hop: HopName, env: Mapping[str, str], folder:
             os.killpg(process.pid, signal.SIGKILL)
         if not isinstance(error, TimeoutError):
             raise
-        problem = (
-            f"`ssh -G {hop.host}` did not end within {TIMEOUT:.0f} s. Check any `Match exec` in ssh_config."
-        )
+        problem = f"`ssh -G {host}` did not end within {TIMEOUT:.0f} s. Check any `Match exec` in ssh_config."
         raise Failure(Cause.BAD_REQUEST, problem) from None
     if process.returncode:
         complaints = [line for line in debug.splitlines() if not line.startswith(("debug", "OpenSSH_"))]
         raise Failure(
             Cause.BAD_REQUEST,
-            f"ssh rejects its config: {'; '.join(complaints[:3])}. "
-            f"Correct it until `ssh -G {hop.host}` works.",
+            f"ssh rejects its config: {'; '.join(complaints[:3]) or f'status {process.returncode}'}. "
+            f"Correct it until `ssh -G {host}` works.",
         )
     settings: dict[str, list[str]] = {}
     for line in output.splitlines():
         keyword, _, value = line.partition(" ")
         settings.setdefault(keyword.lower(), []).append(value)
-    files = _watched(debug)
-    texts = [_text(path) for path in files]
-    variables = {name: env.get(name) for text in texts for name in re.findall(r"\$\{(\w+)\}", text)}
-    varies = bool(_EXECUTED.search(debug)) or _text(program).startswith("#!")
-    return Answer(settings, varies, {path: stamp(path) for path in files}, variables, real_time() + FRESH_FOR)
+    return settings, debug
 
 
 def _text(path: str) -> str:

@@ -34,7 +34,7 @@ def openssh_release(version: str) -> tuple[int, int] | None:
     return (int(found[1]), int(found[2])) if found else None
 
 
-def propose(hop: Hop, prefer: Callable[[Sequence[str]], list[str]]) -> Proposal:
+def propose(hop: Hop, prefer: Callable[[Sequence[str]], list[str]], server_version: str) -> Proposal:
     """What ssh_config allows of what asyncssh has. `prefer` orders the host key types."""
     configured, chosen = dict(hop.algorithms), {}
     for keyword, default in _DEFAULTS.items():
@@ -49,6 +49,10 @@ def propose(hop: Hop, prefer: Callable[[Sequence[str]], list[str]]) -> Proposal:
     if "hostkeyalgorithms" not in configured:
         # ssh's order. Dropbear 2022.83 offers RSA even with no such key, and crashes if that is chosen.
         chosen["hostkeyalgorithms"].sort(key=lambda name: ("rsa" in name, "ecdsa" in name))
+    if re.match(r"SSH-[\d.]+-OpenSSH_6\.(5|6(?!\.1))", server_version):
+        # SSH_BUG_CURVE25519PAD: these get one such exchange in 512 wrong.
+        sound = [name for name in chosen["kexalgorithms"] if name != "curve25519-sha256@libssh.org"]
+        chosen["kexalgorithms"] = sound or chosen["kexalgorithms"]
     return Proposal(
         kexalgorithms=tuple(chosen["kexalgorithms"]),
         hostkeyalgorithms=tuple(prefer(chosen["hostkeyalgorithms"])),
@@ -88,6 +92,13 @@ def _listed(names: Sequence[str]) -> str:
     return f"{', '.join(names):.400}" or "an empty list"
 
 
+def takes_only_sha1(server_version: str, listed: Sequence[str] | None) -> bool:
+    """Does the server seem to know no better signature for an RSA key? `listed` is its server-sig-algs."""
+    if openssh_release(server_version) == (7, 4):
+        return False
+    return listed is None or ("ssh-rsa" in listed and not set(listed) & set(_RSA_SHA2))
+
+
 def signature_names(blob: bytes, accepted: Sequence[str] | None, server_version: str = "") -> list[str]:
     """The names under which a key may be offered, the best first. SHA-1 only where ssh_config asks for it.
 
@@ -103,5 +114,5 @@ def signature_names(blob: bytes, accepted: Sequence[str] | None, server_version:
     if release and release < (7, 8) and kind != "ssh-rsa":
         return sha1  # SSH_BUG_SIGTYPE: the SHA-2 names of certificates came with 7.8.
     if release == (7, 4):
-        return sha2 or sha1  # SSH_BUG_SIGTYPE74: it takes SHA-2 signatures, but does not list them.
+        return sha2[:1] or sha1  # SSH_BUG_SIGTYPE74: it takes SHA-2 signatures, but does not list them.
     return sha2 + sha1

@@ -21,17 +21,20 @@ from jumpd.control.errors import CommandError
 # Under the module or class of asyncssh whose own code must use them.
 REQUIRED = {
     "channel.SSHChannel": "_init_recv_window _open _recv_state _recv_window send_packet",
-    "connection.SSHClientConnection": "_server_host_key validate_server_host_key",
+    "connection.SSHClientConnection": (
+        "_process_hostkeys_00_at_openssh_dot_com_global_request _server_host_key validate_server_host_key"
+    ),
     "connection.SSHConnection": (
         "_global_request_waiters _kex_complete _send_disconnect _send_global_request _transport "
-        "process_packet send_packet"
+        "process_packet send_packet _client_version _send_version _sig_algs _make_global_request "
+        "_report_global_response _session_id _send_kexinit _kex_algs _enc_algs"
     ),
     "encryption": "get_encryption_algs",
     "kex": "get_kex_algs",
     "logging": "SSHLogger",
     "logging.SSHLogger": "log",
     "mac": "get_mac_algs",
-    "packet": "PacketDecodeError SSHPacket SSHPacketLogger UInt32",
+    "packet": "PacketDecodeError SSHPacket SSHPacketLogger String UInt32",
     "packet.SSHPacketLogger": "log_received_packet log_sent_packet",
     "public_key": (
         "CERT_TYPE_HOST decode_ssh_certificate decode_ssh_public_key get_certificate_algs get_public_key_algs"

@@ -2,14 +2,18 @@
 
 import asyncio
 import os
+import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import asyncssh
 
 from jumpd.net.sockets import EXHAUSTED
 from jumpd.report.log import warn_once
-from jumpd.ssh import internals, keys
+from jumpd.ssh import keys
 from jumpd.ssh.algorithms import signature_names
+from jumpd.ssh.certificates import certificate_flaw, certifies
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import LoginRules
 from jumpd.ssh.keyring import Keyring, agent_keys
@@ -29,6 +33,8 @@ class Credential:
 
 @dataclass
 class Credentials:
+    # Reads everything again.
+    afresh: Callable[[], Awaitable["Credentials"]]
     offers: list[Credential] = field(default_factory=list)
     # Why something that was configured can't be used.
     problems: list[str] = field(default_factory=list)
@@ -37,18 +43,17 @@ class Credentials:
     def marks(self) -> set[bytes]:
         return {offer.blob + (b"agent" if offer.agent else b"") for offer in self.offers if offer.blob}
 
-
-def _certifies(certificate: bytes, key: bytes) -> bool:
-    """After its type and a nonce, a certificate repeats the fields that follow its key's type."""
-    kind, nonce = keys.fields(certificate, 2)
-    body = key[4 + len(keys.kind(key)) :]
-    return kind.endswith(internals.CERTIFICATE.encode()) and certificate.startswith(
-        body, 8 + len(kind + nonce)
-    )
+    def doubts(self, user: str) -> list[str]:
+        """Why a server may refuse a certificate. It is offered all the same, since our clock may be wrong."""
+        flaws = (
+            (offer, offer.blob and certificate_flaw(offer.blob, user, time.time())) for offer in self.offers
+        )
+        return [f"the certificate of {offer.source} {flaw}" for offer, flaw in flaws if flaw]
 
 
-def _read_files(rules: LoginRules, problems: list[str]) -> tuple[list[tuple[str, KeyFile]], list[bytes]]:
-    files, certificates = [], []
+def _read_files(rules: LoginRules, problems: list[str]) -> tuple[list[tuple[str, KeyFile]], dict[bytes, str]]:
+    """Each key file with its path, and the path of each certificate."""
+    files, certificates = [], {}
     for path in rules.identity_files:
         try:
             if not os.path.exists(path) and (public := keys.read_public(path + ".pub")):
@@ -65,10 +70,10 @@ def _read_files(rules: LoginRules, problems: list[str]) -> tuple[list[tuple[str,
             if public := keys.read_public(path + ".pub"):
                 files.append((path, KeyFile(public)))
         if certificate := keys.read_public(path + "-cert.pub"):
-            certificates.append(certificate)
+            certificates[certificate] = path + "-cert.pub"
     for path in rules.certificate_files:
         if certificate := keys.read_public(path):
-            certificates.append(certificate)
+            certificates[certificate] = path
         else:
             problems.append(f"{path} is missing or is not a certificate")
     return files, certificates
@@ -76,7 +81,7 @@ def _read_files(rules: LoginRules, problems: list[str]) -> tuple[list[tuple[str,
 
 async def gather(rules: LoginRules, keyring: Keyring, context: DialContext) -> Credentials:
     """Configured keys go first, so that an agent with twenty does not use up sshd's six tries."""
-    found = Credentials()
+    found = Credentials(partial(gather, rules, keyring, context))
     if "publickey" not in rules.methods:
         found.problems.append("PubkeyAuthentication or PreferredAuthentications rules out keys")
         return found
@@ -96,8 +101,8 @@ async def gather(rules: LoginRules, keyring: Keyring, context: DialContext) -> C
             return []
         signer = (agent, public) if file is None else None
         return [
-            *(Credential(source, blob, file, signer) for blob in certificates if _certifies(blob, public)),
-            *(Credential(source, blob, agent=(agent, blob)) for blob in held if _certifies(blob, public)),
+            *(Credential(source, blob, file, signer) for blob in certificates if certifies(blob, public)),
+            *(Credential(source, blob, agent=(agent, blob)) for blob in held if certifies(blob, public)),
             Credential(source, public, file, signer),
         ]
 
@@ -129,6 +134,14 @@ async def gather(rules: LoginRules, keyring: Keyring, context: DialContext) -> C
         elif offer.blob not in seen:
             found.problems.append(f"PubkeyAcceptedAlgorithms rules out {offer.source}")
         seen.add(offer.blob)
+    offered = {offer.blob for offer in found.offers}
+    for certificate, path in certificates.items():
+        if (
+            certificate not in offered
+            and None not in offered
+            and not any(blob and certifies(certificate, blob) for blob in seen)
+        ):
+            found.problems.append(f"{path} certifies none of the keys at hand")
     for problem in found.problems:
         warn_once("credential_unusable", problem)
     return found

@@ -1,7 +1,7 @@
-"""What a peer said before the login ended. asyncssh acts on these packets, and keeps them to itself."""
+"""Reaches into asyncssh's handshake, chiefly to see what a peer says, which asyncssh keeps to itself."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,17 @@ def _proposal(packet: SSHPacket) -> Proposal:
     return Proposal(kex, host_keys, ciphers, macs, compression)
 
 
+def skip_version(conn: Any, version: bytes) -> None:
+    """Our version line has been sent already. asyncssh still needs it for the exchange hash."""
+    conn._client_version = version
+    conn._send_version = lambda: None
+
+
+def allow_signatures(conn: Any, names: Sequence[bytes]) -> None:
+    """asyncssh would pass over a key of a type that it lacks, though an agent can sign with it."""
+    conn._sig_algs = [*conn._sig_algs, *names]
+
+
 class Handshake:
     """Reads along with asyncssh on one connection, until `stop`."""
 
@@ -46,6 +57,7 @@ class Handshake:
         self.methods: tuple[str, ...] | None = None
         # The reason in the peer's disconnect message, if it sent one.
         self.goodbye: str | None = None
+        self.on_proposal: Callable[[Proposal], None] = lambda proposal: None
         self.on_progress: Callable[[], None] = lambda: None
         # The server did not let us in yet. True means that it accepted our last move, and wants another.
         self.on_not_yet: Callable[[bool], None] = lambda partial_success: None
@@ -73,6 +85,7 @@ class Handshake:
             self.on_progress()
         if kind == constants.MSG_KEXINIT:
             self.proposal = _proposal(packet)
+            self.on_proposal(self.proposal)
         elif kind == constants.MSG_EXT_INFO:
             for _ in range(packet.get_uint32()):
                 if packet.get_string() == b"server-sig-algs":

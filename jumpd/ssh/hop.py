@@ -8,6 +8,8 @@ from functools import cached_property
 
 from jumpd.core.address import Address
 
+# Each wrong answer is a failure to fail2ban, and a second push is the person's own decision.
+ANSWER_TRIES = 2
 # These name a place, and unlike tokens they last, so learnt host keys can be filed under them.
 _PLACE = re.compile("PROFILE|PROJECT|REGION|ACCOUNT|SUBSCRIPTION|TENANT|CLUSTER|CONFIG_NAME|KUBECONFIG")
 
@@ -43,6 +45,8 @@ class HostKeyRules:
     remember: bool
     ca_algorithms: tuple[str, ...] | None
     least_rsa_bits: int
+    # UpdateHostKeys: None if it is off, or else those of `files` whose keys may vouch for new ones.
+    rotation: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,11 @@ class LoginRules:
     # Ways to log in that ssh_config asks for and jumpd lacks, to be named if the login fails.
     lacking: tuple[str, ...]
     least_rsa_bits: int = 1024
+    answer_tries: int = ANSWER_TRIES
+    # KbdInteractiveDevices.
+    devices: str = ""
+    # Keyboard-interactive may be started with nobody at hand, since this server asks nothing.
+    unattended: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import fcntl
 import hashlib
 import hmac
 import os
+import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import asyncssh
@@ -23,6 +24,7 @@ from jumpd.ssh.hop import Chain, chain_name, network_name
 
 FILE_NAME = "known_hosts"
 AUTHORITY, REVOKED = "@cert-authority", "@revoked"
+VOUCHER = " announced-by="
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Entry:
     blob: bytes
     path: str
     line: int
+    # The line names hosts by a wildcard.
+    shared: bool = False
+    # In jumpd's file: the fingerprint of the key in the user's files whose host announced this one.
+    voucher: str | None = None
 
     @property
     def place(self) -> str:
@@ -74,7 +80,8 @@ def _entries(path: str, name: str) -> Iterator[Entry]:
             if marker not in ("", AUTHORITY, REVOKED):
                 raise ValueError(marker)
             if _covers(hosts, name):
-                yield Entry(marker, blob, path, number)
+                voucher = key.partition(VOUCHER)[2] or None
+                yield Entry(marker, blob, path, number, "*" in hosts or "?" in hosts, voucher)
         except ValueError:
             warn_once("line_skipped", f"{path} line {number} is not a known_hosts entry, and is skipped")
 
@@ -87,7 +94,9 @@ def own_name(chain: Chain) -> str:
     """The last hop's name in jumpd's file: ssh's name for it, after the way there."""
     hop = chain[-1]
     proxy = f"{hop.proxy.tag}>" if hop.proxy else ""
-    return (network_name(chain[:-1]) + proxy + (hop.host_keys.alias or _name(hop.address))).lower()
+    name = network_name(chain[:-1]) + proxy + (hop.host_keys.alias or _name(hop.address))
+    # A HostName may hold anything, and these would make a pattern, a list or a comment of it.
+    return re.sub(r"[\s,*?]|^[!|#@]", lambda found: f"%{ord(found[0]):02x}", name.lower())
 
 
 def _own_names(chain: Chain) -> list[str]:
@@ -139,25 +148,38 @@ class HostKeyJudge:
         self._own_file = os.path.join(state, FILE_NAME)
         self._host = (rules.alias or hop.address.host).lower()
         self._name = self._host if rules.alias else _name(hop.address)
-        exact = [entry for path in rules.files for entry in _entries(path, self._name)]
-        # ssh also accepts a match that was filed without the port, but takes no mismatch there for a change.
-        portless = [e for path in rules.files if self._host != self._name for e in _entries(path, self._host)]
-        self._pinned, self._portless = _marked("", exact), _marked("", portless)
-        self._authorities = _marked(AUTHORITY, exact + portless)
-        self._revoked = _marked(REVOKED, exact + portless)
-        self._learnt: list[Entry] = []
-        if rules.remember:
-            own = next(filter(None, (list(_entries(self._own_file, name)) for name in _own_names(chain))), [])
-            self._revoked += _marked(REVOKED, own)
-            self._authorities += _marked(AUTHORITY, own)
-            self._learnt = [] if self._users_files_decide() else _marked("", own)
         self.accepted: asyncssh.SSHKey | None = None
+        # The entry that the accepted key matched, unless it is new, certified or not checked.
+        self._match: Entry | None = None
         self._new = False
         # The policy let a changed key pass. As in ssh, no password may then be sent.
         self.doubtful = False
         self.verdict = "known"
         # The key passed, but the user should hear of it.
         self.warning: str | None = None
+        self.read()
+
+    def read(self) -> None:
+        rules = self._rules
+        exact = [entry for path in rules.files for entry in _entries(path, self._name)]
+        # ssh also accepts a match that was filed without the port, but takes no mismatch there for a change.
+        portless = [e for path in rules.files if self._host != self._name for e in _entries(path, self._host)]
+        self._pinned, self._portless = _marked("", exact), _marked("", portless)
+        self._authorities = _marked(AUTHORITY, exact + portless)
+        self._revoked = _marked(REVOKED, exact + portless)
+        names = _own_names(self._chain) if rules.remember else []
+        own = next(filter(None, (list(_entries(self._own_file, name)) for name in names)), [])
+        self._revoked += _marked(REVOKED, own)
+        self._authorities += _marked(AUTHORITY, own)
+        self._first_seen = [entry for entry in _marked("", own) if not entry.voucher]
+        self._learnt = [] if self._users_files_decide() else list(self._first_seen)
+        # A key that the host announced counts for as long as the user trusts the key that it came under.
+        vouchers = {keys.fingerprint(e.blob) for e in self._pinned if not _find(e.blob, self._revoked)}
+        self._announced = [entry for entry in _marked("", own) if entry.voucher in vouchers]
+
+    @property
+    def _trusted(self) -> list[Entry]:
+        return self._pinned + self._announced + self._learnt
 
     def _users_files_decide(self) -> bool:
         """Whether what jumpd has learnt is set aside, so that it can't admit a key that ssh refuses."""
@@ -167,12 +189,12 @@ class HostKeyJudge:
 
     @property
     def marks(self) -> set[bytes]:
-        entries = self._pinned + self._portless + self._learnt + self._authorities + self._revoked
+        entries = self._trusted + self._portless + self._authorities + self._revoked
         return {b"hosts" + b"".join(sorted(entry.marker.encode() + entry.blob for entry in entries))}
 
     def prefer(self, algorithms: Sequence[str]) -> list[str]:
         """Put first the types that we can check, or a host with several keys would look changed."""
-        kinds = {keys.kind(entry.blob) for entry in self._pinned + self._learnt or self._portless}
+        kinds = {keys.kind(entry.blob) for entry in self._trusted or self._portless}
 
         def checkable(algorithm: str) -> bool:
             if algorithm.endswith(internals.CERTIFICATE):
@@ -235,7 +257,10 @@ class HostKeyJudge:
             raise self._refusal(
                 f"has an RSA host key under {least} bits. Replace it, or lower RequiredRSASize."
             )
-        if flaw is None or _find(blob, self._pinned or self._portless):
+        if flaw is None:
+            return
+        self._match = _find(blob, self._trusted)
+        if _find(blob, self._pinned + self._announced or self._portless):
             return
         uncertified = ""
         if self._authorities:
@@ -264,8 +289,11 @@ class HostKeyJudge:
     def _changed(self, blob: bytes, others: Sequence[Entry]) -> Failure:
         old = next((entry for entry in others if keys.kind(entry.blob) == keys.kind(blob)), others[0])
         remedy = shlex.join(["ssh-keygen", "-f", old.path, "-R", self._name])
+        forget = shlex.join(["jumpd", "forget", chain_name(self._chain)])
         if old.path == self._own_file:
-            remedy = shlex.join(["jumpd", "forget", chain_name(self._chain)])
+            remedy = forget
+        elif self._first_seen and not _find(blob, self._first_seen):
+            remedy += f"` and `{forget}"
         return self._refusal(
             f"has a changed host key: it shows {keys.fingerprint(blob)}, but {old.place} has "
             f"{keys.fingerprint(old.blob)}. If the host was replaced, run `{remedy}`."
@@ -278,13 +306,59 @@ class HostKeyJudge:
         """File a new key. Call this once the host has proved that it holds it."""
         if not (self._new and self.accepted):
             return
-        name, blob = _own_names(self._chain)[0], self.accepted.public_data
+        blob = self.accepted.public_data
+
+        def change(ours: list[str]) -> list[str]:
+            # Another login may have filed a key meanwhile. Announced keys have lost their voucher.
+            return [key for key in ours if VOUCHER not in key] or [keys.public_line(blob)]
+
+        if self._rewrite(change):
+            self._learnt.append(Entry("", blob, self._own_file, 0))
+            log.info("host_key_learnt", host=own_name(self._chain), fingerprint=keys.fingerprint(blob))
+
+    def _rewrite(self, change: Callable[[list[str]], list[str]]) -> bool:
+        """Replace this hop's keys in jumpd's file. `change` gets and returns its lines, without the name."""
+        start = _own_names(self._chain)[0] + " "
         try:
             with _editing(self._own_file) as lines:
-                if not any(line.startswith(name + " ") for line in lines):
-                    lines.append(f"{name} {keys.public_line(blob)}")
+                ours = [line.removeprefix(start) for line in lines if line.startswith(start)]
+                lines[:] = [line for line in lines if not line.startswith(start)]
+                lines += [start + key for key in change(ours)]
         except OSError as error:
             warn_once("host_key_not_saved", f"{self._own_file} can't be written: {error.strerror}")
-        else:
-            self._learnt.append(Entry("", blob, self._own_file, len(lines)))
-            log.info("host_key_learnt", host=name, fingerprint=keys.fingerprint(blob))
+            return False
+        return True
+
+    # Rotation.
+
+    @property
+    def may_rotate(self) -> bool:
+        """As in ssh, only a key that was on file for this very host may vouch for others."""
+        match, files = self._match, self._rules.rotation
+        if match is None or files is None or not self._rules.remember or self._authorities:
+            return False
+        return match.path in (self._own_file, *files) and not match.shared
+
+    def strangers_among(self, blobs: Sequence[bytes]) -> list[bytes]:
+        return [blob for blob in blobs if not _find(blob, self._trusted)]
+
+    def rotate(self, blobs: Sequence[bytes]) -> None:
+        """The host holds these keys and no others. Only jumpd's own file changes."""
+        match, least = self._match, self._rules.least_rsa_bits
+        if match is None or match.blob not in blobs:
+            return
+        voucher = keys.fingerprint(match.blob) if match in self._pinned else match.voucher
+        wanted = [
+            blob
+            for blob in dict.fromkeys(blobs)
+            if not _find(blob, self._pinned + self._revoked) and (keys.rsa_bits(blob) or least) >= least
+        ]
+        had = {entry.blob for entry in self._announced + self._learnt}
+        lines = [keys.public_line(blob) + (VOUCHER + voucher if voucher else "") for blob in wanted]
+        if set(wanted) != had and self._rewrite(lambda _: lines):
+            log.info(
+                "host_keys_updated",
+                host=own_name(self._chain),
+                added=[keys.fingerprint(blob) for blob in wanted if blob not in had],
+                removed=[keys.fingerprint(blob) for blob in had if blob not in wanted],
+            )

@@ -1,44 +1,29 @@
 """One SSH handshake and login. asyncssh speaks the protocol, and asks this class for each move."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import asyncssh
 
-from jumpd import __version__
-from jumpd.core.login_timer import LoginTimer
-from jumpd.core.text import printable
-from jumpd.report.log import log, warn_once
-from jumpd.ssh import algorithms, internals, keys
+from jumpd.net.stream import Stream
+from jumpd.net.tasks import first
+from jumpd.report.log import warn_once
+from jumpd.ssh import algorithms, handshake, internals, keys
 from jumpd.ssh.credentials import Credential, Credentials
-from jumpd.ssh.hop import Chain, chain_name
+from jumpd.ssh.dialogue import PERSON_TIMEOUT, Dialogue
+from jumpd.ssh.hop import Chain
 from jumpd.ssh.keyring import SIGN_TIMEOUT, agent_sign
 from jumpd.ssh.known_hosts import HostKeyJudge
-from jumpd.ssh.login_failure import LoginFacts, quoted
+from jumpd.ssh.login_failure import ITS_PROMPT, LoginFacts, quoted
 from jumpd.ssh.prompter import Prompter
+from jumpd.ssh.proxy_command import ProxyStream
+from jumpd.ssh.rotation import follow_rotation
 from jumpd.ssh.transport import SshTransport
+from jumpd.ssh.version_exchange import OUR_VERSION, SOFTWARE, attend_proxy, exchange_versions
 
-# sshd's LoginGraceTime ends the login then anyway.
-PERSON_TIMEOUT = 120.0
-# A server that sends a banner and no verdict, as Tailscale's check mode does, is waiting for a person
-# to follow a link. That can take a sign-in with another second factor.
-HELD_AFTER = 2.0
-APPROVAL_TIMEOUT = 600.0
 PASSPHRASE_TRIES = 3
-# Each wrong answer is a failure to fail2ban, and a second push is the person's own decision.
-ANSWER_TRIES = 2
-MAX_PROMPTS = 32
-MAX_LINES, MAX_LINE, MAX_BANNER = 40, 1500, 16 * 1024
-ITS_PROMPT = "an answer to its prompt"
-
-
-def _lines(text: str) -> list[str]:
-    """A server's text, made safe for a terminal."""
-    lines = text.replace("\r", "").expandtabs().split("\n")
-    return [printable(line, MAX_LINE) for line in lines[-MAX_LINES:]]
 
 
 class Login(asyncssh.SSHClient):
@@ -50,21 +35,11 @@ class Login(asyncssh.SSHClient):
         prompter: Prompter,
         step: Callable[[str, str], None],
     ) -> None:
-        self._chain, self._hop = chain, chain[-1]
-        self._judge, self._prompter, self._step = judge, prompter, step
-        self._untried = list(credentials.offers)
-        self._offer_marks = credentials.marks
-        self._facts = LoginFacts(chain, problems=list(credentials.problems))
-        self._loop = asyncio.get_running_loop()
-        self._tries = self._prompts = 0
-        # Text of the server's that goes before the next prompt, or to the callers if none comes.
-        self._unshown = ""
-        self._hold: asyncio.TimerHandle | None = None
-        self._talking = self._abandoned = self._busy = False
-        # A person answered something, so no login in the background can succeed.
-        self.needed_person = False
-        # A hardware key signed, or the server waited for an approval. Neither suits the background.
-        self.needed_touch = False
+        self._hop, self._judge, self._credentials, self._step = chain[-1], judge, credentials, step
+        self._facts = LoginFacts(chain)
+        self._dialogue = Dialogue(self._facts, prompter)
+        self._tries = 0
+        self._talking = self._abandoned = self._pushed = self._touched = False
         # The key with which an agent signed, if one did.
         self.agent_key: bytes | None = None
         self.on_lost: Callable[[Exception | None], None] | None = None
@@ -74,17 +49,63 @@ class Login(asyncssh.SSHClient):
     @property
     def marks(self) -> set[bytes]:
         """What this login has to go on. It includes the host key once that is learnt."""
-        return self._offer_marks | self._judge.marks
+        return self._credentials.marks | self._judge.marks
+
+    @property
+    def needed_person(self) -> bool:
+        """A person answered something, so no login in the background can succeed."""
+        return self._dialogue.person_answered or self._pushed
+
+    @property
+    def needed_touch(self) -> bool:
+        """A hardware key signed, or the server waited for an approval. Neither suits the background."""
+        return self._touched or self._dialogue.was_held
+
+    async def run(self, transport: SshTransport, timeout: float) -> asyncssh.SSHClientConnection:
+        """`timeout` is for each of the server's replies: see LoginTimer."""
+        facts, stream = self._facts, transport.stream
+        try:
+            async with self._dialogue.timed(timeout):
+                await self._meet(stream)
+                self._untried = list(self._credentials.offers)
+                facts.problems += self._credentials.problems + self._credentials.doubts(self._hop.user)
+                conn = await asyncssh.connect(
+                    *self._hop.address, tunnel=transport, client_factory=lambda: self, **self._options()
+                )
+        except (TimeoutError, OSError, asyncssh.Error, ValueError) as error:
+            if self._hop.proxy and not facts.version:
+                facts.proxy_said = await cast(ProxyStream, stream).final_words()
+            raise (stream.failure or facts.explain(error, self._dialogue.timer)) from None
+        finally:
+            if facts.verified:
+                await asyncio.to_thread(self._judge.learn)
+        facts.handshake.stop(conn)
+        self._dialogue.logged_in()
+        internals.streamline(conn)
+        return conn
+
+    async def _meet(self, stream: Stream) -> None:
+        exchange = exchange_versions(stream, self._facts)
+        if self._hop.proxy:
+            await first(exchange, attend_proxy(cast(ProxyStream, stream), self._facts, self._dialogue))
+            # The command may have written a one-off key or known_hosts, as wrappers for AWS SSM do.
+            with self._dialogue.our_turn(PERSON_TIMEOUT):
+                await asyncio.to_thread(self._judge.read)
+                self._credentials = await self._credentials.afresh()
+        else:
+            await exchange
+        self._dialogue.progressed()
 
     def _options(self) -> dict[str, Any]:
-        proposal = self._facts.proposal = algorithms.propose(self._hop, self._judge.prefer)
+        self._proposal = proposal = algorithms.propose(self._hop, self._judge.prefer, self._facts.version)
+        self._facts.proposal = proposal
         return {
             "kex_algs": proposal.kexalgorithms,
             "encryption_algs": proposal.ciphers,
             "mac_algs": proposal.macs,
             "server_host_key_algs": proposal.hostkeyalgorithms,
             "compression_algs": proposal.compression,
-            "client_version": f"jumpd_{__version__}",
+            "client_version": SOFTWARE,
             "username": self._hop.user,
             "preferred_auth": list(self._hop.login.methods) or ["none"],
             # asyncssh must find nothing by itself. It trusts no host key, should our judge not run.
@@ -99,112 +120,15 @@ class Login(asyncssh.SSHClient):
             "utf8_decode_errors": "replace",
         }
 
-    async def run(self, transport: SshTransport, timeout: float) -> asyncssh.SSHClientConnection:
-        """`timeout` is for each of the server's replies: see LoginTimer."""
-        self._timer = LoginTimer(self._loop.time(), timeout)
-        try:
-            async with asyncio.timeout_at(self._timer.deadline) as self._deadline:
-                host, port = self._hop.address
-                conn = await asyncssh.connect(
-                    host, port, tunnel=transport, client_factory=lambda: self, **self._options()
-                )
-        except (TimeoutError, OSError, asyncssh.Error, ValueError) as error:
-            raise (transport.stream.failure or self._facts.explain(error, self._timer)) from None
-        finally:
-            self._end_hold()
-            if self._facts.verified:
-                await asyncio.to_thread(self._judge.learn)
-        self._facts.handshake.stop(conn)
-        self._tell(self._unshown)
-        internals.streamline(conn)
-        return conn
-
-    # The deadline.
-
-    def _progressed(self) -> None:
-        if not self._busy:
-            self._end_hold()
-            self._facts.held = False
-            self._timer.progressed(self._loop.time())
-            self._reschedule()
-            # The wait for a link to be followed may come at a later step, such as the look-up of a key.
-            if "://" in self._facts.banner and self._prompter.attended:
-                self._expect_hold()
-
-    def _pause(self, allowance: float) -> None:
-        self._timer.pause(self._loop.time(), allowance)
-        self._reschedule()
-
-    def _reschedule(self) -> None:
-        with contextlib.suppress(RuntimeError):  # The login has ended.
-            self._deadline.reschedule(self._timer.deadline)
-
-    @contextlib.contextmanager
-    def _our_turn(self, allowance: float) -> Iterator[None]:
-        """Time that a person or an agent takes is not the server's."""
-        self._progressed()
-        self._end_hold()
-        self._pause(allowance + 1)
-        self._busy = True
-        try:
-            yield
-        finally:
-            self._busy = False
-            if not self._deadline.expired():
-                self._progressed()
-
-    # The person.
-
-    def _tell(self, text: str) -> None:
-        self._unshown = ""
-        for caller in self._prompter.callers:
-            self._show(caller.notify, text)
-
-    def _show(self, notify: Callable[[str], None], text: str) -> None:
-        for line in filter(str.strip, _lines(text)):
-            notify(f"{self._hop.name} says: {line}")
-
-    def _expect_hold(self) -> None:
-        if not (self._hold or self._busy):
-            self._hold = self._loop.call_later(min(HELD_AFTER, self._timer.timeout / 2), self._held, None)
-
-    def _held(self, told: Sequence[object] | None) -> None:
-        """Runs again and again while the server holds the login, so that a caller who joins sees why."""
-        facts, callers = self._facts, list(self._prompter.callers)
-        if self._unshown:
-            log.warning("login_held", link=chain_name(self._chain), banner=quoted(self._unshown))
-        for caller in callers:
-            self._show(caller.notify, self._unshown if told is None or caller in told else facts.banner)
-        self._unshown = ""
-        facts.held = self.needed_touch = self._prompter.prompting = True
-        self._pause(APPROVAL_TIMEOUT if self._prompter.attended else PERSON_TIMEOUT)
-        self._hold = self._loop.call_later(HELD_AFTER, self._held, callers)
-
-    def _end_hold(self) -> None:
-        if self._hold:
-            self._hold.cancel()
-            self._hold = None
-
-    async def _ask(self, prompt: str, what: str, echo: bool = False) -> str | None:
-        """`what` names the answer in the cause, should nobody give it."""
-        self._prompts += 1
-        if self._prompts > MAX_PROMPTS:
-            return None
-        preface, self._unshown = self._unshown, ""
-        wanted, self._facts.wanted = self._facts.wanted, what
-        with self._our_turn(PERSON_TIMEOUT):
-            answer = await self._prompter.ask("\n".join(_lines(preface)) + prompt, echo)
-        if answer is not None:
-            self.needed_person, self._facts.wanted = True, wanted
-        return answer
-
     # From asyncssh: the connection.
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
-        self._conn, handshake = conn, self._facts.handshake
+        self._conn, heard = conn, self._facts.handshake
+        handshake.skip_version(conn, OUR_VERSION)
         internals.judge_host_keys(conn, self._judge.judge)
-        handshake.on_progress, handshake.on_not_yet = self._progressed, self._not_yet
-        handshake.watch(conn)
+        follow_rotation(conn, self._hop, self._judge, self._proposal.hostkeyalgorithms)
+        heard.on_progress, heard.on_not_yet = self._dialogue.progressed, self._facts.not_yet
+        heard.watch(conn)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.on_lost:
@@ -216,25 +140,15 @@ class Login(asyncssh.SSHClient):
         self._step("host key", self._judge.verdict)
         if warning := self._judge.warning:
             warn_once("host_key_uncertified", warning)
-            for caller in self._prompter.callers:
-                caller.notify(warning)
+            self._dialogue.warn(warning)
         if self.on_host_key and self._judge.accepted:
             self.on_host_key(self._judge.accepted.public_data)
 
     def auth_banner_received(self, msg: str, lang: str) -> None:
-        if not msg.strip():
-            return
-        self._unshown = (self._unshown + msg.rstrip() + "\n")[-MAX_BANNER:]
-        self._facts.banner = (self._facts.banner + msg.rstrip() + "\n")[-MAX_BANNER:]
-        # OpenSSH's Banner is as a rule a legal notice, and silence after it is an outage.
-        if "://" in msg or not algorithms.openssh_release(self._conn.get_extra_info("server_version")):
-            self._expect_hold()
-
-    def _not_yet(self, partial_success: bool) -> None:
-        facts = self._facts
-        if facts.offering:
-            (facts.accepted if partial_success else facts.refused).append(facts.offering)
-            facts.offering = None
+        if msg.strip():
+            # OpenSSH's Banner is as a rule a legal notice, and silence after it is an outage.
+            may_hold = "://" in msg or not algorithms.openssh_release(self._facts.version)
+            self._dialogue.banner(msg, may_hold=may_hold)
 
     # From asyncssh: keys.
 
@@ -245,34 +159,33 @@ class Login(asyncssh.SSHClient):
             blob = unlocked.public_data if unlocked else offer.blob
             if blob and (names := self._signature_names(offer.source, blob)):
                 self._offering(offer)
-                return [internals.Signer(blob, names, partial(self._sign, offer, unlocked))]
+                signer = internals.Signer(blob, names, partial(self._sign, offer, unlocked))
+                handshake.allow_signatures(self._conn, signer.sig_algorithms)
+                return [signer]
         return None
 
     def _offering(self, offer: Credential) -> None:
         self._facts.offering = offer.source
-        self._timer.key_offered(self._loop.time())
-        self._reschedule()
+        self._dialogue.key_offered()
 
     def _signature_names(self, source: str, blob: bytes) -> list[str]:
-        version, kind = self._conn.get_extra_info("server_version"), keys.kind(blob)
-        names = algorithms.signature_names(blob, self._hop.login.key_algorithms, version)
-        listed = self._facts.handshake.signature_algorithms or ("ssh-rsa",)
-        sha1_only = "ssh-rsa" in listed and not any(name.startswith("rsa-sha2-") for name in listed)
-        sha1_only &= algorithms.openssh_release(version) != (7, 4)
+        facts, kind = self._facts, keys.kind(blob)
+        names = algorithms.signature_names(blob, self._hop.login.key_algorithms, facts.version)
+        sha1_only = algorithms.takes_only_sha1(facts.version, facts.handshake.signature_algorithms)
         if kind.startswith("ssh-rsa") and kind not in names and (sha1_only or not names):
-            self._facts.problems.append(
+            facts.problems.append(
                 f"it may take {source} only with SHA-1, which `PubkeyAcceptedAlgorithms +{kind}` allows"
             )
         return names
 
     async def _unlock(self, offer: Credential) -> asyncssh.SSHKey | None:
         assert offer.file is not None
-        prompt = f"Enter passphrase for {printable(offer.source)}: "
+        prompt, what = f"Enter passphrase for {offer.source}: ", f"the passphrase of {offer.source}"
         for _ in range(PASSPHRASE_TRIES):
-            if not (passphrase := await self._ask(prompt, f"the passphrase of {offer.source}")):
-                self._facts.wanted = f"the passphrase of {offer.source}"
+            if not (passphrase := await self._dialogue.ask(prompt, what)):
+                self._facts.wanted = what
                 return None
-            with self._our_turn(PERSON_TIMEOUT):
+            with self._dialogue.our_turn(PERSON_TIMEOUT):
                 if key := await asyncio.to_thread(offer.file.unlock, passphrase):
                     return key
         self._facts.problems.append(f"the passphrase for {offer.source} was wrong")
@@ -282,15 +195,15 @@ class Login(asyncssh.SSHClient):
         self, offer: Credential, key: asyncssh.SSHKey | None, data: bytes, algorithm: str
     ) -> bytes:
         """The server would take this key. A ValueError makes asyncssh go on to the next."""
-        self._progressed()
+        self._dialogue.progressed()
         self._facts.offering = None
         if offer.agent:
-            self.needed_touch |= keys.kind(offer.agent[1]).startswith("sk-")
+            self._touched |= keys.kind(offer.agent[1]).startswith("sk-")
             try:
-                with self._our_turn(SIGN_TIMEOUT):
+                with self._dialogue.our_turn(SIGN_TIMEOUT):
                     signature = await agent_sign(*offer.agent, data, algorithm)
             except ValueError as error:
-                self._facts.problems.append(str(error))
+                self._facts.problems.append(f"it would take {offer.source}, but {error}")
                 raise
             self.agent_key = offer.agent[1]
         else:
@@ -303,56 +216,58 @@ class Login(asyncssh.SSHClient):
 
     # From asyncssh: passwords and codes.
 
-    def _may_talk(self, what: str) -> bool:
-        """Merely starting keyboard-interactive can send a push, so it needs a person at hand."""
+    def _may_talk(self, what: str, *, unattended: bool = False) -> bool:
         if self._judge.doubtful:
             self._facts.problems.append("its host key has changed, so no password is sent")
-        elif self._abandoned or not self._prompter.attended:
+        elif self._abandoned or not (unattended or self._dialogue.attended):
             self._facts.wanted = self._facts.wanted or what
-        elif self._tries < ANSWER_TRIES:
+        elif self._tries < self._hop.login.answer_tries:
             return True
         return False
 
     async def _relay(self, prompt: str, what: str, echo: bool = False) -> str | None:
         """Ask the server's own question. If nobody answers, nothing was refused, and no more is asked."""
-        answer = await self._ask(prompt, what, echo)
+        answer = await self._dialogue.ask(prompt, what, echo)
         self._abandoned |= answer is None
         return answer
 
     def _await_verdict(self) -> None:
         """After an answer the server may wait for a push to be approved."""
         self._facts.answered, self._facts.wanted = True, None
-        self._pause(PERSON_TIMEOUT)
+        self._dialogue.allow(PERSON_TIMEOUT)
 
     def kbdint_auth_requested(self) -> str | None:
+        """Merely starting this can send a push, so it needs a person at hand, or the bastion's setting."""
+        rules = self._hop.login
         # A server that offers this method and never asks anything gets no second round.
-        if self._talking or not self._may_talk(ITS_PROMPT):
+        if self._talking or not self._may_talk(ITS_PROMPT, unattended=rules.unattended):
             return None
-        self._talking = True
-        self._pause(PERSON_TIMEOUT)
-        return ""
+        self._talking = self._facts.challenge_begun = True
+        if self._dialogue.attended:
+            self._dialogue.allow(PERSON_TIMEOUT)
+        return rules.devices
 
     async def kbdint_challenge_received(
         self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
     ) -> list[str] | None:
-        self._progressed()
-        self.needed_person = True
+        dialogue = self._dialogue
+        dialogue.progressed()
+        self._pushed |= not self._hop.login.unattended
         preface = "\n".join(filter(None, (name, instructions))).strip()
         if not prompts:
-            self._prompts += 1
-            if self._prompts > MAX_PROMPTS:
+            if not dialogue.another_round():
                 return None
-            for line in filter(None, _lines(preface)):
-                self._prompter.tell(line)
+            dialogue.tell(preface)
+            self._facts.notice = preface or self._facts.notice
         elif preface:
-            self._unshown += preface + "\n"
+            dialogue.preface(preface)
         if prompts and self._talking:
             self._talking = False
             self._tries += 1
         answers = []
         for prompt, echo in prompts:
-            text = f"({printable(self._hop.user)}@{self._hop.name}) " + "\n".join(_lines(prompt))
-            if (answer := await self._relay(text, ITS_PROMPT, echo)) is None:
+            answer = await self._relay(f"({self._hop.user}@{self._hop.name}) {prompt}", ITS_PROMPT, echo)
+            if answer is None:
                 return None
             answers.append(answer)
         self._await_verdict()
@@ -362,12 +277,12 @@ class Login(asyncssh.SSHClient):
         if not self._may_talk("a password"):
             return None
         self._tries += 1
-        prompt = f"{printable(self._hop.user)}@{self._hop.name}'s password: "
-        if (password := await self._relay(prompt, "a password")) is not None:
+        password = await self._relay(f"{self._hop.user}@{self._hop.name}'s password: ", "a password")
+        if password is not None:
             self._await_verdict()
         return password
 
     def password_change_requested(self, prompt: str, lang: str) -> Any:
         self._facts.problems.append(f"the password has expired ({quoted(prompt)}); change it with plain ssh")
-        self._tries = ANSWER_TRIES
+        self._tries = self._hop.login.answer_tries
         return NotImplemented

@@ -1,5 +1,6 @@
 """The facts of one login, and the sentence that they add up to when it fails."""
 
+import re
 import shlex
 from collections import Counter
 from dataclasses import dataclass, field
@@ -17,6 +18,12 @@ from jumpd.ssh.hop import Chain, chain_name
 # without saying so, so an earlier hang-up is not taken for a refusal.
 FEWEST_TRIES_ALLOWED = 6
 MAX_QUOTED = 400
+ITS_PROMPT = "an answer to its prompt"
+# How an ssh that is run as a ProxyCommand says that it was turned away, or did not trust its host.
+_PROXY_REFUSALS = {
+    Cause.AUTH_FAILED: re.compile(r"Permission denied \(|Too many authentication failures"),
+    Cause.HOST_KEY_REJECTED: re.compile("Host key verification failed"),
+}
 
 
 def quoted(text: str) -> str:
@@ -36,6 +43,10 @@ def _named(sources: list[str]) -> str:
 class LoginFacts:
     chain: Chain
     handshake: Handshake = field(default_factory=Handshake)
+    # The server's version line. Until it comes: any other text from the server, and a ProxyCommand's words.
+    version: str = ""
+    preamble: str = ""
+    proxy_said: str = ""
     proposal: Proposal | None = None
     # The host has proved that it holds its key.
     verified: bool = False
@@ -46,6 +57,9 @@ class LoginFacts:
     offering: str | None = None
     refused: list[str] = field(default_factory=list)
     accepted: list[str] = field(default_factory=list)
+    # Keyboard-interactive was started, and what the server last said in it without asking anything.
+    challenge_begun: bool = False
+    notice: str = ""
     # The server has been given a person's answers, or has sent them a push.
     answered: bool = False
     # What the login needed of a person, and did not get.
@@ -53,19 +67,43 @@ class LoginFacts:
     # What is wrong with the credentials, as far as can be told from here.
     problems: list[str] = field(default_factory=list)
 
+    def not_yet(self, partial_success: bool) -> None:
+        """The server's verdict on our last move, short of letting us in."""
+        if self.offering:
+            (self.accepted if partial_success else self.refused).append(self.offering)
+            self.offering = None
+
     def explain(self, error: Exception, timer: LoginTimer) -> Failure:
         hop, theirs = self.chain[-1], self.handshake.proposal
         if self.proposal and theirs and (failure := explain_disagreement(hop, self.proposal, theirs)):
             return failure
+        if hop.proxy and not self.version:
+            return self._proxy_failure(error, timer)
         timed_out = isinstance(error, TimeoutError)
         if self.held and timed_out:
             what = f"{hop} held the login for {span(timer.allowance)} after it said {quoted(self.banner)}."
             advice = f"Run `{self._command}` in a terminal, and do what it asks."
             return Failure(Cause.LOGIN_REQUIRED, f"{what} {advice}", retryable=True)
         if self._was_refused(error, timer):
-            return self._needs_person() if self.wanted else self._refusal(error)
+            return self.needs_person() if self.wanted else self._refusal(error)
         what = self._silence(timer) if timed_out else self._breakage(error)
         return Failure(Cause.BASTION_UNREACHABLE, f"{hop} {what}{self._said}", retryable=True)
+
+    def _proxy_failure(self, error: Exception, timer: LoginTimer) -> Failure:
+        """No SSH server was heard, so the sentence blames none. The dialer adds the command's last words."""
+        command = f"The ProxyCommand of {self.chain[-1]}"
+        for cause, words in _PROXY_REFUSALS.items():
+            if words.search(self.proxy_said):
+                what = f"{command} failed in a login of its own: {quoted(self.proxy_said)}."
+                return Failure(cause, f"{what} Mend that, and run `{self._command}`.", retryable=True)
+        if self.wanted:
+            return self.needs_person()
+        if isinstance(error, TimeoutError):
+            what = f"{command} reached no SSH server within {timer.allowance:g} s."
+            advice = "Raise connect_timeout if it is only slow."
+        else:
+            what, advice = f"{command} reached no SSH server.", "Try it in a shell."
+        return Failure(Cause.BASTION_UNREACHABLE, f"{what} {advice}{self._said}", retryable=True)
 
     def _was_refused(self, error: Exception, timer: LoginTimer) -> bool:
         """Silence or a lost connection is no verdict on a key, and must not start the wait against bans."""
@@ -83,7 +121,8 @@ class LoginFacts:
 
     @property
     def _said(self) -> str:
-        return f" It said {quoted(self.banner)}." if self.banner.strip() else ""
+        said = self.preamble + self.banner + self.notice
+        return f" It said {quoted(said)}." if said.strip() else ""
 
     @property
     def _notes(self) -> str:
@@ -104,7 +143,7 @@ class LoginFacts:
             )
         if timer.paused:
             return f"gave no answer for {span(timer.allowance)} {self._stage}. Check your network."
-        suspect = "your network" if self.handshake.proposal else "that its sshd is running"
+        suspect = "your network" if self.version else "that its sshd is running"
         return (
             f"gave no answer for {timer.allowance:g} s {self._stage}. "
             f"Check {suspect}, or raise connect_timeout if it is only slow."
@@ -114,16 +153,20 @@ class LoginFacts:
         if (goodbye := self.handshake.goodbye) is not None:
             return f"ended the SSH handshake with {quoted(goodbye)}."
         if not isinstance(error, asyncssh.ConnectionLost | OSError):
-            advice = "Tell its owner" if self.handshake.proposal else "Check that this port is its sshd"
+            advice = "Tell its owner" if self.version else "Check that this port is its sshd"
             return f"broke the SSH protocol {self._stage}: {error!s:.200}. {advice}."
         if self.verified:
             return f"closed the connection {self._stage}. It may have restarted; try again."
+        if self.preamble.strip() and not re.match("Exceeded MaxStartups|Not allowed at", self.preamble):
+            return "did not answer as an SSH server does. Check that this port is its sshd."
         return "closed the connection before the login. Its sshd may be starting, full or blocking us."
 
-    def _needs_person(self) -> Failure:
+    def needs_person(self) -> Failure:
         hop, run = self.chain[-1], f"Run `{self._command}` in a terminal."
         if self.accepted:
             what = f"{hop} accepted {_named(self.accepted)}, and needs {self.wanted} for {hop.user}. {run}"
+            if self.wanted == ITS_PROMPT and not self.challenge_begun:
+                what += " If it never asks anything, set unattended = true in its [bastions] table."
         elif self.refused:
             what = (
                 f"{hop} refused {_named(self.refused)} for {hop.user}. If a key should do, check the user "
@@ -161,6 +204,9 @@ class LoginFacts:
             hung_up = f", and hung up with {quoted(goodbye)}"
             if len(self.refused) > 1 and "too many" in goodbye.lower() and not self.answered:
                 advice = "Name the right key in identity_files or IdentityFile, so that it is offered first."
-        lacking = "".join(f" jumpd can't honour {keyword}." for keyword in hop.login.lacking)
+        # Debian's ssh_config turns GSSAPI on for every host, so it is news only where the server has it too.
+        gssapi = any(method.startswith("gssapi") for method in methods or ())
+        keywords = (keyword for keyword in hop.login.lacking if gssapi or not keyword.startswith("GSSAPI"))
+        lacking = "".join(f" jumpd can't honour {keyword}." for keyword in keywords)
         message = f"{hop} {what} for {hop.user}{hung_up}. {advice}{self._notes}{lacking}"
         return Failure(Cause.AUTH_FAILED, message, retryable=True)

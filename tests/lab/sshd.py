@@ -129,6 +129,8 @@ class PamSshd(Sshd):
     """OpenSSH that wants a key, and then `code` through PAM, as a bastion with TOTP does."""
 
     code = "314159"
+    # False makes PAM let the user in with no question, as Duo's does for an exempt user.
+    asks = True
 
     def _prepare(self):
         need_root("sshd with a private PAM stack")
@@ -136,7 +138,7 @@ class PamSshd(Sshd):
         check.write_text(f'[ "$(tr -d "\\0")" = {self.code} ]\n')
         stack.mkdir(exist_ok=True)
         (stack / "sshd").write_text(
-            f"auth required pam_exec.so quiet expose_authtok /bin/sh {check}\n"
+            f"auth required pam_exec.so quiet expose_authtok /bin/sh {check}\n" * self.asks
             + "".join(f"{phase} required pam_permit.so\n" for phase in ("auth", "account", "session"))
         )
         options = ["UsePAM=yes", "KbdInteractiveAuthentication=yes", "PermitRootLogin=yes"]

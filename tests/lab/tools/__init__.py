@@ -16,6 +16,9 @@ DEBIAN = {
     "ssh": "openssh-client",
     "scp": "openssh-client",
     "dropbear": "dropbear-bin",
+    "dbclient": "dropbear-bin",
+    "plink": "putty-tools",
+    "puttygen": "putty-tools",
     "nft": "nftables",
     "ip": "iproute2",
     "rsync": "rsync",
@@ -38,6 +41,8 @@ CONDA = {
     "sshd10": ("sshd", ["openssh=10"]),
     "terraform011": ("terraform", ["terraform=0.11.14", "terraform-provider-null=2"]),
     "postgres": ("postgres", ["postgresql", "terraform-provider-postgresql"]),
+    "terraform111": ("terraform", ["terraform=1.11"]),
+    "paramiko212": ("python", ["python=3.11", "paramiko=2.12"]),
     "python36": ("python3.6", ["python=3.6"]),
 }
 
