@@ -257,6 +257,13 @@ class _Channel(Client):
         # Confirmed only when the target has accepted. Terraform takes a close after that for a bad key.
         self.confirmation: asyncio.Future[object] = asyncio.Future()
         connection.tunnels.add(self)
+        if "dropbear" in connection.transport.conn.get_extra_info("client_version", ""):
+            self.stream.on_close.append(self._wake_client)
+
+    def _wake_client(self) -> None:
+        """If a close comes while dbclient still has data to write, it exits only at the next packet."""
+        if internals.is_open(conn := self._connection.transport.conn):
+            internals.ping(conn, lambda: None)
 
     def opened(self) -> None:
         self.stderr_hidden = True
