@@ -1,63 +1,25 @@
 """jumpd beside tuned OpenSSH, against its targets: `python -m bench.speed`."""
 
 import argparse
-import operator
 from functools import cache, partial
-from statistics import median
 
 from tests.lab import Lab
 
-from . import samples
+from . import capture, samples
 from .crowd import crowd
 from .report import hardware, table_head, table_row
 from .rig import CONNECT, JUMP, LISTENER, MASTER, RESUME, Rig
+from .rows import compared, interleave, limited
 
 HEAD = ["Measure", "jumpd", "Beside", "Ratio", "Target", "Result"]
-RELATIONS = {"at most": operator.le, "at least": operator.ge, "under": operator.lt}
 DELAYS = (0, 50)
 # The least share of the throughput of ssh -J, by round trip.
 BULK_TARGETS = {CONNECT: {0: 0.9, 50: 1.0}, LISTENER: {0: 0.6, 50: 0.9}, RESUME: {0: 0.5, 50: 0.8}}
 RESOURCES, FEW, MANY = 20, 200, 2000
 
 
-def interleave(rounds, ways, sample):
-    """{way: its samples}. Each round starts one way later, so that none always follows the same one."""
-    taken = {way: [] for way in ways}
-    for turn in range(rounds):
-        for way in ways[turn % len(ways) :] + ways[: turn % len(ways)]:
-            taken[way].append(sample(way))
-    return taken
-
-
-def figure(values, unit):
-    middle = median(values)
-    digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
-    return f"{middle:.{digits}f} {unit} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
-def verdict(value, relation, bound):
-    return "met" if RELATIONS[relation](value, bound) else "**missed**"
-
-
-def compared(name, unit, ours, others, targets):
-    """A row for samples beside `others`. `targets` gives (relation, bound) for the ratio to some of them."""
-    ratios = {other: median(ours) / median(values) for other, values in others.items()}
-    return [
-        name,
-        figure(ours, unit),
-        "; ".join(f"{other}: {figure(values, unit)}" for other, values in others.items()),
-        "; ".join(f"{ratio:.2f}" for ratio in ratios.values()),
-        "; ".join(f"{relation} {bound:g} of {other}" for other, (relation, bound) in targets.items()),
-        "; ".join(verdict(ratios[other], *target) for other, target in targets.items()),
-    ]
-
-
 def beside_openssh(name, unit, taken, way, targets):
     return compared(name, unit, taken[way], {other: taken[other] for other in (JUMP, MASTER)}, targets)
-
-
-def limited(name, unit, ours, bound):
-    return [name, figure(ours, unit), "", "", f"under {bound} {unit}", verdict(median(ours), "under", bound)]
 
 
 def login(rig, rounds=11):
@@ -123,6 +85,7 @@ MEASURES = {
     **{f"bulk{delay}": partial(bulk, delay) for delay in DELAYS},
     "echo": echo,
     "idle": idle,
+    **capture.MEASURES,
 }
 
 

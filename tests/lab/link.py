@@ -14,6 +14,7 @@ table ip faults {
     chain power { type filter hook forward priority 0; }
     chain outage { type filter hook forward priority 1; }
     chain flows { type filter hook forward priority 2; }
+    chain loss { type filter hook forward priority 3; }
 }
 """
 _FLOW = "ip saddr . tcp sport . ip daddr . tcp dport"
@@ -100,6 +101,10 @@ class Link:
             )
         commands = "".join(f"qdisc replace dev {device} root {discipline}\n" for device in ("near", "far"))
         self._box.run(["tc", "-batch", "-"], input=commands, check=True)
+
+    def lose(self, share):
+        """Drop this share of the packets at random, both ways."""
+        self._set("loss", f"numgen random mod 10000 < {round(share * 10000)} drop")
 
     def change_address(self):
         """Move the host to a new address. Whatever is sent to the old one vanishes."""
