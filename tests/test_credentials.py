@@ -1,11 +1,13 @@
 """Keys, certificates and agents, read afresh for each login."""
 
 import socket
+import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
-from tests.lab import keygen, wait_for
+from tests.lab import Key, keygen, need, wait_for
 from tests.lab.terminal import at_terminal
 from tests.lab.token_agent import TokenAgent
 from tests.lab.trips import Trips, bastion, certify, fingerprint, start_agent
@@ -161,3 +163,27 @@ def test_add_key_asks_for_a_passphrase(lab):
     terminal.answer("Enter passphrase", "secret")
     assert terminal.finish()[0] == 0
     Trips(lab, jumpd).succeed()
+
+
+def test_key_of_a_type_that_jumpd_lacks_works_through_an_agent(lab):
+    newest, path, kind = Path(need("sshd10")).parent, lab.dir / "quantum", "ssh-mldsa44-ed25519@openssh.com"
+    lab.local.run([newest / "ssh-keygen", "-q", "-t", "mldsa44-ed25519", "-N", "", "-f", path], check=True)
+    sshd = lab.sshd(program="sshd10", authorized=[Key(path)], config=f"PubkeyAcceptedAlgorithms +{kind}")
+    env = {"SSH_AUTH_SOCK": str(lab.dir / "agent")}
+    lab.local.spawn(
+        [newest / "ssh-agent", "-D", "-a", env["SSH_AUTH_SOCK"]], stdout=subprocess.PIPE
+    ).stdout.readline()
+    trips = Trips(lab, lab.jumpd(bastion(sshd, identity_files=path), env=env))
+    assert "no agent holds it; run ssh-add" in trips.fail("auth_failed")
+    lab.local.run([newest / "ssh-add", path], env=env, check=True)
+    trips.succeed()
+
+
+def test_agent_that_will_not_sign_is_named(lab):
+    """A key that is tied to hosts signs only for a client that binds its session, which jumpd does not."""
+    key, known, agent = keygen(lab.dir / "tied"), lab.dir / "known", start_agent(lab)
+    sshd = lab.sshd(authorized=[key])
+    known.write_text(f"gate {sshd.host_key.pub}\n")
+    lab.local.run(["ssh-add", "-H", known, "-h", "gate", key.path], env={"SSH_AUTH_SOCK": agent}, check=True)
+    message = Trips(lab, lab.jumpd(bastion(sshd, identity_agent=agent))).fail("auth_failed")
+    assert f"it would take a key, but the agent at {agent} failed" in message

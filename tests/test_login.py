@@ -307,3 +307,12 @@ def test_a_held_tunnel_waits_for_the_person_to_log_in_again(lab):
     assert gate.challenges == 1
     log_in(lab, jumpd)
     assert echoes(stream.sock)
+
+
+def test_number_of_password_prompts_lowers_the_tries(lab):
+    gate = PromptingBastion(lab, "password")
+    config = lab.ssh_config(gate)
+    config.write_text(f"NumberOfPasswordPrompts 1\n{config.read_text()}")
+    terminal = at_terminal(lab, lab.jumpd(f'ssh_config = "{config}"'), "login", "127.0.0.1")
+    terminal.answer("password: ", "wrong")
+    assert (terminal.finish()[0], gate.challenges) == (1, 1)

@@ -24,7 +24,7 @@ def test_banner_is_shown_escaped_and_is_in_the_cause_of_a_refusal(lab):
 def test_login_that_is_held_for_an_approval_is_waited_for(lab):
     """A stand-in, since Tailscale's server needs its coordination service."""
     gate = PromptingBastion(lab, "approval")
-    jumpd = lab.jumpd("supervise.connect_timeout = 1\n" + bastion(gate))
+    jumpd = lab.jumpd("supervise.connect_timeout = 2\n" + bastion(gate))
     server = Trips(lab, jumpd).server
     control = lab.ssh(gate, options=["-N"], wait=False)
     assert "One more check" in control.stderr.readline()
@@ -39,13 +39,26 @@ def test_login_that_is_held_for_an_approval_is_waited_for(lab):
     terminal = at_terminal(lab, jumpd, "login", "b")
     assert [terminal.process.stderr.readline() for _ in lines] == lines
     assert APPROVAL_LINK in jumpd.events("login_held")[0]["banner"]
-    time.sleep(1)  # By now, several times connect_timeout.
+    time.sleep(1)  # By now, longer than connect_timeout.
     assert control.poll() is None
     gate.answer_push(True)
     gate.answer_push(True)
     assert terminal.finish()[0] == 0
     stream.sock.sendall(b"ping")
     assert (stream.sock.recv(4), gate.challenges) == (b"ping", 2)
+
+
+def test_real_sshd_that_sends_a_link_and_holds_a_later_step_is_waited_for(lab):
+    banner, go = lab.dir / "banner", lab.dir / "go"
+    banner.write_text(f"Approve at {APPROVAL_LINK}\n")
+    sshd = lab.sshd(config=f"Banner {banner}", start=False)
+    sshd.on_key_lookup(f"until [ -e {go} ]; do sleep 0.05; done")
+    sshd.start()
+    terminal = at_terminal(lab, lab.jumpd("supervise.connect_timeout = 1.5\n" + bastion(sshd)), "login", "b")
+    assert terminal.process.stderr.readline() == f"jumpd: b says: Approve at {APPROVAL_LINK}\n"
+    time.sleep(2.6)  # longer than a key's look-up may take
+    go.touch()
+    assert terminal.finish()[0] == 0
 
 
 def test_refused_approval_gives_the_servers_words(lab):

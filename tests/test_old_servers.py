@@ -58,3 +58,20 @@ def test_release_is_read_from_the_version_line():
         "SSH-2.0-Go",
     ]
     assert list(map(algorithms.openssh_release, lines)) == [(7, 4), (10, 5), (7, 7), None]
+
+
+def test_reason_for_refusing_a_forward_is_passed_on(lab):
+    gate, jumpd = OldBastion(lab, "Go"), lab.jumpd()
+    gate.refusals = {1: (1, "your role may not forward"), 2: (3, "only sessions here")}
+    said = [failure(jumpd, "127.0.0.1", port, "--via", gate.hop) for port in gate.refusals]
+    assert all("[forward_prohibited]" in one for one in said)
+    assert 'It said "your role may not forward".' in said[0]
+    assert "can't forward TCP at all" in said[1]
+
+
+@pytest.mark.parametrize(("version", "offered"), [("OpenSSH_6.6p1", False), ("OpenSSH_6.6.1p1", True)])
+def test_faulty_key_exchange_is_left_out_where_ssh_leaves_it_out(lab, version, offered):
+    gate = OldBastion(lab, version)
+    Trips(lab, lab.jumpd()).succeed(gate.hop)
+    lab.ssh(gate, "true", options=["-oKexAlgorithms=+curve25519-sha256@libssh.org"])
+    assert [b"@libssh.org" in conn._client_kexinit for conn in gate.connections] == [offered] * 2

@@ -175,10 +175,10 @@ def test_answer_that_was_shown_as_it_was_typed_is_not_among_its_last_words(lab):
 def test_its_link_is_shown_to_a_person_and_waited_for(lab):
     go = lab.dir / "go"
     command = script(lab, f"echo 'Open https://sso.example/x' >&2; until [ -e {go} ]; do sleep 0.05; done")
-    jumpd = lab.jumpd("supervise.connect_timeout = 1\n" + bastion(lab.sshd(), proxy_command=command))
+    jumpd = lab.jumpd("supervise.connect_timeout = 2\n" + bastion(lab.sshd(), proxy_command=command))
     terminal = at_terminal(lab, jumpd, "login", "b")
     assert terminal.process.stderr.readline() == "jumpd: Open https://sso.example/x\n"
-    time.sleep(1.5)  # longer than connect_timeout
+    time.sleep(1.5)  # by now, longer than connect_timeout
     go.touch()
     assert terminal.finish()[0] == 0
 

@@ -244,11 +244,12 @@ def test_ssh_and_jumpd_agree_on_known_hosts(world, config, known, cause):
         (r"CORP\\\\ann@j1,j2", r"CORP\ann"),
         ("root@db1:SSH:ann@j1", "root@db1:SSH:ann"),
         ("ann+ops@j1", "ann+ops"),
+        ("%r@j1", "j2,ann"),
         ("ann%%eu@j1", "ann%eu"),
     ],
 )
 def test_proxy_jump_logs_in_under_the_name_that_ssh_uses(world, jump, user):
-    trip, ssh = world.both(JUMPS + f"Host b\n ProxyJump {jump}")
+    trip, ssh = world.both(JUMPS + f"Host b\n User j2,ann\n ProxyJump {jump}")
     assert f"{user}@127.0.0.1: Permission denied" in ssh.stderr.replace("\\\\", "\\")  # Its log doubles them.
     assert (trip.cause, f" for {user}. " in trip.message) == (AUTH, True), trip
 

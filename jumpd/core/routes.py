@@ -1,7 +1,7 @@
 """The route language: hops, and lists of them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
@@ -63,8 +63,8 @@ def parse_hop(text: str) -> HopName:
     )
 
 
-def parse_proxy_jump(text: str, env: Mapping[str, str]) -> Hops:
-    """ssh_config's ProxyJump, once its % tokens are expanded. Only commas join its hops.
+def parse_proxy_jump(text: str, expand: Callable[[str], str], env: Mapping[str, str]) -> Hops:
+    """ssh_config's ProxyJump, in which only commas join hops. `expand` replaces its % tokens.
 
     ssh runs the last hop as a shell command, and passes the others to that ssh with -J. So each hop
     loses one level of quotes and backslashes for each ssh that it passes through.
@@ -80,7 +80,9 @@ def parse_proxy_jump(text: str, env: Mapping[str, str]) -> Hops:
     while text:
         if len(hops) == MAX_HOPS:
             raise ValueError(f"its ProxyJump has over {MAX_HOPS} hops")
-        text, _, last = (_SHELL_PART.sub(unquoted, part) for part in text.rpartition(","))
+        # It is split first, so that a comma in a token's value can't add a hop.
+        parts = text.rpartition(",") if hops else map(expand, text.rpartition(","))
+        text, _, last = (_SHELL_PART.sub(unquoted, part) for part in parts)
         hops = (parse_hop(last.strip()), *hops)
     return hops
 

@@ -76,7 +76,8 @@ class SshListener:
         # Until it has logged in, a client from another machine counts as a guest.
         remote = 0 if Address(*peer).loopback else sum(not one.local for one in self.strangers) + 1
         if len(self.strangers) >= limits.unauthenticated or remote > limits.unauthenticated * GUEST_SHARE:
-            what = f"{len(self.strangers)} clients are logging in to jumpd already. Try again shortly."
+            what = f"{len(self.strangers)} clients are logging in to jumpd already. "
+            what += "Try again, or raise limits.unauthenticated."
         elif len(self.connections) >= limits.tunnels + limits.unauthenticated:
             what = (
                 f"jumpd has {len(self.connections)} SSH clients already. Close some, or raise limits.tunnels."

@@ -120,7 +120,7 @@ class Resolver:
             command = own.proxy_command or view.one("proxycommand")
             if command is None or command == "none":
                 jump = None if own.proxy_command else view.one("proxyjump")
-                return hop, parse_proxy_jump(view.expand(jump), env) if jump else ()
+                return hop, parse_proxy_jump(jump, view.expand, env) if jump else ()
             if ours := _OURSELVES.search(command):
                 return hop, _our_way(config, name, hop.address, view.expand(ours[1]))
             if view.one("proxyusefdpass") == "yes" and not own.proxy_command:

@@ -93,7 +93,8 @@ class _Attempt:
 
         transport, self._login.on_host_key = SshTransport(stream), proven
         if not internals.is_open(await self._login.run(transport, timeout)):
-            raise stream.failure or Failure(Cause.BASTION_CLOSED, "it hung up after the login.")
+            what = f"{self._hop} accepted the login, and hung up at once. Its log may say why."
+            raise stream.failure or Failure(Cause.BASTION_UNREACHABLE, what, retryable=True)
         session = SshSession(self._hop, transport, self._host_key, self._login.agent_key)
         self._login.on_lost = session.lost
         return session

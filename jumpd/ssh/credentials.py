@@ -57,7 +57,7 @@ def _read_files(rules: LoginRules, problems: list[str]) -> tuple[list[tuple[str,
     for path in rules.identity_files:
         try:
             if not os.path.exists(path) and (public := keys.read_public(path + ".pub")):
-                files.append((path, KeyFile(public)))
+                files.append((path, KeyFile(public, public_only=True)))
             else:
                 files.append((path, keys.read_private(path)))
         except OSError as error:
@@ -116,7 +116,10 @@ async def gather(rules: LoginRules, keyring: Keyring, context: DialContext) -> C
         elif file.encrypted:
             locked += with_certificates(path, file.public, file)
         else:
-            found.problems.append(f"{path} is a public or hardware key, and no agent holds it; run ssh-add")
+            kind = "is a public or hardware key"
+            if file.public and not (file.public_only or keys.kind(file.public).startswith("sk-")):
+                kind = "is a key that only an agent can use"
+            found.problems.append(f"{path} {kind}, and no agent holds it; run ssh-add")
     from_added = [offer for key in keyring.added for offer in added(key)]
     from_agent = [
         o for blob in held if not rules.identities_only for o in with_certificates("the agent", blob, None)

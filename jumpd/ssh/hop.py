@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shlex
 import socket
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -108,3 +109,8 @@ def network_name(chain: Chain) -> str:
 
 def chain_name(chain: Chain) -> str:
     return ",".join(hop.name for hop in chain) or "direct"
+
+
+def login_command(chain: Chain) -> str:
+    """Ready to be pasted into a shell."""
+    return shlex.join(["jumpd", "login", chain_name(chain)])

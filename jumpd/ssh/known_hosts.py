@@ -273,9 +273,10 @@ class HostKeyJudge:
         elif others:
             raise self._changed(blob, others).adding(uncertified.strip())
         elif self._rules.policy == "strict":
+            file = next(iter(self._rules.files), "a file that known_hosts or UserKnownHostsFile names")
             raise self._refusal(
                 f"shows the unknown host key {shown}, and checking is strict.{uncertified} Verify the key, "
-                f"then add it to {next(iter(self._rules.files), 'a known_hosts file')} as {self._name}."
+                f"then add it to {file} as {self._name}."
             )
         else:
             self._new, self.verdict = self._rules.remember, f"new, {shown}"

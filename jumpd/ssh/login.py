@@ -203,7 +203,7 @@ class Login(asyncssh.SSHClient):
                 with self._dialogue.our_turn(SIGN_TIMEOUT):
                     signature = await agent_sign(*offer.agent, data, algorithm)
             except ValueError as error:
-                self._facts.problems.append(f"it would take {offer.source}, but {error}")
+                self._facts.problems.append(f"it would take a key, but {error}")
                 raise
             self.agent_key = offer.agent[1]
         else:

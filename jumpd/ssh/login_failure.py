@@ -1,7 +1,6 @@
 """The facts of one login, and the sentence that they add up to when it fails."""
 
 import re
-import shlex
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -12,7 +11,7 @@ from jumpd.core.login_timer import TIMEOUTS_PER_LOGIN, LoginTimer
 from jumpd.core.text import counted, span
 from jumpd.ssh.algorithms import explain_disagreement
 from jumpd.ssh.handshake import Handshake, Proposal
-from jumpd.ssh.hop import Chain, chain_name
+from jumpd.ssh.hop import Chain, login_command
 
 # Dropbear hangs up without a word when its tries are used up. No common server allows fewer than this
 # without saying so, so an earlier hang-up is not taken for a refusal.
@@ -82,7 +81,7 @@ class LoginFacts:
         timed_out = isinstance(error, TimeoutError)
         if self.held and timed_out:
             what = f"{hop} held the login for {span(timer.allowance)} after it said {quoted(self.banner)}."
-            advice = f"Run `{self._command}` in a terminal, and do what it asks."
+            advice = f"Run `{login_command(self.chain)}` in a terminal, and do what it asks."
             return Failure(Cause.LOGIN_REQUIRED, f"{what} {advice}", retryable=True)
         if self._was_refused(error, timer):
             return self.needs_person() if self.wanted else self._refusal(error)
@@ -95,7 +94,9 @@ class LoginFacts:
         for cause, words in _PROXY_REFUSALS.items():
             if words.search(self.proxy_said):
                 what = f"{command} failed in a login of its own: {quoted(self.proxy_said)}."
-                return Failure(cause, f"{what} Mend that, and run `{self._command}`.", retryable=True)
+                return Failure(
+                    cause, f"{what} Mend that, and run `{login_command(self.chain)}`.", retryable=True
+                )
         if self.wanted:
             return self.needs_person()
         if isinstance(error, TimeoutError):
@@ -114,10 +115,6 @@ class LoginFacts:
         if isinstance(error, asyncssh.PermissionDenied) or self.handshake.goodbye is not None:
             return True
         return self.answered or len(self.refused) >= FEWEST_TRIES_ALLOWED
-
-    @property
-    def _command(self) -> str:
-        return shlex.join(["jumpd", "login", chain_name(self.chain)])
 
     @property
     def _said(self) -> str:
@@ -162,7 +159,7 @@ class LoginFacts:
         return "closed the connection before the login. Its sshd may be starting, full or blocking us."
 
     def needs_person(self) -> Failure:
-        hop, run = self.chain[-1], f"Run `{self._command}` in a terminal."
+        hop, run = self.chain[-1], f"Run `{login_command(self.chain)}` in a terminal."
         if self.accepted:
             what = f"{hop} accepted {_named(self.accepted)}, and needs {self.wanted} for {hop.user}. {run}"
             if self.wanted == ITS_PROMPT and not self.challenge_begun:

@@ -12,6 +12,7 @@ from jumpd.net.multiplexer import Channel, Multiplexer
 from jumpd.ssh import internals
 from jumpd.ssh.algorithms import openssh_release
 from jumpd.ssh.hop import Hop
+from jumpd.ssh.login_failure import quoted
 from jumpd.ssh.transport import ChannelStream, SshTransport
 
 
@@ -115,13 +116,18 @@ class SshSession:
     def _refusal(self, target: Address, error: asyncssh.Error) -> Failure:
         hop, reason = self._hop, f"{error.reason:.200}"
         if error.code == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
-            advice = "Check its AllowTcpForwarding and PermitOpen, and your key's options."
+            advice = "Check its AllowTcpForwarding and PermitOpen, and your key's or certificate's options."
             # Before 7.5, sshd gave this code for a name that it could not resolve too.
             if (openssh_release(self.software) or (7, 5)) < (7, 5) and not as_ip(target.host):
                 what = f"{target} can't be reached from {hop}, which can't resolve it, or does not allow it."
                 advice = f"Its sshd is too old to say which. Check the name. {advice}"
                 return Failure(Cause.TARGET_UNREACHABLE, f"{what} {advice}", retryable=True)
-            return Failure(Cause.FORWARD_PROHIBITED, f"{hop} does not allow forwarding to {target}. {advice}")
+            said = "" if reason in ("", "open failed") else f" It said {quoted(reason)}."
+            what = f"{hop} does not allow forwarding to {target}."
+            return Failure(Cause.FORWARD_PROHIBITED, f"{what} {advice}{said}")
+        if error.code == asyncssh.OPEN_UNKNOWN_CHANNEL_TYPE:
+            what = f"{hop} can't forward TCP at all: it said {quoted(reason)}."
+            return Failure(Cause.FORWARD_PROHIBITED, f"{what} Reach the target through another host.")
         if error.code == asyncssh.OPEN_RESOURCE_SHORTAGE or "too many open files" in reason.lower():
             return Failure(Cause.OVERLOADED, f"{hop} is out of resources ({reason}). Open fewer tunnels.")
         return connect_failure(target, reason, str(hop))

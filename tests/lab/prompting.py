@@ -135,6 +135,8 @@ class _OldSession(asyncssh.SSHServer):
     validate_ca_key = validate_public_key
 
     def connection_requested(self, dest_host, dest_port, orig_host, orig_port):
+        if dest_port in self._bastion.refusals:
+            raise asyncssh.ChannelOpenError(*self._bastion.refusals[dest_port])
         if dest_host != "127.0.0.1":
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED, "open failed")
         return True
@@ -150,6 +152,8 @@ class OldBastion(PromptingBastion):
 
     def __init__(self, lab, version="OpenSSH_7.4"):
         self._version, self.offered_as = version, []
+        # By port, the code and the reason with which to refuse a forward.
+        self.refusals = {}
         super().__init__(lab)
 
     def _options(self):
