@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from jumpd.config.files import Stamp, read_text, stamp
+from jumpd.control.own_way import MARK, MARK_TEST
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.routes import HopName
 from jumpd.net.clock import real_time
@@ -22,7 +23,8 @@ MAX_RUNNING = 16
 MAX_SCANNED = 4 << 20
 
 _READ = re.compile(r"Reading configuration data (.*)|include (.*) matched no files")
-_EXECUTED = re.compile(r"Executing command: '(.*)'")
+# The test for our own mark has the same result for every caller.
+_EXECUTED = re.compile(rf"Executing command: '(?!{MARK_TEST}')(.*)'")
 
 Settings = Mapping[str, list[str]]
 _usual_keys_of: dict[tuple[str, Stamp], list[str]] = {}
@@ -70,7 +72,7 @@ class SshConfig:
                     return answer
                 if len(self._answers) >= MAX_CACHED:
                     self._answers.clear()
-                answer = self._answers[question] = await _run(source, hop, env, folder)
+                answer = self._answers[question] = await _run(source, hop, {**env, MARK: "1"}, folder)
                 return answer
 
         def ended(task: "asyncio.Task[Answer]") -> None:

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 
+from jumpd.control.own_way import MARK
 from jumpd.core.causes import Cause, Failure
 from jumpd.net import sockets
 from jumpd.net.descriptors import DescriptorStream
@@ -28,7 +29,7 @@ class ProxyStream(DescriptorStream):
     def __init__(self, hop: Hop, context: DialContext, tasks: Tasks) -> None:
         proxy = hop.proxy
         assert proxy is not None
-        env = {**context.env, **dict(proxy.env)}
+        env = {**context.env, **dict(proxy.env), MARK: "1"}
         env[DIALING] = f"{env.get(DIALING, '')} {hop.address}".strip()
         shell = env.get("SHELL") or "/bin/sh"
         self._said = self._unread = b""
