@@ -126,7 +126,7 @@ def test_elsewhere_notices_are_plain_lines_and_quiet_leaves_only_the_cause(lab, 
 
 def test_options_reach_the_daemon_as_fields(lab):
     daemon = ScriptedDaemon(lab)
-    argv = [JUMPD, "connect", "--helper", "target", "--target-user=ann", "--alias", "db", "--quiet", "app"]
+    argv = [JUMPD, "connect", "--helper", "target", "--target-user=ann", "--quiet", "app"]
     lab.local.spawn(argv, daemon.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    expected = {"helper": "target", "target_user": "ann", "alias": "db", "host": "app", "port": "22"}
+    expected = {"helper": "target", "target_user": "ann", "host": "app", "port": "22"}
     assert expected.items() <= daemon.accept().items()

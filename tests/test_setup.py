@@ -234,11 +234,56 @@ def test_the_clients_keepalive_outlasts_resume(lab, tool):
 
 @pytest.mark.parametrize(
     ("options", "hosts"),
-    [([], "10.0.* 10.1.* *.internal !vault.internal"), (["--hosts", "db-*,10.9.8.0/24"], "db-* 10.9.8.*")],
+    [
+        (["--via", "r"], "10.0.*,10.1.*,*.internal,!vault.internal"),
+        (["--hosts", "db-*,10.9.8.0/24"], "db-*,10.9.8.*"),
+    ],
 )
 def test_the_ssh_block_covers_the_routes_targets_or_the_hosts_given(lab, options, hosts):
-    routes = 'routes = [{ targets = ["10.0.0.0/15", "*.internal", "!vault.internal"], via = "b" }]'
-    assert f"\nHost {hosts}\n" in lab.jumpd(routes, start=False).run("setup", "ssh", *options).stdout
+    routes = (
+        'routes = [{ name = "r", targets = ["10.0.0.0/15", "*.internal", "!vault.internal"], via = "b" }]'
+    )
+    printed = lab.jumpd(routes, start=False).run("setup", "ssh", *options).stdout
+    assert f" adopt match '{hosts}' " in printed
+    assert "10.0.0.0/15 *.internal !vault.internal via b\n" in printed
+
+
+@pytest.mark.parametrize("tool", ["ssh", "ansible", "terraform", "packer"])
+def test_the_helpers_options_are_passed_on(lab, tool):
+    options = ["--resume", "8h", "--helper", "target", "--target-user", "ann"]
+    printed = lab.jumpd(start=False).run("setup", tool, *options, check=True).stdout
+    assert " ".join(options) in printed
+    if tool in ("ssh", "ansible"):
+        assert 8 * 3600 < 5 * int(re.search(r"ServerAliveCountMax[ =](\d+)", printed)[1]) < 8 * 3600 + 60
+
+
+@pytest.mark.parametrize("program", ["terraform", "tofu"])
+def test_the_module_form_passes_into_ordinary_inputs_and_survives_a_saved_plan(lab, program):
+    project = terraform_project(lab)
+    project.jumpd.start()
+    project.printed = project.jumpd.run("setup", "terraform", "--module", check=True).stdout
+    (project.dir / "jumpd.tf").write_text(project.printed)
+    names = ["host", "port", "user", "private_key"]
+    child = (project.dir / "main.tf").read_text().replace("var.jumpd_certificate", "null")
+    child = child.replace("var.jumpd_", "var.bastion_").replace("= null", "= var.host_key", 1)
+    (project.dir / "cluster").mkdir()
+    (project.dir / "cluster/main.tf").write_text(
+        child + 'variable "host_key" {}\n' + "".join(f'variable "bastion_{name}" {{}}\n' for name in names)
+    )
+    (project.dir / "main.tf").write_text(f"""
+        module "cluster" {{
+          source   = "./cluster"
+          host_key = "{project.target.host_key.pub}${{local.jumpd.known_host}}"
+          {project.commented("bastion_")}
+        }}
+    """)
+    project.succeeds([need(program), "get"])
+    project.succeeds([need(program), "plan", "-out=saved"])
+    with zipfile.ZipFile(project.dir / "saved") as plan:
+        assert [name for name in plan.namelist() if b"PRIVATE KEY" in plan.read(name)] == []
+    project.jumpd.stop()
+    project.jumpd.start()
+    project.works(apply(program, "saved"))
 
 
 def test_the_launchd_job_carries_path_over_and_its_command_starts_a_daemon(lab):

@@ -9,6 +9,10 @@ def main() -> None:
             from jumpd.cli.connect import main as connect
 
             connect(sys.argv[2:])
+        elif sys.argv[1:2] == ["adopt"]:
+            from jumpd.cli.adopt import main as adopt
+
+            adopt(sys.argv[2:])
         else:
             from jumpd.cli.app import main as app
 

@@ -22,7 +22,7 @@ def jumpd(config: str | None) -> None:
 
 @jumpd.command()
 @tunnel_options
-@click.option("--alias", metavar="NAME", help="The name that ssh was given for the host (%n).")
+@click.option("--adopt", metavar="ALIAS", help="For `setup ssh`: keep the way that ssh has to ALIAS (%n).")
 @click.option("--quiet", flag_value="1", default=None, help="Print no notices, only the final cause.")
 @click.option("--fdpass", flag_value="1", default=None, help="Pass ssh a socket, for ProxyUseFdpass.")
 @config_option

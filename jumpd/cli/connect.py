@@ -12,7 +12,7 @@ from jumpd.control.notices import Notices
 
 USAGE = (
     "jumpd connect [--via ROUTE] [--dead-after D] [--wait D] [--resume D] [--helper bastion|target] "
-    "[--target-user NAME] [--alias NAME] [--quiet] [--fdpass] HOST [PORT]"
+    "[--target-user NAME] [--adopt ALIAS] [--quiet] [--fdpass] HOST [PORT]"
 )
 _WITH_VALUE = (
     "--via",
@@ -21,10 +21,14 @@ _WITH_VALUE = (
     "--resume",
     "--helper",
     "--target-user",
-    "--alias",
+    "--adopt",
     "--config",
 )
 _FLAGS = ("--fdpass", "--quiet")
+
+
+class _LeftToSsh(Exception):
+    """The daemon won't carry an adopted host, and has not touched the stream."""
 
 
 def main(arguments: list[str]) -> None:
@@ -84,6 +88,44 @@ def _refuse(reason: str, *, fdpass: bool) -> None:
 
 def connect(fields: Message) -> int:
     """Carry the tunnel, and return the exit status."""
+    return _adopt(fields) if "adopt" in fields else _connect(fields)
+
+
+def _adopt(fields: Message) -> int:
+    """Keep the way that the calling ssh has to this host: through the daemon, or else without it."""
+    from jumpd.cli.own_way import OwnWay
+
+    own = OwnWay.of_caller(fields["adopt"], fields["port"])
+    if (own.host.lower(), own.port) != (fields["host"].lower(), fields["port"]):
+        raise CommandError(
+            f"without jumpd, ssh takes {own.alias} for {own.host} port {own.port}, and not {fields['host']} "
+            f"port {fields['port']}, as with CanonicalizeHostname; "
+            "use `jumpd setup ssh --hosts '*'`, which leaves such a host alone",
+            2,
+        )
+    # A host's own ProxyUseFdpass now applies to us. `ssh -G` hides it beside a ProxyJump, but only
+    # under that setting does ssh give a ProxyCommand a socket.
+    if stat.S_ISSOCK(os.fstat(1).st_mode) and (own.jump or own.settings.get("proxyusefdpass") == "yes"):
+        fields["fdpass"] = "1"
+    try:
+        return _connect(fields | own.fields())
+    except _LeftToSsh as reason:
+        if str(reason) and "quiet" not in fields:
+            say(f"jumpd: leaving {own.alias} to plain ssh, unsupervised: {reason}")
+    from jumpd.cli.step_aside import step_aside
+
+    return step_aside(own, fdpass="fdpass" in fields)
+
+
+def _first_reply(session: Session) -> Message:
+    message = session.receive()
+    if message["kind"] == "left":
+        session.wait_closed()  # By then the daemon has closed its copies of our descriptors.
+        raise _LeftToSsh(message["text"])
+    return message
+
+
+def _connect(fields: Message) -> int:
     quiet = bool(fields.pop("quiet", ""))
     if os.isatty(2) and not quiet:
         fields["progress"] = "1"
@@ -127,7 +169,7 @@ def _hand_over(session: Session, fields: Message, notices: Notices, source: int,
 
     session.request("connect", caller_fields() | fields, (source, sink))
     try:
-        message = session.receive()
+        message = _first_reply(session)
         notices.tunnel_open = True
         while message["kind"] != "end":
             if message["kind"] == "eof" and stat.S_ISFIFO(os.fstat(sink).st_mode):
@@ -149,7 +191,7 @@ def _pass_socket(session: Session, fields: Message) -> int:
         raise CommandError("--fdpass needs a socket on stdout; set `ProxyUseFdpass yes` in ssh_config", 2)
     for_ssh, for_daemon = _socket.socketpair()
     session.request("connect", caller_fields() | fields, (for_daemon.fileno(), for_daemon.fileno()))
-    message = session.receive()
+    message = _first_reply(session)
     if message["kind"] == "end":
         _refuse(message["text"], fdpass=True)
         return int(message["status"])

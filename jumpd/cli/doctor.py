@@ -1,11 +1,37 @@
+import re
+import shutil
 import sys
 
 import click
 
+from jumpd.cli.own_way import OwnWay
 from jumpd.cli.shared import config_option, console, given, load_config, tunnel_options
+from jumpd.config.schema import Config
 from jumpd.control.client import Session, caller_fields
+from jumpd.control.messages import Message
+from jumpd.core.address import parse_port
+from jumpd.core.routes import parse_alias
 
 _STYLES = {"ok": "green", "note": "yellow", "failed": "bold red"}
+
+
+def _follow_alias(config: Config, fields: Message) -> Message:
+    """The fields, with what ssh_config says of the host: its HostName, its Port and its own way."""
+    if "host" not in fields or not config.ssh_config or not shutil.which("ssh"):
+        return fields
+    try:
+        alias = parse_alias(fields["host"])
+        port = ["-p", str(parse_port(fields["port"]))] if "port" in fields else []
+    except ValueError:
+        return fields  # The daemon says what is wrong with them.
+    file = ["-F", config.ssh_config] if isinstance(config.ssh_config, str) else []
+    own = OwnWay("ssh", [*file, *port, "--", alias])
+    fields = fields | {"host": own.host, "port": own.port}
+    if "via" in fields or not (own.jump or own.command or own.host != alias.lower()):
+        return fields
+    if ours := re.search(r"\bjumpd\b.* connect\b(?:.* --via[ =]['\"]?([^\s'\"]+))?", own.command):
+        return fields | ({"via": ours[1]} if ours[1] else {})
+    return fields | own.fields()
 
 
 @click.command()
@@ -14,12 +40,15 @@ _STYLES = {"ok": "green", "note": "yellow", "failed": "bold red"}
 @click.argument("host", required=False)
 @click.argument("port", required=False)
 def doctor(config: str | None, **fields: str | None) -> None:
-    """Try the set-up hop by hop, from inside the daemon."""
+    """Try the set-up hop by hop, from inside the daemon.
+
+    HOST may be an ssh_config alias. Its HostName, Port and ProxyJump are then followed.
+    """
     from rich.text import Text
 
-    load_config(config)
+    request = _follow_alias(load_config(config), given(fields))
     session, screen = Session(config, start=True), console()
-    session.request("doctor", given(fields) | {"terminal": caller_fields().get("terminal", "")})
+    session.request("doctor", request | {"terminal": caller_fields().get("terminal", "")})
     failed = False
     blind: dict[str, None] = {}
     while (message := session.receive())["kind"] != "done":

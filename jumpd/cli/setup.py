@@ -1,3 +1,5 @@
+import hashlib
+import json
 import math
 import os
 import plistlib
@@ -10,12 +12,14 @@ from string import Template
 
 import click
 
+from jumpd.cli.own_way import OwnWay
 from jumpd.cli.shared import config_option, daemon_state, given, load_config, tunnel_options
 from jumpd.config import load
-from jumpd.config.schema import DEFAULT_SSH, Config
+from jumpd.config.schema import DEFAULT_SSH, Config, Supervise
 from jumpd.control import paths
 from jumpd.control.client import CommandError
 from jumpd.control.launch import LOG_NAME
+from jumpd.control.own_way import MARK_TEST
 from jumpd.core.patterns import Pattern
 from jumpd.core.routes import parse_hops
 
@@ -28,15 +32,25 @@ UNIT_PROGRAM = "%h/.local/bin/jumpd"
 @click.command()
 @click.argument("tool", type=click.Choice(TOOLS))
 @tunnel_options
-@click.option("--hosts", metavar="PATTERN", help="For ssh: the hosts to send through jumpd.")
+@click.option(
+    "--hosts", metavar="PATTERN", help="For ssh: the hosts to send through jumpd, by name or HostName."
+)
+@click.option("--module", is_flag=True, help="For terraform: ordinary values, for a module's inputs.")
 @config_option
-def setup(tool: str, hosts: str | None, config: str | None, **options: str | None) -> None:
+def setup(tool: str, hosts: str | None, module: bool, config: str | None, **options: str | None) -> None:
     """Print ready config for this installation."""
     if tool in ("systemd", "launchd") and given(options):
         raise CommandError("a service takes its route and timers from the config; set them there", 2)
+    if module and tool != "terraform":
+        raise CommandError("--module is only for `setup terraform`; leave it out", 2)
+    if module and set(given(options)) - {"via"}:
+        raise CommandError(
+            "--module uses a running daemon, which takes its timers and helper from the config", 2
+        )
     try:
         installation = _Installation(load_config(config), paths.named_config(config), given(options))
-        click.echo(installation.ssh(hosts) if tool == "ssh" else getattr(installation, tool)(), nl=False)
+        printer = getattr(installation, "terraform_module" if module else tool)
+        click.echo(printer(hosts) if tool == "ssh" else printer(), nl=False)
     except ValueError as error:
         raise CommandError(str(error), 2) from None
 
@@ -61,16 +75,55 @@ def _globs(pattern: Pattern) -> list[str]:
     if value.num_addresses == 1:
         return [sign + str(value.network_address)]
     if value.version == 6:
-        raise ValueError(f"ssh has no pattern for {value}; name the hosts with --hosts")
+        raise ValueError(f"ssh has no pattern for {value}; name the hosts, or write a glob")
     octets = max(1, math.ceil(value.prefixlen / 8))
     parts = (str(net.network_address).split(".")[:octets] for net in value.subnets(new_prefix=8 * octets))
     return [sign + ".".join(part + ["*"] * (octets < 4)) for part in parts]
+
+
+def _host_patterns(hosts: str) -> str:
+    if not re.fullmatch(r"[\w.:*?!/, -]*[\w*?][\w.:*?!/, -]*", hosts):
+        raise ValueError(f"--hosts: {hosts!r} is not a list of patterns; write it like '10.0.* *.internal'")
+    listed = hosts.replace(",", " ").split()
+    return ",".join(
+        glob for word in listed for glob in (_globs(Pattern.parse(word)) if "/" in word else [word])
+    )
+
+
+def _for_ssh(words: list[str]) -> str:
+    """A command as ssh_config takes it."""
+    command = shlex.join(words)
+    if not command.isprintable():
+        raise ValueError(f"{command!r} holds a control character, which ssh_config can't; rename that file")
+    return command.replace("%", "%%")
+
+
+def _hcl(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("${", "$${").replace("%{", "%%{")
+
+
+def _write_scripts(ssh: list[str]) -> dict[str, str]:
+    """Ansible takes a program without arguments, so each set of options gets scripts of its own."""
+    name = hashlib.sha256(os.fsencode(shlex.join(ssh))).hexdigest()[:12]
+    folder = os.path.join(paths.state_dir(), f"ansible-{name}")
+    for one in (paths.state_dir(), folder):
+        os.makedirs(one, 0o700, exist_ok=True)
+    scripts = {tool: os.path.join(folder, tool) for tool in ("ssh", "scp", "sftp")}
+    for tool, path in scripts.items():
+        command = ssh if tool == "ssh" else [tool, "-S", scripts["ssh"]]
+        # Renamed into place, since a playbook may be running the old one.
+        draft = f"{path}.{os.getpid()}"
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700), "wb") as file:
+            file.write(os.fsencode(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'))
+        os.replace(draft, path)
+    return scripts
 
 
 class _Installation:
     def __init__(self, config: Config, named: str | None, options: dict[str, str]) -> None:
         self._config, self._named, self._via = config, named, options.get("via")
         self._overrides = load.tunnel_options(options)
+        self._overrides.pop("target_user", None)  # It is checked, but is no setting of [supervise].
         if self._via is not None:
             parse_hops(self._via)
         self._config_flag = ["--config", named] if named else []
@@ -79,33 +132,63 @@ class _Installation:
         ]
 
     def _proxy_command(self) -> str:
-        return shlex.join([*_program(), "connect", *self._flags]).replace("%", "%%") + " %h %p"
+        return _for_ssh([*_program(), "connect", *self._flags]) + " --adopt %n %h %p"
+
+    def _every_setting(self) -> list[Supervise]:
+        base = self._config.supervise
+        every = [base, *(base.over(route.overrides) for route in self._config.routes)]
+        return [one.over(self._overrides) for one in every]
 
     def _alive_count(self) -> int:
         """ssh must outwait jumpd, which knows the cause and may yet resume."""
-        base = self._config.supervise
-        every = [base, *(base.over(route.overrides) for route in self._config.routes)]
-        longest = max(max(s.resume, s.dead_after) for s in (one.over(self._overrides) for one in every))
+        longest = max(max(one.resume, one.dead_after) for one in self._every_setting())
         return math.ceil((longest + 15) / ALIVE_INTERVAL)
 
+    def _ways(self, exception: str) -> str:
+        """Comment lines that say where hosts will go, and so which of them are moved."""
+        lines = ["Each host keeps its own ProxyJump or ProxyCommand, also when you change them later."]
+        if self._via:
+            lines.append(f"A host that has neither now goes via {self._via}.")
+        if routes := [route for route in self._config.routes if route.targets]:
+            lines.append(f"But a host that one of jumpd's routes matches takes that route{exception}:")
+            for route in routes:
+                targets = " ".join("!" * one.negated + str(one.value) for one in route.targets)
+                lines.append(f"  {targets} via {','.join(map(str, route.ways[0])) or 'direct'}")
+        return "\n".join("# " + " ".join(line.splitlines()) for line in lines)
+
+    def _must_decide_early(self) -> bool:
+        """Whether the block would change a host that jumpd hands back to ssh, by merely applying to it."""
+        if any(one.resume for one in self._every_setting()):
+            return True  # Its keepalives would let such a host hang for the whole of `resume`.
+        if not (source := self._config.ssh_config):
+            return False
+        try:
+            file = ["-F", source] if isinstance(source, str) else []
+            usual = OwnWay("ssh", [*file, "any.host.of.this.config.invalid"]).settings
+        except CommandError:
+            return False
+        return (
+            usual.get("canonicalizehostname") == "true"
+            or usual.get("nohostauthenticationforlocalhost") == "yes"
+        )
+
     def ssh(self, hosts: str | None) -> str:
-        if hosts is None:
-            named = self._config.route_named(self._via or "")
-            routes = [named] if named else [] if self._via else self._config.routes
-            # One route's exception may be another's target, so exceptions count only for a single route.
-            patterns = [p for route in routes for p in route.targets if len(routes) == 1 or not p.negated]
-            words = list(dict.fromkeys(glob for pattern in patterns for glob in _globs(pattern))) or ["*"]
-        elif not re.fullmatch(r"[\w.:*?!/, -]*[\w*?][\w.:*?!/, -]*", hosts):
-            raise ValueError(
-                f"--hosts: {hosts!r} is not a list of patterns; write it like '10.0.* *.internal'"
-            )
+        if hosts is not None:
+            patterns = _host_patterns(hosts)
         else:
-            listed = hosts.replace(",", " ").split()
-            words = [
-                glob for word in listed for glob in (_globs(Pattern.parse(word)) if "/" in word else [word])
-            ]
+            named = self._config.route_named(self._via or "")
+            patterns = ",".join(glob for one in (named.targets if named else ()) for glob in _globs(one))
+        criteria = f'!exec "{MARK_TEST}"'
+        if patterns or self._must_decide_early():
+            # `Match host` can't do this: at the top of the file, no HostName has been read yet.
+            match = _for_ssh(["exec", *_program(), "adopt", "match", patterns or "*"])
+            match += " %n" + (" " + _for_ssh([self._named]) if self._named else "")
+            if '"' in match:
+                raise ValueError(f"`Match exec` can't hold the quotes in {match!r}; rename that file")
+            criteria += f' exec "{match}"'
         return Template(_template("ssh_config")).substitute(
-            hosts=" ".join(words),
+            ways=self._ways(""),
+            criteria=criteria,
             command=self._proxy_command(),
             interval=ALIVE_INTERVAL,
             count=self._alive_count(),
@@ -117,27 +200,44 @@ class _Installation:
             f"ServerAliveInterval={ALIVE_INTERVAL}",
             f"ServerAliveCountMax={self._alive_count()}",
         )
-        arguments = shlex.join(word for setting in settings for word in ("-o", setting))
-        patience = self._config.supervise.over(self._overrides)
-        timeout = math.ceil(patience.wait + 2 * patience.connect_timeout + 14)
-        return Template(_template("ansible.yml")).substitute(arguments=arguments, timeout=timeout)
+        arguments = [word for setting in settings for word in ("-o", setting)]
+        config = [self._named] if self._named else []
+        scripts = _write_scripts([*_program(), "adopt", "ssh", *config, *arguments, "--"])
+        timeout = max(math.ceil(one.wait + 2 * one.connect_timeout + 14) for one in self._every_setting())
+        return Template(_template("ansible.yml")).substitute(
+            {tool: json.dumps(path, ensure_ascii=False) for tool, path in scripts.items()},
+            ways=self._ways(", unless a variable sets its proxy"),
+            arguments=shlex.join(arguments),
+            timeout=timeout,
+        )
 
     def _listener(self, name: str) -> str:
         address = self._config.listen.ssh or DEFAULT_SSH
         via = "+".join(map(str, parse_hops(self._via))) or "direct" if self._via else None
         state = daemon_state(self._named)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
+        user = f"via={via}" if via else "jumpd"
+        files = {
+            "key_file": os.path.join(state, "client_key"),
+            "certificate_file": os.path.join(state, "client_key-cert.pub"),
+            "host_key_file": os.path.join(state, "host_key.pub"),
+        }
         return Template(_template(name)).safe_substitute(
+            {key: shlex.quote(path) for key, path in files.items()}
+            | {f"hcl_{key}": _hcl(text) for key, text in (files | {"host": host, "user": user}).items()},
             run=shlex.join([*_program(), "run", *self._flags, "--"]),
-            host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host),
+            host=host,
             port=address.port,
-            user=f"via={via}" if via else "jumpd",
-            key_file=shlex.quote(os.path.join(state, "client_key")),
-            certificate_file=shlex.quote(os.path.join(state, "client_key-cert.pub")),
-            host_key_file=shlex.quote(os.path.join(state, "host_key.pub")),
+            user=user,
         )
 
     def terraform(self) -> str:
         return self._listener("jumpd.tf")
+
+    def terraform_module(self) -> str:
+        if not (self._config.listen.ssh and self._config.listen.ssh.port):
+            raise ValueError(f'--module needs a fixed port; set listen.ssh = "{DEFAULT_SSH}" in the config')
+        return self._listener("jumpd_module.tf")
 
     def packer(self) -> str:
         return self._listener("jumpd.pkr.hcl")

@@ -13,7 +13,7 @@ import sys
 PROTOCOL = "1"
 # The first release would ignore these fields and carry the tunnel some other way, so a request that
 # has one names a protocol that it refuses.
-NEWER_FIELDS, NEWER_PROTOCOL = frozenset({"helper", "target_user", "alias"}), "2"
+NEWER_FIELDS, NEWER_PROTOCOL = frozenset({"helper", "target_user", "adopt"}), "2"
 PROTOCOLS = (PROTOCOL, NEWER_PROTOCOL)
 MAX_REQUEST = 1 << 20
 MAX_REPLY = 64 << 20

@@ -39,6 +39,7 @@ from jumpd.routing.resolve import Resolver
 from jumpd.ssh import keys
 from jumpd.ssh.client import SshClient
 from jumpd.ssh.keyring import Keyring
+from jumpd.tunnel.adopt import Adopter
 from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.wiring import wire
 
@@ -179,7 +180,8 @@ class Daemon:
     async def run(self, handlers: Mapping[str, Handler], ready: Callable[[], Awaitable[None]]) -> None:
         await self._load_keys()
         self._open_ports(self.config)
-        control = ControlListener(self.tunnels, self.keyring, handlers)
+        adopter = Adopter(self.tunnels, self.resolver, self.pool)
+        control = ControlListener(self.tunnels, self.keyring, adopter, handlers)
         self._control = Acceptor(self.lock.listen(), control.serve, control.refuse)
         self.route_monitor = RouteMonitor(self._network.changed)
         self._tasks.spawn(self._systemd.feed_watchdog())

@@ -14,9 +14,11 @@ from jumpd.daemon.daemon import Daemon, Mode
 from jumpd.listeners.control import Peer
 from jumpd.net import owners
 from jumpd.net.network import missing_evidence
+from jumpd.routing.own_way import OwnWay
 from jumpd.routing.plan import Plan, make_plan, named_plan
 from jumpd.ssh.hop import Chain, chain_name
 from jumpd.targets.replay import read_banner
+from jumpd.tunnel.adopt import Adopter, LeftToSsh
 from jumpd.tunnel.connectors import Connection
 
 BANNER_WITHIN = 2.0
@@ -62,7 +64,7 @@ class _Examination:
         self._system()
         plans = []
         try:
-            plans = self._plans(target)
+            plans = await self._plans(target)
         except Failure as failure:
             self._fail("route", failure)
         for plan in plans:
@@ -125,8 +127,10 @@ class _Examination:
                 "this system does not report a new address, so a held tunnel notices it at its next try",
             )
 
-    def _plans(self, target: Address | None) -> list[Plan]:
+    async def _plans(self, target: Address | None) -> list[Plan]:
         config, defaults = self._daemon.config, self._daemon.tunnels.defaults
+        if target and "adopt" in self._peer.request:
+            return await self._adopted(target)
         if target:
             return [make_plan(config, defaults, target, self._options)]
         via = self._options.via or defaults.via
@@ -136,11 +140,25 @@ class _Examination:
             self._step("note", "route", "no bastion is configured. Try `jumpd doctor --via BASTION HOST`.")
         return [plan.under(defaults, self._options) for plan in plans]
 
+    async def _adopted(self, target: Address) -> list[Plan]:
+        daemon, alias = self._daemon, self._peer.request["adopt"]
+        own = OwnWay.read(self._peer.request, self._context.env)
+        adopter = Adopter(daemon.tunnels, daemon.resolver, daemon.pool)
+        try:
+            plan, _ = await adopter.plan(target, self._options, own, self._context)
+        except LeftToSsh:
+            what = f"{alias} is {target}, by a ProxyCommand or a bound address that jumpd leaves to ssh"
+            self._step("note", "alias", f"{what}. Try `ssh -v {alias}`.")
+            return []
+        way = "by its own way in ssh_config" if plan.is_own else "which jumpd's routes decide"
+        self._step("ok", "alias", f"{alias} is {target}, {way}")
+        return [plan]
+
     async def _route(self, plan: Plan) -> None:
-        chains = []
+        chains, resolver = [], self._daemon.resolver
         try:
             for hops in plan.ways:
-                chains.append(await self._daemon.resolver.chain(hops, self._context))
+                chains.append(await resolver.chain(hops, self._context, config=resolver.config_for(plan)))
         except Failure as failure:
             self._fail("route", failure)
         ways = ", else ".join(" > ".join(map(str, chain)) or "direct" for chain in chains)

@@ -20,9 +20,11 @@ from jumpd.net.descriptors import DescriptorStream
 from jumpd.net.nonblocking import close_shared
 from jumpd.net.tasks import Tasks, first
 from jumpd.report.log import log, warn_once
+from jumpd.routing.own_way import OwnWay
 from jumpd.routing.plan import named_plan
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.keyring import Keyring
+from jumpd.tunnel.adopt import Adopter, LeftToSsh
 from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Client, Request, TunnelOptions
 
@@ -132,8 +134,10 @@ Handler = Callable[[Peer], Awaitable[None]]
 
 
 class ControlListener:
-    def __init__(self, tunnels: Tunnels, keyring: Keyring, handlers: Mapping[str, Handler]) -> None:
-        self._tunnels, self._keyring = tunnels, keyring
+    def __init__(
+        self, tunnels: Tunnels, keyring: Keyring, adopter: Adopter, handlers: Mapping[str, Handler]
+    ) -> None:
+        self._tunnels, self._keyring, self._adopter = tunnels, keyring, adopter
         self._handlers = {**handlers, "connect": self._connect}
         self._silent = 0
         self.tasks = Tasks()
@@ -220,11 +224,20 @@ class ControlListener:
         modes = [fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE for fd in (source, sink)]
         if not (is_stream(source) and is_stream(sink)) or modes[0] == os.O_WRONLY or modes[1] == os.O_RDONLY:
             raise CommandError("stdin must be a pipe or socket to read, and stdout one to write", 2)
-        peer.descriptors = []
         self._keyring.note_agent(context)
-        client = _Connect(peer, DescriptorStream(source, sink))
         host, port = peer.request.get("host", ""), peer.request.get("port", "")
-        self._tunnels.start(Request(host, port, "connect", options, context), client)
+        request = Request(host, port, "connect", options, context)
+        if "adopt" in peer.request:
+            try:
+                request = await self._adopter.adopt(request, OwnWay.read(peer.request, context.env))
+            except LeftToSsh as reason:
+                peer.say("left", text=printable(str(reason), 2000))
+                return
+            if peer.is_closed:  # Its descriptors have gone with it.
+                return
+        peer.descriptors = []
+        client = _Connect(peer, DescriptorStream(source, sink))
+        self._tunnels.start(request, client)
         await client.done.wait()
 
 

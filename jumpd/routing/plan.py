@@ -7,6 +7,7 @@ from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.patterns import Pattern
 from jumpd.core.routes import DIRECT, Hops, parse_hops
+from jumpd.routing.own_way import OwnWay
 from jumpd.ssh.context import DialContext
 
 
@@ -16,6 +17,8 @@ class TunnelOptions:
 
     via: str | None = None
     overrides: Overrides = field(default_factory=dict)
+    # Set if the caller is an ssh that has a way of its own to the target, if only the direct one.
+    own: OwnWay | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class Plan:
     # `direct`, only because nothing says otherwise.
     implicit: bool = False
     guest: bool = False
+    own: OwnWay | None = None
+    # The way is the host's own, and not one of jumpd's. If only ssh can take it, `ways` is empty.
+    is_own: bool = False
     context: DialContext = field(default_factory=DialContext, compare=False)
 
     @classmethod
@@ -63,13 +69,17 @@ def make_plan(
 ) -> Plan:
     """With `or_direct`, a target that no route matches goes direct, as it would without jumpd."""
     via = options.via if options.via is not None or guest else defaults.via
-    if via is not None:
+    own = options.own
+    if via is not None and not (own and own.beats_via):
         plan = named_plan(config, via)
-    elif route := config.route_for(target):
+    elif not (own and own.beats_routes) and (route := config.route_for(target)):
         plan = replace(Plan.of(config, route), targets=route.targets)
+    elif own:
+        label = ",".join(map(str, own.hops or ())) or DIRECT
+        plan = Plan(label, () if own.hops is None else (own.hops,), config.supervise, is_own=True)
     elif guest or (config.routes and not or_direct):
         advice = "Ask its owner to add one." if guest else f"Add one to {config.path}, or pass --via."
         raise Failure(Cause.NO_ROUTE, f"None of jumpd's [[routes]] matches {target}. {advice}")
     else:
         plan = Plan(DIRECT, ((),), config.supervise, implicit=not config.routes)
-    return replace(plan, guest=guest).under(defaults, options)
+    return replace(plan, guest=guest, own=own).under(defaults, options)

@@ -40,7 +40,7 @@ class Resolver:
         dialing = plan.context.env.get(DIALING, "").split()
         for hops in plan.ways:
             try:
-                chain = await self.chain(hops, plan.context)
+                chain = await self.chain(hops, plan.context, config=self.config_for(plan))
             except Failure as failure:
                 failures.append(failure)
                 unusable.append(
@@ -55,12 +55,24 @@ class Resolver:
             raise failures[0]
         return Ways(chains, unusable)
 
-    async def chain(self, hops: Hops, context: DialContext, pending: Hops = ()) -> Chain:
+    def config_for(self, plan: Plan) -> Config:
+        """A host's own hops mean what its caller's ssh_config says. [bastions] must not redirect them."""
+        config = self._config()
+        if not (plan.own and plan.is_own):
+            return config
+        upkeep = {
+            name: Bastion(name, max_age=one.max_age, share=one.share) for name, one in config.bastions.items()
+        }
+        return replace(config, ssh_config=plan.own.hops_config, bastions=upkeep)
+
+    async def chain(
+        self, hops: Hops, context: DialContext, pending: Hops = (), config: Config | None = None
+    ) -> Chain:
         """As with `ssh -J`, only the first hop brings a ProxyJump or ProxyCommand of its own.
 
         `pending` are the hops whose own way there is being worked out.
         """
-        config = self._config()
+        config = config or self._config()
         chain: Chain = ()
         for name in hops:
             # `Host *` sends the bastion through itself. That means: go straight there.
@@ -73,7 +85,7 @@ class Resolver:
                 raise Failure(
                     Cause.BAD_REQUEST, f"{name} is over {MAX_HOPS} ProxyJumps deep. Shorten the chain."
                 )
-            chain += await self.chain(before, context, (*pending, name))
+            chain += await self.chain(before, context, (*pending, name), config)
             if chain or not self._is_our_listener(hop):
                 chain += (hop,)
             elif len(hops) == 1 and not pending:
@@ -85,9 +97,13 @@ class Resolver:
                 )
         return chain
 
-    async def target(self, target: Address, login: Bastion, context: DialContext) -> Hop:
+    async def target(self, target: Address, plan: Plan) -> Hop:
         """The target as one more hop. The tunnel's route leads there, whatever ssh_config says."""
-        hop, _ = await self._hop(self._config(), HopName(target.host), login, context, first=False)
+        config, name, login = self._config(), HopName(target.host), plan.target_login
+        if (own := plan.own) and own.alias:
+            config, name = replace(config, ssh_config=own.config), HopName(own.alias, login.user or own.user)
+            login = replace(login, port=login.port or target.port)
+        hop, _ = await self._hop(config, name, login, plan.context, first=False)
         return replace(hop, address=Address(target.host, hop.address.port), bastion=DYNAMIC, is_target=True)
 
     def _is_our_listener(self, hop: Hop) -> bool:

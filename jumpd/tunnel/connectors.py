@@ -168,7 +168,7 @@ class HelperConnector:
         if plan.guest and not link:
             raise Unavailable("jumpd logs in to no direct host for a guest")
         try:
-            hop = await self._resolver.target(target, login, plan.context)
+            hop = await self._resolver.target(target, plan)
         except Failure as failure:
             raise Unavailable(failure.message) from None
         if hop.address != target:
