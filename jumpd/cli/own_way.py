@@ -80,7 +80,10 @@ class OwnWay:
             raise CommandError(f"`{program} -G` names no host; jumpd needs OpenSSH 6.8 or later", 2)
         self.host, self.port, self.user = settings["hostname"], settings["port"], settings["user"]
         self.alias = _split_hop(places[0].removeprefix("ssh://"), has_port=places[0].startswith("ssh://"))[1]
-        self.jump = self._expand(settings.get("proxyjump", "none"))
+        # It is split first, so that a comma in a token's value can't add a hop.
+        before, _, last = settings.get("proxyjump", "none").rpartition(",")
+        self._before, self._last = self._expand(before), self._expand(last)
+        self.jump = ",".join(filter(None, (self._before, self._last)))
         self.command = self._expand(settings.get("proxycommand", "none"))
         if is_adopting(self.command):
             raise CommandError(
@@ -127,7 +130,9 @@ class OwnWay:
         """The way as a ProxyJump, and the file that describes its hops. None if only ssh can take it."""
         if self.command:
             return self._hops_of_command()
-        return None if not self.jump and self._binds else (self.jump, self.config)
+        if "," in self._last or (self._binds and not self.jump):
+            return None
+        return self.jump, self.config
 
     @property
     def _binds(self) -> bool:
@@ -180,9 +185,8 @@ class OwnWay:
             return self.command or None
         from shlex import join
 
-        before, _, hop = self.jump.rpartition(",")
-        user, host, port = _split_hop(hop, has_port=True)
-        flags = (("-l", user), ("-p", port), ("-J", before), ("-F", self.config))
+        user, host, port = _split_hop(self._last, has_port=True)
+        flags = (("-l", user), ("-p", port), ("-J", self._before), ("-F", self.config))
         words = [word for flag, value in flags if value for word in (flag, value)]
         return join([self._program, *words, "-W", f"[{self.host}]:{self.port}", "--", host])
 

@@ -26,7 +26,7 @@ class OwnWay:
         try:
             alias, user = parse_alias(fields["adopt"]), parse_user(fields.get("own.user", ""))
             if "own.jump" in fields:
-                hops = parse_proxy_jump(fields["own.jump"], env)
+                hops = parse_proxy_jump(fields["own.jump"], str, env)  # Its tokens are expanded already.
         except ValueError:
             pass  # ssh takes a name that jumpd does not, so the host stays with ssh.
         beats = fields.get("own.beats")
