@@ -43,10 +43,11 @@ tests:
             exp_annotations: { summary: Logging in to prod failed with auth_failed. Run `jumpd status`. }
       - { eval_time: 3m, alertname: JumpdLoginFailing, exp_alerts: [] }
 
-  - name: cuts and jumpd's own faults, but not ordinary ends or a closed port
+  - name: cuts and jumpd's own faults, but not ordinary ends, a closed port or `jumpd close`
     interval: 1m
     input_series:
-      - { series: 'jumpd_tunnels_ended_total{cause="bastion_silent"}', values: 0 1x15 }
+      - { series: 'jumpd_bastion_cuts_total{bastion="prod", cause="bastion_silent"}', values: 0 1x15 }
+      - { series: 'jumpd_bastion_cuts_total{bastion="prod", cause="closed"}', values: 0 1x15 }
       - { series: 'jumpd_tunnels_ended_total{cause="overloaded"}', values: 0 1x15 }
       - { series: 'jumpd_tunnels_ended_total{cause="finished"}', values: 0+9x15 }
       - { series: 'jumpd_tunnels_ended_total{cause="target_refused"}', values: 0+9x15 }
@@ -54,14 +55,27 @@ tests:
       - eval_time: 2m
         alertname: JumpdTunnelsCut
         exp_alerts:
-          - exp_labels: { severity: warning, cause: bastion_silent }
-            exp_annotations: { summary: Tunnels were cut with bastion_silent. Run `jumpd why`. }
+          - exp_labels: { severity: warning, bastion: prod, cause: bastion_silent }
+            exp_annotations: { summary: Tunnels via prod were cut with bastion_silent. Run `jumpd why --failed`. }
       - eval_time: 2m
         alertname: JumpdFailingClients
         exp_alerts:
           - exp_labels: { severity: warning, cause: overloaded }
             exp_annotations: { summary: jumpd itself ended tunnels with overloaded. See its log. }
       - { eval_time: 13m, alertname: JumpdTunnelsCut, exp_alerts: [] }
+
+  - name: a hold that goes on, but not one that is resumed
+    interval: 1m
+    input_series:
+      - { series: 'jumpd_bastion_tunnels{bastion="prod", state="held"}', values: 0 3 3 3 }
+      - { series: 'jumpd_bastion_tunnels{bastion="back", state="held"}', values: 0 3 0 3 }
+      - { series: 'jumpd_bastion_tunnels{bastion="back", state="open"}', values: 9x3 }
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: JumpdTunnelsHeld
+        exp_alerts:
+          - exp_labels: { severity: warning, bastion: prod, state: held }
+            exp_annotations: { summary: Tunnels via prod have been held for 2 minutes. Run `jumpd status`. }
 
   - name: a link that stays slow, but not a spike
     interval: 1m

@@ -32,10 +32,18 @@ groups:
 
       - alert: JumpdTunnelsCut
         expr: |
-          increase(jumpd_tunnels_ended_total{cause=~"bastion_silent|bastion_closed|target_silent|target_reset|resume_failed"}[10m]) > 0
+          increase(jumpd_bastion_cuts_total{cause=~"bastion_silent|bastion_closed|target_silent|target_reset|resume_failed"}[10m]) > 0
         labels: { severity: warning }
         annotations:
-          summary: Tunnels were cut with {{ $labels.cause }}. Run `jumpd why`.
+          summary: Tunnels via {{ $labels.bastion }} were cut with {{ $labels.cause }}. Run `jumpd why --failed`.
+
+      # A short hold is what `resume` is for. One that goes on will end in a cut.
+      - alert: JumpdTunnelsHeld
+        expr: jumpd_bastion_tunnels{state="held"} > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: Tunnels via {{ $labels.bastion }} have been held for 2 minutes. Run `jumpd status`.
 
       - alert: JumpdFailingClients
         expr: increase(jumpd_tunnels_ended_total{cause=~"overloaded|internal_error"}[10m]) > 0

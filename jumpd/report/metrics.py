@@ -3,16 +3,20 @@
 import platform
 from collections import Counter as Tally
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from jumpd import __version__
-from jumpd.core.causes import Cause, Record
+from jumpd.core.causes import CUTS, Cause, Record
 from jumpd.core.probing import Answer
+from jumpd.core.routes import DIRECT
 
 DYNAMIC = "dynamic"
+# For a tunnel that was cut while it opened, before it had a bastion.
+UNKNOWN = "unknown"
+TUNNEL_STATES = ("open", "held", "closing")
 LINK_STATES = ("dialing", "up", "suspect", "down", "login_required")
 DIAL_RESULTS = (
     "ok",
@@ -24,6 +28,12 @@ DIAL_RESULTS = (
 OPEN_BUCKETS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
 
+class _Totals(NamedTuple):
+    bytes_up: float = 0
+    bytes_down: float = 0
+    held_seconds: float = 0
+
+
 class Metrics:
     """Counters are counted as things happen. Gauges are read off the snapshot that `status` shows."""
 
@@ -32,6 +42,10 @@ class Metrics:
         self._snapshot = snapshot
         self._bastions = {DYNAMIC}
         self._registry = registry = prometheus.CollectorRegistry()
+        # First, since `collect` brings the counters of open tunnels up to date.
+        registry.register(self)
+        # How much of each open tunnel's totals has been counted, by its id.
+        self._counted: dict[str, _Totals] = {}
 
         def counter(name: str, text: str, label: str, values: Iterable[str]) -> prometheus.Counter:
             made = prometheus.Counter(name, text, [label], registry=registry)
@@ -53,8 +67,27 @@ class Metrics:
             buckets=OPEN_BUCKETS,
             registry=registry,
         )
+
+        def by_bastion(name: str, text: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(f"jumpd_bastion_{name}", text, ["bastion", *labels], registry=registry)
+
+        self._cuts = by_bastion("cuts", "Tunnels that were cut.", "cause")
+        self._bytes = by_bastion("bytes", "Bytes relayed; up is from clients.", "direction")
+        self._held = by_bastion("held_seconds", "Time that tunnels have spent held, added up.")
+        self._opens = prometheus.Histogram(
+            "jumpd_bastion_open_duration_seconds",
+            "Time from a request to its open tunnel.",
+            ["bastion"],
+            buckets=OPEN_BUCKETS,
+            registry=registry,
+        )
+        self._last_cut = prometheus.Gauge(
+            "jumpd_bastion_last_cut_timestamp_seconds",
+            "When a tunnel was last cut.",
+            ["bastion"],
+            registry=registry,
+        )
         prometheus.ProcessCollector(registry=registry)
-        registry.register(self)
 
     def expect(self, bastions: Iterable[str]) -> None:
         """Start each bastion's series at zero, so that its first failure shows as an increase."""
@@ -62,14 +95,50 @@ class Metrics:
         for bastion in self._bastions:
             for result in DIAL_RESULTS:
                 self.dials.labels(bastion, result)
+        for bastion in (*self._bastions, DIRECT):
+            self._opens.labels(bastion)
+            self._count(bastion, _Totals(), _Totals())
+        for bastion in (*self._bastions, DIRECT, UNKNOWN):
+            for cause in sorted(CUTS):
+                self._cuts.labels(bastion, cause)
 
     def tunnel_opened(self, bastion: str, seconds: float) -> None:
         self.open_duration.observe(seconds)
+        self._opens.labels(bastion).observe(seconds)
 
     def tunnel_ended(self, record: Record) -> None:
         self.ended.labels(record.cause).inc()
         if record.cause == Cause.RESUME_FAILED and record.held_seconds:
             self.resumes.labels("failed").inc()
+        if record.bastion:
+            totals = _Totals(record.bytes_up, record.bytes_down, record.held_seconds)
+            self._count(record.bastion, self._counted.pop(record.id, _Totals()), totals)
+        if record.cause in CUTS:
+            bastion = record.bastion or (record.route if record.route in self._bastions else UNKNOWN)
+            self._cuts.labels(bastion, record.cause).inc()
+            self._last_cut.labels(bastion).set_to_current_time()
+
+    def _count(self, bastion: str, before: _Totals, now: _Totals) -> _Totals:
+        """Add what is new of one tunnel's totals, and return how much has been counted."""
+        now = _Totals(*map(max, before, now))
+        self._bytes.labels(bastion, "up").inc(now.bytes_up - before.bytes_up)
+        self._bytes.labels(bastion, "down").inc(now.bytes_down - before.bytes_down)
+        self._held.labels(bastion).inc(now.held_seconds - before.held_seconds)
+        return now
+
+    def _collect_tunnels(self, tunnels: list[dict[str, Any]]) -> Metric:
+        """A tunnel may last for hours, so its totals are counted at each scrape and not only at its end."""
+        placed = [tunnel for tunnel in tunnels if tunnel["bastion"]]
+        for tunnel in placed:
+            before = self._counted.get(tunnel["id"], _Totals())
+            if (totals := _Totals(*(tunnel[field] for field in _Totals._fields))) != before:
+                self._counted[tunnel["id"]] = self._count(tunnel["bastion"], before, totals)
+        tally = Tally((tunnel["bastion"], tunnel["state"]) for tunnel in placed)
+        family = GaugeMetricFamily("jumpd_bastion_tunnels", "Tunnels, by state.", labels=["bastion", "state"])
+        for bastion in sorted({*self._bastions, DIRECT, *(bastion for bastion, _ in tally)}):
+            for state in TUNNEL_STATES:
+                family.add_metric([bastion, state], tally[bastion, state])
+        return family
 
     def collect(self) -> Iterable[Metric]:
         now = self._snapshot()
@@ -79,6 +148,7 @@ class Metrics:
         )
         yield GaugeMetricFamily("jumpd_tunnels_held", "Tunnels that wait to be resumed.", states["held"])
         yield GaugeMetricFamily("jumpd_tasks", "Tasks in the daemon's event loop.", now["tasks"])
+        yield self._collect_tunnels(now["tunnels"])
 
         moved = CounterMetricFamily(
             "jumpd_tunnel_bytes", "Bytes relayed; up is from clients.", labels=["direction"]
