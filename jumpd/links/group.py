@@ -39,6 +39,8 @@ class _Dial:
         self.request, self.extra = request, extra
         self.task: asyncio.Task[None] | None = None
         self.failure: Failure | None = None
+        # The group was retired meanwhile, so the dial ends when nobody waits for it.
+        self.retired = False
 
 
 class LinkGroup:
@@ -58,6 +60,7 @@ class LinkGroup:
         # Why there is no link, if one is wanted.
         self.failure: Failure | None = None
         self._dial: _Dial | None = None
+        self._redial_task: asyncio.Task[None] | None = None
         self._restarts = 0
         # The latest caller, for whom a redial is made.
         self._context, self._settings, self._wanted_at = DialContext(), Supervise(), clock.now()
@@ -145,8 +148,15 @@ class LinkGroup:
             with self.prompter.waiting(context):
                 yield
         finally:
-            if self._dial and not self._dial.request.sending and not self.prompter.callers:
-                self._cancel_dial()
+            self._drop_unwanted_dial()
+
+    def _drop_unwanted_dial(self) -> None:
+        if (
+            self._dial
+            and (self._dial.retired or not self._dial.request.sending)
+            and not self.prompter.callers
+        ):
+            self._cancel_dial()
 
     async def _wait_on(self, link: Link, settings: Supervise) -> None:
         """Wait for news of a link that is in doubt, within this caller's own `dead_after`."""
@@ -283,6 +293,11 @@ class LinkGroup:
         """Keep no link for later, and redial none. With a failure, cut the links now."""
         self._pinned = self._missed = self.history.needs_person = False
         self._wanted_at = -math.inf
+        if self._redial_task:
+            self._redial_task.cancel()
+        if self._dial:
+            self._dial.retired = True
+            self._drop_unwanted_dial()
         for link in list(self.links):
             link.retired = True
             if failure:
@@ -357,7 +372,7 @@ class LinkGroup:
             return until
         at = max(self.life.redial_at, now + self._dialer.delay(self.history, optional=True))
         if at <= now and not self.prompter.callers and (not self.parent or self.parent.ready(self._context)):
-            self._tasks.spawn(self._redial())
+            self._redial_task = self._tasks.spawn(self._redial())
         return min(until, at if at > now else now + 1)
 
     def worth_keeping(self) -> bool:
