@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from datetime import UTC, datetime, timedelta
 
 from jumpd.core.causes import Record
 from jumpd.report import history
@@ -90,6 +91,63 @@ def test_why_can_be_narrowed_to_a_host_a_port_or_a_count(lab):
     assert shown(first) == [first]
     assert shown("-n", "1") == [other]
     assert jumpd.run("why", "db").stdout == "No tunnel to db has ended yet.\n"
+
+
+def with_history(lab, *changes):
+    """A stopped jumpd with a record for each set of changes, the first the newest."""
+    jumpd = lab.jumpd(start=False)
+    jumpd.state.mkdir()
+    for number, change in enumerate(changes):
+        ended = (datetime.now(UTC) - timedelta(hours=number)).isoformat()
+        save(jumpd.state, dataclasses.replace(record(number), ended_at=ended, **change))
+    return jumpd
+
+
+def test_the_filters_work_alone_and_together(lab):
+    jumpd = with_history(
+        lab,
+        {"cause": "client_gone"},
+        {"cause": "closed", "route": "gw,Inner"},
+        {"cause": "bastion_silent", "route": "office", "bastion": "prod"},
+        {"cause": "target_refused", "target": "web:22"},
+        {"route": "direct"},
+    )
+    for arguments, numbers in {
+        "--failed": [1, 2, 3],
+        "--since 90m": [0, 1],
+        "--via prod": [0, 2, 3],
+        "--via office": [2],
+        "--via gw+inner": [1],
+        "--via gw": [1],
+        "--via Direct": [4],
+        "--failed --via prod --since 150m": [2],
+        "--failed --via prod web": [3],
+        "--failed -n 1": [1],
+    }.items():
+        found = json.loads(jumpd.run("why", "--json", *arguments.split()).stdout)["tunnels"]
+        assert [int(one["id"]) for one in found] == numbers, arguments
+    done = jumpd.run("why", "--failed", "--since", "10m", "--via", "prod")
+    assert done.stdout == "No tunnel via prod has failed in the last 10m.\n"
+    done = jumpd.run("why", "--since", "yesterday")
+    assert done.returncode == 2 and "--since: 'yesterday' is not a duration" in done.stderr
+
+
+def test_an_ordinary_end_looks_ordinary_and_a_hold_is_shown(lab):
+    terraform = {"pid": 7, "name": "terraform"}
+    jumpd = with_history(
+        lab,
+        {"cause": "client_gone", "resumes": 2, "held_seconds": 41.0, "client": terraform},
+        {"cause": "client_gone", "silent_seconds": 9.0, "message": "Its last bytes may be lost."},
+        {"cause": "client_gone", "bytes_up": 0, "bytes_down": 0, "message": "It never opened."},
+    )
+    assert [line.split("  ", 2)[2] for line in jumpd.run("why").stdout.splitlines()] == [
+        "ended  via prod, 0 s, 1 B up, 2 B down, 2 resumes, held 41 s, for terraform (pid 7)",
+        "client_gone  via prod, 0 s, 1 B up, 2 B down",
+        "Its last bytes may be lost.",
+        "client_gone  via prod, 0 s, 0 B up, 0 B down",
+        "It never opened.",
+    ]
+    assert {one["cause"] for one in jumpd.why()} == {"client_gone"}
 
 
 def test_why_has_colour_only_on_a_terminal_that_allows_it(lab):

@@ -5,7 +5,9 @@ import re
 
 import pytest
 
-from tests.lab import echoes, wait_for
+from jumpd.cli.shared import console
+from jumpd.cli.status import _render
+from tests.lab import echoes, free_port, wait_for
 from tests.lab.site import PIPES, Site
 from tests.lab.terminal import at_terminal
 
@@ -40,6 +42,64 @@ def test_watch_redraws_with_rates_follows_an_outage_and_ends_on_ctrl_c(site):
     assert "\x1b[1A" in terminal.screen  # the cursor goes up, to draw over the last table
     terminal.type("\x03")
     assert terminal.process.wait(10) == 0
+
+
+def test_q_leaves_watch_and_gives_the_terminal_back(lab):
+    terminal = at_terminal(lab, lab.jumpd(env={"TERM": "xterm"}), "status", "--watch", piped=False)
+    terminal.expect("No open tunnels.")
+    assert not terminal.echoing
+    terminal.type("xq")
+    assert terminal.process.wait(10) == 0
+    assert terminal.echoing
+
+
+def test_each_forward_is_shown_with_the_route_and_settings_that_its_next_tunnel_gets(lab):
+    site = Site(lab, f'[[forwards]]\nlisten = "{free_port()}"\nto = "db:5432"\n')
+    jumpd = site.jumpd
+    jumpd.run("forward", "--resume", "5m", "--wait", "20", "--allow", "all", "127.0.0.1", 5986, check=True)
+    assert [re.split("  +", line.strip())[1:] for line in jumpd.run("status").stdout.splitlines()[-2:]] == [
+        ["db:5432", "no route", "config"],
+        [
+            "127.0.0.1:5986",
+            "prod",
+            "command",
+            "dead_after 3 s, wait 20 s, resume 5 min, helper on bastion, open to all",
+        ],
+    ]
+    jumpd.write_config("supervise.dead_after = 9")
+    jumpd.run("reload", check=True)
+    [forward] = jumpd.status()["forwards"]
+    assert (forward["route"], forward["via"], forward["allow"], forward["added"]) == (
+        "direct",
+        None,
+        "all",
+        True,
+    )
+    assert forward["settings"] == {
+        "dead_after_seconds": 9,
+        "wait_seconds": 20,
+        "resume_seconds": 300,
+        "helper": "bastion",
+    }
+
+
+def test_a_links_advice_and_a_tunnels_note_are_printed_once_each_as_text(site, capsys):
+    site.tunnel("--via", "direct", "--resume", "1m")
+    site.tunnel()
+    snapshot = site.jumpd.status()
+    snapshot["links"] = 2 * [snapshot["links"][0] | {"advice": "Set links = 4.\x1b[2J"}]
+    console().print(_render(snapshot, None))
+    shown = capsys.readouterr().out
+    assert shown.count("\nSet links = 4.\\x1b[2J\n") == 1
+    assert shown.count(snapshot["tunnels"][0]["note"]) == 1
+
+
+@pytest.mark.slow
+def test_a_mistyped_hop_soon_leaves(lab):
+    jumpd = lab.jumpd()
+    jumpd.run("connect", "--via", f"127.0.0.1:{free_port()}", "db")
+    assert [link["state"] for link in jumpd.status()["links"]] == ["down"]
+    wait_for(lambda: not jumpd.status()["links"], 40, "the hop to leave")
 
 
 def test_no_color_is_respected_on_a_terminal(site):

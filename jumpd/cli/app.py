@@ -7,7 +7,21 @@ import warnings
 import click
 
 from jumpd import __version__
-from jumpd.cli import add_key, check, demo, doctor, forget, forward, lifecycle, login, run, setup, status, why
+from jumpd.cli import (
+    add_key,
+    check,
+    demo,
+    doctor,
+    forget,
+    forward,
+    lifecycle,
+    login,
+    run,
+    setup,
+    status,
+    undo,
+    why,
+)
 from jumpd.cli import connect as fast
 from jumpd.cli.shared import config_option, given, tunnel_options
 from jumpd.control.client import CommandError, say
@@ -52,7 +66,10 @@ for command in (
     *(lifecycle.serve, lifecycle.reload, lifecycle.stop, check.check, run.run, forward.forward),
     *(
         add_key.add_key,
+        undo.keys,
         login.login,
+        undo.logout,
+        undo.close,
         forget.forget,
         status.status,
         why.why,

@@ -12,11 +12,15 @@ from jumpd.config.schema import Config
 from jumpd.control import paths
 from jumpd.control.client import CommandError, Session
 from jumpd.control.messages import Message
+from jumpd.core.causes import Program
+from jumpd.core.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.table import Table
 
 F = TypeVar("F", bound=Callable[..., Any])
+_COLOURS = {"up": "green", "open": "green", "down": "red", "login_required": "red"}
 
 
 def _inherit(context: click.Context, _option: click.Parameter, value: str | None) -> str | None:
@@ -69,6 +73,26 @@ def daemon_state(config: str | None) -> str:
         return ask(config, "unsaved", {})["state"]
     except CommandError:
         return paths.state_dir()
+
+
+def program_name(client: Program | None) -> str:
+    return f"{client['name']} (pid {client['pid']})" if client else ""
+
+
+def table(heads: str, rows: list[list[str]]) -> "Table":
+    from rich.table import Table
+    from rich.text import Text
+
+    made = Table(box=None, pad_edge=False, header_style="bold")
+    for head in heads.split():
+        made.add_column(head, overflow="fold")
+    for row in rows:
+        cells = [Text(printable(cell)) for cell in row]
+        if "STATE" in heads:
+            state = cells[heads.split().index("STATE")]
+            state.stylize(_COLOURS.get(state.plain, "yellow"))
+        made.add_row(*cells)
+    return made
 
 
 def print_json(document: dict[str, Any]) -> None:

@@ -1,12 +1,13 @@
 import contextlib
 import json
-import time
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from jumpd.cli.shared import ask, config_option, console, json_option, print_json
+from jumpd.cli.quit_key import quit_key
+from jumpd.cli.shared import ask, config_option, console, json_option, print_json, program_name, table
 from jumpd.core.text import printable, size, span
 
 if TYPE_CHECKING:
@@ -14,27 +15,26 @@ if TYPE_CHECKING:
 
 Snapshot = dict[str, Any]
 REFRESH = 1.0
-_COLOURS = {"up": "green", "open": "green", "down": "red", "login_required": "red"}
 
 
 @click.command()
 @json_option
-@click.option("--watch", is_flag=True, help="Refresh every second, with rates.")
+@click.option("--watch", is_flag=True, help="Refresh every second, with rates. Press q to leave.")
 @config_option
 def status(as_json: bool, watch: bool, config: str | None) -> None:
-    """Show links and open tunnels."""
+    """Show links, open tunnels and forwards."""
 
-    def snapshots() -> Iterator[tuple[Snapshot, Snapshot | None]]:
+    def snapshots(quits: Callable[[float], bool]) -> Iterator[tuple[Snapshot, Snapshot | None]]:
         before = None
-        while before is None or watch:
-            time.sleep(REFRESH if before else 0)
+        while before is None or (watch and not quits(REFRESH)):
             now = json.loads(ask(config, "status", {})["json"])
             yield now, before
             before = now
 
-    with contextlib.suppress(KeyboardInterrupt):
+    keys = watch and sys.stdout.isatty()
+    with contextlib.suppress(KeyboardInterrupt), quit_key(listen=keys) as quits:
         if as_json:
-            for now, _ in snapshots():
+            for now, _ in snapshots(quits):
                 click.echo(json.dumps(now)) if watch else print_json(now)
             return
         screen = console()
@@ -42,27 +42,32 @@ def status(as_json: bool, watch: bool, config: str | None) -> None:
             from rich.live import Live
 
             with Live(console=screen, auto_refresh=False) as live:
-                for now, before in snapshots():
+                for now, before in snapshots(quits):
                     live.update(_render(now, before), refresh=True)
         else:
-            for now, before in snapshots():
+            for now, before in snapshots(quits):
                 screen.print(_render(now, before))
 
 
 def _table(heads: str, rows: list[list[str]]) -> "list[RenderableType]":
-    from rich.table import Table
-    from rich.text import Text
+    return ["", table(heads, rows)] if rows else []
 
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for head in heads.split():
-        table.add_column(head, overflow="fold")
-    for row in rows:
-        cells = [Text(printable(cell)) for cell in row]
-        if "STATE" in heads:
-            state = cells[heads.split().index("STATE")]
-            state.stylize(_COLOURS.get(state.plain, "yellow"))
-        table.add_row(*cells)
-    return ["", table] if rows else []
+
+def _forward(forward: Snapshot) -> list[str]:
+    """A daemon of the first release tells only the addresses and `via`."""
+    settings = forward.get("settings") or {}
+    words = [
+        f"{name} {span(seconds)}"
+        for name in ("dead_after", "wait", "resume")
+        if (seconds := settings.get(f"{name}_seconds"))
+    ]
+    if settings.get("helper"):
+        words.append(f"helper on {settings['helper']}")
+    if forward.get("allow") == "all":
+        words.append("open to all")
+    route = (forward["route"] or "no route") if "route" in forward else forward["via"] or ""
+    origin = {True: "command", False: "config", None: ""}[forward.get("added")]
+    return [forward["listen"], forward["to"], route, origin, ", ".join(words)]
 
 
 def _render(now: Snapshot, before: Snapshot | None) -> "RenderableType":
@@ -97,20 +102,22 @@ def _render(now: Snapshot, before: Snapshot | None) -> "RenderableType":
             t["route"],
             state(t),
             t["guard"],
+            program_name(t.get("client")),
             span(t["age_seconds"]),
             traffic(t, "bytes_up"),
             traffic(t, "bytes_down"),
         ]
         for t in now["tunnels"]
     ]
-    forwards = [[one["listen"], one["to"], one["via"] or ""] for one in now["forwards"]]
-    notes = [link["message"] for link in now["links"]] + [tunnel["note"] for tunnel in now["tunnels"]]
-    ports = "".join(f", {name} on {daemon[name]}" for name in ("ssh", "metrics") if daemon[name])
+    forwards = [_forward(one) for one in now["forwards"]]
+    notes = [link.get(key) for link in now["links"] for key in ("message", "advice")]
+    notes += [tunnel["note"] for tunnel in now["tunnels"]]
+    ports = "".join(f", {name} on {daemon[name]}" for name in ("ssh", "proxy", "metrics") if daemon.get(name))
     return Group(
         f"jumpd {daemon['version']} ({daemon['mode']}, pid {daemon['pid']}), "
         f"up {span(daemon['uptime_seconds'])}{ports}",
         *_table("LINK STATE RTT TUNNELS", links),
-        *(_table("TUNNEL TARGET ROUTE STATE GUARD AGE UP DOWN", tunnels) or ["", "No open tunnels."]),
-        *_table("FORWARD TO VIA", forwards),
+        *(_table("TUNNEL TARGET ROUTE STATE GUARD PROGRAM AGE UP DOWN", tunnels) or ["", "No open tunnels."]),
+        *_table("FORWARD TO ROUTE FROM SETTINGS", forwards),
         *("\n" + printable(note, 1500) for note in dict.fromkeys(filter(None, notes))),
     )

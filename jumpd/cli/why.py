@@ -2,17 +2,22 @@ import contextlib
 import dataclasses
 import json
 import os
-from datetime import datetime
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
 
 import click
 
-from jumpd.cli.shared import ask, config_option, console, json_option, print_json
+from jumpd.cli.shared import ask, config_option, console, json_option, print_json, program_name
 from jumpd.control import paths
 from jumpd.control.client import CommandError
 from jumpd.core.address import parse_host, split_port
-from jumpd.core.causes import Record
-from jumpd.core.text import printable, size, span
+from jumpd.core.causes import Cause, Record
+from jumpd.core.durations import parse_duration
+from jumpd.core.routes import DIRECT, parse_hops
+from jumpd.core.text import counted, printable, size, span
 from jumpd.report import history
+
+Filter = Callable[[Record], bool]
 
 
 def _records(config: str | None) -> list[Record]:
@@ -42,16 +47,90 @@ def _concerns(record: Record, wanted: str) -> bool:
     return record.id == wanted or (its_host.strip("[]") == host.lower() and port in (None, its_port))
 
 
+def _went_by(record: Record, route: str) -> bool:
+    """By the whole route, by one of its hops, or by the bastion that it led to."""
+    its = record.route.lower()
+    return route in (its, record.bastion, *its.split(","))
+
+
+def _ended_at(record: Record) -> datetime | None:
+    try:
+        return datetime.fromisoformat(record.ended_at).astimezone()
+    except (ValueError, OverflowError):
+        return None
+
+
+def _filters(host: str | None, failed: bool, since: str | None, via: str | None) -> list[Filter]:
+    filters: list[Filter] = []
+    if host is not None:
+        filters.append(lambda record: _concerns(record, host))
+    if failed:
+        filters.append(lambda record: not record.ordinary)
+    if since is not None:
+        try:
+            earliest = datetime.now(UTC) - timedelta(seconds=parse_duration(since))
+        except ValueError as error:
+            raise CommandError(f"--since: {error}", 2) from None
+        filters.append(lambda record: (ended := _ended_at(record)) is not None and ended >= earliest)
+    if via is not None:
+        # A mistyped route is in the history as it was typed, and can be asked for that way.
+        route = via.strip().lower()
+        with contextlib.suppress(ValueError):
+            route = ",".join(map(str, parse_hops(route))) or DIRECT
+        filters.append(lambda record: _went_by(record, route))
+    return filters
+
+
+def _verdict(record: Record) -> tuple[str, str]:
+    """A word and its colour. Many clients, such as Terraform, end a good tunnel by just leaving."""
+    if not record.ordinary:
+        return record.cause, "bold red"
+    if record.cause == Cause.FINISHED:
+        return record.cause, "green"
+    if record.silent_seconds or not (record.bytes_up or record.bytes_down):
+        return record.cause, "yellow"
+    return "ended", "green"
+
+
+def _facts(record: Record) -> str:
+    route = record.route or "no route"
+    facts = [
+        f"via {route}",
+        span(record.duration_seconds),
+        f"{size(record.bytes_up)} up",
+        f"{size(record.bytes_down)} down",
+    ]
+    if record.resumes:
+        facts.append(counted(record.resumes, "resume"))
+    if record.held_seconds:
+        facts.append(f"held {span(record.held_seconds)}")
+    if record.client:
+        facts.append(f"for {program_name(record.client)}")
+    return ", ".join(facts)
+
+
 @click.command()
 @click.argument("host", required=False)
+@click.option("--failed", is_flag=True, help="Leave out tunnels that ended in the ordinary way.")
+@click.option("--since", metavar="D", help="Only those that ended within this long, such as 10m.")
+@click.option("--via", metavar="ROUTE", help="Only those that went by this route or bastion.")
 @click.option(
     "--limit", "-n", type=click.IntRange(1), help="Show at most this many (20, or all with --json)."
 )
 @json_option
 @config_option
-def why(host: str | None, limit: int | None, as_json: bool, config: str | None) -> None:
+def why(
+    host: str | None,
+    failed: bool,
+    since: str | None,
+    via: str | None,
+    limit: int | None,
+    as_json: bool,
+    config: str | None,
+) -> None:
     """Show how recent tunnels ended, newest first."""
-    records = [record for record in _records(config) if host is None or _concerns(record, host)]
+    filters = _filters(host, failed, since, via)
+    records = [record for record in _records(config) if all(keeps(record) for keeps in filters)]
     if as_json:
         print_json({"tunnels": [dataclasses.asdict(record) for record in records[:limit]]})
         return
@@ -59,14 +138,17 @@ def why(host: str | None, limit: int | None, as_json: bool, config: str | None) 
 
     screen = console()
     for record in records[: limit or 20]:
-        when = record.ended_at
-        with contextlib.suppress(ValueError):
-            when = f"{datetime.fromisoformat(when).astimezone():%Y-%m-%d %H:%M:%S}"
-        facts = f"via {record.route or 'no route'}, {span(record.duration_seconds)}"
-        facts += f", {size(record.bytes_up)} up, {size(record.bytes_down)} down"
-        cause = Text(printable(record.cause), "green" if record.ordinary else "bold red")
-        screen.print(printable(f"{when}  {record.target} "), cause, printable(f" {facts}"), soft_wrap=True)
-        if not record.ordinary or record.silent_seconds:
+        when = f"{ended:%Y-%m-%d %H:%M:%S}" if (ended := _ended_at(record)) else record.ended_at
+        word, colour = _verdict(record)
+        screen.print(
+            printable(f"{when}  {record.target} "),
+            Text(printable(word), colour),
+            printable(f" {_facts(record)}", 600),
+            soft_wrap=True,
+        )
+        if colour != "green":
             screen.print("    " + printable(record.message, 1500), soft_wrap=True)
     if not records:
-        screen.print(printable(f"No tunnel{f' to {host}' if host else ''} has ended yet."))
+        which = (f" to {host}" if host else "") + (f" via {via}" if via else "")
+        when = f"in the last {since}" if since else "yet"
+        screen.print(printable(f"No tunnel{which} has {'failed' if failed else 'ended'} {when}."))

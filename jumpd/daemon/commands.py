@@ -11,7 +11,7 @@ from jumpd.control.client import CommandError
 from jumpd.core.address import Address, parse_listen, parse_target
 from jumpd.core.durations import LONGEST, parse_duration
 from jumpd.core.text import printable
-from jumpd.daemon import doctor, private
+from jumpd.daemon import doctor, private, undo
 from jumpd.daemon.daemon import Daemon, Mode
 from jumpd.listeners.control import Handler, Peer
 from jumpd.report.log import log
@@ -132,6 +132,11 @@ def handlers(daemon: Daemon) -> dict[str, Handler]:
         add_key,
         forward,
         login,
+        undo.close,
+        undo.remove_forward,
+        undo.list_keys,
+        undo.remove_key,
+        undo.logout,
         private.claim,
         private.capture,
         doctor.doctor,

@@ -6,6 +6,7 @@ from jumpd.config.schema import Forward
 from jumpd.control.client import CommandError
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure
+from jumpd.daemon.no_such import no_such
 from jumpd.daemon.ports import ListenSpec, Ports
 from jumpd.listeners.forward import ForwardListener
 from jumpd.routing.plan import TunnelOptions, make_plan
@@ -54,7 +55,8 @@ class Forwards:
                 raise CommandError(f"{address} already forwards to {other.to}{whose}; choose another port")
         if len(self.ports.open) >= MAX_FORWARDS:
             raise Failure(
-                Cause.OVERLOADED, f"jumpd has {MAX_FORWARDS} added forwards. Restart it to drop them."
+                Cause.OVERLOADED,
+                f"jumpd has {MAX_FORWARDS} added forwards. Drop some with `jumpd forward --remove`.",
             )
         kept = {spec: port.listener for spec, port in self.ports.open.items()}
         spec = replace(spec_of(forward), detail=(forward, context))
@@ -76,7 +78,21 @@ class Forwards:
         opaque = any(chain and chain[0].proxy and chain[0].proxy.opaque for chain in ours.chains)
         return ours == theirs and not opaque
 
+    def remove(self, address: Address) -> Forward:
+        """Close the port. Its open tunnels go on."""
+        if (listener := dict(self.added).get(address)) is None:
+            if address in dict(self.all):
+                raise CommandError(
+                    f"the forward on {address} is in {self._tunnels.config().path}; "
+                    "delete it there, and run `jumpd reload`"
+                )
+            choices = {str(at): f"{at} (to {one.forward.to})" for at, one in self.added}
+            raise no_such(f"no forward listens on {address}", str(address), choices, "jumpd status")
+        self.ports.apply(
+            {spec: port.listener for spec, port in self.ports.open.items() if port.listener is not listener}
+        )
+        return listener.forward
+
     def describe(self) -> list[dict[str, object]]:
-        return [
-            {"listen": str(at), "to": str(one.forward.to), "via": one.forward.via} for at, one in self.all
-        ]
+        config, added = self._tunnels.config(), dict(self.added)
+        return [{"listen": str(at), **one.describe(config), "added": at in added} for at, one in self.all]

@@ -15,7 +15,7 @@ from jumpd.control.client import CommandError
 from jumpd.control.messages import Message, is_stream
 from jumpd.core.causes import Cause, Failure, Record
 from jumpd.core.text import printable
-from jumpd.net import sockets
+from jumpd.net import programs, sockets
 from jumpd.net.descriptors import DescriptorStream
 from jumpd.net.nonblocking import close_shared
 from jumpd.net.tasks import Tasks, first
@@ -119,6 +119,10 @@ class Peer(DescriptorStream):
         env = {key[4:]: self.request.pop(key) for key in list(self.request) if key.startswith("env.")}
         ask = self._ask if self.request.get("terminal") else None
         return DialContext(env, self.request.get("cwd"), ask, self.notify, force)
+
+    def starter(self) -> programs.Lookup | None:
+        """The program that ran the command."""
+        return None if self.is_closed else programs.behind_command(self._sock)
 
     def options(self, config: Config | None = None) -> TunnelOptions:
         """With a config, a malformed route is refused now, and not at each tunnel."""
@@ -248,7 +252,7 @@ class _Connect(Client):
 
     def __init__(self, peer: Peer, stream: DescriptorStream) -> None:
         super().__init__(stream)
-        self._peer = peer
+        self._peer, self.lookup = peer, peer.starter()
         self._leaves_when_open = "fdpass" in peer.request
         self.stderr_hidden = "muffled" in peer.request
         self.done = asyncio.Event()

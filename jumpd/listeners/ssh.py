@@ -17,7 +17,7 @@ from jumpd.core import banner
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure, Record
 from jumpd.core.pacing import WINDOW
-from jumpd.net import sockets
+from jumpd.net import programs, sockets
 from jumpd.net.descriptors import TcpStream
 from jumpd.net.multiplexer import Meter
 from jumpd.report.log import warn_once
@@ -85,6 +85,7 @@ class SshListener:
         else:
             transport = SshTransport(TcpStream(sock), peer)
             self._arriving = _Connection(self, transport, peer[0])
+            self._arriving.lookup = programs.behind_tcp(sock)
             transport.start(self._new_connection("", 0))
             return
         self.refuse(sock, Failure(Cause.OVERLOADED, what))
@@ -126,6 +127,7 @@ class _Connection(asyncssh.SSHServer):
         self._checks = 0
         self.local = Address(peer, 0).loopback
         self.tunnels: set[_Channel] = set()
+        self.lookup: programs.Lookup | None = None
         listener.connections.add(self)
         listener.strangers[self] = None
         transport.meter = _StrangersMeter(transport)
@@ -254,7 +256,7 @@ class _Channel(Client):
 
     def __init__(self, connection: _Connection) -> None:
         super().__init__(ChannelStream(connection.transport))
-        self._connection = connection
+        self._connection, self.lookup = connection, connection.lookup
         # Confirmed only when the target has accepted. Terraform takes a close after that for a bad key.
         self.confirmation: asyncio.Future[object] = asyncio.Future()
         connection.tunnels.add(self)

@@ -7,11 +7,34 @@ import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from jumpd.core.address import Address
 from jumpd.core.text import printable
 
 _SOCK_DIAG, _BY_FAMILY, _REQUEST = 4, 20, 1
 _LISTENING = "0A"
+
+
+class Ends(NamedTuple):
+    """What names a TCP connection to the kernel. Unlike the socket, it is safe to give to a thread."""
+
+    family: int
+    theirs: Address
+    ours: Address
+
+    @classmethod
+    def of(cls, sock: socket.socket) -> "Ends":
+        return cls(sock.family, Address(*sock.getpeername()[:2]), Address(*sock.getsockname()[:2]))
+
+    @property
+    def local(self) -> bool:
+        return self.theirs.loopback or self.theirs.host == self.ours.host
+
+
+class _Socket(NamedTuple):
+    uid: int
+    inode: int
 
 
 def peer_uid(sock: socket.socket) -> int | None:
@@ -19,12 +42,31 @@ def peer_uid(sock: socket.socket) -> int | None:
     if sys.platform != "linux":
         return None
     try:
-        return _ask_kernel(sock)
-    except OSError:
-        pass
+        ends = Ends.of(sock)
+    except OSError:  # It has been reset already.
+        return None
+    found = _peers([ends]).get(ends)
+    # A socket that its process has closed may read as root's.
+    return found.uid if found and (found.inode or found.uid) else None
+
+
+def inodes(connections: list[Ends]) -> dict[Ends, int]:
+    """The inode of the socket at the other end of each connection, while a process has it open."""
+    return {ends: found.inode for ends, found in _peers(connections).items() if found.inode}
+
+
+def _peers(connections: list[Ends]) -> dict[Ends, _Socket]:
+    found, missed = {}, {}
+    for ends in connections:
+        try:
+            found[ends] = _ask_kernel(ends)
+        except OSError:
+            missed[_as_in_table(ends.family, *ends.theirs), _as_in_table(ends.family, *ends.ours)] = ends
     # gVisor and WSL 1 have no sock_diag(7). Their table of sockets is slower, and may be empty.
-    ends = [_as_in_table(sock.family, *end[:2]) for end in (sock.getpeername(), sock.getsockname())]
-    return next((int(row[7]) for row in _table() if row[1:3] == ends and row[9] != "0"), None)
+    for row in _table() if missed else ():
+        if (row[1], row[2]) in missed and row[9] != "0":
+            found[missed[row[1], row[2]]] = _Socket(int(row[7]), int(row[9]))
+    return found
 
 
 def can_tell_users() -> bool:
@@ -36,8 +78,12 @@ def can_tell_users() -> bool:
         return peer_uid(accepted) is not None
 
 
+def _packed(family: int, host: str) -> bytes:
+    return socket.inet_pton(family, host.partition("%")[0])
+
+
 def _as_in_table(family: int, host: str, port: int) -> str:
-    words = struct.iter_unpack("I", socket.inet_pton(family, host))
+    words = struct.iter_unpack("I", _packed(family, host))
     return "".join(f"{word:08X}" for (word,) in words) + f":{port:04X}"
 
 
@@ -47,21 +93,19 @@ def _table() -> Iterator[list[str]]:
             yield from map(str.split, Path(table).read_text().splitlines()[1:])
 
 
-def _ask_kernel(sock: socket.socket) -> int | None:
+def _ask_kernel(ends: Ends) -> _Socket:
     """The kernel finds the socket in constant time."""
-    theirs, ours = sock.getpeername(), sock.getsockname()
-    hosts = b"".join(socket.inet_pton(sock.family, end[0]).ljust(16, b"\0") for end in (theirs, ours))
-    which = struct.pack(">HH", theirs[1], ours[1]) + hosts + bytes(4) + b"\xff" * 8
-    query = struct.pack("BBxxI", sock.family, socket.IPPROTO_TCP, 0xFFFFFFFF) + which
+    family, theirs, ours = ends
+    hosts = b"".join(_packed(family, end.host).ljust(16, b"\0") for end in (theirs, ours))
+    which = struct.pack(">HH", theirs.port, ours.port) + hosts + bytes(4) + b"\xff" * 8
+    query = struct.pack("BBxxI", family, socket.IPPROTO_TCP, 0xFFFFFFFF) + which
     with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _SOCK_DIAG) as kernel:
         kernel.settimeout(1)
         kernel.send(struct.pack("IHHII", 16 + len(query), _BY_FAMILY, _REQUEST, 0, 0) + query)
         reply = kernel.recv(4096)
     if struct.unpack_from("H", reply, 4)[0] != _BY_FAMILY:
         raise OSError("the kernel did not find the socket")
-    uid, inode = struct.unpack_from("II", reply, 80)
-    # A socket that its process has closed may read as root's.
-    return int(uid) if inode or uid else None
+    return _Socket(*struct.unpack_from("II", reply, 80))
 
 
 def _listening(port: int) -> list[list[str]]:

@@ -13,6 +13,7 @@ __all__ = ["LAST_BYTES", "Client", "Request", "TunnelOptions"]
 
 # What had arrived before a cut gets this long to reach the client.
 LAST_BYTES = 0.5
+LOOKUP_WITHIN = 0.2
 
 
 class Client:
@@ -21,10 +22,20 @@ class Client:
     # The client can't show a message of ours, other than inside an SSH stream that has not begun.
     stderr_hidden = True
     # For a listener that finds the program out only after it has made the request.
-    program: Program | None = None
+    lookup: "asyncio.Future[Program | None] | None" = None
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
+
+    @property
+    def program(self) -> Program | None:
+        return self.lookup.result() if self.lookup and self.lookup.done() else None
+
+    async def identified(self) -> Program | None:
+        """A tunnel that fails at once is quicker than the search for its program."""
+        if self.lookup and not self.lookup.done():
+            await asyncio.wait([self.lookup], timeout=LOOKUP_WITHIN)
+        return self.program
 
     def opened(self) -> None:
         """The target has accepted."""

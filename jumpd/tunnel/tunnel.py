@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 from random import Random
 from typing import Any
@@ -58,6 +59,7 @@ class Tunnel:
         self._bastion = ""
         self._began = clock.real()
         self._ended = asyncio.Event()
+        self.plan: Plan | None = None
         self.connection: Connection | None = None
         self._relay: Relay | None = None
         self._monitor: TargetMonitor | None = None
@@ -82,6 +84,7 @@ class Tunnel:
         upstream = self.connection.stream if self.connection else None
         if upstream and not (record.ordinary and self._relay and self.client.stream.is_closed):
             upstream.abort(Failure(Cause(record.cause), record.message))
+        record = replace(record, client=record.client or await self.client.identified())
         await publish(record)
         if self.client.stderr_hidden and not record.ordinary and not record.bytes_down:
             await self._tell_in_stream(record)
@@ -102,7 +105,7 @@ class Tunnel:
         self._target = str(target)
         if self.request.refusal:
             raise self.request.refusal
-        plan = plan_for(target)
+        plan = self.plan = plan_for(target)
         self._route, deadline = plan.label, self._clock.now() + plan.settings.wait
         connection = await self._connect(plan, target, deadline)
         self._metrics.tunnel_opened(self._bastion, self._clock.real() - self._began)
