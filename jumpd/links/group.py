@@ -61,6 +61,7 @@ class LinkGroup:
         self.failure: Failure | None = None
         self._dial: _Dial | None = None
         self._redial_task: asyncio.Task[None] | None = None
+        self._retired_at = -math.inf
         self._restarts = 0
         # The latest caller, for whom a redial is made.
         self._context, self._settings, self._wanted_at = DialContext(), Supervise(), clock.now()
@@ -292,7 +293,7 @@ class LinkGroup:
     def retire(self, failure: Failure | None = None) -> None:
         """Keep no link for later, and redial none. With a failure, cut the links now."""
         self._pinned = self._missed = self.history.needs_person = False
-        self._wanted_at = -math.inf
+        self._wanted_at, self._retired_at = -math.inf, self._clock.now()
         if self._redial_task:
             self._redial_task.cancel()
         if self._dial:
@@ -377,7 +378,7 @@ class LinkGroup:
 
     def worth_keeping(self) -> bool:
         """A refusal must be remembered for as long as fail2ban remembers it."""
-        recent = self._clock.now() - self._wanted_at < BAN_WINDOW
+        recent = self._clock.now() - max(self._wanted_at, self._retired_at) < BAN_WINDOW
         return recent or self.life.state is not GroupState.IDLE or self.history.needs_person
 
     def describe(self) -> list[dict[str, Any]]:
