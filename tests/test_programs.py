@@ -62,6 +62,14 @@ def test_a_forwards_client_is_named_in_full_and_as_text_even_if_its_tunnel_fails
     assert jumpd.why()[0]["client"] == OURSELVES
 
 
+def test_a_client_of_the_proxy_is_named(lab):
+    port = free_port()
+    jumpd = lab.jumpd(f'[listen]\nssh = false\nmetrics = false\nproxy = "127.0.0.1:{port}"\n')
+    with lab.local.connect("127.0.0.1", port) as sock:
+        sock.sendall(f"CONNECT 127.0.0.1:{free_port()} HTTP/1.1\r\nHost: db\r\n\r\n".encode())
+        assert jumpd.wait_cause("target_refused")["client"] == OURSELVES
+
+
 def test_every_tunnel_of_a_burst_is_named(lab):
     jumpd = lab.jumpd()
     port = int(jumpd.run("forward", "127.0.0.1", lab.server(echo).port).stdout.split(":")[1])

@@ -12,7 +12,7 @@ from jumpd.listeners.proxy import bypass, socks
 from jumpd.listeners.proxy.handshake import Credentials, Handshake
 from jumpd.listeners.proxy.http import Http
 from jumpd.listeners.proxy.stream import ProxyStream
-from jumpd.net import owners, tcp
+from jumpd.net import owners, programs, tcp
 from jumpd.net.tasks import Tasks
 from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Client, Request
@@ -138,7 +138,7 @@ class _Proxied(Client):
 
     def __init__(self, stream: ProxyStream, handshake: Handshake) -> None:
         super().__init__(stream)
-        self._handshake = handshake
+        self._handshake, self.lookup = handshake, programs.behind_tcp(stream.sock)
         self._is_open = False
 
     def opened(self) -> None:
