@@ -38,7 +38,8 @@ class Keyring:
         blob = key.public_data
         self.remove(blob)
         if len(self.added) >= MAX_ADDED:
-            raise Failure(Cause.OVERLOADED, f"jumpd holds {MAX_ADDED} added keys. Use a shorter --lifetime.")
+            what = f"jumpd holds {MAX_ADDED} added keys. Drop one with `jumpd keys --remove`."
+            raise Failure(Cause.OVERLOADED, what)
         timer = asyncio.get_running_loop().call_later(lifetime, self.remove, blob)
         self._added[blob] = AddedKey(key, self._real_time() + lifetime, timer)
 
