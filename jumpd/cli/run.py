@@ -167,7 +167,10 @@ def run(
     summary = Summary(f"no connection matched {' or '.join(ways)}") if ways else Summary()
     ending = threading.Event()
     with _private_daemon(config) as session:
-        session.request("claim", caller_fields() | given(options) | {"proxy": ",".join(proxy)})
+        session.request(
+            "claim",
+            caller_fields() | given(options) | {"proxy": ",".join(proxy), "capture": ",".join(capture)},
+        )
         listener = session.receive()
         for key in keys:
             ask(config, "add_key", key, path=session.path)

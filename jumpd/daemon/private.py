@@ -29,6 +29,9 @@ async def claim(daemon: Daemon, peer: Peer) -> None:
     daemon.claimed = True
     try:
         daemon.tunnels.defaults = peer.options(daemon.config)
+        if targets := [text for key in ("capture", "proxy") if (text := peer.request.get(key))]:
+            selection = Selection.parse(targets, daemon.config.routes)
+            daemon.tunnels.defaults = dataclasses.replace(daemon.tunnels.defaults, selection=selection)
         if "cwd" in peer.request:
             daemon.tunnels.context = peer.context().unattended()
         key = keys.generate()

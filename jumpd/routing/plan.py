@@ -7,6 +7,7 @@ from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.patterns import Pattern
 from jumpd.core.routes import DIRECT, Hops, parse_hops
+from jumpd.core.selection import Selection
 from jumpd.routing.own_way import OwnWay
 from jumpd.ssh.context import DialContext
 
@@ -19,6 +20,8 @@ class TunnelOptions:
     overrides: Overrides = field(default_factory=dict)
     # Set if the caller is an ssh that has a way of its own to the target, if only the direct one.
     own: OwnWay | None = None
+    # The TARGETS of `run --capture` and `--proxy`. Its --via moves no other host off its own way.
+    selection: Selection | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ def make_plan(
     """With `or_direct`, a target that no route matches goes direct, as it would without jumpd."""
     via = options.via if options.via is not None or guest else defaults.via
     own = options.own
+    if own and defaults.selection and not defaults.selection.takes(target):
+        via = options.via
     if via is not None and not (own and own.beats_via):
         plan = named_plan(config, via)
     elif not (own and own.beats_routes) and (route := config.route_for(target)):
