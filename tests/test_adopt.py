@@ -70,7 +70,7 @@ class Estate:
         """What the command printed, what each bastion was asked for, and the routes that jumpd took."""
         marks = {name: len(one.log()) for name, one in self.bastions.items()}
         self.piped.write_text("")
-        known = len(self.jumpd.events("tunnel_opened"))
+        known = self.jumpd.events("tunnel_opened")
         self.done = self.lab.local.run(argv, **{"env": self.jumpd.env, "cwd": self.dir} | kw)
         assert self.done.returncode == 0, self.done.stdout + self.done.stderr
         names = {str(one.port): name for name, one in self.servers.items()}
@@ -79,7 +79,7 @@ class Estate:
             for name, one in self.bastions.items()
             for port in re.findall(r"direct_tcpip: .* target \S+ port (\d+)", one.log()[marks[name] :])
         }
-        self.routes = sorted(one["route"] for one in self.jumpd.events("tunnel_opened")[known:])
+        self.routes = sorted(one["route"] for one in self.jumpd.events("tunnel_opened") if one not in known)
         return self.done.stdout.strip(), legs | set(self.piped.read_text().splitlines())
 
     def ssh(self, *arguments, program="ssh"):
@@ -130,6 +130,30 @@ def test_so_it_is_with_openssh_10(estate):
     newer = Path(need("sshd10")).with_name("ssh")
     assert estate.same("db", program=newer) == ("db", {"b2>db"})
     assert estate.routes == ["b2"]
+
+
+def test_two_hosts_with_one_address_never_share_a_master_because_of_the_block(estate):
+    newer = Path(need("sshd10")).with_name("ssh")
+    env = estate.jumpd.env | {"PATH": f"{newer.parent}:{estate.jumpd.env['PATH']}"}
+    twins = f"Host web db\nPort {estate.servers['web'].port}\nHost *\nControlPath {estate.dir}/%C\n"
+    estate.write(twins)
+    refused = estate.lab.local.run([newer, "-F", estate.file, "web", "true"], env=env)
+    assert (refused.returncode, "would share its ControlPath" in refused.stderr) == (255, True)
+    again = estate.jumpd.run("setup", "ssh", env=env, check=True)
+    assert "will stay unsupervised" in again.stderr
+    estate.file.write_text(again.stdout + twins + estate.text)
+    answers = [estate.observe([newer, "-F", estate.file, "-G", host])[0] for host in ("web", "db")]
+    assert len({re.search("controlpath .*", answer)[0] for answer in answers}) == 2
+    estate.write(twins.replace("%C", "%r@%n:%p"))
+    assert (estate.ssh("db", program=newer), estate.routes) == (("web", {"b2>web"}), ["b2"])
+
+
+def test_the_via_of_a_run_moves_only_the_hosts_that_it_takes(estate):
+    both = f"ssh -F {estate.file} near true; ssh -F {estate.file} b1 true"
+    taken = f"127.0.0.1:{estate.servers['near'].port}"
+    assert estate.observe([JUMPD, "run", "--via", "b3", "--proxy", taken, "sh", "-ec", both])[1] == {
+        "b3>near"
+    }
 
 
 def test_a_later_edit_counts_at_once(estate):
@@ -263,6 +287,18 @@ def test_an_adopted_host_is_cut_in_time_when_its_bastion_goes_silent(shared):
     began = time.monotonic()
     assert "cut [bastion_silent]" in client.communicate(timeout=15)[1]
     assert (client.returncode, time.monotonic() - began < 6) == (255, True)
+
+
+@pytest.mark.slow
+def test_the_blocks_keepalives_end_the_hang_of_a_proxy_command_that_stays_with_ssh(shared):
+    estate = shared.reset("supervise.dead_after = 2")
+    cable = estate.lab.proxy(estate.servers["piped"])
+    estate.write(f"Host piped\nProxyCommand {NETCAT} %h {cable.port}\n")
+    argv = ["ssh", "-F", estate.file, "piped", "echo in; sleep 60"]
+    client = estate.lab.local.spawn(argv, env=estate.jumpd.env, **PIPES)
+    assert client.stdout.readline() == "in\n"
+    cable.silence()
+    assert "not responding" in client.communicate(timeout=30)[1]
 
 
 def test_a_name_that_ssh_would_canonicalize_is_never_taken_as_it_stands(lab):

@@ -53,7 +53,7 @@ def _covers(patterns: str, names: tuple[str, ...]) -> bool:
 
 def _carried(own: OwnWay, config: list[str]) -> bool:
     """False for a host that would only be handed back to ssh, which then keeps its own keepalives too."""
-    if own.needs_plain_ssh:
+    if own.needs_plain_ssh or own.control_path_needs_jump:
         return False
     if not own.command or own.hops():
         return True

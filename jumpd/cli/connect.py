@@ -103,6 +103,12 @@ def _adopt(fields: Message) -> int:
             "use `jumpd setup ssh --hosts '*'`, which leaves such a host alone",
             2,
         )
+    if own.control_path_needs_jump:
+        raise CommandError(
+            f"through jumpd, {own.alias} would share its ControlPath with any {own.host} behind another "
+            "bastion; write the ControlPath as ~/.ssh/%r@%n:%p, or print `jumpd setup ssh` again",
+            2,
+        )
     # A host's own ProxyUseFdpass now applies to us. `ssh -G` hides it beside a ProxyJump, but only
     # under that setting does ssh give a ProxyCommand a socket.
     if stat.S_ISSOCK(os.fstat(1).st_mode) and (own.jump or own.settings.get("proxyusefdpass") == "yes"):

@@ -71,7 +71,7 @@ class OwnWay:
         options, places = ssh_args.split(arguments)
         # Ansible's wrapper puts jumpd first on the command line, where no mark can hide it.
         options = [option for option in options if not is_adopting(option[1] or "")]
-        self._program, self._options = program, options
+        self._program, self._options, self._places = program, options, places
         self.config = ssh_args.last(options, "F")
         if self.config not in (None, "none", os.devnull) and not os.path.isfile(self.config or ""):
             raise CommandError(f"ssh's config {self.config!r} can't be read again; give `-F` a plain file", 2)
@@ -166,6 +166,19 @@ class OwnWay:
         local = self.host in ("localhost", "::1") or self.host.startswith("127.")
         unchecked = settings.get("nohostauthenticationforlocalhost") == "yes" and local
         return (renamed and self.host != self.alias) or (unchecked and not (self.jump or self.command))
+
+    @property
+    def control_path_needs_jump(self) -> bool:
+        """Only its ProxyJump keeps this host's ControlPath apart from that of its address elsewhere.
+
+        Newer versions of ssh put the ProxyJump into %C, and there is none once jumpd is the proxy. A second
+        host with the same address, behind another bastion, would then be handed this host's session.
+        """
+        path = self.settings.get("controlpath")
+        if not (path and self.jump):
+            return False
+        options = [("o", "ProxyJump=none"), *(one for one in self._options if not ssh_args.sets_way(one))]
+        return _ssh_g(self._program, ssh_args.join(options, self._places)).get("controlpath") != path
 
     def fields(self) -> Message:
         """For the daemon, which reads them in `routing/own_way.py`."""

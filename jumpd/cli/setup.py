@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import json
 import math
@@ -17,7 +18,7 @@ from jumpd.cli.shared import config_option, daemon_state, given, load_config, tu
 from jumpd.config import load
 from jumpd.config.schema import DEFAULT_SSH, Config, Supervise
 from jumpd.control import paths
-from jumpd.control.client import CommandError
+from jumpd.control.client import CommandError, say
 from jumpd.control.launch import LOG_NAME
 from jumpd.control.own_way import MARK_TEST
 from jumpd.core.patterns import Pattern
@@ -156,20 +157,22 @@ class _Installation:
                 lines.append(f"  {targets} via {','.join(map(str, route.ways[0])) or 'direct'}")
         return "\n".join("# " + " ".join(line.splitlines()) for line in lines)
 
-    def _must_decide_early(self) -> bool:
-        """Whether the block would change a host that jumpd hands back to ssh, by merely applying to it."""
+    def _usual_host(self) -> OwnWay | None:
+        """What ssh_config says of any host behind a bastion."""
+        if source := self._config.ssh_config:
+            file = ["-F", source] if isinstance(source, str) else []
+            with contextlib.suppress(CommandError):
+                return OwnWay("ssh", [*file, "-J", "bastion.invalid", "any.host.of.this.config.invalid"])
+        return None
+
+    def _must_decide_early(self, usual: OwnWay | None) -> bool:
+        """Whether the block could change a host that jumpd does not carry, by merely applying to it."""
         if any(one.resume for one in self._every_setting()):
             return True  # Its keepalives would let such a host hang for the whole of `resume`.
-        if not (source := self._config.ssh_config):
-            return False
-        try:
-            file = ["-F", source] if isinstance(source, str) else []
-            usual = OwnWay("ssh", [*file, "any.host.of.this.config.invalid"]).settings
-        except CommandError:
-            return False
-        return (
-            usual.get("canonicalizehostname") == "true"
-            or usual.get("nohostauthenticationforlocalhost") == "yes"
+        return usual is not None and (
+            usual.settings.get("canonicalizehostname") == "true"
+            or usual.settings.get("nohostauthenticationforlocalhost") == "yes"
+            or usual.control_path_needs_jump
         )
 
     def ssh(self, hosts: str | None) -> str:
@@ -179,7 +182,13 @@ class _Installation:
             named = self._config.route_named(self._via or "")
             patterns = ",".join(glob for one in (named.targets if named else ()) for glob in _globs(one))
         criteria = f'!exec "{MARK_TEST}"'
-        if patterns or self._must_decide_early():
+        usual = self._usual_host()
+        if usual and usual.control_path_needs_jump:
+            say(
+                "jumpd: hosts with a ProxyJump will stay unsupervised, since your ControlPath depends on it "
+                "(%C or %j); write it as ~/.ssh/%r@%n:%p, and print this block again"
+            )
+        if patterns or self._must_decide_early(usual):
             # `Match host` can't do this: at the top of the file, no HostName has been read yet.
             match = _for_ssh(["exec", *_program(), "adopt", "match", patterns or "*"])
             match += " %n" + (" " + _for_ssh([self._named]) if self._named else "")
@@ -228,7 +237,7 @@ class _Installation:
             run=shlex.join([*_program(), "run", *self._flags, "--"]),
             host=host,
             port=address.port,
-            user=user,
+            user=shlex.quote(user),
         )
 
     def terraform(self) -> str:
