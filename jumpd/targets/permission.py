@@ -5,23 +5,30 @@ is done once for each link and target, and not at all on a server that is seen t
 """
 
 import asyncio
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakSet
 
 from jumpd.config.schema import Supervise
 from jumpd.core.address import Address
-from jumpd.core.causes import Cause, Failure
+from jumpd.core.causes import Cause, Failure, connect_failure
+from jumpd.core.liveness import ProvenTimer
 from jumpd.core.probing import Reason
+from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.net.clock import Clock
+from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream
-from jumpd.net.tasks import Work
+from jumpd.net.tasks import Work, first
 from jumpd.targets.gate import TargetGate
 from jumpd.targets.replay import read_banner
 
-# Nothing can listen here, and no list of permitted targets names it.
-CANARY = Address("127.0.0.1", 0)
+# Nothing can listen on port 0, and no list of permitted targets names this loopback address.
+# 127.0.0.1 would not do, since `permitopen="127.0.0.1:*"` is common.
+CANARY = Address("127.106.117.109", 0)
+# The server's own kernel refuses the canary at once, unless its firewall drops it.
+CANARY_WITHIN = 1.0
 # These know only lists of what is permitted, so one that tries the canary has no list.
 _PERMIT_LISTS_ONLY = ("SSH-2.0-OpenSSH_", "SSH-2.0-dropbear")
 BANNER_WITHIN = 0.3
@@ -32,29 +39,40 @@ class Unconfirmed(Exception):
 
 
 @dataclass
-class _Asked:
+class _Server:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    # For a link: it forwards anywhere. For a target: it has been reached.
-    answer: bool | None = None
-    links: WeakSet[Link] = field(default_factory=WeakSet)
+    forwards_anywhere: bool | None = None
+
+
+@dataclass
+class _Question:
+    """One caller's open of a plain forward, whose outcome the others wait for."""
+
+    timeout: float
+    ended: Signal = field(default_factory=Signal)
+    failure: Failure | None = None
+
+
+@dataclass
+class _Target:
+    reached: bool = False
+    reached_by: WeakSet[Link] = field(default_factory=WeakSet)
+    questions: dict[Link | None, _Question] = field(default_factory=dict)
 
 
 class Permissions:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._asked: WeakKeyDictionary[Link | TargetGate, _Asked] = WeakKeyDictionary()
+        self._servers: WeakKeyDictionary[Link, _Server] = WeakKeyDictionary()
+        self._targets: WeakKeyDictionary[TargetGate, _Target] = WeakKeyDictionary()
 
     async def forwards_anywhere(self, link: Link) -> bool:
-        asked = self._asked.setdefault(link, _Asked())
-        async with asked.lock:
-            if asked.answer is None and link.session.software.startswith(_PERMIT_LISTS_ONLY):
-                try:
-                    (await link.open_tcp(CANARY)).abort()
-                except Failure as failure:
-                    asked.answer = failure.cause in (Cause.TARGET_REFUSED, Cause.TARGET_UNREACHABLE)
-                else:
-                    asked.answer = True
-        return bool(asked.answer)
+        server = self._servers.setdefault(link, _Server())
+        async with server.lock:
+            if server.forwards_anywhere is None and link.session.software.startswith(_PERMIT_LISTS_ONLY):
+                answer = await first(_tries_canary(link), self._time_passes(link, CANARY_WITHIN))
+                server.forwards_anywhere = bool(answer)
+        return bool(server.forwards_anywhere)
 
     async def confirm(
         self,
@@ -64,19 +82,71 @@ class Permissions:
         start: Callable[[], Work[Stream]] | None = None,
     ) -> None:
         """Raises the Failure with which a plain tunnel would have ended. With no link, `start` connects."""
-        asked, budget = self._asked.setdefault(gate, _Asked()), gate.watch.budget
-        async with asked.lock:
-            if asked.answer and (link is None or link in asked.links or await self.forwards_anywhere(link)):
-                return
-            if gate.admission.speaks_ssh and not budget.allows(self._clock.now(), Reason.PERMISSION):
-                raise Unconfirmed(f"asking again whether {gate.target} may be reached could earn a ban there")
-            stream = await gate.open(link, settings.connect_timeout, start)
+        target, timeout = self._targets.setdefault(gate, _Target()), settings.connect_timeout
+        while not (
+            target.reached
+            and (link is None or link in target.reached_by or await self.forwards_anywhere(link))
+        ):
+            if link in target.questions:
+                await self._overhear(target.questions[link], link, gate, timeout)
+                continue
+            question = target.questions[link] = _Question(timeout)
             try:
-                await read_banner(stream, gate, BANNER_WITHIN + ((link and link.life.rtt) or 0), self._clock)
+                await self._ask(link, gate, timeout, start)
+            except Failure as failure:
+                question.failure = failure
+                raise
             finally:
-                stream.abort()
-                if gate.admission.speaks_ssh:
-                    budget.charge(self._clock.now(), Reason.PERMISSION)
-            asked.answer = True
+                del target.questions[link]
+                question.ended.fire()
+            target.reached = True
             if link:
-                asked.links.add(link)
+                target.reached_by.add(link)
+
+    async def _ask(
+        self, link: Link | None, gate: TargetGate, timeout: float, start: Callable[[], Work[Stream]] | None
+    ) -> None:
+        budget = gate.watch.budget
+        if gate.admission.speaks_ssh and not budget.allows(self._clock.now(), Reason.PERMISSION):
+            raise Unconfirmed(f"asking again whether {gate.target} may be reached could earn a ban there")
+        stream = await gate.open(link, timeout, start)
+        try:
+            await read_banner(stream, gate, BANNER_WITHIN + ((link and link.life.rtt) or 0), self._clock)
+        finally:
+            stream.abort()
+            if gate.admission.speaks_ssh:
+                budget.charge(self._clock.now(), Reason.PERMISSION)
+
+    async def _overhear(
+        self, question: _Question, link: Link | None, gate: TargetGate, timeout: float
+    ) -> None:
+        """Wait for another caller's question. Its failure is ours too, unless we would have waited longer."""
+        timer = ProvenTimer(self._clock.now())
+        # A question whose timeout is no longer than ours ends in time by itself.
+        limit = timeout if timeout < question.timeout else math.inf
+        while self._targets[gate].questions.get(link) is question:
+            now = self._clock.now()
+            left = limit - timer.elapsed(now, link.life.proven_until if link else now)
+            if left <= 0:
+                why = f"timed out after {span(timeout)} (connect_timeout)"
+                raise connect_failure(gate.target, why, str(link.hop) if link else "this machine")
+            if link:
+                await self._clock.wait(question.ended, link.answered)
+            else:
+                await self._clock.wait(question.ended, until=now + left)
+        if question.failure and timeout <= question.timeout:
+            raise question.failure
+
+    async def _time_passes(self, link: Link, seconds: float) -> None:
+        """Only time in which the link answers counts. Its silence is for the caller's lease to judge."""
+        timer = ProvenTimer(self._clock.now())
+        while timer.elapsed(self._clock.now(), link.life.proven_until) < seconds:
+            await self._clock.wait(link.answered)
+
+
+async def _tries_canary(link: Link) -> bool:
+    try:
+        (await link.open_tcp(CANARY)).abort()
+    except Failure as failure:
+        return failure.cause in (Cause.TARGET_REFUSED, Cause.TARGET_UNREACHABLE)
+    return True
