@@ -19,6 +19,10 @@ from jumpd.ssh.hop import Chain, Hop, chain_name
 from jumpd.ssh.proxy_command import DIALING
 
 _OURSELVES = re.compile(r"(?:^|[\s/\"'])jumpd[\"']?\s+(?:--config[ =]\S+\s+)?connect\b(.*)")
+# What may come before our name. After anything else, such as `ssh gw`, it is some other jumpd.
+_RUNS_HERE = re.compile(
+    r"""(?:(?:exec|\S*\benv|\w+=\S*|'\w+=[^']*')\s+)*(?:\S*|["'][^"']*|(?:\S+|'[^']*'|"[^"]*")\s+-m)"""
+)
 
 
 class Ways(NamedTuple):
@@ -137,12 +141,12 @@ class Resolver:
             if command is None or command == "none":
                 jump = None if own.proxy_command else view.one("proxyjump")
                 return hop, parse_proxy_jump(jump, view.expand, env) if jump else ()
-            if ours := _OURSELVES.search(command):
+            if (ours := _OURSELVES.search(command)) and _RUNS_HERE.fullmatch(command[: ours.start()]):
                 return hop, _our_way(config, name, hop.address, view.expand(ours[1]))
             if view.one("proxyusefdpass") == "yes" and not own.proxy_command:
                 raise ValueError("jumpd can't honour ProxyUseFdpass; give it a proxy_command that copies")
             found = proxy.describe(
-                view.expand(command, quote=True), own, env, context.cwd, ssh_varies=answer.varies
+                view.expand(command, quote=True), own, env, context.cwd, ssh_files=answer.files
             )
             return replace(hop, proxy=found, folder=hop.folder or found.folder), ()
         except ValueError as error:

@@ -26,7 +26,7 @@ class Proxy:
     env: tuple[tuple[str, str], ...] = field(repr=False)
     # The caller's folder, if the command names a file in it.
     folder: str | None = None
-    # For a program that is not well known: its path, and what its text names of the caller's.
+    # The program's path and, unless it is well known, what its text names of the caller's.
     script: tuple[str, ...] = field(default=(), repr=False)
     # It may depend on more, so each caller must show by the host's key that it leads to the same host.
     opaque: bool = False
