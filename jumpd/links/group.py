@@ -62,7 +62,7 @@ class LinkGroup:
         self._dial: _Dial | None = None
         self._redial_task: asyncio.Task[None] | None = None
         self._retired_at = -math.inf
-        self._restarts = 0
+        self._restarts, self._succeeded_at = 0, -math.inf
         # The latest caller, for whom a redial is made.
         self._context, self._settings, self._wanted_at = DialContext(), Supervise(), clock.now()
         # `jumpd login` has asked to keep the link; a link was lost, or a fallback had to stand in.
@@ -169,8 +169,9 @@ class LinkGroup:
                 raise
 
     async def _wait_for(self, dial: _Dial, timeout: float, arrived: float, earlier: Failure | None) -> None:
-        """Another caller's dial may have longer timers than this one's."""
-        deadline = max(arrived, dial.request.progress_at) + timeout + (0 if earlier else 2 * SAME_TRY)
+        """Another caller's dial may have longer timers than this one's. One that succeeded is progress."""
+        since = max(arrived, self._succeeded_at, dial.request.progress_at)
+        deadline = since + timeout + (0 if earlier else 2 * SAME_TRY)
         if self._clock.now() >= deadline:
             what = f"{self.hop} can't be reached: no answer within {span(timeout)} (connect_timeout)."
             raise earlier or Failure(
@@ -243,7 +244,7 @@ class LinkGroup:
             if failure is not error:
                 raise
         else:
-            self.failure, self._missed = None, False
+            self.failure, self._missed, self._succeeded_at = None, False, self._clock.now()
             if link not in self.links:
                 self.links.append(link)
                 link.changed.subscribe(self._review)
