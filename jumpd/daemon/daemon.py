@@ -142,8 +142,8 @@ class Daemon:
 
     def _serves_only_owner(self, port: int) -> bool:
         """Any port of a jumpd's, unless it is a forward of ours that is open to all."""
-        shared = any(at.port == port and one.forward.allow == "all" for at, one in self.forwards.all)
-        return not shared and owners.jumpd_listens_on(port)
+        shared = [at.host for at, one in self.forwards.all if at.port == port and one.forward.allow == "all"]
+        return owners.jumpd_listens_on(port, other_than=shared)
 
     def _listener_key(self) -> bytes | None:
         """A hop with this key is this very daemon. Other daemons share the key, and may well be hops."""

@@ -5,7 +5,7 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -122,10 +122,14 @@ def listener_on(port: int) -> str | None:
     return None
 
 
-def jumpd_listens_on(port: int) -> bool:
-    """Is it a port of any jumpd that this user runs? A process that can't be seen is taken for one."""
+def jumpd_listens_on(port: int, other_than: Collection[str] = ()) -> bool:
+    """Is it a port of any jumpd that this user runs? A process that can't be seen is taken for one.
+
+    Listeners at the addresses in `other_than` don't count.
+    """
+    skipped = {_as_in_table(socket.AF_INET6 if ":" in at else socket.AF_INET, at, port) for at in other_than}
     for row in _listening(port):
-        if int(row[7]) != os.geteuid():
+        if int(row[7]) != os.geteuid() or row[1] in skipped:
             continue
         try:
             words = Path(f"/proc/{next(_holders(row[9]))}/cmdline").read_bytes().split(b"\0")
