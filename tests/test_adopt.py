@@ -3,6 +3,7 @@
 Plain ssh is the control. Each server says who it is, and each bastion logs what it is asked to reach.
 """
 
+import asyncio
 import re
 import shlex
 import textwrap
@@ -12,6 +13,8 @@ from pathlib import Path
 import pytest
 
 from jumpd.cli import ssh_args
+from jumpd.core.routes import HopName
+from jumpd.routing.ssh_config import SshConfig
 from tests.lab import JUMPD, Lab, free_port, need, wait_for
 from tests.lab.netcat import COMMAND as NETCAT
 from tests.lab.openssh import CHEAP_KEX
@@ -154,6 +157,12 @@ def test_the_via_of_a_run_moves_only_the_hosts_that_it_takes(estate):
     assert estate.observe([JUMPD, "run", "--via", "b3", "--proxy", taken, "sh", "-ec", both])[1] == {
         "b3>near"
     }
+
+
+def test_jumpd_sees_past_the_block_and_may_keep_the_answer(shared):
+    estate = shared.reset("", "--hosts", "*")
+    answer = asyncio.run(SshConfig().ask(str(estate.file), HopName("web"), estate.jumpd.env, "/"))
+    assert (answer.settings["proxyjump"], answer.varies) == (["b1"], False)
 
 
 def test_a_later_edit_counts_at_once(estate):
