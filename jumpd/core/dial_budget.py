@@ -19,6 +19,8 @@ class Dial:
     # When the bastion can last have counted it. None while its SYN may still land.
     counted: float | None = None
     answered: bool = False
+    # The network has changed since it began, so its failure says nothing of the new one.
+    stale: bool = False
 
 
 class DialBudget:
@@ -38,7 +40,8 @@ class DialBudget:
 
     def ended(self, dial: Dial, *, logged_in: bool) -> None:
         """A SYN that got no answer is counted from when it was sent, in case only the answer was lost."""
-        self._failing = not logged_in if dial in self._dials else self._failing
+        if dial in self._dials and (logged_in or not dial.stale):
+            self._failing = not logged_in
         if dial.counted is None:
             dial.counted = dial.began
 
@@ -49,6 +52,8 @@ class DialBudget:
     def network_changed(self) -> None:
         """Earlier failures say nothing of the new network, and SYNs lost on the old one cost nothing."""
         self._dials = [dial for dial in self._dials if dial.answered or dial.counted is None]
+        for dial in self._dials:
+            dial.stale = True
         self._failing = False
 
     # What follows.
