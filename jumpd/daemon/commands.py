@@ -110,7 +110,9 @@ async def login(daemon: Daemon, peer: Peer) -> None:
     context = peer.context(force=True)
     daemon.keyring.note_agent(context)
     plan = named_plan(daemon.config, peer.request.get("hop", ""))
-    chains = [chain for hops in plan.ways if (chain := await daemon.resolver.chain(hops, context))]
+    chains = daemon.launcher.target_awaiting_login(peer.request.get("hop", "")) or [
+        chain for hops in plan.ways if (chain := await daemon.resolver.chain(hops, context))
+    ]
     if not chains:
         raise CommandError("`direct` has no bastion to log in to; name one", 2)
     for chain in chains:

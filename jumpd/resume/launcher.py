@@ -16,8 +16,8 @@ from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream
 from jumpd.net.tasks import Tasks, first
 from jumpd.resume.protocol import Announcement, ProtocolError, find_announcement
-from jumpd.resume.session import HelperSession
-from jumpd.ssh.hop import Chain
+from jumpd.resume.session import HelperSession, login_wanted
+from jumpd.ssh.hop import Chain, chain_name
 from jumpd.ssh.session import ChannelRefused
 
 PARTS = ("core/tcpwatch.py", "net/tcp.py", "resume/protocol.py", "resume/helper.py", "resume/remote.py")
@@ -68,6 +68,16 @@ class Launcher:
         self._unavailable = {
             key: entry for key, entry in self._unavailable.items() if key[: len(chain)] != chain
         }
+
+    def target_awaiting_login(self, name: str) -> list[Chain]:
+        """The chain of that name, if it leads to a helper's target and is stuck for want of a login.
+
+        A target is logged in to with `target_login`, so its name read as a bastion's gives another link.
+        """
+        for chain, group in self._pool.groups.items():
+            if group.hop.is_target and chain_name(chain) == name and login_wanted(group):
+                return [chain]
+        return []
 
     def dismiss(self, session: HelperSession) -> None:
         """Give it no new tunnels. It leaves when it has none."""

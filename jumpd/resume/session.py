@@ -17,9 +17,10 @@ from random import Random
 from jumpd.config.schema import Supervise
 from jumpd.core.address import Address
 from jumpd.core.backoff import hold_retry_delay
-from jumpd.core.causes import STILL_RUNNING, Cause, Failure
+from jumpd.core.causes import REFUSALS, STILL_RUNNING, Cause, Failure
 from jumpd.core.liveness import SUSPECT_MARGIN, ProvenTimer
 from jumpd.core.text import span
+from jumpd.links.group import LinkGroup
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
 from jumpd.net.clock import Alarm, Clock
@@ -28,7 +29,7 @@ from jumpd.net.tasks import Tasks, first
 from jumpd.resume.protocol import LEASE_MARGIN, SOCKET_CHECK, Announcement, beat_interval
 from jumpd.resume.stream import ResumableStream
 from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import Chain, chain_name
+from jumpd.ssh.hop import Chain, chain_name, login_command
 from jumpd.ssh.session import ChannelRefused
 
 # More than gets through in packets too small to be lost.
@@ -219,7 +220,7 @@ class HelperSession:
         elif self._redialing is None:
             self._redialing = self._tasks.spawn(self._redial())
 
-    def _keep_holding(self, hold: Hold, now: float, real: float, login: Chain | None) -> float:
+    def _keep_holding(self, hold: Hold, now: float, real: float, login: LinkGroup | None) -> float:
         """Tell the person what they need to know, or cut the tunnel. Returns how soon to look again."""
         stream, link, left = hold.stream, hold.stream.link, hold.time_left(real)
         if left <= 0 and (hold.relapsed or not self._worth_waiting(stream, now, left)):
@@ -234,9 +235,11 @@ class HelperSession:
             hold.report("held", f"{what}; holding the tunnel for up to {span(max(0, left))}")
         if login and not hold.asked_for_login:
             hold.asked_for_login = True
-            hold.report(
-                "login_needed", f"to go on, run `jumpd login {chain_name(login)}` in another terminal"
-            )
+            command = login_command(login.chain)
+            if refusal := _refusal(login):
+                hold.report("login_needed", f"{refusal.message} To try again at once, run `{command}`.")
+            else:
+                hold.report("login_needed", f"to go on, run `{command}` in another terminal")
         return left if left > 0 else 0.5
 
     def _worth_waiting(self, stream: ResumableStream, now: float, left: float) -> bool:
@@ -264,13 +267,12 @@ class HelperSession:
         )
         hold.since, hold.announced, hold.asked_for_login = None, False, False
 
-    def _login_needed(self) -> Chain | None:
+    def _login_needed(self) -> LinkGroup | None:
         """The first hop on the way that can't be reached again without a person."""
         for length in range(1, len(self.link.chain) + 1):
             group = self._pool.groups.get(self.link.chain[:length])
-            asks = group and group.failure and group.failure.cause is Cause.LOGIN_REQUIRED
-            if group and (asks or group.history.needs_person) and not group.ready():
-                return group.chain
+            if group and login_wanted(group):
+                return group
         return None
 
     def _ran_out(self, hold: Hold, real: float) -> Failure:
@@ -279,8 +281,10 @@ class HelperSession:
         advice = "Check your network or VPN, or raise `resume`."
         if hold.relapsed:
             advice = "Each new link stalled, as when a VPN's MTU is too large. Check that, or raise `resume`."
-        elif login := self._login_needed():
-            advice = f"{login[-1]} needed `jumpd login {chain_name(login)}`; to have longer, raise `resume`."
+        elif (login := self._login_needed()) and _refusal(login):
+            advice = "The login was refused; to have longer to mend that, raise `resume`."
+        elif login:
+            advice = f"{login.hop} needed `{login_command(login.chain)}`; to have longer, raise `resume`."
         return Failure(Cause.RESUME_FAILED, f"{what} {advice} {self._obstacle}".rstrip())
 
     def _gone(self, hold: Hold, what: str) -> Failure:
@@ -373,6 +377,18 @@ class HelperSession:
             if not hold.stream.attached:
                 what = "is gone, and the connection with it: it was killed, or that host has rebooted"
                 hold.stream.abort(self._gone(hold, what).adding(advice.strip()))
+
+
+def login_wanted(group: LinkGroup) -> bool:
+    """It gets no link until a person answers a prompt, or mends what was refused."""
+    refused = group.failure is not None and group.failure.cause in REFUSALS
+    return (refused or group.history.needs_person) and not group.ready()
+
+
+def _refusal(group: LinkGroup) -> Failure | None:
+    """A failure that takes more than an answer to a prompt, such as an expired certificate."""
+    failure = group.failure
+    return failure if failure and failure.cause in REFUSALS - {Cause.LOGIN_REQUIRED} else None
 
 
 def _beat_interval(settings: Supervise) -> float:
