@@ -19,6 +19,7 @@ from jumpd.routing.plan import Plan, TunnelOptions, make_plan
 from jumpd.ssh.context import DialContext
 from jumpd.targets.monitor import Monitors
 from jumpd.tunnel.connect import Opener
+from jumpd.tunnel.hold_log import HoldLog
 from jumpd.tunnel.request import Client, Request
 from jumpd.tunnel.tunnel import Tunnel
 
@@ -40,6 +41,7 @@ class Tunnels:
         self.config, self.clock = config, clock
         self._opener, self._save, self._metrics, self._rng = opener, save, metrics, rng
         self._monitors = Monitors(clock, metrics)
+        self._hold_log = HoldLog(clock)
         self.tasks = Tasks()
         # Under `jumpd run`, its OPTIONS, and its folder and environment for clients that bring none.
         self.defaults, self.context = TunnelOptions(), DialContext()
@@ -62,7 +64,16 @@ class Tunnels:
     def start(self, request: Request, client: Client) -> None:
         if refusal := self.refusal or self._over_limit(request):
             request = replace(request, refusal=refusal)
-        tunnel = Tunnel(request, client, self._opener, self._monitors, self._metrics, self.clock, self._rng)
+        tunnel = Tunnel(
+            request,
+            client,
+            self._opener,
+            self._monitors,
+            self._hold_log,
+            self._metrics,
+            self.clock,
+            self._rng,
+        )
         self._open[tunnel] = None
         self._guests += request.principal.guest
         self._sweep_alarm.set_by(self.clock.now() + SWEEP)

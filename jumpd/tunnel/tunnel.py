@@ -30,6 +30,7 @@ from jumpd.targets.monitor import Monitors, TargetMonitor
 from jumpd.targets.replay import Opening
 from jumpd.tunnel.connect import Opener
 from jumpd.tunnel.connectors import Connection
+from jumpd.tunnel.hold_log import HoldLog
 from jumpd.tunnel.relay import Relay
 from jumpd.tunnel.request import Client, Request
 
@@ -41,19 +42,15 @@ class Tunnel:
         client: Client,
         opener: Opener,
         monitors: Monitors,
+        hold_log: HoldLog,
         metrics: Metrics,
         clock: Clock,
         rng: Random,
     ) -> None:
         self.id = rng.randbytes(4).hex()
         self.request, self.client, self.life = request, client, TunnelLife()
-        self._opener, self._monitors, self._metrics, self._clock, self._rng = (
-            opener,
-            monitors,
-            metrics,
-            clock,
-            rng,
-        )
+        self._opener, self._monitors, self._hold_log = opener, monitors, hold_log
+        self._metrics, self._clock, self._rng = metrics, clock, rng
         self._target = printable(f"{request.host}:{request.port}", 100)
         self._route = printable(request.options.via or "", 100)
         self._bastion = ""
@@ -176,7 +173,7 @@ class Tunnel:
         elif event == "resumed":
             self.life.resumed(self._clock.real())
             self._metrics.resumes.labels("resumed").inc()
-        log.info(f"tunnel_{event}", tunnel=self.id, target=self._target, message=text)
+        self._hold_log.write(event, self.id, self._target, text)
         self.client.notice(f"{self._target}: {text}", event=event)
 
     # The end.
