@@ -69,7 +69,8 @@ class _Examination:
             self._fail("route", failure)
         for plan in plans:
             await self._route(plan)
-            if not target and () in plan.ways and plan.settings.resume_needs_target_helper:
+            said = f"route {plan.label}: {NO_HOLD_ON_DIRECT}" in load.warnings(self._daemon.config)
+            if not (target or said) and () in plan.ways and plan.settings.resume_needs_target_helper:
                 self._step("note", "helper", NO_HOLD_ON_DIRECT)
             opened = await self._target(plan, target) if target else None
             helped = opened.hold is not None if opened else _would_be_helped(plan)
