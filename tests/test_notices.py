@@ -21,7 +21,7 @@ class Tmux:
     """A tmux server of the test's own, with one pane that outlasts its command."""
 
     def __init__(self, lab, command, env):
-        self._host, self._env = lab.local, env
+        self._host, self._env = lab.client, env
         self._argv = [need("tmux"), "-f", "/dev/null", "-S", lab.folder("tmux") / "socket"]
         self._run("new-session", "-d", "-x", "80", "-y", "12", f"{command}; exec sleep 600")
 
