@@ -5,7 +5,7 @@ from functools import cache, partial
 
 from tests.lab import Lab
 
-from . import capture, samples
+from . import capture, held, samples
 from .crowd import crowd
 from .report import hardware, table_head, table_row
 from .rig import CONNECT, JUMP, LISTENER, MASTER, RESUME, Rig
@@ -86,6 +86,7 @@ MEASURES = {
     "echo": echo,
     "idle": idle,
     **capture.MEASURES,
+    **held.MEASURES,
 }
 
 
