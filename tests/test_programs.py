@@ -51,10 +51,10 @@ def test_a_forwards_client_is_named_in_full_and_as_text_even_if_its_tunnel_fails
     process = lab.local.spawn(
         [lab.dir / name, "-c", f"read </dev/tcp/127.0.0.1/{good}"], stdin=subprocess.DEVNULL
     )
-    shown = f"terraform-provider-\\x1b[2J (pid {process.pid})"
-    wait_for(lambda: shown in jumpd.run("status").stdout, what="the program's name")
+    shown = "terraform-provider-\\x1b[2J"
+    wait_for(lambda: f"{shown}[{process.pid}]" in jumpd.run("status").stdout, what="the program's name")
     assert only_client(jumpd, process)["pid"] == process.pid
-    assert f"for {shown}" in jumpd.run("why").stdout
+    assert f"for {shown} (pid {process.pid})" in jumpd.run("why").stdout
 
     with lab.local.connect("127.0.0.1", bad):
         assert jumpd.wait_cause("target_refused")["client"] == OURSELVES

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jumpd.cli.quit_key import quit_key
-from jumpd.cli.shared import ask, config_option, console, json_option, print_json, program_name, table
+from jumpd.cli.shared import ask, config_option, console, json_option, print_json, table
 from jumpd.core.text import printable, size, span
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def _render(now: Snapshot, before: Snapshot | None) -> "RenderableType":
             t["route"],
             state(t),
             t["guard"],
-            program_name(t.get("client")),
+            "{name}[{pid}]".format(**t["client"]) if t.get("client") else "",
             span(t["age_seconds"]),
             traffic(t, "bytes_up"),
             traffic(t, "bytes_down"),
