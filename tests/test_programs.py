@@ -99,7 +99,14 @@ def test_a_process_that_opens_2000_sockets_in_turn_costs_a_few_reads_for_each(la
         monkeypatch.setattr(programs, name, lambda *where, real=real: reads.append(where) or real(*where))
     for _ in range(2000):
         open_and_find()
-    assert len(reads) <= 2 * 2000
+    assert len(reads) <= 3 * 2000
+
+
+def test_a_child_that_inherited_a_socket_is_not_taken_for_its_opener(lab):
+    with socket.socket() as sock:
+        lab.local.spawn(["sleep", "60"], pass_fds=[sock.fileno()])
+        inode = os.fstat(sock.fileno()).st_ino
+        assert programs.Holders().find([inode]) == {inode: os.getpid()}
 
 
 def test_the_table_of_sockets_stands_in_for_sock_diag(monkeypatch):

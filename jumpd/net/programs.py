@@ -104,10 +104,10 @@ class Holders:
         wanted = {f"socket:[{inode}]": inode for inode in inodes}
         found: dict[int, int] = {}
         for pid, fd in self._places(len(wanted)) if wanted else ():
-            if inode := wanted.pop(_opened(pid, fd), None):
-                found[inode] = pid
-                self._recent.pop(pid, None)
-                self._recent[pid] = fd
+            if inode := wanted.pop(link := _opened(pid, fd), None):
+                found[inode] = opener = _opener(pid, fd, link)
+                self._recent.pop(opener, None)
+                self._recent[opener] = fd
                 if not wanted:
                     break
         self._recent = dict(list(self._recent.items())[-RECENT:])
@@ -123,17 +123,34 @@ class Holders:
             yield from ((pid, fd) for fd in _numbers(f"/proc/{pid}/fd"))
 
 
+def _opener(pid: int, fd: int, link: str) -> int:
+    """A child holds its parent's sockets too, if only between fork and exec."""
+    for _ in range(MAX_ANCESTORS):
+        if not (parent := _parent(pid)) or _opened(parent, fd) != link:
+            break
+        pid = parent
+    return pid
+
+
 def starter(pid: int) -> int | None:
     """The nearest ancestor that is more than a go-between, such as `sh -c`, `timeout` or a wrapper script."""
     try:
         for _ in range(MAX_ANCESTORS):
-            parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+            parent = _parent(pid)
             if parent <= 1 or not (_shares_stream(parent, pid) or _runs_a_command_line(parent)):
                 return parent or None
             pid = parent
-    except (OSError, IndexError):
+    except OSError:
         return None
     return pid
+
+
+def _parent(pid: int) -> int:
+    """0 if it can't be told. The name, which comes before it in the line, may hold any character."""
+    try:
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    except (OSError, IndexError):
+        return 0
 
 
 def _shares_stream(parent: int, child: int) -> bool:
