@@ -7,6 +7,7 @@ from tests.lab import JUMPD, need, wait_for
 from tests.lab.openssh import CHEAP_KEX
 
 CIPHER = "aes128-gcm@openssh.com"
+CONGESTION = ("bbr", "cubic")
 JUMP, MASTER = "ssh -J", "ControlMaster"
 CONNECT, LISTENER, RESUME = "`connect`", "the SSH listener", "`resume`"
 
@@ -17,16 +18,19 @@ def route_through(bastion):
 
 
 class Rig:
-    def __init__(self, lab, delay_ms):
-        self.lab, self.label = lab, f"{delay_ms} ms" if delay_ms else "no delay"
+    def __init__(self, lab, delay_ms, congestion="bbr"):
+        self.lab, self.label = lab, f"{delay_ms} ms, {congestion}" if delay_ms else "no delay"
         self.network = lab.network(delay_ms=delay_ms)
         self.client = self.network.client
         self.bastion, self.target = self.network.bastions[0], self.network.targets[0]
+        for host in (self.client, self.bastion.host):
+            host.ip(f"route replace 10.200.0.0/24 dev eth0 congctl {congestion}")
         self.jumpd = self.new_daemon()
         self._warm = {}
 
-    def new_daemon(self):
-        return self.lab.jumpd(route_through(self.bastion), host=self.client)
+    def new_daemon(self, more=""):
+        """`more` continues the route's table."""
+        return self.lab.jumpd(route_through(self.bastion) + more, host=self.client)
 
     def argv(self, way, command, *options):
         """ssh's command line, for the daemon's environment. The first call for a way warms it up."""
@@ -36,8 +40,15 @@ class Rig:
             self.client.run(argv, env=self.jumpd.env, check=True)
         return [*self._warm[way], *options, self.target.address, command]
 
-    def spawn(self, way, command, *options, **popen_kw):
-        return self.client.spawn(self.argv(way, command, *options), env=self.jumpd.env, **popen_kw)
+    def spawn(self, way, command, *options, jumpd=None, **popen_kw):
+        env = (jumpd or self.jumpd).env
+        return self.client.spawn(self.argv(way, command, *options), env=env, **popen_kw)
+
+    def netcat(self, way, server):
+        """The command line that joins stdin and stdout to a TCP server, with no SSH inside."""
+        if way == JUMP:
+            return [*self._configured(self.bastion), "-W", f"{server.address}:{server.port}", "hop0"]
+        return [JUMPD, "connect", server.address, str(server.port)]
 
     def _ssh(self, way):
         if way == MASTER:

@@ -7,7 +7,9 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 
@@ -19,7 +21,9 @@ from .rig import JUMP
 PATIENCE = 60
 BULK_RAMP, BULK_SECONDS = 0.8, 1.2
 SLOW_LINK, QUEUE_FILLS = 10_000_000, 2.0
-KEYSTROKES, KEY_GAP = 200, 0.015
+KEYSTROKES, KEY_GAP = 60, 0.11
+# Under loss, or over a long round trip, TCP takes longer to settle and varies more.
+LONG_RAMP, LONG_SECONDS = 4.0, 6.0
 
 
 def _timed(rig, argv, status=0, says=""):
@@ -76,38 +80,66 @@ def _session(rig, way, command, *options, **streams):
 
 
 @contextmanager
-def _flood(rig, way, direction):
+def _flood(rig, way, direction, jumpd=None):
     """An endless stream that no Python touches. Yields a function: the bytes that the far `cat` has moved."""
     cat = "cat >/dev/null" if direction == "up" else "cat /dev/zero"
     with open("/dev/zero" if direction == "up" else os.devnull) as source:
         streams = {"stdin": source, "stdout": subprocess.DEVNULL}
-        with _session(rig, way, f"echo $$ >&2; exec {cat}", **streams) as (_, pid):
-            counters = Path(f"/proc/{int(pid)}/io")
-            yield lambda: int(re.search(r"wchar: (\d+)", counters.read_text())[1])
+        with _session(rig, way, f"echo $$ >&2; exec {cat}", jumpd=jumpd, **streams) as (_, pid):
+            yield partial(_written, int(pid))
+
+
+def _written(pid):
+    return int(re.search(r"wchar: (\d+)", Path(f"/proc/{pid}/io").read_text())[1])
+
+
+def _rate(moved, ramp, seconds):
+    """MB/s, once the login and TCP's slow start are over."""
+    time.sleep(ramp)
+    before, began = moved(), time.perf_counter()
+    time.sleep(seconds)
+    return (moved() - before) / (time.perf_counter() - began) / 1e6
 
 
 def bulk(rig, way, direction):
-    """MB/s, once the login and TCP's slow start are over."""
     with _flood(rig, way, direction) as moved:
-        time.sleep(BULK_RAMP)
-        before, began = moved(), time.perf_counter()
-        time.sleep(BULK_SECONDS)
-        return (moved() - before) / (time.perf_counter() - began) / 1e6
+        return _rate(moved, BULK_RAMP, BULK_SECONDS)
 
 
-def echo(rig, way):
-    """The 99th percentile in milliseconds, while a second session on the same way fills a slow link."""
+def uploads(rig, way, count, jumpd):
+    """What `count` uploads that start at once move together."""
+    rig.argv(way, "true")
+    with ExitStack() as stack, ThreadPoolExecutor(count) as threads:
+        floods = list(threads.map(stack.enter_context, [_flood(rig, way, "up", jumpd) for _ in range(count)]))
+        return _rate(lambda: sum(moved() for moved in floods), LONG_RAMP, LONG_SECONDS)
+
+
+def plain_download(rig, way, server):
+    argv = rig.netcat(way, server)
+    with rig.client.spawn(argv, env=rig.jumpd.env, stdin=PIPE, stdout=PIPE) as netcat:
+        try:
+            assert select.select([netcat.stdout], [], [], PATIENCE)[0], f"no data through {way}"
+            sink = rig.client.spawn(["cat"], stdin=netcat.stdout, stdout=subprocess.DEVNULL)
+            return _rate(partial(_written, sink.pid), LONG_RAMP, LONG_SECONDS / 2)
+        finally:
+            kill_group(netcat)
+
+
+def echo(rig, way, direction):
+    """Percentiles in milliseconds, while a second session on the same way fills a slow link."""
     command = "stty raw -echo; echo ready; exec cat"
     with _session(rig, way, command, "-tt", stdin=PIPE, stdout=PIPE) as (ssh, ready):
         assert ready.strip() == b"ready", ready
         rig.network.link.limit(SLOW_LINK)
-        with _flood(rig, way, "up") as moved:
+        with _flood(rig, way, direction) as moved:
             time.sleep(QUEUE_FILLS)
-            before = moved()
+            before, began = moved(), time.perf_counter()
             delays = _type(ssh)
-            assert moved() > before, "the upload stood still"
+            rate = (moved() - before) / (time.perf_counter() - began)
+            assert rate > 0, f"the {direction}load stood still"
         rig.network.link.limit(None)
-    return statistics.quantiles(delays, n=100, method="inclusive")[-1] * 1000
+    cuts = statistics.quantiles(delays, n=100, method="inclusive")
+    return {90: cuts[89] * 1000, 99: cuts[98] * 1000, "rate": rate / 1e6}
 
 
 def _type(ssh):

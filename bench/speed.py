@@ -5,7 +5,7 @@ from functools import cache, partial
 
 from tests.lab import Lab
 
-from . import capture, held, samples
+from . import capture, held, samples, sharing
 from .crowd import crowd
 from .report import hardware, table_head, table_row
 from .rig import CONNECT, JUMP, LISTENER, MASTER, RESUME, Rig
@@ -51,12 +51,6 @@ def bulk(delay, rig, rounds=5):
             yield beside_openssh(name, "MB/s", taken, way, {JUMP: ("at least", least[delay])})
 
 
-def echo(rig, rounds=2):
-    taken = interleave(rounds, [CONNECT, JUMP, MASTER], partial(samples.echo, rig(50)))
-    name = "keystroke echo, 99th percentile, beside an upload at 10 Mbit/s, 50 ms"
-    yield beside_openssh(name, "ms", taken, CONNECT, {MASTER: ("at most", 1)})
-
-
 def idle(rig, rounds=3):
     taken = interleave(rounds, [FEW, MANY], partial(crowd, rig(0)))
     few, many = ({key: [one[key] for one in taken[n]] for key in taken[n][0]} for n in (FEW, MANY))
@@ -83,7 +77,7 @@ MEASURES = {
     "terraform": terraform,
     "startup": startup,
     **{f"bulk{delay}": partial(bulk, delay) for delay in DELAYS},
-    "echo": echo,
+    **sharing.MEASURES,
     "idle": idle,
     **capture.MEASURES,
     **held.MEASURES,

@@ -143,3 +143,13 @@ def test_a_tunnels_choice_beats_runs_which_beats_the_routes(config):
 def test_a_misspelt_bastion_brings_a_warning(config):
     (warning,) = warnings(config("[bastions.prod]\n[[routes]]\ntargets = '*'\nvia = 'prdo'"))
     assert warning.endswith("did you mean prod?")
+
+
+@pytest.mark.parametrize(
+    ("listen", "says"),
+    [('proxy = "0.0.0.0:1080"', "use 127.0.0.1"), ('proxy = "1080"\nssh = "1080"', "change one of them")],
+)
+def test_the_proxy_must_be_on_loopback_and_have_its_own_port(tmp_path, listen, says):
+    (path := tmp_path / "config.toml").write_text(f"[listen]\n{listen}\n")
+    with pytest.raises(ConfigError, match=says):
+        load(str(path))

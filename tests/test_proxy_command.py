@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import keygen, netcat, read_all, wait_for
+from tests.lab import JUMPD, keygen, netcat, read_all, wait_for
 from tests.lab.prompting import SECRET, PromptingBastion
 from tests.lab.terminal import at_terminal
 from tests.lab.trips import Trips, bastion
@@ -193,3 +193,24 @@ def test_its_own_refused_login_is_named_and_restrained(lab):
     assert gate.log().count("Connection closed by authenticating user") == 1
     gate.authorized_keys.write_text(lab.key.pub)
     jumpd.run("login", "b", check=True)
+
+
+def test_second_caller_waits_while_it_asks_the_first(lab):
+    command = script(lab, "printf 'Code: ' > /dev/tty; read code < /dev/tty")
+    config = bastion(lab.sshd(), proxy_command=command, share=True)
+    trips = Trips(lab, lab.jumpd("supervise.connect_timeout = 1.5\n" + config))
+    terminal = at_terminal(lab, trips.jumpd, "login", "b")
+    terminal.expect("Code: ")
+    stream = trips.jumpd.connect(trips.server.address, trips.server.port, "--via", "b")
+    time.sleep(3.5)  # well over connect_timeout
+    terminal.type("1\n")
+    stream.sock.sendall(b"ping")
+    assert (terminal.finish()[0], stream.sock.recv(4)) == (0, b"ping")
+
+
+def test_jumpd_within_it_sends_no_push_with_nobody_at_hand(lab):
+    gate = PromptingBastion(lab, "push")
+    inner = bastion(lab.sshd(), proxy_command=script(lab, f'exec {JUMPD} connect --via gate "$1" "$2"'))
+    trips = Trips(lab, lab.jumpd(bastion(gate, "gate") + inner))
+    assert "Run `jumpd login gate`" in trips.take().message
+    assert gate.challenges == 0

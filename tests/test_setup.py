@@ -77,7 +77,10 @@ def terraform_project(lab, host_key="null"):
     project = Project(lab, "terraform")
     bastion = project.commented(r"bastion_\w+ += var")
     if host_key == "as printed":
-        host_key = project.commented("host_key = ").partition(" = ")[2]
+        host_key = project.commented("host_key = .*trimspace.*local").partition(" = ")[2]
+    elif host_key == "jumpd's first":
+        line = project.commented("host_key = .*format")
+        host_key = line.partition(" = ")[2].replace(", 22)", f", {project.target.port})")
     (project.dir / "jumpd.tf").write_text(project.printed)
     (project.dir / "main.tf").write_text(f"""
         variable "app_host_key" {{ default = "{project.target.host_key.pub}\\n" }}
@@ -178,6 +181,17 @@ def test_a_host_key_without_jumpds_line_is_the_trap_that_setup_warns_of(lab):
     project.start(project.prefix + apply("terraform")).wait(90)
     assert project.ran.exists() == fixed, project.output()
     assert fixed or "knownhosts: key mismatch" in project.output()
+
+
+@pytest.mark.parametrize("program", ["terraform111", "terraform", "tofu"])
+def test_the_form_of_host_key_for_old_versions_admits_the_right_host_and_no_other(lab, program):
+    project = terraform_project(lab, "jumpd's first")
+    project.works(project.prefix + apply(program))
+    project.target.replace_host_key()
+    main = project.dir / "main.tf"
+    main.write_text(main.read_text().replace('"5s"', '"1s"'))
+    assert project.start(project.prefix + apply(program, "-replace=terraform_data.app")).wait(90) == 1
+    assert "knownhosts: key mismatch" in project.output()
 
 
 def test_terraform_can_use_a_running_daemon_with_the_printed_exports(lab):

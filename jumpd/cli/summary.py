@@ -46,6 +46,7 @@ class Summary:
         self._unmended: set[tuple[str, str]] = set()
         self._resumed = self._gave_up = self._faults_left_out = 0
         self._faults: list[Record] = []
+        self._advice = ""
         # The daemon died, so what became of its tunnels is not known.
         self.lost = False
 
@@ -53,6 +54,7 @@ class Summary:
         """The line to print now, unless the same has been said."""
         self._records.append(record)
         self._causes[record.cause] += 1
+        self._advice = record.advice or self._advice
         self._resumed += record.resumes > 0
         self._gave_up += record.silent_seconds > 0
         if record.bytes_down:
@@ -82,6 +84,9 @@ class Summary:
         return "failed" if self._unmended else "recovered" if self._trouble or self._resumed else "no_fault"
 
     def lines(self) -> list[str]:
+        return self._findings() + ([printable(f"jumpd: {self._advice}", 1000)] if self._advice else [])
+
+    def _findings(self) -> list[str]:
         total = counted(self._causes.total(), "tunnel")
         if self.lost:
             return ["jumpd: the private daemon died, so any open tunnel was cut"]
@@ -114,6 +119,8 @@ class Summary:
         lines.append(
             f"{headline[0].upper()}{headline[1:]}. The command's exit status was {_exit_code(status)}."
         )
+        if self._advice:
+            lines += ["", _code(self._advice)]
         if self._faults:
             lines += ["", f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|", *map(_row, self._faults)]
         if self._faults_left_out:

@@ -56,6 +56,11 @@ def warnings(config: Config) -> list[str]:
             found.append(
                 f"{place}: Terraform gives up by itself at 120 s; other clients can use all of resume"
             )
+        if settings.links >= config.limits.dials and settings.links > 1:
+            found.append(
+                f"{place}: only {max(1, config.limits.dials - 1)} of the {settings.links} links can open in "
+                "half a minute; raise limits.dials if the bastion does not limit new connections"
+            )
     for route in config.routes:
         if () in route.ways and config.supervise.over(route.overrides).resume_needs_target_helper:
             found.append(f"route {route.label}: {NO_HOLD_ON_DIRECT}")
@@ -280,6 +285,10 @@ class _Loader:
         listen = Listen(**values, explicit=frozenset(values))
         if listen.ssh and listen.ssh.port and listen.ssh == listen.metrics:
             raise ConfigError("listen.metrics: this is the SSH listener's address too; change one of them")
+        if listen.proxy and not listen.proxy.loopback:
+            raise ConfigError("listen.proxy: it has no login and serves only its owner; use 127.0.0.1")
+        if listen.proxy and listen.proxy.port and listen.proxy in (listen.ssh, listen.metrics):
+            raise ConfigError("listen.proxy: another listener has this address too; change one of them")
         return listen
 
     def _bastion(self, where: str, table: Any) -> Bastion:

@@ -137,6 +137,8 @@ class Session:
 
 
 def _has_terminal() -> bool:
+    if "JUMPD_DIALING" in os.environ:
+        return False  # Within a ProxyCommand that jumpd runs, a terminal does not mean a person.
     try:
         terminal = os.open("/dev/tty", os.O_RDWR)
     except OSError:

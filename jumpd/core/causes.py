@@ -136,6 +136,8 @@ class Record:
     # The last hop, as the metrics label it, or `direct`. Empty if the tunnel never had a way.
     bastion: str = ""
     client: Program | None = None
+    # What would have made it faster, if its link was losing packets that it shared with others.
+    advice: str = ""
 
     @property
     def ordinary(self) -> bool:

@@ -187,6 +187,8 @@ class _Examination:
                 _STEP_OF.get(failure.cause, "DNS" if asks_dns else "host key" if "TCP" in done else "TCP"),
                 failure,
             )
+        for advice in filter(None, (link.advice for link in group.links)):
+            self._step("note", "link", advice)
 
     async def _target(self, plan: Plan, target: Address) -> Connection | None:
         plan = replace(plan, settings=replace(plan.settings, wait=0), context=self._context)

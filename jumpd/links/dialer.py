@@ -24,7 +24,7 @@ from jumpd.report.log import log
 from jumpd.report.metrics import Metrics
 from jumpd.ssh.client import Client, LoginAttempt
 from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import Chain, Hop, chain_name
+from jumpd.ssh.hop import Chain, Hop, chain_name, login_command
 from jumpd.ssh.prompter import Prompter
 
 # Opens a plain forward through a link, in its turn at that address.
@@ -125,7 +125,7 @@ class Dialer:
         if prompter.force:
             return
         if history.needs_person and not prompter.attended and marks <= history.marks:
-            command = f"jumpd login {chain_name(history.chain)}"
+            command = login_command(history.chain)
             what = f"{history.chain[-1]} needs a person to log in again. Run `{command}` in a terminal."
             raise Failure(Cause.LOGIN_REQUIRED, what, retryable=True)
         refusal = history.refusal
@@ -133,7 +133,8 @@ class Dialer:
             return
         if delay := history.backoff.delay(self._clock.real(), marks):
             raise refusal.adding(
-                f"To avoid a ban, the next try is in {span(delay)}, or when the keys change."
+                f"To avoid a ban, the next try is in {span(delay)}, or when the keys change. "
+                f"`{login_command(history.chain)}` tries at once."
             )
 
     def _refuse_to_wait(self, history: DialHistory, request: DialRequest, delay: float) -> None:

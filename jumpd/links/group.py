@@ -172,6 +172,8 @@ class LinkGroup:
         """Another caller's dial may have longer timers than this one's. One that succeeded is progress."""
         since = max(arrived, self._succeeded_at, dial.request.progress_at)
         deadline = since + timeout + (0 if earlier else 2 * SAME_TRY)
+        if self.prompter.prompting:
+            deadline = math.inf  # A ProxyCommand is waiting for a person, within the login's own deadline.
         if self._clock.now() >= deadline:
             what = f"{self.hop} can't be reached: no answer within {span(timeout)} (connect_timeout)."
             raise earlier or Failure(
@@ -393,6 +395,7 @@ class LinkGroup:
                 "rtt_seconds": None if rtt is None else round(rtt, 6),
                 "tunnels": link.tunnels if link else 0,
                 "message": self.failure.message if self.failure and not link else None,
+                "advice": link.advice if link else None,
             }
 
         rows = [

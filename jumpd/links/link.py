@@ -9,6 +9,7 @@ from jumpd.config.schema import Supervise
 from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure
 from jumpd.core.liveness import LATE_AFTER, LONGEST_BACKOFF, LinkState, Liveness
+from jumpd.core.loss import LossWatch, Segments
 from jumpd.core.pacing import WindowPool
 from jumpd.core.text import span
 from jumpd.links.lease import Lease
@@ -52,6 +53,7 @@ class Link:
         self.context, self.sharing = context.unattended(), Sharing(self.hop, context, session.agent_key)
         self.born, self.used_at = clock.real(), clock.now()
         self.life = Liveness(self.used_at, settings.ping_interval)
+        self._loss = LossWatch(self.used_at)
         self.failure: Failure | None = None
         # It takes no new tunnels, and is closed when its last has ended.
         self.retired = False
@@ -68,7 +70,8 @@ class Link:
         self._published = (LinkState.UP, False)
         self._way_proven_for, self._way_counted_to = 0.0, self.used_at
         self._alarm = Alarm(clock, self._check)
-        session.transport.meter = self.traffic = Traffic(self.life, windows, clock, self._arrived, self.ping)
+        self.traffic = Traffic(session.transport, self.life, windows, clock, self._arrived, self.ping)
+        session.transport.meter = self.traffic
         session.on_lost = self._lost
         self._check()
 
@@ -116,6 +119,14 @@ class Link:
     @property
     def real_silence(self) -> float:
         return self.life.silence(self._now()) + self.life.slept
+
+    @property
+    def advice(self) -> str | None:
+        """What to do about busy tunnels that share it while it loses packets."""
+        if not (busy := self._loss.sufferers(self._clock.now())):
+            return None
+        what = f"{busy} busy tunnels share a link to {self.hop} that is losing packets, which slows them all."
+        return f"{what} Raise `links` to give each its own, and keep limits.dials above it."
 
     def serves(self, context: DialContext) -> bool:
         ours = self.sharing.has_key(context) and self.sharing.leads_here(context)
@@ -224,6 +235,8 @@ class Link:
             self.ping()
             self._read_acknowledgements(now)
         self._publish(now)
+        if self.tunnels > 1 and self.root._loss.losing:
+            self._loss.shared(now, self.traffic.busy(now))
         for dead_after, leases in list(self._leases.items()):
             if verdict := self.blame(dead_after):
                 for lease in list(leases):
@@ -243,6 +256,7 @@ class Link:
                 self._way_proven_for += parent.life.proven_until - since
                 self._way_counted_to = parent.life.proven_until
         elif self._stream.path and (counters := self._stream.path.counters()):
+            self._loss.counted(now, Segments(counters.segments, counters.lost))
             sample, self._reachable = counters.sample, not counters.sample.unanswered
             # The kernel gives up after 15 window probes, so those are spaced for the most patient holder.
             patient = sample.unanswered > sample.retransmissions or sample.silence > LONGEST_BACKOFF

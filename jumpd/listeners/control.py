@@ -152,9 +152,8 @@ class ControlListener:
             warn_once("user_refused", f"user {uid} tried the control socket, which only its owner may use")
             self.refuse(sock, Failure(Cause.DENIED, "This daemon serves only the user who runs it."))
         elif self._silent >= limit:
-            self.refuse(
-                sock, Failure(Cause.OVERLOADED, f"{limit} commands have yet to send a request. Try again.")
-            )
+            what = f"{limit} commands have yet to send a request. Try again, or raise limits.unauthenticated."
+            self.refuse(sock, Failure(Cause.OVERLOADED, what))
         else:
             self._silent += 1
             self.tasks.spawn(self._converse(Peer(sock)))

@@ -8,13 +8,13 @@ Subclasses supply the framing.
 from abc import abstractmethod
 
 from jumpd.core.causes import Failure
-from jumpd.core.pacing import SHORT_WRITE, WINDOW, FlightLimit, Typing
+from jumpd.core.pacing import SHORT_WRITE, WINDOW, RateMeter, Typing
 from jumpd.net.byte_queue import ByteQueue
 from jumpd.net.stream import Stream
 
 TURN = 32 * 1024
 HIGH_WATER = 256 * 1024
-# Window is given back in steps of an eighth, and of at most this.
+# Window is given back in steps of a sixteenth, and of at most this.
 LARGEST_GRANT = 256 * 1024
 
 
@@ -103,12 +103,12 @@ class Channel(Stream):
         self.moved = 0
         # The meter's notes on this channel.
         self.typing: Typing | None = None
-        self.inflow: FlightLimit | None = None
+        self.inflow: RateMeter | None = None
         # The end of what a command has printed there.
         self.stderr = b""
         # Bytes that arrived and whose window we have not given back. Pausing is withholding it.
         self._owed = 0
-        self._grant_at = min(self.window // 8, LARGEST_GRANT)
+        self._grant_at = min(self.window // 16, LARGEST_GRANT)
         self._confirmed = self._out_of_window = self._was_full = self._eof_wanted = self._closing = False
         multiplexer.channels[self] = None
 
@@ -137,7 +137,7 @@ class Channel(Stream):
         if self._confirmed and self._owed >= self._grant_at and (self._closing or not self._paused):
             window = self._multiplexer.meter.next_window(self, self._owed)
             grant = self._owed + window - self.window
-            self.window, self._owed, self._grant_at = window, 0, min(window // 8, LARGEST_GRANT)
+            self.window, self._owed, self._grant_at = window, 0, min(window // 16, LARGEST_GRANT)
             if grant:
                 self._send_grant(grant)
 

@@ -26,7 +26,7 @@ class TcpCounters(NamedTuple):
     waiting: int  # Bytes that the kernel has taken and the peer has not confirmed.
     sample: TcpSample
     segments: int
-    retransmitted: int
+    lost: int  # Segments that were sent again, or arrived out of order.
 
 
 class TcpPath(Protocol):

@@ -61,9 +61,12 @@ def _tcp_info(sock: socket.socket, size: int) -> Optional[bytes]:
 
 
 def segments(sock: socket.socket) -> Tuple[int, int]:
-    """How many segments were sent, and how many of them were retransmissions."""
-    info = _tcp_info(sock, 140)
-    return (struct.unpack_from("I", info, 136)[0], struct.unpack_from("I", info, 100)[0]) if info else (0, 0)
+    """The segments sent and received, and those of them that were resent or came out of order."""
+    info = _tcp_info(sock, 228)  # Linux 5.4
+    if info is None:
+        return 0, 0
+    resent, sent, received, out_of_order = struct.unpack_from("100xI32xII80xI", info)
+    return sent + received, resent + out_of_order
 
 
 def sample(sock: socket.socket) -> Optional[TcpSample]:

@@ -28,6 +28,7 @@ from jumpd.net.tasks import Tasks, Work, claim
 LONGEST_QUEUE = 300.0
 # In a crowd, news comes with each open. The waiters' deadlines are gone through no more often than this.
 REVIEW_GAP = 0.1
+FRESH_OPEN = 4.0
 MAX_GATES = 65536
 SWEEP = 30.0
 
@@ -40,6 +41,11 @@ class _Open:
     waiter: "_Waiter | None" = None
     probed: Callable[[Answer], None] | None = None
     task: "asyncio.Task[None] | None" = None
+    began: float = 0.0
+
+    def can_stand_for_probe(self, link: Link, now: float) -> bool:
+        """A caller's open asks the same question as a probe, until its SYNs have backed off."""
+        return self.link is link and not self.probed and now - self.began < FRESH_OPEN
 
 
 @dataclass(eq=False)
@@ -92,6 +98,9 @@ class TargetGate:
         if self._has_room(now):
             self.watch.probe_sent(now, reason)
             self._start(_Open(link, None, probed=probed))
+        elif fresh := next((one for one in self._opens if one.can_stand_for_probe(link, now)), None):
+            self.watch.probe_sent(now, reason)
+            fresh.probed = probed
 
     def login_ended(self, stream: Stream) -> None:
         if self.admission.login_ended(stream):
@@ -113,7 +122,7 @@ class TargetGate:
                 self._start(waiter.open)
 
     def _start(self, one: _Open) -> None:
-        self._opens[one] = None
+        self._opens[one], one.began = None, self._clock.now()
         one.task = self._tasks.spawn(self._run(one))
 
     async def _run(self, one: _Open) -> None:
@@ -181,6 +190,8 @@ class TargetGate:
         if one.start and one.task and one in self._opens:
             del self._opens[one]
             one.task.cancel()
+            if one.probed:
+                self.watch.probe_dropped()
         self._review_soon() if self._waiters else self._alarm.cancel()
 
     def _review_soon(self) -> None:

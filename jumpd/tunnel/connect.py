@@ -18,7 +18,7 @@ from jumpd.net.tasks import first
 from jumpd.resume.launcher import Unavailable
 from jumpd.routing.plan import Plan
 from jumpd.routing.resolve import Resolver, Ways
-from jumpd.ssh.hop import Chain, chain_name
+from jumpd.ssh.hop import Chain, chain_name, login_command
 from jumpd.tunnel.connectors import Connection, DirectConnector, ForwardConnector, HelperConnector
 
 # How many links one open may be pending on, as each in turn stops answering.
@@ -145,9 +145,7 @@ class Opener:
             if len(link.prohibited) < MAX_PROHIBITED:
                 link.prohibited.add(target)
             if group.history.needs_person or group.history.needs_touch:
-                raise failure.adding(
-                    f"After a change there, run `jumpd login {chain_name(link.chain)}`."
-                ) from None
+                raise failure.adding(f"After a change there, run `{login_command(link.chain)}`.") from None
             if plan.guest or not (again and group.has_spare_dial()):
                 raise
             try:

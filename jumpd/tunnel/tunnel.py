@@ -240,7 +240,7 @@ class Tunnel:
             await wait(lambda: False, banner.DISCONNECT_LINGER)
 
     def _record(self) -> Record:
-        outcome, real = self.life.outcome, self._clock.real()
+        outcome, real, link = self.life.outcome, self._clock.real(), self._link()
         assert outcome is not None
         return Record(
             id=self.id,
@@ -256,6 +256,7 @@ class Tunnel:
             silent_seconds=self.life.silent_for,
             held_seconds=round(self.life.time_held(real), 3),
             bastion=self._bastion,
+            advice=(link and link.advice) or "",
             client=self.request.program or self.client.program,
         )
 

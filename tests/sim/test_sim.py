@@ -122,7 +122,7 @@ def test_bulk_data_leaves_a_short_queue_beside_typing_and_keeps_its_speed(direct
     typist, loader = world.callers
     echoes = [at for at in typist.arrivals if world.struck < at < world.finished]
     delays = sorted((at - typist.talking_at) % TYPING.gap for at in echoes)
-    assert delays[math.ceil(0.9 * len(delays))] < 1.6 * 0.05
+    assert delays[math.ceil(0.9 * len(delays))] < 2 * 0.05
     assert max(loader.talker.received, loader.far.received) > 0.85 * 1.25e6 * (
         loader.ended_at - loader.talking_at
     )

@@ -30,6 +30,11 @@
 #
 #     host_key = "${trimspace(var.app_host_key)}${local.jumpd_known_host}"
 #
+# Terraform 1.10 to 1.12.0 looks only at the first key of each type, so that fails if the target's key is
+# Ed25519, as jumpd's is. This form works there, and in later versions too. 22 is the target's port:
+#
+#     host_key = "${format(local.jumpd_known_host_first, 22)}${trimspace(var.app_host_key)}"
+#
 # Prefer `run` on a shared machine. Its port and key are private to one command, while any user
 # could take a fixed port before your daemon does. To use a running `jumpd serve` instead:
 #
@@ -77,4 +82,9 @@ variable "jumpd_host_key" {
 
 locals {
   jumpd_known_host = var.jumpd_host_key == null ? "" : "\n[${var.jumpd_host}]:${var.jumpd_port} ${var.jumpd_host_key}"
+
+  # Terraform files host_key's first line under both hosts, so that line is a filler of a type that
+  # neither uses. It is not a valid Ed25519 point, so no signature can match it.
+  jumpd_filler           = "sk-ssh-ed25519@openssh.com AAAAGnNrLXNzaC1lZDI1NTE5QG9wZW5zc2guY29tAAAAIEEgZmlsbGVyIHRoYXQgaXMgbm8gY3VydmUgcG9pbnQuAAAABHNzaDo="
+  jumpd_known_host_first = "${local.jumpd_filler}${local.jumpd_known_host}\n@cert-authority [*]:%d "
 }
