@@ -68,6 +68,16 @@ def test_refused_approval_gives_the_servers_words(lab):
     assert 'hung up with "access denied"' in message and "The request was turned down." in message
 
 
+def test_hang_up_while_the_login_is_held_gives_the_link(lab):
+    banner = lab.dir / "banner"
+    banner.write_text(APPROVAL_LINK)
+    sshd = lab.sshd(config=f"Banner {banner}\nLoginGraceTime 3", start=False)
+    sshd.on_key_lookup("sleep 10")
+    sshd.start()
+    status, _, stderr = at_terminal(lab, lab.jumpd(bastion(sshd)), "login", "b").finish()
+    assert (status, f'until the connection closed, after it said "{APPROVAL_LINK}"' in stderr) == (1, True)
+
+
 @pytest.mark.slow
 def test_approval_that_never_comes_ends_with_the_link_in_the_cause(lab):
     trips = Trips(lab, lab.jumpd(bastion(PromptingBastion(lab, "approval"))))

@@ -79,8 +79,10 @@ class LoginFacts:
         if hop.proxy and not self.version:
             return self._proxy_failure(error, timer)
         timed_out = isinstance(error, TimeoutError)
-        if self.held and timed_out:
-            what = f"{hop} held the login for {span(timer.allowance)} after it said {quoted(self.banner)}."
+        if self.held and isinstance(error, asyncssh.ConnectionLost | TimeoutError):
+            # The server's own LoginGraceTime may run out before our allowance does.
+            until = f"for {span(timer.allowance)}" if timed_out else "until the connection closed,"
+            what = f"{hop} held the login {until} after it said {quoted(self.banner)}."
             advice = f"Run `{login_command(self.chain)}` in a terminal, and do what it asks."
             return Failure(Cause.LOGIN_REQUIRED, f"{what} {advice}", retryable=True)
         if self._was_refused(error, timer):

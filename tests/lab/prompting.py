@@ -90,6 +90,7 @@ class PromptingBastion(Endpoint):
             server_factory=lambda: self._session(self),
             gss_host=None,
             config=None,
+            login_timeout=0,
             **self._options(),
         )
 
@@ -101,6 +102,8 @@ class PromptingBastion(Endpoint):
         for conn in self.connections:
             conn.abort()
             await conn.wait_closed()
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()  # It was waiting for a verdict.
 
     def close(self):
         asyncio.run_coroutine_threadsafe(self._stop(), self._loop).result(10)
