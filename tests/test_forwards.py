@@ -52,6 +52,15 @@ def test_a_partial_reply_ends_in_a_reset_and_a_whole_one_in_eof(lab):
     assert [record["cause"] for record in site.jumpd.why()] == ["bastion_silent", "finished"]
 
 
+def test_a_daemon_that_is_killed_resets_its_clients(lab):
+    site = Site(lab)
+    client = lab.local.connect(*forward(site.jumpd, "127.0.0.1", site.echo.port))
+    assert echoes(client)
+    site.jumpd.process.kill()
+    with pytest.raises(ConnectionResetError):
+        client.recv(1)
+
+
 def test_asking_twice_gives_the_same_port_even_after_a_reload(lab):
     site = Site(lab, start=False, listen=False)
     host, port = forward(site.jumpd, "127.0.0.1", site.echo.port)

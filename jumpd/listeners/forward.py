@@ -7,8 +7,8 @@ import sys
 
 from jumpd.config.schema import Config, Forward
 from jumpd.core.causes import Cause, Failure
+from jumpd.listeners.local_stream import LocalStream
 from jumpd.net import owners, programs, tcp
-from jumpd.net.descriptors import TcpStream
 from jumpd.routing.plan import make_plan
 from jumpd.ssh.context import DialContext
 from jumpd.tunnel.registry import Tunnels
@@ -55,7 +55,7 @@ class ForwardListener:
             advice = 'Set allow = "all" to share it.'
             refusal = Failure(Cause.DENIED, f"{who}, and this forward serves only its owner. {advice}")
         request = Request(*forward.to, "forward", self._options, self.context, refusal=refusal)
-        client = Client(TcpStream(sock))
+        client = Client(LocalStream(sock))
         client.lookup = programs.behind_tcp(sock)
         self._tunnels.start(request, client)
 
