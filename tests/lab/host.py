@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import signal
 import socket
 import subprocess
 
@@ -102,6 +103,14 @@ class Host:
     def inside(self, function):
         """Call `function` on this host's network."""
         return function()
+
+    def freeze_processes(self):
+        for family in self._families:
+            family.freeze()
+
+    def thaw_processes(self):
+        for family in self._families:
+            family.signal(signal.SIGCONT)
 
     def kill_processes(self):
         for family in self._families:

@@ -6,6 +6,8 @@ Every link has a middle box of its own. Packets are dropped and queued there, so
 would on a real network: silence and delay, with no local error and no early back-pressure.
 """
 
+import re
+
 from . import cable
 
 _RULES = """
@@ -15,9 +17,27 @@ table ip faults {
     chain outage { type filter hook forward priority 1; }
     chain flows { type filter hook forward priority 2; }
     chain loss { type filter hook forward priority 3; }
+    chain mtu { type filter hook forward priority 4; }
 }
 """
 _FLOW = "ip saddr . tcp sport . ip daddr . tcp dport"
+
+# `ufw limit` blocks a connection if five others came in the 30 s before it, and counts a blocked one twice.
+# Connections take five slots in turn, so one that finds its slot still occupied is a sixth.
+_SLOT = """
+    set seen{n} {{ type ipv4_addr; flags dynamic, timeout; timeout 30s; }}
+    chain slot{n} {{ ip saddr @seen{n} meta mark set 1; update @seen{n} {{ ip saddr }}; }}
+"""
+_UFW_LIMIT = f"""
+table ip ufw {{
+    {"".join(_SLOT.format(n=n) for n in range(5))}
+    chain note {{ numgen inc mod 5 vmap {{ {", ".join(f"{n}: goto slot{n}" for n in range(5))} }}; }}
+    chain fresh {{ jump note; meta mark 1 jump note; meta mark 1 counter reject; }}
+    chain guard {{
+        type filter hook forward priority 5; iifname far tcp flags & (syn | ack) == syn jump fresh;
+    }}
+}}
+"""
 
 
 class Subnet:
@@ -93,18 +113,37 @@ class Link:
 
     def limit(self, bits_per_second):
         """Limit each direction, behind a queue of 200 ms or 32 KiB, whichever is more. None lifts it."""
-        discipline = "pfifo limit 10000"
+        # The old queue goes first. A packet in it that is larger than the new burst would block it for good.
+        disciplines = ["pfifo limit 10000"]
         if bits_per_second:
             rate = int(bits_per_second) // 8
-            discipline = (
+            disciplines.append(
                 f"tbf rate {rate * 8}bit burst {max(3200, rate // 200)} limit {max(32768, rate // 5)}"
             )
-        commands = "".join(f"qdisc replace dev {device} root {discipline}\n" for device in ("near", "far"))
+        commands = "".join(
+            f"qdisc replace dev {device} root {one}\n" for device in ("near", "far") for one in disciplines
+        )
         self._box.run(["tc", "-batch", "-"], input=commands, check=True)
 
     def lose(self, share):
         """Drop this share of the packets at random, both ways."""
         self._set("loss", f"numgen random mod 10000 < {round(share * 10000)} drop")
+
+    def drop_large(self, *, sent, over=1400):
+        """Drop the large packets that the host sends, or else those it receives, as a wrong MTU does."""
+        self._set("mtu", f"iifname {'near' if sent else 'far'} meta length > {over} drop")
+
+    def pass_large(self):
+        self._set("mtu")
+
+    def limit_connections(self):
+        """Guard the host as `ufw limit` does. The count is right for one client address."""
+        self._box.run(["nft", "-f", "-"], input=_UFW_LIMIT, check=True)
+
+    def blocked(self):
+        """How many connections `limit_connections` has rejected."""
+        rules = self._box.run(["nft", "list", "chain", "ip", "ufw", "fresh"], check=True).stdout
+        return int(re.search(r"counter packets (\d+)", rules)[1])
 
     def change_address(self):
         """Move the host to a new address. Whatever is sent to the old one vanishes."""

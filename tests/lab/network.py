@@ -13,6 +13,8 @@ Outside is 10.200.0.0/24, inside is 10.201.0.0/24, and the subnets between are 1
 network uses the same addresses, as real private networks do. None is joined to the real machine.
 """
 
+import time
+
 from .link import Subnet
 
 
@@ -48,6 +50,21 @@ class Network:
     def change_client_address(self):
         self.link.change_address()
         return self.client.address
+
+    def sleep_client(self, seconds):
+        """Shut the laptop's lid. It wakes with its network already up."""
+        self.client.freeze_processes()
+        self.link.silence()
+        time.sleep(seconds)
+        self.link.restore()
+        self.client.thaw_processes()
+
+    def flap(self, times, down=5, up=2):
+        for _ in range(times):
+            self.link.silence()
+            time.sleep(down)
+            self.link.restore()
+            time.sleep(up)
 
     def power_off(self, sshd):
         """The links go first, so that no FIN or RST gets out as the host's processes and connections die."""
