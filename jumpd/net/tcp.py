@@ -16,6 +16,7 @@ from jumpd.core.tcpwatch import TcpSample
 LINUX = sys.platform.startswith("linux")
 TCP_RTO_MAX_MS = 44  # Linux 6.15
 NEVER_MS = 7 * 86400 * 1000
+MAX_KEEPALIVES = 127
 
 
 def set_option(sock: socket.socket, name: str, value: int) -> bool:
@@ -41,14 +42,20 @@ def retry_promptly(sock: socket.socket, patience: float) -> None:
 
 
 def keep_alive(sock: socket.socket, dead_after: float) -> None:
-    """Make an idle socket ask for answers, so that TcpWatch has something to count."""
+    """Make an idle socket ask for answers, so that TcpWatch has something to count.
+
+    Where the counters can't be read, TcpWatch gives no verdict, so the kernel has to give up by itself.
+    """
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     gap = int(min(max(1, dead_after // 20), 3600))
     if not set_option(sock, "TCP_KEEPIDLE", gap):
         set_option(sock, "TCP_KEEPALIVE", gap)
     set_option(sock, "TCP_KEEPINTVL", gap)
-    set_option(sock, "TCP_KEEPCNT", 127 if LINUX else max(2, int(dead_after / gap)))
-    retry_promptly(sock, dead_after)
+    if sample(sock) is None or unacknowledged(sock) is None:
+        set_option(sock, "TCP_KEEPCNT", min(max(2, int(dead_after / gap)), MAX_KEEPALIVES))
+    else:
+        set_option(sock, "TCP_KEEPCNT", MAX_KEEPALIVES)
+        retry_promptly(sock, dead_after)
 
 
 def _tcp_info(sock: socket.socket, size: int) -> Optional[bytes]:
