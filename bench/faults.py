@@ -2,7 +2,9 @@
 
 import argparse
 import fcntl
+import os
 import re
+import select
 import subprocess
 import threading
 import time
@@ -21,6 +23,8 @@ SETTLE = 3
 # How long the remote command stays silent once the fault is over: more than the default dead_after.
 AFTERMATH = 25
 RESUME = "90s"
+# More than the windows and buffers on the way can hold.
+UPLOAD = 32 << 20
 TUNED = ["-oServerAliveInterval=5", "-oServerAliveCountMax=4"]
 COLUMNS = [
     *(("Terraform", way) for way in ("alone", "with jumpd", "with resume")),
@@ -32,12 +36,30 @@ class Fault(NamedTuple):
     title: str
     strike: Callable
     helper: str = "bastion"
+    # What the clients are doing when it strikes: "waiting", "printing" or "uploading".
+    work: str = "waiting"
+    delay_ms: int = 0
+    # "shared" by the clients, "none", or "limited": one for each client, behind `ufw limit`.
+    bastion: str = "shared"
 
 
 def outage(seconds, network):
     network.link.silence()
     time.sleep(seconds)
     network.link.restore()
+
+
+def sshd_away(seconds, network):
+    for bastion in network.bastions:
+        bastion.stop_listener()
+    network.link.reset()
+    time.sleep(seconds)
+    for bastion in network.bastions:
+        bastion.start()
+
+
+def without_bastion(title, strike):
+    return Fault(f"no bastion: {title}", strike, helper="target", bastion="none")
 
 
 FAULTS = {
@@ -48,6 +70,12 @@ FAULTS = {
     "bastion": Fault("bastion reboots", lambda net: net.reboot(net.bastions[0]), helper="target"),
     "leg": Fault("last leg silent", lambda net: net.last_leg().silence()),
     "target": Fault("target reboots", lambda net: net.reboot(net.targets[0])),
+    "stall": Fault("one-way stall", lambda net: net.link.drop_large(sent=True), work="uploading"),
+    "flapping": Fault("flapping for 56 s", lambda net: net.flap(8), work="printing", delay_ms=50),
+    "sleep": Fault("client sleeps for 60 s", lambda net: net.sleep_client(60), work="printing"),
+    "limited": Fault("rate-limited bastion, sshd away for 5 s", partial(sshd_away, 5), bastion="limited"),
+    "direct60": without_bastion("outage of 60 s", partial(outage, 60)),
+    "direct-address": without_bastion("new client address", lambda net: net.change_client_address()),
 }
 
 
@@ -57,56 +85,116 @@ def advised_keepalives(jumpd):
     return [f"-o{name}={value}" for name, value in re.findall(r"(?m)^\s*(ServerAlive\w+) (\d+)", advice)]
 
 
-def start_client(lab, network, fault, command, program, way):
-    """Returns the process, and a function that reads its output."""
-    bastion, target = network.bastions[0], network.targets[0]
-    config = route_through(bastion)
-    if way == "with resume":
-        config += f'resume = "{RESUME}"\nhelper = "{fault.helper}"\n'
-        config += f'target_login = {{ user = "{lab.user}" }}\n' if fault.helper == "target" else ""
-    # A daemon to each client, or one client's traffic would be evidence for another's tunnel.
-    jumpd = lab.jumpd(config) if way.startswith("with") else None
-    if program == "Terraform":
-        hcl = remote_exec(target, command, jumpd.listener() if jumpd else bastion)
+class Upload:
+    """A large file on its way into a pipe on the target, which is not read until the fault has struck."""
+
+    def __init__(self, lab):
+        folder = lab.folder("upload")
+        self.source, self.pipe = folder / "source", folder / "pipe"
+        with self.source.open("w") as file:
+            file.truncate(UPLOAD)
+        os.mkfifo(self.pipe)
+        script = f"exec 3<{self.pipe}; echo opened; read go; cat <&3 >/dev/null"
+        self._reader = lab.local.spawn(["sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def started(self):
+        return bool(select.select([self._reader.stdout], [], [], 0)[0])
+
+    def go_on(self):
+        self._reader.stdin.close()
+
+
+class Client:
+    def __init__(self, lab, fault, bastion, target, command, program, way):
+        self.upload = Upload(lab) if fault.work == "uploading" else None
+        config = route_through(bastion) if bastion else '[[routes]]\ntargets = "*"\nvia = "direct"\n'
+        if way == "with resume":
+            config += f'resume = "{RESUME}"\nhelper = "{fault.helper}"\n'
+            config += f'target_login = {{ user = "{lab.user}" }}\n' if fault.helper == "target" else ""
+        # A daemon to each client, or one client's traffic would be evidence for another's tunnel.
+        jumpd = lab.jumpd(config) if way.startswith("with") else None
+        if program == "Terraform":
+            self._start_terraform(lab, target, command, jumpd.listener() if jumpd else bastion)
+        else:
+            options = advised_keepalives(jumpd) if jumpd else TUNED if way == "tuned" else []
+            self._start_ssh(lab, target, command, jumpd or bastion, options)
+
+    def _start_terraform(self, lab, target, command, through):
+        first = ""
+        if upload := self.upload:
+            first = f'provisioner "file" {{\nsource = "{upload.source}"\ndestination = "{upload.pipe}"\n}}'
+        hcl = remote_exec(target, command, through, extra_provisioners=first)
         running = lab.terraform(hcl).apply(wait=False)
-        return running.process, running.output
-    options = advised_keepalives(jumpd) if jumpd else TUNED if way == "tuned" else []
-    path = lab.folder("output") / "ssh"
-    with path.open("w") as output:
-        streams = {"stdout": output, "stderr": output}
-        ssh = lab.ssh(target, command, through=jumpd or bastion, options=options, wait=False, **streams)
-    return ssh, path.read_text
+        self.process, self.output = running.process, running.output
+
+    def _start_ssh(self, lab, target, command, through, options):
+        path, source = lab.folder("output") / "ssh", os.devnull
+        if upload := self.upload:
+            command, source = f"cat > {upload.pipe}; {command}", upload.source
+        with path.open("w") as output, open(source) as stdin:
+            streams = {"stdin": stdin, "stdout": output, "stderr": output}
+            self.process = lab.ssh(target, command, through=through, options=options, wait=False, **streams)
+        self.output = path.read_text
+
+    def started(self):
+        return self.upload.started() if self.upload else "command-started" in self.output()
 
 
-def outcome(process, output, struck, cap):
+def build_network(lab, fault):
+    """Returns the network, its target, and the bastion of each column."""
+    count = {"shared": 1, "none": 0, "limited": len(COLUMNS)}[fault.bastion]
+    network = lab.network(bastions=count, targets=min(count, 1), delay_ms=fault.delay_ms)
+    if fault.bastion == "none":
+        return network, network.direct_target(), [None] * len(COLUMNS)
+    if fault.bastion == "shared":
+        return network, network.targets[0], network.bastions * len(COLUMNS)
+    for number in range(count):
+        network.link_to(number).limit_connections()
+    return network, network.targets[0], network.bastions
+
+
+def outcome(client, struck, cap):
     try:
-        status = process.wait(struck + cap - time.monotonic())
+        status = client.process.wait(struck + cap - time.monotonic())
     except subprocess.TimeoutExpired:
         return "hangs"
     if status == 0:
-        return "survives" if "command-finished" in output() else "**false success**"
+        return "survives" if "command-finished" in client.output() else "**false success**"
     seconds = time.monotonic() - struck
     return "under 1 s" if seconds < 1 else f"{seconds:.0f} s"
 
 
 def row(fault, cap, starting):
-    """Every client runs a command that is silent until we open the gate, which is a file lock."""
+    """Every client runs a command that lasts until we open the gate, which is a file lock."""
     with Lab() as lab, (lab.dir / "gate").open("w") as gate, ThreadPoolExecutor(len(COLUMNS)) as threads:
         fcntl.flock(gate, fcntl.LOCK_EX)
-        command = f"echo command-started; flock --shared {gate.name} echo command-finished"
+        wait = f"flock --shared {gate.name} true"
+        if fault.work == "printing":
+            wait = f"until flock --shared --wait 0.5 {gate.name} true; do echo working; done"
+        command = f"echo command-started; {wait} && echo command-finished"
         with starting:
-            network = lab.network()
-            clients = [start_client(lab, network, fault, command, *column) for column in COLUMNS]
-            wait_for(lambda: all("command-started" in output() for _, output in clients), 90, "the clients")
+            network, target, bastions = build_network(lab, fault)
+            clients = [
+                Client(lab, fault, bastion, target, command, *column)
+                for bastion, column in zip(bastions, COLUMNS, strict=True)
+            ]
+            wait_for(lambda: all(client.started() for client in clients), 90, "the clients")
         time.sleep(SETTLE)
-        for process, output in clients:
-            assert process.poll() is None, f"a client ended before the fault:\n{output()}"
+        for client in clients:
+            assert client.process.poll() is None, f"a client ended before the fault:\n{client.output()}"
         struck = time.monotonic()
-        cells = [threads.submit(outcome, *client, struck, cap) for client in clients]
+        outcomes = [threads.submit(outcome, client, struck, cap) for client in clients]
         fault.strike(network)
+        for client in clients:
+            if client.upload:
+                client.upload.go_on()
         time.sleep(AFTERMATH)
         fcntl.flock(gate, fcntl.LOCK_UN)
-        return [fault.title, *(cell.result() for cell in cells)]
+        cells = [one.result() for one in outcomes]
+        for number in range(len(cells)):
+            if fault.bastion == "limited" and network.link_to(number).blocked():
+                cells[number] += ", **blocked**"
+        return [fault.title, *cells]
 
 
 def main():
