@@ -4,7 +4,6 @@ import cProfile
 import os
 import pstats
 import re
-import resource
 import shlex
 import sys
 import time
@@ -77,17 +76,20 @@ def test_the_last_of_5000_routes_is_found_in_a_few_calls_for_each(tmp_path, patt
 
 def test_the_listener_out_of_descriptors_says_overloaded_and_never_blames_the_key(lab):
     target, jumpd = lab.sshd(), lab.jumpd()
-    stream, refusals = echo_tunnel(lab, jumpd), []
-    used, hard = len(jumpd.descriptors()), resource.prlimit(jumpd.pid, resource.RLIMIT_NOFILE)[1]
-    for limit in range(used - 2, used + 8):
-        resource.prlimit(jumpd.pid, resource.RLIMIT_NOFILE, (limit, hard))
+    stream = echo_tunnel(lab, jumpd)
+
+    def outcome_with(spare):
+        jumpd.leave_descriptors(spare)
         done = lab.ssh(target, "true", through=jumpd.listener(), options=["-v"])
         if done.returncode == 0:
-            break
+            return "served"
         assert "[overloaded]" in done.stderr and "Permission denied" not in done.stderr
-        refusals.append(done.stderr)
-    assert done.returncode == 0
-    assert any("Offering public key" in said for said in refusals), "none got as far as its key"
+        return "refused at its key" if "Offering public key" in done.stderr else "refused at once"
+
+    # A descriptor that is just being closed leaves one more than was meant, so a step may need a second try.
+    wait_for(lambda: outcome_with(0) == "refused at once")
+    wait_for(lambda: outcome_with(1) == "refused at its key")
+    assert outcome_with(8) == "served"
     assert echoes(stream.sock)
 
 
