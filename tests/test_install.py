@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import need, tools
+from tests.lab import echo, need, tools
 from tests.lab.site import NOBODY, ROOT, as_nobody
 
 UNIT = (ROOT / "deploy/systemd/jumpd.service").read_text()
@@ -69,7 +69,7 @@ def test_the_wheel_holds_every_template_as_a_real_file(lab):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git URL"])
-def test_the_demo_works_for_an_ordinary_user_who_installed_from(user, origin):
+def test_the_demo_and_capture_work_for_an_ordinary_user_who_installed_from(user, origin):
     programs = user.make_venv()
     if origin == "wheel":
         user.run(programs / "pip", "wheel", "--no-deps", user.source)
@@ -89,3 +89,12 @@ def test_the_demo_works_for_an_ordinary_user_who_installed_from(user, origin):
     assert "exit status 0, and each of its 16 lines arrived once" in shown
     assert f"\nExecStart={programs}/jumpd serve\n" in user.run(programs / "jumpd", "setup", "systemd").stdout
     assert user.run(programs / "python", "-m", "jumpd", "--version").stdout.startswith("jumpd ")
+
+    server = user.lab.server(echo)
+    talk = (
+        f"import socket; s = socket.create_connection(('127.0.0.1', {server.port}));"
+        " s.send(b'ping'); print(s.recv(4).decode())"
+    )
+    capture = ["run", "--capture", f"127.0.0.1:{server.port}", "--"]
+    done = user.run(programs / "jumpd", *capture, programs / "python", "-c", talk)
+    assert done.stdout == "ping\n" and "1 tunnel, no network fault seen" in done.stderr
