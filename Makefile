@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Most tests wait for a timer or a peer, so more workers than cores pays.
-WORKERS ?= 5
+WORKERS ?= 6
 
 .PHONY: demo test quick lint faults sim bench soak tools clean
 

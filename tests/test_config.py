@@ -80,7 +80,7 @@ def test_an_error_names_the_file_the_key_and_the_fix(config, tmp_path, text, exp
 def test_check_exits_2_on_an_error_and_warns_of_a_long_resume(lab):
     jumpd = lab.jumpd("[supervise]\nresume = '2m'", start=False)
     done = jumpd.run("check")
-    assert done.returncode == 0 and "Terraform gives up by itself at 120 s" in done.stderr
+    assert done.returncode == 0 and re.search("note: .*Terraform gives up by itself at 120 s", done.stderr)
     jumpd.write_config("[supervise]\nresum = 1")
     done = jumpd.run("check")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)

@@ -13,7 +13,7 @@ from tests.lab.terraform import _need_pty
 EXAMPLE = ROOT / "examples/terraform"
 
 
-@pytest.mark.parametrize("program", ["terraform", "tofu"])
+@pytest.mark.parametrize("program", ["terraform", pytest.param("tofu", marks=pytest.mark.slow)])
 def test_the_example_provisions_through_a_new_bastion_and_through_its_replacement(lab, program):
     _need_pty()
     need("sshd")

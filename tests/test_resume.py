@@ -320,7 +320,9 @@ def test_the_banner_deadline_outlasts_a_resume(lab):
     assert "[target_no_banner]" in stream.finish(15)[1]
 
 
-@pytest.mark.parametrize(("upward", "reset"), [(True, False), (False, False), (False, True)])
+@pytest.mark.parametrize(
+    ("upward", "reset"), [(True, False), pytest.param(False, False, marks=pytest.mark.slow), (False, True)]
+)
 def test_a_crowded_slow_link_costs_no_tunnel_its_helper(lab, upward, reset):
     """Each tunnel's turn, and so the answer to its resume, takes longer than `resume` or `dead_after`."""
     net = lab.network()

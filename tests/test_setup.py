@@ -316,3 +316,8 @@ def test_the_launchd_job_carries_path_over_and_its_command_starts_a_daemon(lab):
 def test_bad_options_print_no_config(lab, arguments):
     done = lab.jumpd(start=False).run("setup", "ssh", *arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+
+
+def test_the_block_s_keepalives_outlast_tcp_s_back_off_after_a_sleep(lab):
+    printed = lab.jumpd(start=False).run("setup", "ssh", check=True).stdout
+    assert "ServerAliveInterval 5\n" in printed and "ServerAliveCountMax 28\n" in printed

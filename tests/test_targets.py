@@ -22,7 +22,7 @@ def guards(jumpd):
     return [one["guard"] for one in jumpd.status()["tunnels"]]
 
 
-@pytest.mark.parametrize("fault", ["silent", "powered off"])
+@pytest.mark.parametrize("fault", ["silent", pytest.param("powered off", marks=pytest.mark.slow)])
 def test_a_dead_target_fails_its_own_clients_on_default_settings(lab, fault):
     net = lab.network(targets=3)
     jumpd = lab.jumpd(route(net.bastions[0]))

@@ -12,8 +12,8 @@ from jumpd.cli.own_way import OwnWay
 from jumpd.control.client import say
 from jumpd.control.errors import CommandError
 
-# For a host that is left to ssh and has no keepalive of its own. ssh gives up after 35 s of silence.
-_KEEPALIVE = [("o", "ServerAliveInterval=5"), ("o", "ServerAliveCountMax=7")]
+# For a host that is left to ssh and has no keepalive of its own. 140 s outlasts TCP's longest back-off.
+_KEEPALIVE = [("o", "ServerAliveInterval=5"), ("o", "ServerAliveCountMax=28")]
 
 
 def main(arguments: list[str]) -> None:

@@ -12,7 +12,8 @@ def check(config: str | None) -> None:
     """Validate the config."""
     loaded = load_config(config)
     for warning in load.warnings(loaded):
-        say(printable(f"jumpd: warning: {warning}", 1000))
+        kind = "note" if warning.endswith(load.TERRAFORM_NOTE) else "warning"
+        say(printable(f"jumpd: {kind}: {warning}", 1000))
     if not loaded.exists:
         click.echo(f"{loaded.path} does not exist, so the defaults apply")
         return

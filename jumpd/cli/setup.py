@@ -141,9 +141,9 @@ class _Installation:
         return [one.over(self._overrides) for one in every]
 
     def _alive_count(self) -> int:
-        """ssh must outwait jumpd, which knows the cause and may yet resume."""
+        """ssh must outwait jumpd, which knows the cause and may yet resume, and TCP's pause after a sleep."""
         longest = max(max(one.resume, one.dead_after) for one in self._every_setting())
-        return math.ceil((longest + 15) / ALIVE_INTERVAL)
+        return math.ceil(max(longest + 15, LONGEST_BACKOFF + 20) / ALIVE_INTERVAL)
 
     def _ways(self, exception: str) -> str:
         """Comment lines that say where hosts will go, and so which of them are moved."""

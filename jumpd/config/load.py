@@ -46,6 +46,9 @@ def load(named: str | None) -> Config:
     raise ConfigError(printable(f"{path}: {problem}", 1000))
 
 
+TERRAFORM_NOTE = "Terraform gives up by itself at 120 s; other clients can use all of resume"
+
+
 def warnings(config: Config) -> list[str]:
     """What is allowed, but probably not meant."""
     found = []
@@ -53,9 +56,7 @@ def warnings(config: Config) -> list[str]:
     places += [(f"route {r.label}", config.supervise.over(r.overrides)) for r in config.routes if r.overrides]
     for place, settings in places:
         if settings.resume > TERRAFORM_PATIENCE:
-            found.append(
-                f"{place}: Terraform gives up by itself at 120 s; other clients can use all of resume"
-            )
+            found.append(f"{place}: {TERRAFORM_NOTE}")
         if settings.links >= config.limits.dials and settings.links > 1:
             found.append(
                 f"{place}: only {max(1, config.limits.dials - 1)} of the {settings.links} links can open in "

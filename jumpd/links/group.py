@@ -281,12 +281,10 @@ class LinkGroup:
         now, dial = self._clock.now(), self._dial
         self.life.network_changed(now)
         if dial and dial.request.sending and not self.prompter.prompting and self._restarts < MAX_RESTARTS:
-            stream = dial.request.stream
-            if (
-                (stream.path and stream.path.moved())
-                if stream
-                else now - dial.request.began > (0 if woke else SAME_TRY)
-            ):
+            stream, old = dial.request.stream, now - dial.request.began > (0 if woke else SAME_TRY)
+            # A ProxyCommand hides its socket. Its first run is spared, since it may itself bring up a VPN.
+            unseen = self.hop.proxy and (self.links or self._missed) and dial.request.progress_at < math.inf
+            if (stream.path and stream.path.moved()) if stream and not unseen else old:
                 self._restarts += 1
                 self._cancel_dial()
         for link in list(self.links) if not woke else ():

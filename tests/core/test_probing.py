@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -74,6 +75,7 @@ def test_a_probe_that_lands_late_restores_the_guard():
     assert not watch.blind
 
 
+@pytest.mark.slow
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(st.integers(), st.sampled_from([1, 5, 20, 120]), st.sampled_from([0.001, 0.02, 0.3]))
 def test_the_ration_holds_over_days(seed, dead_after, activity):

@@ -67,7 +67,7 @@ def laptop(way, fault, length, resume=25 * HOUR):
 
 @pytest.mark.parametrize("way", ["one hop", "chain", "proxy", "direct"])
 @pytest.mark.parametrize("fault", ["sleep", "moved"])
-@pytest.mark.parametrize("length", [30, 600, pytest.param(24 * HOUR, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("length", [12, 30, 600, pytest.param(24 * HOUR, marks=pytest.mark.slow)])
 def test_data_flows_within_two_seconds_of_waking_or_of_a_new_address(way, fault, length):
     world = keeps_promises(laptop(way, fault, length))
     (caller,), back = world.callers, world.struck + length
