@@ -21,6 +21,7 @@ from jumpd.control import paths
 from jumpd.control.client import CommandError, say
 from jumpd.control.launch import LOG_NAME
 from jumpd.control.own_way import MARK_TEST
+from jumpd.core.liveness import LONGEST_BACKOFF
 from jumpd.core.patterns import Pattern
 from jumpd.core.routes import parse_hops
 
