@@ -22,8 +22,9 @@ PATIENCE = 60
 BULK_RAMP, BULK_SECONDS = 0.8, 1.2
 SLOW_LINK, QUEUE_FILLS = 10_000_000, 2.0
 KEYSTROKES, KEY_GAP = 60, 0.11
-# Under loss, or over a long round trip, TCP takes longer to settle and varies more.
-LONG_RAMP, LONG_SECONDS = 4.0, 6.0
+FAR_RAMP, FAR_SECONDS = 4.0, 3.0
+# Under loss, what slow start had gained takes many seconds to wear off, and the rate varies widely.
+LOSS_RAMP, LOSS_SECONDS = 10.0, 12.0
 
 
 def _timed(rig, argv, status=0, says=""):
@@ -111,7 +112,7 @@ def uploads(rig, way, count, jumpd):
     rig.argv(way, "true")
     with ExitStack() as stack, ThreadPoolExecutor(count) as threads:
         floods = list(threads.map(stack.enter_context, [_flood(rig, way, "up", jumpd) for _ in range(count)]))
-        return _rate(lambda: sum(moved() for moved in floods), LONG_RAMP, LONG_SECONDS)
+        return _rate(lambda: sum(moved() for moved in floods), LOSS_RAMP, LOSS_SECONDS)
 
 
 def plain_download(rig, way, server):
@@ -120,7 +121,7 @@ def plain_download(rig, way, server):
         try:
             assert select.select([netcat.stdout], [], [], PATIENCE)[0], f"no data through {way}"
             sink = rig.client.spawn(["cat"], stdin=netcat.stdout, stdout=subprocess.DEVNULL)
-            return _rate(partial(_written, sink.pid), LONG_RAMP, LONG_SECONDS / 2)
+            return _rate(partial(_written, sink.pid), FAR_RAMP, FAR_SECONDS)
         finally:
             kill_group(netcat)
 

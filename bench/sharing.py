@@ -15,7 +15,7 @@ LINKS = {
 }
 
 
-def loss(rig, rounds=2):
+def loss(rig, rounds=3):
     lossy = rig(50, "cubic")
     for way in (JUMP, CONNECT):
         lossy.argv(way, "true")

@@ -42,12 +42,13 @@ def startup(rig, rounds=41):
     yield compared(name, "ms", taken["jumpd"], {other: taken[other]}, {other: ("at most", 1.5)})
 
 
-def bulk(delay, rig, rounds=5):
+def bulk(delay, congestion, rig, rounds=5):
+    line = rig(delay, congestion)
     for direction in ("up", "down"):
-        sample = partial(samples.bulk, rig(delay), direction=direction)
+        sample = partial(samples.bulk, line, direction=direction)
         taken = interleave(rounds, [JUMP, MASTER, *BULK_TARGETS], sample)
         for way, least in BULK_TARGETS.items():
-            name = f"bulk {direction}, {way}, {rig(delay).label}"
+            name = f"bulk {direction}, {way}, {line.label}"
             yield beside_openssh(name, "MB/s", taken, way, {JUMP: ("at least", least[delay])})
 
 
@@ -76,7 +77,8 @@ MEASURES = {
     "login": login,
     "terraform": terraform,
     "startup": startup,
-    **{f"bulk{delay}": partial(bulk, delay) for delay in DELAYS},
+    **{f"bulk{delay}": partial(bulk, delay, "bbr") for delay in DELAYS},
+    "bulk50-cubic": partial(bulk, 50, "cubic", rounds=3),
     **sharing.MEASURES,
     "idle": idle,
     **capture.MEASURES,
