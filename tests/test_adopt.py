@@ -300,14 +300,14 @@ def test_an_adopted_host_is_cut_in_time_when_its_bastion_goes_silent(shared):
 
 @pytest.mark.slow
 def test_the_blocks_keepalives_end_the_hang_of_a_proxy_command_that_stays_with_ssh(shared):
-    estate = shared.reset("supervise.dead_after = 2")
+    estate = shared.reset("")
     cable = estate.lab.proxy(estate.servers["piped"])
     estate.write(f"Host piped\nProxyCommand {NETCAT} %h {cable.port}\n")
-    argv = ["ssh", "-F", estate.file, "piped", "echo in; sleep 60"]
+    argv = ["ssh", "-F", estate.file, "piped", "echo in; sleep 300"]
     client = estate.lab.local.spawn(argv, env=estate.jumpd.env, **PIPES)
     assert client.stdout.readline() == "in\n"
     cable.silence()
-    assert "not responding" in client.communicate(timeout=30)[1]
+    assert "not responding" in client.communicate(timeout=160)[1]
 
 
 def test_a_name_that_ssh_would_canonicalize_is_never_taken_as_it_stands(lab):
