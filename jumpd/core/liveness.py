@@ -286,7 +286,8 @@ class Liveness:
             return False
         if self._unacknowledged_for(now) >= dead_after or self.silence(now) >= LONGEST_RETRANSMITTING:
             return False
-        backoff = min(self._path_returned - self._outage_began, LONGEST_BACKOFF) + SUSPECT_MARGIN
+        # What else comes back with the path may fill the line, and each resend lost there doubles the wait.
+        backoff = min(4 * (self._path_returned - self._outage_began), LONGEST_BACKOFF) + SUSPECT_MARGIN
         return now - self._path_returned < max(backoff, dead_after) or (self._in_outage and self._sees_acks)
 
     def dead(self, now: float, dead_after: float, *, reachable: bool, way_proven_for: float | None) -> bool:

@@ -75,6 +75,10 @@ def test_data_flows_within_two_seconds_of_waking_or_of_a_new_address(way, fault,
     assert caller.record.duration_seconds > length and caller.record.held_seconds > length - 1
 
 
+def test_a_plain_tunnel_outlives_an_outage_though_a_resumed_download_then_fills_the_line():
+    keeps_promises(draw(4773), 4773)
+
+
 def test_a_long_hold_logs_its_start_and_its_end_and_not_each_try():
     world = keeps_promises(laptop("one hop", "moved", HOUR))
     assert len([text for at, text in world.timeline if STRIKE + 60 < at < STRIKE + HOUR]) <= 2
