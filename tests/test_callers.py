@@ -9,13 +9,14 @@ from dataclasses import replace
 
 import pytest
 
-from tests.lab import Lab, echo, echoes, keygen, need, netcat, read_all
+from tests.lab import Lab, echo, echoes, keygen, need, netcat, read_all, wait_for
 from tests.lab.openssh import CHEAP_KEX
 from tests.lab.site import NOBODY
 from tests.lab.terminal import at_terminal
 from tests.lab.tools import need_root
 from tests.lab.trips import Trips, bastion, start_agent
 from tests.lab.twins import MANY_DIALS, REFUSED, Twins, script
+from tests.scenes import route
 
 SEED = 10
 
@@ -288,6 +289,30 @@ def test_a_jumpd_that_the_proxy_command_runs_on_another_host_is_not_taken_for_th
         twins.caller(),
     )
     assert (twins.by_ssh(alias, caller), twins.by_jumpd(alias, caller)) == ("blue", "blue")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "jumpd connect --config {config}",
+        "JUMPD_CONFIG={config} jumpd connect",
+        "JUMPD_SOCKET={socket} JUMPD_CONFIG= jumpd connect",
+    ],
+)
+def test_a_proxy_command_that_asks_another_daemon_takes_that_daemons_route(lab, command):
+    """Only the other daemon's route goes through the gateway."""
+    gate, gateway, runtime = lab.sshd(), lab.sshd(), lab.folder("run")
+
+    def serve(config):
+        jumpd = lab.jumpd(config, env={"JUMPD_SOCKET": "", "XDG_RUNTIME_DIR": str(runtime)}, start=False)
+        jumpd.spawn("serve")
+        wait_for(lambda: jumpd.run("status").returncode == 0, 30, "the daemon")
+        return jumpd
+
+    other = serve(route(gateway))
+    command = command.format(config=other.config_path, socket=next(runtime.glob("jumpd/*.sock")))
+    Trips(lab, serve(bastion(gate, proxy_command=f"env {command} %h %p"))).succeed()
+    assert (gateway.logins(), gate.logins()) == (1, 1)
 
 
 def test_a_hop_at_the_listeners_port_is_dialled_if_the_listener_is_off(lab):

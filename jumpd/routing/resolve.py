@@ -1,11 +1,14 @@
 """From a route as written to chains of hops, as ssh would resolve it for this caller."""
 
+import os
 import re
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from jumpd.config.schema import Bastion, Config
+from jumpd.control.paths import same_file
 from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.routes import DIRECT, MAX_HOPS, HopName, Hops, parse_hops, parse_proxy_jump
@@ -141,7 +144,9 @@ class Resolver:
             if command is None or command == "none":
                 jump = None if own.proxy_command else view.one("proxyjump")
                 return hop, parse_proxy_jump(jump, view.expand, env) if jump else ()
-            if (ours := _OURSELVES.search(command)) and _RUNS_HERE.fullmatch(command[: ours.start()]):
+            ours = _OURSELVES.search(command)
+            runs_here = ours and _RUNS_HERE.fullmatch(command[: ours.start()])
+            if ours and runs_here and not _asks_another_daemon(view.expand(command), config, context):
                 return hop, _our_way(config, name, hop.address, view.expand(ours[1]))
             if view.one("proxyusefdpass") == "yes" and not own.proxy_command:
                 raise ValueError("jumpd can't honour ProxyUseFdpass; give it a proxy_command that copies")
@@ -156,6 +161,14 @@ class Resolver:
 def _same(one: HopName, other: HopName) -> bool:
     ports_agree = None in (one.port, other.port) or one.port == other.port
     return one.host.lower() == other.host.lower() and ports_agree
+
+
+def _asks_another_daemon(command: str, config: Config, context: DialContext) -> bool:
+    """Then that daemon's routes decide, so the command has to be run like any other."""
+    words = "\0".join(shlex.split(command))
+    named = re.findall(r"(?:--config[\0=]|\bJUMPD_CONFIG=)([^\0]+)", words)
+    files = (os.path.join(context.folder, os.path.expanduser(path)) for path in named)
+    return "JUMPD_SOCKET=" in words or not all(same_file(file, config.path) for file in files)
 
 
 def _our_way(config: Config, name: HopName, address: Address, arguments: str) -> Hops:
