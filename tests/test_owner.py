@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab import Key, echo, keygen
 from tests.lab.site import as_nobody
-from tests.lab.trips import Trips, bastion, certify
+from tests.lab.trips import Trips, bastion, certify, start_agent
 from tests.test_listener import visit
 from tests.test_setup import apply, terraform_project
 
@@ -37,6 +37,14 @@ def test_another_users_agent_at_the_path_of_the_owners_is_not_the_owners(lab, wh
         assert visit(trips.jumpd, strangers, trips.server, user) == "refused"
     assert "not by you" in trips.fail("auth_failed", env=env)
     assert gate.logins() == 0
+
+
+def test_a_caller_whose_agent_has_gone_leaves_the_owners_agent_in_use(lab):
+    key = keygen(lab.dir / "own")
+    trips = Trips(lab, lab.jumpd())
+    for path in (start_agent(lab, key), str(lab.dir / "gone")):
+        trips.succeed("direct", env={"SSH_AUTH_SOCK": path})
+        assert visit(trips.jumpd, key, trips.server) == "echo"
 
 
 @pytest.mark.parametrize("daemon", ["run", "serve"])

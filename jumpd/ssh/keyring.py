@@ -61,7 +61,9 @@ class Keyring:
 
     def note_agent(self, context: DialContext) -> None:
         """Remember the owner's current agent, for clients that bring none, such as Terraform."""
-        self._lent_agent = context.agent or self._lent_agent
+        # An old shell or tmux pane may still name an agent that has gone.
+        if context.agent and os.path.exists(context.agent):
+            self._lent_agent = context.agent
 
     def agents(self, context: DialContext | None = None) -> list[str]:
         """The sockets that exist: the caller's own, the last that a caller brought, the daemon's."""
