@@ -21,6 +21,7 @@ TARGETS = {
     7002: ["10.0.*", "fd00:*", "!10.0.3.2", "!fd00:0:0:0:0:0:3:2"],
     7003: ["*", "!10.0.3.0/24", "!fd00::3:0/112"],
     7004: ["0.0.0.0/0", "::/0", "!10.0.3.*", "!fd00::3:*"],
+    7005: ["*", "!10.0.3.02", "!FD00::0003:2"],
 }
 # These ports have the same routes, through a bastion, whose own resolver reads the target.
 BY_BASTION = 100

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from jumpd.core.address import as_ip
+from jumpd.core.address import Address, as_ip, as_reached
 
 _GLOB = re.compile(r"[a-z0-9_.:*?-]{1,253}")
 _MAPPED = ipaddress.ip_network("::ffff:0:0/96")
@@ -44,6 +44,7 @@ class Pattern:
     def parse(cls, text: str) -> "Pattern":
         body = text.strip().lower().removeprefix("!").replace("[", "").replace("]", "")
         negated = text.strip().startswith("!")
+        body = as_reached(Address(body, 0)).host
         if "/" in body or as_ip(body):
             try:
                 return cls(_network(body), negated)
