@@ -132,7 +132,7 @@ def test_a_direct_host_is_logged_in_to_only_when_asked_and_resume_alone_says_wha
     jumpd, server = lab.jumpd(route(resume="8h")), lab.server(echo, host.host)
     said = [jumpd.run("connect", server.address, server.port, input="ping", check=True) for _ in range(2)]
     assert [(done.stdout, done.stderr.count(WHAT_TO_ADD)) for done in said] == [("ping", 1), ("ping", 0)]
-    for command in (["check"], ["doctor"]):
+    for command in (["check"], ["doctor"], ["doctor", server.address, server.port]):
         done = jumpd.run(*command, check=True)
         assert (done.stdout + done.stderr).count(WHAT_TO_ADD) == 1, done
     jumpd.run("connect", "--helper", "bastion", server.address, server.port, input="ping", check=True)

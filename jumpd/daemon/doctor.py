@@ -69,9 +69,8 @@ class _Examination:
             self._fail("route", failure)
         for plan in plans:
             await self._route(plan)
-            said = f"route {plan.label}: {NO_HOLD_ON_DIRECT}" in load.warnings(self._daemon.config)
-            if not (target or said) and () in plan.ways and plan.settings.resume_needs_target_helper:
-                self._step("note", "helper", NO_HOLD_ON_DIRECT)
+            if not target and () in plan.ways and plan.settings.resume_needs_target_helper:
+                self._note_no_hold(plan)
             opened = await self._target(plan, target) if target else None
             helped = opened.hold is not None if opened else _would_be_helped(plan)
             speaks_ssh = opened.gate.admission.speaks_ssh if opened else True
@@ -214,15 +213,20 @@ class _Examination:
                 self._step("ok", "target", "it accepts connections, and is not an SSH server")
         finally:
             opened.stream.abort()
-        if opened.no_helper:
-            self._step(
-                "note" if opened.no_helper == NO_HOLD_ON_DIRECT else "failed", "helper", opened.no_helper
-            )
+        if opened.no_helper == NO_HOLD_ON_DIRECT:
+            self._note_no_hold(plan)
+        elif opened.no_helper:
+            self._step("failed", "helper", opened.no_helper)
         elif opened.hold and link:
             self._step("ok", "helper", f"it runs on {link.hop}")
         else:
             self._step("ok", "helper", "off, so no command runs on any host")
         return opened
+
+    def _note_no_hold(self, plan: Plan) -> None:
+        """The config's step may have said it already."""
+        if f"route {plan.label}: {NO_HOLD_ON_DIRECT}" not in load.warnings(self._daemon.config):
+            self._step("note", "helper", NO_HOLD_ON_DIRECT)
 
 
 def _would_be_helped(plan: Plan) -> bool:
