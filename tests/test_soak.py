@@ -11,6 +11,7 @@ from bench.soak.traffic import Trip
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the test lab needs Linux")
+@pytest.mark.lab
 def test_short_soak():
     problems = soak(seconds=20, seed=13)
     assert not problems, "\n".join(problems)
