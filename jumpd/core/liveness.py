@@ -76,6 +76,8 @@ class Liveness:
         self._pings: deque[_Ping] = deque()
         self._ping_count = 0
         self._last_ping = -math.inf
+        # A ping is about to be written, and no data may pass it.
+        self.ping_queued = False
         self._doubted_at: float | None = None
         self._lookups: deque[float] = deque()
         self._budget = FIRST_BUDGET
@@ -98,7 +100,7 @@ class Liveness:
         """Returns the ping's number."""
         self._ping_count += 1
         self._pings.append(_Ping(self._ping_count, now, wire_offset, self._sent, self._confirmed))
-        self._last_ping = now
+        self._last_ping, self.ping_queued = now, False
         self._sent_at_ping = self._sent
         return self._ping_count
 
@@ -225,7 +227,7 @@ class Liveness:
         return self._sent - self._confirmed
 
     def may_send(self) -> bool:
-        return self._sent - self._confirmed < self._budget
+        return self._sent - self._confirmed < self._budget and not self.ping_queued
 
     @property
     def oldest_ping(self) -> float:

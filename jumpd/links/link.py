@@ -188,13 +188,17 @@ class Link:
             self.life.rtt is not None
             or now - self.life.oldest_ping >= min(LATE_AFTER, self.life.interval) / 2
         )
-        number = self.life.ping_sent(now, self.session.transport.written)
-        if by_channel:
-            self._tasks.spawn(self._ping_by_channel(number))
-        else:
+        if not by_channel:
+            number = self.life.ping_sent(now, self.session.transport.written)
             self.session.ping(partial(self._answered, number, keepalive=True))
+        elif not self.life.ping_queued:
+            self.life.ping_queued = True
+            self._tasks.spawn(self._ping_by_channel())
 
-    async def _ping_by_channel(self, number: int) -> None:
+    async def _ping_by_channel(self) -> None:
+        """It is counted here, where it is written, since its place in the stream says what delays it."""
+        number = self.life.ping_sent(self._now(), self.session.transport.written)
+        asyncio.get_running_loop().call_soon(self.session.transport.writable)
         if await self.session.ping_by_channel():
             self._answered(number, keepalive=False)
             self.session.transport.writable()
