@@ -167,6 +167,8 @@ class Dialer:
         def compare(host_key: bytes) -> None:
             """A second login to a host that we have a link to would only cost a second factor."""
             request.progress_at = math.inf
+            if hop.proxy:  # Nothing shows when the command's own connection arrived, but it has by now.
+                history.budget.answered(dial, clock.real())
             times = history.comparisons
             if history.needs_person or len(times) != times.maxlen or clock.real() - times[0] > BAN_WINDOW:
                 same_host.extend(
