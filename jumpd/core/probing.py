@@ -128,6 +128,10 @@ class TargetWatch:
         """The probe went to a caller, who will log in, or is of no use to anyone now."""
         self._in_flight = self._timer = None
 
+    def probe_link_lost(self, now: float) -> None:
+        """Unlike a prohibition, this does not speak against trying another link soon."""
+        self._not_before = now + RETRY_GAP
+
     # What follows.
 
     def probe_wanted(self, now: float, dead_after: float) -> Reason | None:

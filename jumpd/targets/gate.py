@@ -147,6 +147,8 @@ class TargetGate:
             self._answered(now)
         if one.probed:
             self.watch.probe_ended(now, answer)
+            if one.link and one.link.failure:
+                self.watch.probe_link_lost(now)
             one.probed(answer)
         if one.waiter and not one.waiter.result.done():
             one.waiter.result.set_exception(error)

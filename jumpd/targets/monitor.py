@@ -60,8 +60,10 @@ class TargetMonitor:
             if link := next((link for link, _ in self._kinds if not link.late), None):
                 self._probe_link = link
                 self._gate.probe(link, reason, self._answered)
-        elif watch.accused and self._probe_link and not self._probe_link.late:
-            self._probe_link.ping()  # The verdict's clock only moves with replies.
+        elif watch.accused and self._probe_link:
+            self._probe_link.used_at = now  # Its own tunnels may have ended, but it is not idle.
+            if not self._probe_link.late:
+                self._probe_link.ping()  # The verdict's clock only moves with replies.
         if watch.convicts(now, soonest, proven):
             self._cut(now, proven)
 

@@ -33,6 +33,15 @@ def test_an_unanswered_ping_brings_the_probe_forward():
     assert play(lambda watch, now: now == 2 and watch.client_wrote(now)) == ([(7, Reason.SUSPICION)], 23)
 
 
+def test_a_probe_that_was_lost_with_its_link_is_soon_sent_again():
+    def lose_the_link(watch, now):
+        if now == 12:
+            watch.probe_ended(now, Answer.NO_VERDICT)
+            watch.probe_link_lost(now)
+
+    assert play(lose_the_link) == ([(10, Reason.IDLE), (14, Reason.IDLE)], 30)
+
+
 def test_answered_pings_need_no_probe():
     def keepalive(watch, now):
         if now % 6 == 5.75:
