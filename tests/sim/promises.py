@@ -132,7 +132,10 @@ def _expected(scenario, spec):
         must_cut = length > timeout + slack + (12 if blind or helper == "target" else 0)
         # A direct socket with nothing to send hears the target's retransmissions until they have backed off.
         must_cut &= not (way == "direct" and fault == "outage up" and not helper)
-        return survives, silent, timeout + slack + (0 if fault == "outage" else 3) if must_cut else None
+        # With no acknowledgements to see, a lost upload looks like a slow one while the hop's data arrives.
+        uploading = blind and fault == "outage up" and any(one.up.bulk for one in scenario.callers)
+        late = 0 if fault == "outage" else 12 if uploading else 3
+        return survives, silent, timeout + slack + late if must_cut else None
     if fault == "flapping":
         return (
             not blind and scenario.flaps[0] + resend + scenario.flaps[1] + 3 < spec.dead_after,
