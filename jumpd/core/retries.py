@@ -17,6 +17,8 @@ class Retries:
         self, failure: Failure, began: float, now: float, chance: float
     ) -> tuple[Failure, float | None]:
         """The failure as its caller should hear of it, and the pause before the next try, if there is one."""
+        if failure.cause is Cause.CLOSED:  # `logout --now` closed the link, and spared this tunnel.
+            return failure, 0.0
         if failure.cause in (Cause.BASTION_CLOSED, Cause.BASTION_SILENT):
             # A link that closed just as we used it, such as an idle one, says little about its bastion.
             self._links_lost += 1

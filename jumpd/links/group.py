@@ -161,9 +161,16 @@ class LinkGroup:
 
     async def _wait_on(self, link: Link, settings: Supervise) -> None:
         """Wait for news of a link that is in doubt, within this caller's own `dead_after`."""
+
+        def news() -> object:
+            return [(one, one.state, one.suspect) for one in self._takers()], self._dial, self._retired_at
+
         try:
+            # The release of a lease fires `changed` too, so without the loop two waiters would spin.
             async with link.lease(settings):
-                await self._clock.wait(self.changed)
+                before = news()
+                while news() == before:
+                    await self._clock.wait(self.changed)
         except Failure:
             if link.failure is None:
                 raise
@@ -351,7 +358,8 @@ class LinkGroup:
         """When an idle link is closed. The moment's grace lets a caller who has been woken take it."""
         takers, now = self._takers(link.context), self._clock.now()
         idle = math.inf if self._pinned or self.history.needs_person else self._settings.link_idle
-        if link not in takers:
+        logged_out = self._wanted_at == -math.inf
+        if link not in takers or logged_out:
             idle = 0.0
         elif link is not takers[0]:
             idle = min(idle, SPARE_LINK_IDLE)
@@ -373,7 +381,8 @@ class LinkGroup:
         if self.life.redial_at is None or not self._missed or self.history.needs_touch or self.hop.is_target:
             return until
         at = max(self.life.redial_at, now + self._dialer.delay(self.history, optional=True))
-        if at <= now and not self.prompter.callers and (not self.parent or self.parent.ready(self._context)):
+        under_way = self.prompter.callers or (self._redial_task and not self._redial_task.done())
+        if at <= now and not under_way and (not self.parent or self.parent.ready(self._context)):
             self._redial_task = self._tasks.spawn(self._redial())
         return min(until, at if at > now else now + 1)
 

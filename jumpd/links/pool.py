@@ -43,8 +43,8 @@ class Pool:
 
     def group(self, chain: Chain, share: float = 1.0) -> LinkGroup:
         """`share` is the part of the limit that this caller may fill."""
+        self._sweep()
         if (group := self.groups.get(chain)) is None:
-            self._sweep()
             if len(self.groups) >= share * MAX_GROUPS:
                 what = f"jumpd is tracking {len(self.groups)} routes. Try again in 10 minutes."
                 raise Failure(Cause.OVERLOADED, what)

@@ -14,6 +14,7 @@ from jumpd.core.tcpwatch import TcpSample, TcpWatch
 from jumpd.resume.protocol import (
     CLOSE,
     DATA,
+    EOF,
     LEASE_MARGIN,
     TOO_MANY,
     Announcement,
@@ -152,6 +153,8 @@ class HeldStream:
         self.heard = self.look_at = self.due = self.system.now()
         self.beat = beat_interval(self.hold or self.dead_after)
         self.told_ready = self.told_outcome = self.shut = self.unwritable = False
+        # jumpd takes the acknowledgement of its EOF for delivery, so that waits until `to_target` is empty.
+        self.eof_waiting = False
         self.closed_at: Optional[float] = None
         # A name lookup can't be given a timeout, so the sweep keeps it for the whole attempt.
         self.connect_by = self.heard + order.timeout
@@ -180,23 +183,29 @@ class HeldStream:
             old.stream = None
             old.close()
         attachment.stream = self
-        self.told_ready = self.told_outcome = False
+        self.told_ready = self.told_outcome = self.eof_waiting = False
         self.heard = self.system.now()
         self._wake()
 
     def take(self, kind: int, payload: bytes) -> None:
         if kind == CLOSE:
             self._close(whole=payload == b"whole")
-            return
-        self.flow.receive(kind, payload)
-        if kind == DATA and not self.unwritable:
-            self.to_target += payload
+        elif kind == EOF and self.to_target and not self.flow.at_eof:
+            self.eof_waiting = True
+        else:
+            self.flow.receive(kind, payload)
+            if kind == DATA and not self.unwritable:
+                self.to_target += payload
 
     def detached(self, link: str) -> None:
         self.attachment, self.heard = None, max(self.heard, self.helper.heard.get(link, 0))
         self._wake()
         if not self.hold and not self.closed_at:
-            self._close(whole=False)
+            self._abandoned()
+
+    def _abandoned(self) -> None:
+        """An upload that has arrived whole is still delivered, as sshd would deliver it."""
+        self._close(whole=self.flow.at_eof or self.eof_waiting)
 
     def _close(self, whole: bool) -> None:
         self.closed_at = self.system.now()
@@ -255,6 +264,8 @@ class HeldStream:
         try:
             if self.to_target:
                 del self.to_target[: sock.send(self.to_target)]
+            if self.eof_waiting and not (self.to_target or self.unwritable or self.flow.at_eof):
+                self.flow.receive(EOF, b"")
             if self.flow.at_eof and not (self.to_target or self.shut or self.unwritable):
                 self.shut = True
                 sock.shutdown(socket.SHUT_WR)
@@ -306,7 +317,7 @@ class HeldStream:
         if self.closed_at:
             sent = not self.sock or not (self.to_target or self.system.unacknowledged(self.sock))
             if sent or now - self.closed_at > LINGER:
-                self.drop(gently=sent)
+                self.drop(gently=not self.to_target)
                 return
         else:
             self.due = now + (self.beat / 2 if attachment else self.hold)
@@ -316,7 +327,7 @@ class HeldStream:
                 lease = max(self.hold, self.dead_after) if attachment else self.hold
                 expires = self.heard + lease + min(self.beat + 1, LEASE_MARGIN)
                 if now >= expires:
-                    self._close(whole=False)
+                    self._abandoned()
                     return
                 self.due = min(self.due, expires)
         if not (self.sock or self.outcome):

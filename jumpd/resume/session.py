@@ -342,7 +342,7 @@ class HelperSession:
             await self._clock.wait(link.changed)
 
     async def _move(self, link: Link) -> None:
-        waiting = [hold for hold in self.holds.values() if hold.needs_link][: link.room]
+        waiting = [hold for hold in self.holds.values() if hold.needs_link]
         if link.session.host_key != self._host_key:
             self._refused(waiting)
             return
@@ -351,6 +351,8 @@ class HelperSession:
                 moves.create_task(self._attach(hold, link))
 
     async def _attach(self, hold: Hold, link: Link) -> None:
+        if link.room < 0:  # One of its leases is the redial's own. The next round finds a further link.
+            return
         try:
             async with link.lease(hold.stream.settings):
                 channel = await link.open_unix(self.helper.path)

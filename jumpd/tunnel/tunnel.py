@@ -173,6 +173,8 @@ class Tunnel:
         elif event == "resumed":
             self.life.resumed(self._clock.real())
             self._metrics.resumes.labels("resumed").inc()
+            if self._linger:
+                self._linger.set(self._clock.now() + LINGER)
         self._hold_log.write(event, self.id, self._target, text)
         self.client.notice(f"{self._target}: {text}", event=event)
 
@@ -205,6 +207,10 @@ class Tunnel:
         self._check_ended()
 
     def _stuck(self, upstream: Stream) -> None:
+        hold = self.connection.hold if self.connection else None
+        if self._linger and hold and hold.since is not None:  # A hold has its own deadline.
+            self._linger.set(self._clock.now() + LINGER)
+            return
         what = f"{self._target} did not take the client's last bytes within {span(LINGER)}."
         upstream.abort(Failure(Cause.TARGET_SILENT, f"{what} Check the program there."))
 

@@ -1,6 +1,7 @@
 """Builds a scenario's hosts and daemon, strikes the fault, and runs until all is quiet."""
 
 import asyncio
+import contextlib
 import errno
 import functools
 import math
@@ -146,10 +147,11 @@ class World:
         settings = Supervise(link_idle=3.0, links=scenario.links)
         config = Config("", ssh_config=False, supervise=settings, bastions=bastions, routes=(route,))
         self.clock, self.network, self.tasks = Clock(lambda: self.loop.real), _Network(self.laptop), Tasks()
-        resolver, client = Resolver(lambda: config, lambda: None), ssh.Client(self.network, self.clock)
+        self.config, self.resolver = config, Resolver(lambda: config, lambda: None)
+        client = ssh.Client(self.network, self.clock)
         opener, self.pool, _ = wire(
             lambda: config,
-            resolver,
+            self.resolver,
             self.network,
             client,
             lambda port: False,
@@ -165,9 +167,9 @@ class World:
         self.tunnels = Tunnels(lambda: config, opener, save, _metrics(), self.clock, rng)
         context = DialContext({"PATH": "/nowhere"})
         for caller in self.callers:
-            self.loop.call_later(caller.spec.start, self._call, caller, context)
+            self.loop.call_later(caller.spec.start, self.call, caller, context)
 
-    def _call(self, caller, context):
+    def call(self, caller, context, via=None):
         spec = caller.spec
         caller.began, caller.began_awake = self.loop.real, self.loop.time()
         overrides = {
@@ -178,7 +180,7 @@ class World:
         }
         port = PORT if spec.ssh else PORT + 1
         self.note(f"caller {caller.number} connects")
-        self.tunnels.start(Request(TARGET, port, "sim", TunnelOptions(None, overrides), context), caller)
+        self.tunnels.start(Request(TARGET, port, "sim", TunnelOptions(via, overrides), context), caller)
 
     # Faults. Each returns what ends it.
 
@@ -272,13 +274,21 @@ class World:
             self.loop.errors.append({"message": event["event"], "exception": event["exc_info"]})
         raise structlog.DropEvent
 
-    def run(self):
-        scenario, loop = self.scenario, self.loop
+    @contextlib.contextmanager
+    def started(self):
+        """Start the daemon and its callers, with the log going to the timeline."""
         log._warned.clear()
         before = structlog.get_config()
         structlog.configure(processors=[self._log], cache_logger_on_first_use=False)
         try:
-            loop.call_soon(self._start_daemon)
+            self.loop.call_soon(self._start_daemon)
+            yield self
+        finally:
+            structlog.configure(**before)
+
+    def run(self):
+        scenario, loop = self.scenario, self.loop
+        with self.started():
             loop.later(STRIKE, self._strike)
             last_start = self.began + max(spec.start for spec in scenario.callers)
             # With a fault that never ends, the callers stay until jumpd must have told them.
@@ -295,8 +305,6 @@ class World:
             if scenario.fault.startswith("frozen"):
                 loop.later(0, self._undo)
             self.quiet = loop.run_until(self._is_quiet, loop.real + longest + SSHD_GIVES_UP)
-        finally:
-            structlog.configure(**before)
 
     def _all_told(self):
         return all(caller.record for caller in self.callers)

@@ -1,0 +1,176 @@
+"""Orders of events that a seed does not draw, each scripted step by step."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from jumpd.daemon import undo
+from jumpd.links import link
+from jumpd.links.group import LinkGroup
+from jumpd.ssh.context import DialContext
+
+from . import ssh
+from .callers import Load
+from .scenario import CallerSpec, Scenario
+from .world import World
+
+HOUR = 3600
+# The test itself makes this caller's call.
+LATER = CallerSpec(start=24 * HOUR)
+ENV = {"PATH": "/nowhere"}
+UPLOAD = 1_000_000
+
+
+class Script(World):
+    def until(self, seconds, done=lambda: False):
+        return self.loop.run_until(done, self.began + seconds)
+
+    def at(self, seconds, action=lambda: None):
+        """Run up to that time, call `action` on the loop, and return its result."""
+        result = []
+        self.until(seconds)
+        self.loop.call_soon(lambda: result.append(action()))
+        self.loop.run_until(lambda: True, self.loop.real)
+        assert not self.loop.errors
+        return result[0]
+
+    def log_out(self, *, now):
+        request = {"hop": "a", "now": now}
+        peer = SimpleNamespace(request=request, context=lambda: DialContext(ENV), say=lambda *_, **__: None)
+        self.tasks.spawn(undo.logout(self, peer))
+
+    @property
+    def links(self):
+        return [one for group in self.pool.groups.values() for one in group.links]
+
+
+@contextmanager
+def script(*callers, **scenario):
+    with Script(Scenario(callers=callers, **scenario), 0).started() as world:
+        yield world
+        assert not world.loop.errors
+        world.loop.errors = []
+
+
+def leave(caller):
+    caller.ours.write_eof()
+    caller.stream.hang_up()
+
+
+@contextmanager
+def upload_to_a_slow_target(stall, **spec):
+    """The client has written everything and left, while the target reads nothing for `stall` seconds."""
+    with script(CallerSpec(ssh=False, up=Load(bulk=UPLOAD, bulk_at=2), **spec)) as world:
+        (caller,) = world.callers
+        world.at(1.9, lambda: caller.far.stream.pause())
+        world.loop.later(stall, caller.far.stream.resume)
+        world.at(6, lambda: leave(caller))
+        yield world, caller
+
+
+@pytest.mark.parametrize("spec", [{"helper": "bastion"}, {"resume": 30}], ids=["helper", "resume"])
+@pytest.mark.parametrize("lost", ["before the target reads", "as the tunnel ends"])
+def test_the_helper_delivers_a_whole_upload_though_the_link_is_then_lost(spec, lost):
+    with upload_to_a_slow_target(60, **spec) as (world, caller):
+        world.until(7 if lost == "before the target reads" else 100, lambda: caller.record)
+        world.at(0, lambda: (world._cut(world.up, world.down), world._reset()))
+        world.until(700)
+        assert (caller.far.received, caller.far.got_eof) == (UPLOAD, True)
+
+
+@pytest.mark.parametrize(("stall", "cause"), [(200, "finished"), (400, "target_silent")])
+def test_a_helper_tunnel_has_finished_only_once_the_target_has_taken_its_last_bytes(stall, cause):
+    with upload_to_a_slow_target(stall, helper="bastion") as (world, caller):
+        world.until(700)
+        assert (caller.record.cause, caller.far.received == UPLOAD) == (cause, cause == "finished")
+
+
+def test_the_last_bytes_of_a_client_that_left_during_a_hold_wait_for_the_whole_hold():
+    with script(CallerSpec(ssh=False, resume=HOUR)) as world:
+        (caller,) = world.callers
+        start_sshd = world.at(5.5, lambda: world._stop_sshd(reboot=False))
+        world.at(10, lambda: (caller.talker.say(1000), leave(caller)))
+        world.at(405, start_sshd)
+        world.until(500)
+        assert (caller.record.cause, caller.far.received) == ("finished", 1000)
+
+
+@pytest.mark.parametrize("gap", [0, 2])
+def test_held_tunnels_fill_a_new_link_and_go_on_to_the_next(monkeypatch, gap):
+    monkeypatch.setattr(link, "MAX_CHANNELS", 20)
+    with script(*(CallerSpec(start=n / 10, resume=60, ssh=False) for n in range(30))) as world:
+        world.until(45)
+        for number, sock in enumerate(reversed(list(world.network.sockets))):
+            world.at(45 + gap * number, lambda sock=sock: (sock.take_reset(), sock.peer.take_reset()))
+        world.until(125)
+        assert [tunnel.life.state for tunnel in world.tunnels] == ["open"] * 30
+        assert max(one.tunnels for one in world.links) <= 20
+
+
+def test_a_way_that_was_idle_for_long_is_still_the_pools_when_a_new_fallback_joins_it():
+    with script(LATER, CallerSpec(start=720), way="fallback") as world:
+        world.at(0.1, lambda: world.call(world.callers[0], DialContext(ENV), via="a"))
+        world.at(2, world.callers[0].finish)
+        world.at(725, lambda: world.log_out(now=True))
+        world.until(730)
+        assert world.callers[1].record.cause == "closed"
+
+
+def test_no_redial_outlives_a_logout():
+    with script(CallerSpec(), rtt=0.15) as world:
+        world.at(40, world._reset)
+        world.at(40, lambda: (world.network.changed.fire(), world.clock.woke.fire()))
+        world.at(40.2, lambda: world.log_out(now=True))
+        world.until(45)
+        assert world.sshds[0].logins == 1
+
+
+def test_a_link_whose_login_was_under_way_at_a_logout_closes_with_its_last_tunnel(monkeypatch):
+    monkeypatch.setattr(ssh._Login, "needed_person", True)
+    with script(CallerSpec()) as world:
+        world.at(0.1, lambda: world.log_out(now=False))
+        world.at(1, world.callers[0].finish)
+        world.until(3)
+        assert (world.callers[0].record.cause, world.links) == ("finished", [])
+
+
+def test_an_open_that_is_pending_at_a_logout_goes_on_if_its_route_has_another_way():
+    with script(CallerSpec(start=1), way="fallback") as world:
+        restore = world._cut(*world.leg)
+        world.at(3, lambda: world.log_out(now=True))
+        world.at(4, restore)
+        world.at(20, world.callers[0].finish)
+        world.until(30)
+        assert world.callers[0].record.cause == "finished"
+
+
+def test_callers_who_wait_on_two_silent_links_do_not_wake_each_other(monkeypatch):
+    waits, wait_on = [], LinkGroup._wait_on
+
+    async def counted(*arguments):
+        waits.append(None)
+        assert len(waits) < 100
+        await wait_on(*arguments)
+
+    async def ask(*_):
+        return "123456"
+
+    monkeypatch.setattr(ssh.Session, "agent_key", b"key")
+    monkeypatch.setattr(ssh._Login, "needed_person", True)
+    monkeypatch.setattr(LinkGroup, "_wait_on", counted)
+    with script(*[LATER] * 4) as world:
+
+        def call(number):
+            """Callers with different agents get a link each."""
+            context = DialContext(ENV | {"SSH_AUTH_SOCK": f"/nowhere/{number % 2}"}, ask=ask)
+            world.call(world.callers[number], context)
+
+        world.at(0.1, lambda: call(0))
+        world.at(1, lambda: call(1))
+        world.at(2, lambda: [caller.finish() for caller in world.callers[:2]])
+        world.at(2.3, lambda: world._cut(world.up, world.down))
+        assert world.until(9, lambda: [one.late for one in world.links] == [True, True])
+        world.at(0, lambda: (call(2), call(3)))
+        world.until(40)
+        assert waits and all(caller.record for caller in world.callers)
