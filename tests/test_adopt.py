@@ -351,6 +351,15 @@ def test_doctor_follows_an_alias(estate):
     assert steps(estate.jumpd.run("doctor", "piped", check=True))[-1][:2] == ("note", "alias")
 
 
+def test_doctor_takes_the_options_of_the_block(shared):
+    def found(*options):
+        estate = shared.reset("", *options)
+        return {name: text for _, name, text in steps(estate.jumpd.run("doctor", "web", check=True))}
+
+    assert found()["helper"].startswith("off")
+    assert found("--resume", "8h")["helper"].startswith("it runs on b1")
+
+
 def test_ansible_keeps_each_hosts_way_whichever_variable_sets_it(estate):
     estate.write(block=False)
     project = estate.lab.folder("ansible")

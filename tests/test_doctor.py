@@ -70,6 +70,11 @@ def test_a_name_that_does_not_resolve_fails_at_dns(lab):
     assert detail.startswith("[bastion_unreachable] bastion.invalid")
 
 
+def test_a_bastion_that_refuses_is_blamed_on_its_sshd_and_not_on_the_network(lab):
+    port = free_port()
+    assert f"its sshd runs on port {port}" in failure(lab.jumpd(), "--via", f"127.0.0.1:{port}")[1]
+
+
 def test_each_fault_on_the_way_is_put_at_its_own_step(lab):
     site, port = Site(lab), free_port()
     stranger, closed = lab.sshd(authorized=[]), lab.sshd(config="AllowTcpForwarding no")

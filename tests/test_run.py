@@ -39,6 +39,16 @@ print(count, "SIGINT,", sock.recv(9).decode(), flush=True)
 sys.exit(3)
 """
 
+# Opens three connections, and checks each of them before and after each line on stdin.
+THREE_ECHOES = """
+import socket, sys
+socks = [socket.create_connection(("127.0.0.1", int(sys.argv[1]))) for _ in range(3)]
+while True:
+    print([sock.send(b".") and sock.recv(1) for sock in socks] == [b"."] * 3, flush=True)
+    if not sys.stdin.readline():
+        break
+"""
+
 
 # Under capture the command is not our own child, and its signals and status take another way.
 BOTH_WAYS = pytest.mark.parametrize("way", [[], ["--capture", "192.0.2.0/24"]], ids=["plain", "captured"])
@@ -146,6 +156,36 @@ def test_the_markdown_summary_is_appended_and_names_each_fault(lab, site):
         f"| `{record['ended_at']}` | `127.0.0.1:{port}` | `prod` | `ssh (pid {record['client']['pid']})` "
         f"| `target_refused` | `{record['message']}` |",
     ]
+
+
+def three_echoes(site, *options):
+    capture = ["--capture", f"127.0.0.1:{site.echo.port}", "--resume", "60s", *options]
+    command = [sys.executable, "-c", THREE_ECHOES, site.echo.port]
+    run = site.jumpd.spawn("run", *capture, "--", *command, stdin=subprocess.PIPE, **PIPES)
+    assert run.stdout.readline() == "True\n"
+    return run
+
+
+def test_a_hold_is_announced_once_for_all_tunnels_and_its_row_names_an_unlisted_hop(lab):
+    site, page = Site(lab, start=False), lab.dir / "summary.md"
+    hop = f"{lab.user}@127.0.0.1:{site.cable.port}"
+    run = three_echoes(site, "--via", hop, "--summary", page)
+    site.cable.reset()
+    assert "holding the tunnel for up to" in run.stderr.readline()
+    assert f"resumed through {hop}" in run.stderr.readline()
+    assert run.communicate("\n", 20) == ("True\n", "jumpd: 3 tunnels: 3 resumed after an outage\n")
+    assert page.read_text().count(f"| `{hop}` |") == 3
+    assert {record["message"] for record in site.jumpd.why()} == {"The stream closed."}
+
+
+def test_a_resume_that_cant_work_is_named_at_the_start_and_after_a_cut(lab):
+    site = Site(lab, start=False, bastion="AllowStreamLocalForwarding no")
+    run = three_echoes(site)
+    warning = run.stderr.readline()
+    assert "tunnels are plain and can't resume" in warning
+    site.cable.reset()
+    assert "cut [bastion_closed]" in run.stderr.readline()
+    assert run.communicate("", 20)[1].endswith(warning)
 
 
 def test_a_peers_text_stays_text_in_the_markdown_and_a_cut_is_never_left_out():
@@ -286,6 +326,8 @@ def test_a_dead_private_daemon_is_not_reported_as_a_healthy_network(lab, bare):
         (["--", "no-such-program"], 127, "can't run 'no-such-program'"),
         (["--report", "no/such/folder/report.json", "--", "echo"], 2, "can't be written"),
         (["--summary", "no/such/folder/summary.md", "--", "echo"], 2, "--summary: "),
+        (["--summary", "--", "echo"], 2, "--summary needs a value"),
+        (["--capture", "--", "echo"], 2, "--capture needs a value"),
         (["--capture", "10.0.0.0/33", "--", "echo"], 2, "--capture: '10.0.0.0/33' is not a network"),
         (["--proxy", "routes", "--", "echo"], 2, "--proxy: `routes` takes nothing"),
         (["--dead-after", "soon", "--", "echo"], 2, "soon"),

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from jumpd.cli.own_way import OwnWay
+from jumpd.cli.own_way import OwnWay, proxy_command
 from jumpd.cli.shared import config_option, console, given, load_config, tunnel_options
 from jumpd.config.schema import Config
 from jumpd.control.client import Session, caller_fields
@@ -13,6 +13,8 @@ from jumpd.core.address import parse_port
 from jumpd.core.routes import parse_alias
 
 _STYLES = {"ok": "green", "note": "yellow", "failed": "bold red"}
+_OURS = re.compile(r"\bjumpd\b.* connect\b(.*)")
+_OPTION = re.compile(r""" --(via|dead-after|resume|helper|target-user)[ =]['"]?([^\s'"]+)""")
 
 
 def _follow_alias(config: Config, fields: Message) -> Message:
@@ -25,13 +27,20 @@ def _follow_alias(config: Config, fields: Message) -> Message:
     except ValueError:
         return fields  # The daemon says what is wrong with them.
     file = ["-F", config.ssh_config] if isinstance(config.ssh_config, str) else []
-    own = OwnWay("ssh", [*file, *port, "--", alias])
+    arguments = [*file, *port, "--", alias]
+    own = OwnWay("ssh", arguments)
     fields = fields | {"host": own.host, "port": own.port}
-    if "via" in fields or not (own.jump or own.command or own.host != alias.lower()):
-        return fields
-    if ours := re.search(r"\bjumpd\b.* connect\b(?:.* --via[ =]['\"]?([^\s'\"]+))?", own.command):
-        return fields | ({"via": ours[1]} if ours[1] else {})
-    return fields | own.fields()
+    has_own_way = own.jump or own.command or own.host != alias.lower()
+    if has_own_way and "via" not in fields and not _OURS.search(own.command):
+        fields |= own.fields()
+    return _options_in(proxy_command("ssh", arguments)) | fields
+
+
+def _options_in(command: str) -> Message:
+    """The tunnel's options in a ProxyCommand of `jumpd connect`."""
+    ours = _OURS.search(command)
+    found = _OPTION.findall(ours[1]) if ours else []
+    return {name.replace("-", "_"): value for name, value in found}
 
 
 @click.command()

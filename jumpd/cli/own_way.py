@@ -59,6 +59,11 @@ def _ssh_g(program: str, arguments: list[str], *, marked: bool = True) -> dict[s
     return {keyword.lower(): value for keyword, _, value in lines}
 
 
+def proxy_command(program: str, arguments: list[str]) -> str:
+    """With jumpd's block in force."""
+    return _ssh_g(program, arguments, marked=False).get("proxycommand", "")
+
+
 def is_adopting(command: str) -> bool:
     """Whether a ProxyCommand is the one that `jumpd setup` prints."""
     return " connect " in command and " --adopt " in command
@@ -106,7 +111,7 @@ class OwnWay:
             return cls(program, arguments)
         # Some libraries read ssh_config too. They can be followed only if the usual files sent them here.
         arguments = [*(["-p", port] if port else []), "--", alias]
-        if not (port and is_adopting(_ssh_g("ssh", arguments, marked=False).get("proxycommand", ""))):
+        if not (port and is_adopting(proxy_command("ssh", arguments))):
             raise CommandError(
                 f"--adopt was run by {os.path.basename(program)!r} and not by ssh, so the way to {alias} is "
                 "unknown; give that program `jumpd connect --via ROUTE %h %p`",

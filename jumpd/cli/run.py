@@ -18,6 +18,7 @@ from jumpd.control import paths
 from jumpd.control.client import CommandError, Session, caller_fields, say
 from jumpd.control.launch import PRIVATE_PREFIX, launch
 from jumpd.control.messages import Message
+from jumpd.control.notices import Notices
 from jumpd.core.address import Address, parse_address
 from jumpd.core.selection import Selection
 from jumpd.report import history
@@ -80,6 +81,14 @@ def _selection(option: str, targets: tuple[str, ...], config: str | None) -> Sel
         raise CommandError(f"{option}: {error}", 2) from None
 
 
+def _check_values(context: click.Context) -> None:
+    """An option whose value was forgotten takes the `--` before the command."""
+    for option in context.command.params:
+        value = context.params.get(option.name or "")
+        if isinstance(option, click.Option) and "--" in (value if isinstance(value, tuple) else [value]):
+            raise CommandError(f"{option.opts[0]} needs a value before the `--`", 2)
+
+
 def _check_writable(option: str, path: str | None) -> None:
     """Better to find out now than after an hour's apply."""
     if path:
@@ -99,6 +108,8 @@ def _write(path: str, mode: str, text: str) -> None:
 
 
 def _follow(session: Session, summary: Summary, ending: threading.Event) -> None:
+    notices = Notices()
+    notices.tunnel_open, session.on_notice = True, notices.show
     try:
         while True:
             record = history.parse(session.receive(None).get("json", ""))
@@ -110,6 +121,8 @@ def _follow(session: Session, summary: Summary, ending: threading.Event) -> None
             say(
                 "jumpd: the private daemon has died, and its tunnels with it; see its log in the state folder"
             )
+    finally:
+        notices.restore_title()
 
 
 @click.command(
@@ -155,6 +168,7 @@ def run(
     TARGETS are networks, addresses or globs, each with an optional :PORT, such as
     '10.0.0.0/16,*.internal:5432'. The word `routes` stands for whatever [[routes]] match.
     """
+    _check_values(click.get_current_context())
     to_capture = _selection("--capture", capture, config)
     if to_capture:
         captured.check(command, to_capture)

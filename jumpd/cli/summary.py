@@ -5,6 +5,7 @@ from collections import Counter, deque
 from typing import Any
 
 from jumpd.core.causes import CUTS, Record
+from jumpd.core.routes import DYNAMIC
 from jumpd.core.text import counted, printable, span
 
 MAX_KEPT = 10_000
@@ -32,7 +33,8 @@ def _row(record: Record) -> str:
     what = record.message
     if record.resumes:
         what = f"Held for {span(record.held_seconds)}, with {counted(record.resumes, 'resume')}. {what}"
-    cells = (record.ended_at, record.target, record.bastion or record.route, program, record.cause, what)
+    hop = record.route if record.bastion in ("", DYNAMIC) else record.bastion
+    cells = (record.ended_at, record.target, hop, program, record.cause, what)
     return f"| {' | '.join(map(_code, cells))} |"
 
 

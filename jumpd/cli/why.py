@@ -9,8 +9,8 @@ import click
 
 from jumpd.cli.shared import ask, config_option, console, json_option, print_json, program_name
 from jumpd.control import paths
-from jumpd.control.client import CommandError
-from jumpd.core.address import parse_host, split_port
+from jumpd.control.client import CommandError, say
+from jumpd.core.address import as_ip, parse_host, split_port
 from jumpd.core.causes import Cause, Record
 from jumpd.core.durations import parse_duration
 from jumpd.core.routes import DIRECT, parse_hops
@@ -152,3 +152,5 @@ def why(
         which = (f" to {host}" if host else "") + (f" via {via}" if via else "")
         when = f"in the last {since}" if since else "yet"
         screen.print(printable(f"No tunnel{which} has {'failed' if failed else 'ended'} {when}."))
+        if host and not as_ip(split_port(host)[0]):
+            say("jumpd: an ssh_config alias is listed under its HostName")

@@ -13,12 +13,12 @@ from jumpd.control import paths
 from jumpd.core.address import Address, parse_address, parse_listen, parse_port
 from jumpd.core.durations import parse_duration
 from jumpd.core.patterns import Pattern
-from jumpd.core.routes import DIRECT, Hops, parse_alias, parse_hops
+from jumpd.core.routes import DIRECT, DYNAMIC, Hops, parse_alias, parse_hops
 from jumpd.core.text import nearest, printable
 
 MAX_CONFIG = 1 << 20
 MAX_LINKS = 64
-RESERVED = (DIRECT, "dynamic")
+RESERVED = (DIRECT, DYNAMIC)
 TERRAFORM_PATIENCE = 100.0
 
 T = TypeVar("T")

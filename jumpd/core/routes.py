@@ -8,6 +8,8 @@ from urllib.parse import quote, unquote
 from jumpd.core.address import Address, parse_host, parse_port, split_port
 
 DIRECT = "direct"
+# The label of a bastion that the config does not name, so that callers can't add series to the metrics.
+DYNAMIC = "dynamic"
 MAX_HOPS = 16
 
 # What ssh takes on its command line (ssh_valid_ruser, ssh_valid_hostname). ssh hands these names to the

@@ -55,8 +55,8 @@ class _Examination:
         if result == "failed":
             raise _Halt
 
-    def _fail(self, name: str, failure: Failure) -> None:
-        self._step("failed", name, f"[{failure.cause}] {failure.message}")
+    def _fail(self, name: str, failure: Failure, seconds: float | None = None) -> None:
+        self._step("failed", name, f"[{failure.cause}] {failure.message}", seconds)
 
     async def run(self, target: Address | None) -> None:
         self._config()
@@ -174,8 +174,10 @@ class _Examination:
             (await self._daemon.pool.lease([chain], self._context, settings)).release()
         except Failure as error:
             failure = error
+        took = self._clock.now() - self._since
         for name, seconds, detail in group.history.steps:
             if not (failure and name == "login"):
+                took -= seconds
                 self._step(
                     "ok", name, f"{chain_name(chain)}: {detail}{reused if name == 'login' else ''}", seconds
                 )
@@ -185,6 +187,7 @@ class _Examination:
             self._fail(
                 _STEP_OF.get(failure.cause, "DNS" if asks_dns else "host key" if "TCP" in done else "TCP"),
                 failure,
+                max(0.0, took),
             )
         for advice in filter(None, (link.advice for link in group.links)):
             self._step("note", "link", advice)

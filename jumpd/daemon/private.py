@@ -8,6 +8,7 @@ from jumpd.access.owner_keys import certificate_for
 from jumpd.control.client import CommandError
 from jumpd.core.causes import Cause, Outcome, Record
 from jumpd.core.selection import Selection
+from jumpd.core.text import printable
 from jumpd.daemon.daemon import Daemon, Mode
 from jumpd.listeners import capture as captured
 from jumpd.listeners.control import Peer
@@ -16,6 +17,34 @@ from jumpd.listeners.proxy.listener import ProxyListener
 from jumpd.ssh import keys
 
 RUN_ENDED = Outcome(Cause.FINISHED, "The command under `jumpd run` ended and left this tunnel open.")
+MAX_NOTES = 20
+
+
+class _Announcer:
+    """One outage holds all of a run's tunnels, so the first speaks for the rest."""
+
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+        self._notes: set[str] = set()
+        # The events that have been announced since the last resume.
+        self._events: set[str] = set()
+
+    def __call__(self, text: str, event: str) -> None:
+        if event == "resumed":
+            news, self._events = bool(self._events), set()
+        elif event:
+            news = event != "progress" and event not in self._events
+            self._events |= {event} if news else set()
+        else:
+            news = text not in self._notes and len(self._notes) < MAX_NOTES
+            self._notes |= {text} if news else set()
+        if news:
+            self._peer.say("notice", text=printable(text, 2000), event=event)
+
+    def ended(self, record: Record) -> None:
+        """A hold that ends in a cut has no resume, and the next one is news again."""
+        if record.held_seconds and not record.ordinary:
+            self._events.clear()
 
 
 async def claim(daemon: Daemon, peer: Peer) -> None:
@@ -36,7 +65,8 @@ async def claim(daemon: Daemon, peer: Peer) -> None:
             daemon.tunnels.context = peer.context().unattended()
         key = keys.generate()
         daemon.owner_keys.generated.add(key.public_data)
-        daemon.tunnels.watchers.append(report)
+        announcer = daemon.tunnels.announce = _Announcer(peer)
+        daemon.tunnels.watchers += [report, announcer.ended]
         if (address := daemon.ssh_address) is None:
             raise CommandError("no local port is free for the SSH listener")
         host_key = keys.public_line(daemon.host_key.public_data)

@@ -266,6 +266,8 @@ class Dialer:
         if hop.is_target:
             raise connect_failure(hop.address, why, "this machine")
         advice, kind = "Check its address, and your network or VPN.", Failure if refused else Unanswered
+        if refused:
+            advice = f"Check that its sshd runs on port {hop.address.port}, and any firewall on the way."
         raise kind(Cause.BASTION_UNREACHABLE, f"{hop} can't be reached: {why}. {advice}", retryable=True)
 
     async def _failed(

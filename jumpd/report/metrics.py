@@ -11,9 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from jumpd import __version__
 from jumpd.core.causes import CUTS, Cause, Record
 from jumpd.core.probing import Answer
-from jumpd.core.routes import DIRECT
+from jumpd.core.routes import DIRECT, DYNAMIC
 
-DYNAMIC = "dynamic"
 # For a tunnel that was cut while it opened, before it had a bastion.
 UNKNOWN = "unknown"
 TUNNEL_STATES = ("open", "held", "closing")

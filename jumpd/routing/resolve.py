@@ -11,8 +11,7 @@ from jumpd.config.schema import Bastion, Config
 from jumpd.control.paths import same_file
 from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import Cause, Failure
-from jumpd.core.routes import DIRECT, MAX_HOPS, HopName, Hops, parse_hops, parse_proxy_jump
-from jumpd.report.metrics import DYNAMIC
+from jumpd.core.routes import DIRECT, DYNAMIC, MAX_HOPS, HopName, Hops, parse_hops, parse_proxy_jump
 from jumpd.routing import proxy
 from jumpd.routing.plan import Plan
 from jumpd.routing.settings import HostSettings

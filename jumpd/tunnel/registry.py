@@ -46,6 +46,8 @@ class Tunnels:
         # Under `jumpd run`, its OPTIONS, and its folder and environment for clients that bring none.
         self.defaults, self.context = TunnelOptions(), DialContext()
         self.watchers: list[Callable[[Record], None]] = []
+        # Under `jumpd run`, it shows the notices that a client can't.
+        self.announce: Callable[[str, str], None] = lambda text, event: None
         # Fires when the last tunnel has ended.
         self.emptied = Signal()
         # Set once the daemon takes no new tunnels.
@@ -64,6 +66,7 @@ class Tunnels:
     def start(self, request: Request, client: Client) -> None:
         if refusal := self.refusal or self._over_limit(request):
             request = replace(request, refusal=refusal)
+        client.unshown = self.announce
         tunnel = Tunnel(
             request,
             client,

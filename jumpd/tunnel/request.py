@@ -1,6 +1,7 @@
 """What a listener hands over: a request, and the client that made it."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from jumpd.access.principal import OWNER, Principal
@@ -26,6 +27,8 @@ class Client:
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
+        # Gets the notices that this kind of client has no way to show.
+        self.unshown: Callable[[str, str], None] = lambda text, event: None
 
     @property
     def program(self) -> Program | None:
@@ -42,6 +45,7 @@ class Client:
 
     def notice(self, text: str, *, event: str = "") -> None:
         """News for the person. The event is `held`, `resumed`, `login_needed`, `progress` or none."""
+        self.unshown(text, event)
 
     async def conclude(self, record: Record) -> None:
         """The tunnel is over. Close the stream, in a way that can't pass for success if it was not."""

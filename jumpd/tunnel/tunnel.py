@@ -12,7 +12,7 @@ from typing import Any
 from jumpd.core import banner
 from jumpd.core.address import Address, as_reached, parse_target
 from jumpd.core.admission import LOGIN_TURNS
-from jumpd.core.causes import Cause, Failure, Outcome, Record
+from jumpd.core.causes import CUTS, Cause, Failure, Outcome, Record
 from jumpd.core.liveness import LinkState
 from jumpd.core.routes import DIRECT
 from jumpd.core.text import printable, span
@@ -188,7 +188,8 @@ class Tunnel:
         """End without blame, as if the client had left, once what it has written is under way."""
         client = self.client.stream
         if not client.is_closed and not (self.connection and self.connection.stream.unsent):
-            self.life.dismissed(outcome)
+            if not client.at_eof:
+                self.life.dismissed(outcome)
             client.hang_up()
 
     def _client_closed(self) -> None:
@@ -248,6 +249,7 @@ class Tunnel:
     def _record(self) -> Record:
         outcome, real, link = self.life.outcome, self._clock.real(), self._link()
         assert outcome is not None
+        no_helper = self.connection.no_helper if self.connection and outcome.cause in CUTS else None
         return Record(
             id=self.id,
             target=self._target,
@@ -262,7 +264,7 @@ class Tunnel:
             silent_seconds=self.life.silent_for,
             held_seconds=round(self.life.time_held(real), 3),
             bastion=self._bastion,
-            advice=(link and link.advice) or "",
+            advice=no_helper or (link and link.advice) or "",
             client=self.request.program or self.client.program,
         )
 
