@@ -321,7 +321,7 @@ def test_the_banner_deadline_outlasts_a_resume(lab):
 
 
 @pytest.mark.parametrize(
-    ("upward", "reset"), [(True, False), pytest.param(False, False, marks=pytest.mark.slow), (False, True)]
+    ("upward", "reset"), [(True, False), *(pytest.param(False, reset, marks=slow) for reset in (False, True))]
 )
 def test_a_crowded_slow_link_costs_no_tunnel_its_helper(lab, upward, reset):
     """Each tunnel's turn, and so the answer to its resume, takes longer than `resume` or `dead_after`."""

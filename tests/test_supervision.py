@@ -83,7 +83,7 @@ def test_a_dead_target_on_a_direct_route_is_cut_on_time(lab, busy):
     assert "cut [target_silent]" in stream.finish()[1]
 
 
-@pytest.mark.parametrize("delay_ms", [0, 20, 50])
+@pytest.mark.parametrize("delay_ms", [*(pytest.param(ms, marks=pytest.mark.slow) for ms in (0, 20)), 50])
 def test_an_outage_of_8_s_cuts_nothing_on_default_settings(lab, delay_ms):
     net = lab.network(delay_ms=delay_ms)
     jumpd = lab.jumpd(route(net.bastions[0]))
@@ -103,7 +103,7 @@ def test_a_capped_back_off_does_not_make_the_kernel_give_up_first(lab):
     assert echoes(stream.sock)
 
 
-@pytest.mark.parametrize("hops", [1, 2])
+@pytest.mark.parametrize("hops", [pytest.param(1, marks=pytest.mark.slow), 2])
 @pytest.mark.parametrize("upward", [True, False])
 @pytest.mark.parametrize(("dead_after", "seconds"), [(8, 14), pytest.param(20, 60, marks=pytest.mark.slow)])
 def test_a_saturated_slow_link_is_not_cut(lab, hops, upward, dead_after, seconds):
@@ -123,6 +123,7 @@ def test_a_saturated_slow_link_is_not_cut(lab, hops, upward, dead_after, seconds
     assert answers(idle) and answers(pinging)
 
 
+@pytest.mark.slow
 def test_a_fast_link_that_suddenly_turns_slow_is_not_cut(lab):
     net = lab.network(bastions=2, chain=True)
     jumpd = lab.jumpd(route(*net.bastions))

@@ -74,6 +74,7 @@ def test_quiet_but_healthy_targets_are_not_cut(lab, dead_after):
     assert jumpd.metric("jumpd_probes_total", result="connected") >= 3
 
 
+@pytest.mark.slow
 def test_a_healthy_apply_is_never_probed_so_a_closing_firewall_cuts_nothing(lab):
     net = lab.network(targets=2)
     jumpd = lab.jumpd(route(net.bastions[0]))

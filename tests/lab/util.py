@@ -20,12 +20,13 @@ _MAX_CLAIMS = 128
 def wait_for(predicate, timeout=10, what=""):
     """Poll until `predicate()` is truthy, and return that value."""
     deadline = time.monotonic() + timeout
-    pause = 0.002
+    pause, asked = 0.002, time.monotonic()
     while not (value := predicate()):
         if time.monotonic() > deadline:
             raise AssertionError(f"waited {timeout} s for {what or predicate}")
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.05)
+        # A predicate that starts a program would otherwise take a whole core.
+        time.sleep(max(pause, min(time.monotonic() - asked, 0.25)))
+        pause, asked = min(pause * 1.5, 0.05), time.monotonic()
     return value
 
 
