@@ -3,7 +3,7 @@
 from functools import partial
 
 from . import samples
-from .rig import CONGESTION, CONNECT, JUMP, MASTER
+from .rig import CONGESTION, CONNECT, JUMP, MASTER, RESUME
 from .rows import compared, interleave
 
 UPLOADS, LOSS = 8, 0.005
@@ -37,17 +37,20 @@ def loss(rig, rounds=3):
         yield compared(name, "MB/s", taken[way], {JUMP: taken[JUMP]}, targets)
 
 
-def echo(rig, rounds=2):
+def echo(rig, rounds=3):
     for congestion in CONGESTION:
         for direction, bulk in (("up", "an upload"), ("down", "a download")):
             slow = rig(50, congestion)
             with_master = (congestion, direction) == ("bbr", "up")
-            ways = [CONNECT, JUMP, MASTER] if with_master else [CONNECT, JUMP]
+            ways = [CONNECT, JUMP, MASTER, RESUME] if with_master else [CONNECT, JUMP]
             taken = interleave(rounds, ways, partial(samples.echo, slow, direction=direction))
+            # The helper's session makes the bastion's sshd turn Nagle's algorithm off.
+            helped = taken.pop(RESUME, None)
             beside = f"{bulk} at 10 Mbit/s, {slow.label}"
             name = f"echo, 90th percentile, beside {beside}"
             yield _row(name, "ms", taken, 90, {JUMP: ("at most", 1.5)})
             if with_master:
+                yield _row(f"the same with {RESUME}", "ms", {CONNECT: helped, JUMP: taken[JUMP]}, 90, {})
                 name = f"echo, 99th percentile, beside {beside}"
                 yield _row(name, "ms", taken, 99, {MASTER: ("at most", 1)})
             yield _row(f"meanwhile, the {direction}load", "MB/s", taken, "rate", {})
