@@ -89,6 +89,14 @@ def test_each_fault_on_the_way_is_put_at_its_own_step(lab):
         assert (name, detail.split()[0]) == (step, f"[{cause}]")
 
 
+def test_a_bastion_that_stalls_after_its_host_key_fails_at_the_login(lab):
+    bastion = lab.sshd(start=False)
+    bastion.on_key_lookup("sleep 30")
+    bastion.start()
+    name, detail = failure(lab.jumpd("supervise.connect_timeout = 1"), "--via", bastion.hop)
+    assert (name, detail.split()[0]) == ("login", "[bastion_unreachable]")
+
+
 def test_a_changed_host_key_fails_with_a_fix_that_works(lab):
     site = Site(lab, start=False)
     site.jumpd.run("run", "--login", "prod", "--", "true", check=True)

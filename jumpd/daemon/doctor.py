@@ -23,6 +23,8 @@ from jumpd.tunnel.connectors import Connection
 
 BANNER_WITHIN = 2.0
 _STEP_OF = {Cause.HOST_KEY_REJECTED: "host key", Cause.AUTH_FAILED: "login", Cause.LOGIN_REQUIRED: "login"}
+# Any other failure belongs to the step after the last one that was done.
+_STEP_AFTER = {"DNS": "TCP", "TCP": "host key", "host key": "login", "login": "login"}
 
 
 class _Halt(Exception):
@@ -183,12 +185,9 @@ class _Examination:
                 )
         if failure:
             done = [name for name, _, _ in group.history.steps]
-            asks_dns = not (done or len(chain) > 1 or group.hop.proxy)
-            self._fail(
-                _STEP_OF.get(failure.cause, "DNS" if asks_dns else "host key" if "TCP" in done else "TCP"),
-                failure,
-                max(0.0, took),
-            )
+            first = "TCP" if len(chain) > 1 or group.hop.proxy else "DNS"
+            unfinished = _STEP_AFTER[done[-1]] if done else first
+            self._fail(_STEP_OF.get(failure.cause, unfinished), failure, max(0.0, took))
         for advice in filter(None, (link.advice for link in group.links)):
             self._step("note", "link", advice)
 
