@@ -33,7 +33,7 @@ def loss(rig, rounds=3):
     taken = interleave(rounds, [JUMP, *LINKS], sample)
     for way, config in LINKS.items():
         name = f"eight uploads at once, 0.5% loss, {lossy.label}, {way}"
-        targets = {JUMP: ("at least", 0.9)} if "dials" in config else {}
+        targets = {JUMP: ("at least", 0.9)} if "links" in config else {}
         yield compared(name, "MB/s", taken[way], {JUMP: taken[JUMP]}, targets)
 
 
@@ -41,24 +41,24 @@ def echo(rig, rounds=3):
     for congestion in CONGESTION:
         for direction, bulk in (("up", "an upload"), ("down", "a download")):
             slow = rig(50, congestion)
-            with_master = (congestion, direction) == ("bbr", "up")
-            ways = [CONNECT, JUMP, MASTER, RESUME] if with_master else [CONNECT, JUMP]
+            in_depth = (congestion, direction) == ("bbr", "up")
+            ways = [CONNECT, JUMP, MASTER, RESUME] if in_depth else [CONNECT, JUMP]
             taken = interleave(rounds, ways, partial(samples.echo, slow, direction=direction))
-            # The helper's session makes the bastion's sshd turn Nagle's algorithm off.
-            helped = taken.pop(RESUME, None)
             beside = f"{bulk} at 10 Mbit/s, {slow.label}"
             name = f"echo, 90th percentile, beside {beside}"
             yield _row(name, "ms", taken, 90, {JUMP: ("at most", 1.5)})
-            if with_master:
-                yield _row(f"the same with {RESUME}", "ms", {CONNECT: helped, JUMP: taken[JUMP]}, 90, {})
+            if in_depth:
+                # The helper's session makes the bastion's sshd turn Nagle's algorithm off.
+                yield _row(f"the same with {RESUME}", "ms", taken, 90, {}, ours=RESUME)
                 name = f"echo, 99th percentile, beside {beside}"
                 yield _row(name, "ms", taken, 99, {MASTER: ("at most", 1)})
             yield _row(f"meanwhile, the {direction}load", "MB/s", taken, "rate", {})
 
 
-def _row(name, unit, taken, key, targets):
-    others = {way: [sample[key] for sample in taken[way]] for way in taken}
-    return compared(name, unit, others.pop(CONNECT), others, targets)
+def _row(name, unit, taken, key, targets, ours=CONNECT):
+    values = {way: [sample[key] for sample in taken[way]] for way in taken}
+    others = {way: values[way] for way in (JUMP, MASTER) if way in values}
+    return compared(name, unit, values[ours], others, targets)
 
 
 def far(rig, rounds=2):
