@@ -1,3 +1,3 @@
 """A local SSH jump host that never hangs."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

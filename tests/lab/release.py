@@ -20,7 +20,7 @@ from pathlib import Path
 
 from .tools import need
 
-COMMIT = "b19d990"
+COMMIT = "df7c241"
 CURRENT = str(Path(sys.executable).with_name("jumpd"))
 _REPOSITORY = Path(__file__).resolve().parents[2]
 
