@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
 
 import asyncssh
 
@@ -14,8 +15,8 @@ MAX_FILES = 1000
 
 
 class OwnerKeys:
-    def __init__(self, keyring: Keyring) -> None:
-        self._keyring = keyring
+    def __init__(self, keyring: Keyring, bastion_files: Callable[[], Awaitable[set[str]]]) -> None:
+        self._keyring, self._bastion_files = keyring, bastion_files
         # The key that jumpd made for one `jumpd run`, and the file of the one that it made to last.
         self.generated: set[bytes] = set()
         self._client_key: str | None = None
@@ -43,6 +44,11 @@ class OwnerKeys:
         if await self.is_own(blob) or any(key.public_data == blob for key in self._keyring.added):
             return True
         return blob in await asyncio.to_thread(self._in_folder)
+
+    async def opens_a_bastion(self, blob: bytes) -> bool:
+        """Is it a key with which jumpd itself logs in to a configured bastion?"""
+        paths = await self._bastion_files()
+        return await asyncio.to_thread(lambda: blob in map(_public_half, paths))
 
     async def in_agents(self) -> set[bytes]:
         answers = await asyncio.gather(*map(agent_keys, self._keyring.agents()), return_exceptions=True)

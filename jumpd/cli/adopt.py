@@ -69,6 +69,12 @@ def _carried(own: OwnWay, config: list[str]) -> bool:
     return routed and own.fields().get("own.beats") != "routes"
 
 
+def _is_shorter(option: ssh_args.Option, own: OwnWay) -> bool:
+    """Our ConnectTimeout only ever lengthens the user's."""
+    ours, theirs = (option[1] or "").removeprefix("ConnectTimeout="), own.settings.get("connecttimeout", "")
+    return ours.isdigit() and theirs.isdigit() and int(ours) < int(theirs)
+
+
 def _run_ssh(ours: list[ssh_args.Option], config: list[str], arguments: list[str]) -> None:
     """ssh keeps the first value of a setting, so ours go first. `connect` finds the others behind them."""
     options, places = ssh_args.split(arguments)
@@ -81,7 +87,7 @@ def _run_ssh(ours: list[ssh_args.Option], config: list[str], arguments: list[str
         theirs = [
             ("o", f"ProxyJump={value}") if letter == "J" else (letter, value) for letter, value in options
         ]
-        arguments = ssh_args.join(ours + theirs, places)
+        arguments = ssh_args.join([one for one in ours if not _is_shorter(one, own)] + theirs, places)
     elif own and own.settings.get("serveraliveinterval") == "0":
         arguments = ssh_args.join([*_KEEPALIVE, *options], places)
     try:

@@ -37,11 +37,12 @@ def jumpd(config: str | None) -> None:
 @jumpd.command()
 @tunnel_options
 @click.option("--adopt", metavar="ALIAS", help="For `setup ssh`: keep the way that ssh has to ALIAS (%n).")
+@click.option("--hosts", hidden=True)
 @click.option("--quiet", flag_value="1", default=None, help="Print no notices, only the final cause.")
 @click.option("--fdpass", flag_value="1", default=None, help="Pass ssh a socket, for ProxyUseFdpass.")
 @config_option
 @click.argument("host")
-@click.argument("port", default="22")
+@click.argument("port", required=False)
 def connect(**fields: str | None) -> None:
     """Carry one tunnel on stdin and stdout.
 

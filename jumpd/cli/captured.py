@@ -99,6 +99,7 @@ class CapturedChild(Child):
     def _adopt(self) -> None:
         os.waitpid(self._supervisor, 0)
         self._orphaned = True
+        self.unwatched = "capture's supervisor was killed, so any later connection of the command failed"
         say(
             "jumpd: capture's supervisor was killed, so each new connection of the command now fails with "
             f"'{os.strerror(errno.ENOSYS)}'; stop the command and run it again"

@@ -4,12 +4,13 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from jumpd.control.client import CommandError
 
 PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WATCHED = PASSED_ON | {signal.SIGCHLD}
 # Python ignores these, and the command would inherit that.
 RESTORED = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -30,6 +31,9 @@ class Child:
     once. With a terminal the child shares our process group and gets the terminal's signals by
     itself. Without one it gets a group of its own, since a CI runner may signal all of ours.
     """
+
+    # Why some of the command's connections went unseen, if they did.
+    unwatched = ""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
         self._shares_group = _has_terminal()
@@ -68,10 +72,24 @@ class Child:
                     (os.kill if self._shares_group else os.killpg)(self._pid, number)
 
 
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Once the command has ended, a signal that would have been passed on raises KeyboardInterrupt."""
+    numbers = [one for one in _ENDINGS if signal.getsignal(one) is not signal.SIG_IGN]
+    for number in numbers:
+        signal.signal(number, signal.SIG_IGN)  # This discards one that was meant for the command.
+        signal.signal(number, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+
 def exit_as(status: int) -> NoReturn:
     """A shell stops a script only when its command died of the SIGINT, so die the same way."""
     if status < 0:
-        if -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if -status in _ENDINGS:
             signal.signal(-status, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
             signal.raise_signal(-status)

@@ -22,6 +22,7 @@ _WITH_VALUE = (
     "--helper",
     "--target-user",
     "--adopt",
+    "--hosts",
     "--config",
 )
 _FLAGS = ("--fdpass", "--quiet")
@@ -70,7 +71,7 @@ def parse(arguments: list[str]) -> Message:
             places.append(argument)
     if len(places) not in (1, 2):
         raise CommandError(f"give a host, and a port unless it is 22; usage: {USAGE}", 2)
-    return fields | {"host": places[0], "port": places[1] if len(places) == 2 else "22"}
+    return fields | dict(zip(("host", "port"), places, strict=False))
 
 
 def _stderr_discarded() -> bool:
@@ -88,6 +89,11 @@ def _refuse(reason: str, *, fdpass: bool) -> None:
 
 def connect(fields: Message) -> int:
     """Carry the tunnel, and return the exit status."""
+    if "port" not in fields:
+        from jumpd.cli.own_way import callers_port
+
+        port = callers_port()
+        fields |= {"port": port} if port else {"port": "22", "port_assumed": "1"}
     return _adopt(fields) if "adopt" in fields else _connect(fields)
 
 
@@ -113,6 +119,10 @@ def _adopt(fields: Message) -> int:
     # under that setting does ssh give a ProxyCommand a socket.
     if stat.S_ISSOCK(os.fstat(1).st_mode) and (own.jump or own.settings.get("proxyusefdpass") == "yes"):
         fields["fdpass"] = "1"
+    if own.is_named_in(fields.get("hosts", "")):
+        fields["own.named"] = "1"
+    if own.settings.get("batchmode") == "yes":
+        fields["terminal"] = ""
     try:
         return _connect(fields | own.fields())
     except _LeftToSsh as reason:

@@ -64,6 +64,27 @@ def proxy_command(program: str, arguments: list[str]) -> str:
     return _ssh_g(program, arguments, marked=False).get("proxycommand", "")
 
 
+def callers_port() -> str | None:
+    """The port that the ssh which runs this ProxyCommand wants. None if the client is no ssh."""
+    if hops := os.environ.get("JUMPD_DIALING", "").split():
+        fallback: str | None = hops[-1].rpartition(":")[2]  # A daemon runs this command to reach that hop.
+    else:
+        fallback = None
+    try:
+        program, *arguments = command = ssh_args.of_client()
+    except OSError:
+        return fallback
+    if not ssh_args.is_ssh(command):
+        return fallback
+    _check_readable(ssh_args.last(ssh_args.split(arguments)[0], "F"), "add %p to the ProxyCommand")
+    return _ssh_g(program, arguments, marked=False).get("port")
+
+
+def _check_readable(config: str | None, advice: str) -> None:
+    if config not in (None, "none", os.devnull) and not os.path.isfile(config or ""):
+        raise CommandError(f"ssh's config {config!r} can't be read again; {advice}", 2)
+
+
 def is_adopting(command: str) -> bool:
     """Whether a ProxyCommand is the one that `jumpd setup` prints."""
     return " connect " in command and " --adopt " in command
@@ -78,8 +99,7 @@ class OwnWay:
         options = [option for option in options if not is_adopting(option[1] or "")]
         self._program, self._options, self._places = program, options, places
         self.config = ssh_args.last(options, "F")
-        if self.config not in (None, "none", os.devnull) and not os.path.isfile(self.config or ""):
-            raise CommandError(f"ssh's config {self.config!r} can't be read again; give `-F` a plain file", 2)
+        _check_readable(self.config, "give `-F` a plain file")
         self.settings = settings = _ssh_g(program, ssh_args.join(options, places))
         if "hostname" not in settings or not places:
             raise CommandError(f"`{program} -G` names no host; jumpd needs OpenSSH 6.8 or later", 2)
@@ -150,7 +170,7 @@ class OwnWay:
             word[1:-1] if word[0] == word[-1] and word[0] in "'\"" else word for word in self.command.split()
         )
         options, places = ssh_args.split(words)
-        letters = [letter for letter, _ in options]
+        letters = [letter for letter, _ in options if letter]
         if program not in ("ssh", "/usr/bin/ssh", self._program) or _SHELL_SYNTAX & set("".join(words)):
             return None
         if len(places) != 1 or len(set(letters)) < len(letters) or not set(letters) <= set("FNTWalpqx"):
@@ -184,6 +204,14 @@ class OwnWay:
             return False
         options = [("o", "ProxyJump=none"), *(one for one in self._options if not ssh_args.sets_way(one))]
         return _ssh_g(self._program, ssh_args.join(options, self._places)).get("controlpath") != path
+
+    def is_named_in(self, patterns: str) -> bool:
+        """Does one of --hosts' patterns mean this very host, or loopback, and not hosts in general?"""
+        words = patterns.lower().split(",")
+        by_name = {self.alias.lower(), self.host.lower()} & set(words)
+        return bool(by_name) or (
+            self.host.startswith("127.") and any(one.startswith("127.") for one in words)
+        )
 
     def fields(self) -> Message:
         """For the daemon, which reads them in `routing/own_way.py`."""

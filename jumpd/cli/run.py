@@ -5,13 +5,14 @@ import shutil
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 
 import click
 
 from jumpd.cli import captured, proxy_variables
 from jumpd.cli.add_key import key_fields, read_key
-from jumpd.cli.child import Child, exit_as
+from jumpd.cli.child import Child, exit_as, interruptible
 from jumpd.cli.shared import ask, config_option, given, load_config, tunnel_options
 from jumpd.cli.summary import Summary
 from jumpd.control import paths
@@ -112,17 +113,33 @@ def _follow(session: Session, summary: Summary, ending: threading.Event) -> None
     notices.tunnel_open, session.on_notice = True, notices.show
     try:
         while True:
-            record = history.parse(session.receive(None).get("json", ""))
-            if record and (line := summary.add(record)):
+            message = session.receive(None)
+            if message["kind"] in ("delivered", "undelivered"):
+                summary.delivered = message["kind"] == "delivered"
+            elif (record := history.parse(message.get("json", ""))) and (line := summary.add(record)):
                 say(line)
     except CommandError:
-        if not ending.is_set():
-            summary.lost = True
+        if summary.delivered is None and not ending.is_set():
+            summary.blind = "the private daemon died, so any open tunnel was cut"
             say(
                 "jumpd: the private daemon has died, and its tunnels with it; see its log in the state folder"
             )
     finally:
         notices.restore_title()
+
+
+def _see_off(session: Session, follower: threading.Thread, summary: Summary, *, patiently: bool) -> None:
+    """Wait for the command's last bytes, for as long as the daemon shows life, or until a signal comes."""
+    session.send({"op": "finish"})
+    began = session.heard_at = time.monotonic()
+    with contextlib.suppress(KeyboardInterrupt), interruptible():
+        while (
+            follower.is_alive()
+            and time.monotonic() - (session.heard_at if patiently else began) < STOP_WITHIN
+        ):
+            follower.join(0.5)
+    if summary.delivered is None and not summary.blind:
+        summary.delivered = False
 
 
 @click.command(
@@ -200,9 +217,14 @@ def run(
         follower = threading.Thread(target=_follow, args=(session, summary, ending), daemon=True)
         follower.start()
         status = child.wait()
+        if child.unwatched:
+            summary.blind = summary.blind or child.unwatched
+        _see_off(session, follower, summary, patiently=status >= 0)
         ending.set()
-        session.send({"op": "finish"})
-        follower.join(float(listener["drain"]) + STOP_WITHIN)
+    follower.join(STOP_WITHIN)
+    if summary.delivered is False:
+        say("jumpd: some of what the command had written may not have reached its target")
+        status = status or 1
     for line in summary.lines():
         say(line)
     if report:

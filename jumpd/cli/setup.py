@@ -16,6 +16,7 @@ import click
 from jumpd.cli.own_way import OwnWay
 from jumpd.cli.shared import config_option, daemon_state, given, load_config, tunnel_options
 from jumpd.config import load
+from jumpd.config.files import read_text
 from jumpd.config.schema import DEFAULT_SSH, Config, Supervise
 from jumpd.control import paths
 from jumpd.control.client import CommandError, say
@@ -49,6 +50,9 @@ def setup(tool: str, hosts: str | None, module: bool, config: str | None, **opti
         raise CommandError(
             "--module uses a running daemon, which takes its timers and helper from the config", 2
         )
+    for value in (*given(options).values(), hosts or "", paths.named_config(config) or "", paths.state_dir()):
+        if not value.isprintable():
+            raise CommandError(f"{value[:80]!r} holds a control character; leave that out", 2)
     try:
         installation = _Installation(load_config(config), paths.named_config(config), given(options))
         printer = getattr(installation, "terraform_module" if module else tool)
@@ -104,6 +108,27 @@ def _hcl(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("${", "$${").replace("%{", "%%{")
 
 
+def _yaml(text: str) -> str:
+    """Ansible would run braces in a plain string as a template."""
+    return "!unsafe " * ("{" in text) + json.dumps(text, ensure_ascii=False)
+
+
+def _ansible_place() -> str:
+    """Where the variables go in this folder's project. Ansible reads only the first of these that exists."""
+    folder = "group_vars/all"
+    files = [
+        path for path in (folder + end for end in ("", ".yml", ".yaml", ".json")) if os.path.isfile(path)
+    ]
+    move = f"move {files[0]} into the folder {folder}/, which would otherwise hide it" if files else ""
+    if os.path.isdir(folder):
+        if files:
+            say(f"jumpd: Ansible ignores {files[0]} in this project; {move}")
+        return f"Save this as {folder}/jumpd.yml"
+    if files and read_text(files[0]).lstrip().startswith(("$ANSIBLE_VAULT", "{")):
+        return f"First {move}. Then save this as {folder}/jumpd.yml"
+    return f"Append this to {files[0] if files else folder + '.yml'}"
+
+
 def _write_scripts(ssh: list[str]) -> dict[str, str]:
     """Ansible takes a program without arguments, so each set of options gets scripts of its own."""
     name = hashlib.sha256(os.fsencode(shlex.join(ssh))).hexdigest()[:12]
@@ -133,8 +158,8 @@ class _Installation:
             word for key, value in options.items() for word in ("--" + key.replace("_", "-"), value)
         ]
 
-    def _proxy_command(self) -> str:
-        return _for_ssh([*_program(), "connect", *self._flags]) + " --adopt %n %h %p"
+    def _proxy_command(self, *more: str) -> str:
+        return _for_ssh([*_program(), "connect", *self._flags, *more]) + " --adopt %n %h %p"
 
     def _every_setting(self) -> list[Supervise]:
         base = self._config.supervise
@@ -199,13 +224,16 @@ class _Installation:
         return Template(_template("ssh_config")).substitute(
             ways=self._ways(""),
             criteria=criteria,
-            command=self._proxy_command(),
+            command=self._proxy_command(*(["--hosts", patterns] if hosts and patterns != "*" else [])),
             interval=ALIVE_INTERVAL,
             count=self._alive_count(),
         )
 
     def ansible(self) -> str:
+        # Longer than jumpd's own deadlines, so that its cause arrives before a bare timeout.
+        timeout = max(math.ceil(one.wait + 2 * one.connect_timeout + 14) for one in self._every_setting())
         settings = (
+            f"ConnectTimeout={timeout}",
             f"ProxyCommand={self._proxy_command()}",
             f"ServerAliveInterval={ALIVE_INTERVAL}",
             f"ServerAliveCountMax={self._alive_count()}",
@@ -213,12 +241,11 @@ class _Installation:
         arguments = [word for setting in settings for word in ("-o", setting)]
         config = [self._named] if self._named else []
         scripts = _write_scripts([*_program(), "adopt", "ssh", *config, *arguments, "--"])
-        timeout = max(math.ceil(one.wait + 2 * one.connect_timeout + 14) for one in self._every_setting())
         return Template(_template("ansible.yml")).substitute(
-            {tool: json.dumps(path, ensure_ascii=False) for tool, path in scripts.items()},
+            {tool: _yaml(path) for tool, path in scripts.items()},
             ways=self._ways(", unless a variable sets its proxy"),
             arguments=shlex.join(arguments),
-            timeout=timeout,
+            place=_ansible_place(),
         )
 
     def _listener(self, name: str) -> str:

@@ -6,8 +6,12 @@ import sys
 # The options of ssh(1) that take a value.
 _WITH_VALUE = "BDEFIJLOPQRSWbceilmopw"
 
+MAX_WRAPPERS = 4
 # An option's letter and its value, which is None for a plain flag.
 Option = tuple[str, str | None]
+# Marks where the destination stood among the options. ssh keeps the first user and port that it is given,
+# and a destination may hold both.
+_DESTINATION: Option = ("", None)
 
 
 def split(arguments: list[str]) -> tuple[list[Option], list[str]]:
@@ -19,6 +23,8 @@ def split(arguments: list[str]) -> tuple[list[Option], list[str]]:
         if word == "--":
             places += rest
         elif word.startswith("-") and len(word) > 1:
+            if places and _DESTINATION not in options:
+                options.append(_DESTINATION)
             for index, letter in enumerate(word[1:], 2):
                 if letter in _WITH_VALUE:
                     options.append((letter, word[index:] or next(rest, "")))
@@ -32,7 +38,12 @@ def split(arguments: list[str]) -> tuple[list[Option], list[str]]:
 
 
 def join(options: list[Option], places: list[str]) -> list[str]:
-    words = [word for letter, value in options for word in ("-" + letter, value) if word is not None]
+    words: list[str] = []
+    for letter, value in options:
+        if letter:
+            words += ["-" + letter] if value is None else ["-" + letter, value]
+        else:
+            words, places = words + places[:1], places[1:]
     return [*words, "--", *places]
 
 
@@ -48,7 +59,25 @@ def sets_way(option: Option) -> bool:
 
 def of_parent() -> list[str]:
     """The parent's program and arguments. ssh has its shell `exec` a ProxyCommand, so ssh is the parent."""
+    return of_process(os.getppid())
+
+
+def of_client() -> list[str]:
+    """The same for the program at the other end of our stdin, past any wrapper that was given that too."""
     pid = os.getppid()
+    for _ in range(MAX_WRAPPERS if sys.platform == "linux" else 0):
+        if is_ssh(of_process(pid)) or os.readlink(f"/proc/{pid}/fd/0") != os.readlink("/proc/self/fd/0"):
+            break
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            pid = int(file.read().rpartition(b")")[2].split()[1])
+    return of_process(pid)
+
+
+def is_ssh(command: list[str]) -> bool:
+    return os.path.basename(command[0]) == "ssh"
+
+
+def of_process(pid: int) -> list[str]:
     if sys.platform == "darwin":
         return _on_macos(pid)
     with open(f"/proc/{pid}/cmdline", "rb") as file:

@@ -49,8 +49,10 @@ class Summary:
         self._resumed = self._gave_up = self._faults_left_out = 0
         self._faults: list[Record] = []
         self._advice = ""
-        # The daemon died, so what became of its tunnels is not known.
-        self.lost = False
+        # Why it is not known what became of some connections, if it is not.
+        self.blind = ""
+        # Whether all that the command wrote got through. None until the run has ended.
+        self.delivered: bool | None = None
 
     def add(self, record: Record) -> str | None:
         """The line to print now, unless the same has been said."""
@@ -61,7 +63,7 @@ class Summary:
         self._gave_up += record.silent_seconds > 0
         if record.bytes_down:
             self._unmended = {key for key in self._unmended if key[0] != record.target}
-        troubled = not record.ordinary or record.silent_seconds
+        troubled = not record.ordinary or record.silent_seconds or record.gave_up_opening
         if troubled or record.resumes:
             self._faults.append(record)
             if len(self._faults) > MAX_ROWS:
@@ -77,8 +79,10 @@ class Summary:
 
     @property
     def verdict(self) -> str:
-        if self.lost:
+        if self.blind:
             return "unknown"
+        if self.delivered is False:
+            return "cut"
         if not self._causes:
             return "unused"
         if self._gave_up or any(cause in CUTS for cause in self._causes):
@@ -90,8 +94,10 @@ class Summary:
 
     def _findings(self) -> list[str]:
         total = counted(self._causes.total(), "tunnel")
-        if self.lost:
-            return ["jumpd: the private daemon died, so any open tunnel was cut"]
+        if self.blind:
+            return [f"jumpd: {self.blind}"]
+        if self.delivered is False and not self._trouble:
+            return [f"jumpd: {total}, and the last bytes of a connection were not seen to arrive"]
         if self.verdict == "unused":
             return [f"jumpd: no tunnel used jumpd; {self._if_unused}"]
         if self.verdict == "no_fault":

@@ -1,5 +1,6 @@
 """Turns the config file into values, or into one error that names the file, the key and the fix."""
 
+import itertools
 import os
 import re
 import tomllib
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 from jumpd.config.files import read_text
 from jumpd.config.schema import NO_HOLD_ON_DIRECT, Bastion, Config, Forward, Limits, Listen, Route, Supervise
+from jumpd.config.shadows import shadowed
 from jumpd.control import paths
 from jumpd.core.address import Address, parse_address, parse_listen, parse_port
 from jumpd.core.durations import parse_duration
@@ -18,6 +20,7 @@ from jumpd.core.text import nearest, printable
 
 MAX_CONFIG = 1 << 20
 MAX_LINKS = 64
+MAX_SHADOWS = 100
 RESERVED = (DIRECT, DYNAMIC)
 TERRAFORM_PATIENCE = 100.0
 
@@ -51,7 +54,7 @@ TERRAFORM_NOTE = "Terraform gives up by itself at 120 s; other clients can use a
 
 def warnings(config: Config) -> list[str]:
     """What is allowed, but probably not meant."""
-    found = []
+    found = list(itertools.islice(shadowed(config.routes), MAX_SHADOWS))
     places = [("supervise", config.supervise)]
     places += [(f"route {r.label}", config.supervise.over(r.overrides)) for r in config.routes if r.overrides]
     for place, settings in places:
@@ -263,7 +266,7 @@ class _Loader:
             "ssh_config": self._ssh_config,
             "listen": self._listen,
             "supervise": lambda table: Supervise(**_table("supervise", table, SUPERVISE)),
-            "limits": lambda table: Limits(**_table("limits", table, LIMITS)),
+            "limits": lambda table: Limits(**_table("limits", table, LIMITS), explicit=frozenset(table)),
             "bastions": self._bastions,
             "routes": self._routes,
             "forwards": self._forwards,

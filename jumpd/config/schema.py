@@ -7,7 +7,7 @@ from typing import Any
 
 from jumpd.core.address import Address, as_ip
 from jumpd.core.patterns import Pattern, any_covers
-from jumpd.core.routes import Hops, parse_hops
+from jumpd.core.routes import HopName, Hops, parse_hops
 
 DEFAULT_SSH = Address("127.0.0.1", 22022)
 DEFAULT_METRICS = Address("127.0.0.1", 9722)
@@ -116,6 +116,8 @@ class Limits:
     dials: int = 5
     drain: float = 10.0
     idle_exit: float = 3600.0
+    # The keys that the file sets.
+    explicit: frozenset[str] = field(default=frozenset(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -132,13 +134,18 @@ class Config:
     forwards: tuple[Forward, ...] = ()
 
     @cached_property
-    def bastion_labels(self) -> frozenset[str]:
-        """The bastions that the config names, which are few enough to label metrics by."""
+    def ways(self) -> list[Hops]:
+        """Each way that a route or a forward takes, and each bastion that is on none of those."""
         ways = [hops for route in self.routes for hops in route.ways]
         ways += [parse_hops(one.via) for one in self.forwards if one.via and not self.route_named(one.via)]
-        return frozenset(
-            {*self.bastions, *(hop.host.lower() for hops in ways for hop in hops if not as_ip(hop.host))}
-        )
+        used = {hop.host.lower() for hops in ways for hop in hops}
+        return [*dict.fromkeys(ways), *((HopName(name),) for name in self.bastions if name not in used)]
+
+    @cached_property
+    def bastion_labels(self) -> frozenset[str]:
+        """The bastions that the config names, which are few enough to label metrics by."""
+        named = (hop.host.lower() for hops in self.ways for hop in hops if not as_ip(hop.host))
+        return frozenset({*self.bastions, *named})
 
     def route_named(self, name: str) -> Route | None:
         return next((route for route in self.routes if route.name == name.strip().lower()), None)

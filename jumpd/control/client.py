@@ -3,6 +3,7 @@
 import _socket
 import os
 import sys
+import time
 from _collections_abc import Callable
 
 from jumpd import __version__
@@ -36,6 +37,7 @@ class Session:
         self._config = paths.named_config(config)
         self.path = path or paths.socket_path(self._config)
         self._buffer = bytearray()
+        self.heard_at = time.monotonic()
         self.on_notice: Callable[[Message], None] = lambda notice: say("jumpd: " + notice["text"])
         sock = self._dial()
         if sock is None and start:
@@ -93,6 +95,7 @@ class Session:
             if not data:
                 raise Closed("the daemon died or closed the connection; see its log, and try again")
             self._buffer += data
+            self.heard_at = time.monotonic()
         return message
 
     def receive(self, timeout: float | None = ANSWER_WITHIN) -> Message:
@@ -104,6 +107,11 @@ class Session:
                 raise CommandError(message["text"], int(message["status"]))
             if kind == "notice":
                 self.on_notice(message)
+            elif kind == "for_person":
+                present = at_raw_terminal()
+                if present:
+                    self.on_notice(message)
+                self.send({"person": "1" if present else ""})
             elif kind == "prompt":
                 self._prompt(message)
             elif kind not in ("pending", "withdrawn"):
@@ -147,6 +155,16 @@ def _has_terminal() -> bool:
     in_foreground = os.tcgetpgrp(terminal) == os.getpgrp()
     os.close(terminal)
     return in_foreground
+
+
+def at_raw_terminal() -> bool:
+    """ssh puts the terminal in raw mode for a remote shell, and then sends each keystroke to its target."""
+    import termios
+
+    if not _has_terminal():
+        return False
+    with open("/dev/tty", "rb", buffering=0) as terminal:
+        return not termios.tcgetattr(terminal)[3] & termios.ICANON
 
 
 def _can_ask() -> bool:

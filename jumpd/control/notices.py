@@ -12,7 +12,7 @@ from jumpd.control.messages import Message
 
 _PUSH_TITLE, _POP_TITLE, _BELL = "\x1b[22;2t", "\x1b[23;2t", "\a"
 # tmux's status line shows only a title's first 21 characters, so these go before the daemon's text.
-_HEADLINES = {"held": "held: ", "login_needed": "login needed: "}
+_HEADLINES = {"held": "held: ", "login_needed": "login needed: ", "silent": "press a key: "}
 MAX_TITLE = 240
 
 

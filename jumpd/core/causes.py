@@ -52,6 +52,9 @@ _SILENCE = ("no route to host", "timed out", "is unreachable", "host is down")
 # A login that ends in one of these is not tried again soon, for fear of a ban.
 REFUSALS = frozenset({Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED, Cause.HOST_KEY_REJECTED})
 NOT_CONNECTED = frozenset({Cause.TARGET_REFUSED, Cause.TARGET_UNREACHABLE, Cause.FORWARD_PROHIBITED})
+# A client that leaves after waiting this long for an open has given up, and has not merely changed its mind.
+NOTICEABLE = 1.0
+
 STILL_RUNNING = "the remote command may still be running"
 
 
@@ -142,6 +145,11 @@ class Record:
     @property
     def ordinary(self) -> bool:
         return self.cause in ORDINARY
+
+    @property
+    def gave_up_opening(self) -> bool:
+        never_open = self.cause == Cause.CLIENT_GONE and not self.bastion
+        return never_open and self.duration_seconds >= NOTICEABLE
 
     def sentence(self) -> str:
         verb = "ended" if self.ordinary else "cut" if self.cause in CUTS else "failed"

@@ -26,7 +26,7 @@ class Dial:
 class DialBudget:
     def __init__(self) -> None:
         self._dials: list[Dial] = []
-        self._failing = False
+        self.failing = False
 
     # What happened.
 
@@ -41,7 +41,7 @@ class DialBudget:
     def ended(self, dial: Dial, *, logged_in: bool) -> None:
         """A SYN that got no answer is counted from when it was sent, in case only the answer was lost."""
         if dial in self._dials and (logged_in or not dial.stale):
-            self._failing = not logged_in
+            self.failing = not logged_in
         if dial.counted is None:
             dial.counted = dial.began
 
@@ -54,7 +54,7 @@ class DialBudget:
         self._dials = [dial for dial in self._dials if dial.answered or dial.counted is None]
         for dial in self._dials:
             dial.stale = True
-        self._failing = False
+        self.failing = False
 
     # What follows.
 
@@ -68,13 +68,13 @@ class DialBudget:
         While dials fail, one is left for the user's own ssh. An `optional` dial, for which nobody
         is waiting, leaves one more for a caller.
         """
-        spent, room = self.spent(now), max(1, limit - self._failing - optional)
+        spent, room = self.spent(now), max(1, limit - self.failing - optional)
         ready = now
         if spent >= room:
             ready = (
                 sorted(now if dial.counted is None else dial.counted for dial in self._dials)[-room] + WINDOW
             )
-        if self._failing and spent:
+        if self.failing and spent:
             gap = GAPS[min(spent * len(GAPS) // limit, len(GAPS) - 1)]
             ready = max(ready, self._dials[-1].began + gap)
         return ready - now

@@ -4,6 +4,7 @@ import ipaddress
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 
 from jumpd.core.address import Address, as_ip, as_reached
@@ -14,15 +15,11 @@ _MAPPED = ipaddress.ip_network("::ffff:0:0/96")
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
-def _expression(glob: str) -> str:
-    return re.escape(re.sub(r"\*+", "*", glob)).replace(r"\*", ".*").replace(r"\?", ".")
-
-
 def glob_matches(pattern: str, text: str) -> bool:
     """Match with `*` and `?` alone, as ssh does: brackets are plain text."""
     if "*" not in pattern and "?" not in pattern:
         return pattern == text
-    return re.fullmatch(_expression(pattern), text) is not None
+    return fnmatchcase(text, pattern.replace("[", "[[]"))
 
 
 def _network(text: str) -> Network:

@@ -3,6 +3,10 @@
 A probe is a TCP connection that the bastion opens to the target and closes again. Each one that
 succeeds leaves a line in the target's log, and too many get the bastion banned, so successes are
 rationed per target over all its tunnels.
+
+A firewall may have begun to drop new connections to the SSH port, so an idle target whose probe goes
+unanswered is also asked on a spare port, where nothing listens. Its refusal is life, and costs no budget.
+A client that is owed an answer needs no such proof: its own connection has been tried.
 """
 
 import math
@@ -27,6 +31,8 @@ UNANSWERED = 0.8
 # A write this long after the target last spoke is no mere reaction, such as a window update.
 UNPROMPTED = 1.0
 RETRY_GAP = 2.0
+# traceroute's first port, which hosts leave closed by convention.
+SPARE_PORT = 33434
 
 
 class Reason(Enum):
@@ -85,6 +91,9 @@ class TargetWatch:
         self._not_before = -math.inf
         # New connections can't tell us anything, so the tunnels' guard is `none`.
         self.blind = False
+        # Only the spare port answers, so that is the one to ask.
+        self._filtered = False
+        self._spare_in_flight, self._spare_not_before = False, -math.inf
 
     # What happened.
 
@@ -101,7 +110,7 @@ class TargetWatch:
 
     def target_answered(self, now: float) -> None:
         """A new connection was accepted or refused, whoever asked for it."""
-        self.blind = False
+        self.blind = self._filtered = False
         self._alive(now)
 
     def _alive(self, now: float) -> None:
@@ -124,6 +133,22 @@ class TargetWatch:
         else:
             self.target_answered(now)
 
+    def spare_sent(self, now: float) -> None:
+        self._spare_in_flight = True
+        self._timer = self._timer or ProvenTimer(now)
+
+    def spare_ended(self, now: float, answer: Answer) -> None:
+        self._spare_in_flight = False
+        if answer in (Answer.CONNECTED, Answer.REFUSED):
+            if self.accused:
+                self._filtered = True
+                self._alive(now)
+        elif answer is Answer.UNREACHABLE:
+            self._spare_not_before = now + RETRY_GAP
+        else:
+            self._spare_not_before = now + IDLE_GAP / 10
+            self._timer = None if self._filtered else self._timer
+
     def probe_dropped(self) -> None:
         """The probe went to a caller, who will log in, or is of no use to anyone now."""
         self._in_flight = self._timer = None
@@ -135,7 +160,7 @@ class TargetWatch:
     # What follows.
 
     def probe_wanted(self, now: float, dead_after: float) -> Reason | None:
-        if self._in_flight or self.blind or now < self._not_before:
+        if self._in_flight or self.blind or self._filtered or now < self._not_before:
             return None
         silence = now - self.last_life
         reasons = []
@@ -144,9 +169,21 @@ class TargetWatch:
                 reasons = [Reason.IDLE]
         elif silence >= OWED_SILENCE * dead_after and now - self._first_write >= OWED_AGE * dead_after:
             # One write is enough: Terraform sends no second ping before the first is answered.
-            unprompted = self._last_write - self.last_life >= UNPROMPTED
-            reasons = [Reason.SUSPICION, Reason.IDLE] if unprompted else [Reason.IDLE]
+            reasons = [Reason.SUSPICION, Reason.IDLE] if self.owed else [Reason.IDLE]
         return next((reason for reason in reasons if self.budget.allows(now, reason)), None)
+
+    def spare_wanted(self, now: float, dead_after: float, proven_until: float) -> bool:
+        if self._spare_in_flight or self.blind or now < self._spare_not_before:
+            return False
+        if self._filtered:
+            return now - self.last_life >= min(IDLE_SILENCE * dead_after, LONGEST_IDLE_SILENCE)
+        unanswered = self._timer.elapsed(now, proven_until) if self._timer else 0.0
+        return not self.owed and unanswered >= min(RETRY_GAP, dead_after / 10)
+
+    @property
+    def owed(self) -> bool:
+        """A client has written of its own accord since the target last spoke."""
+        return self._last_write - self.last_life >= UNPROMPTED
 
     @property
     def accused(self) -> bool:

@@ -1,5 +1,6 @@
 """The TARGETS of `--capture` and `--proxy`: which of a command's connections jumpd takes."""
 
+import ipaddress
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -12,6 +13,23 @@ from jumpd.core.patterns import Pattern, any_covers
 ROUTES = "routes"
 # A colon starts a port after a name, a prefix length or a bracket, and never in a bare IPv6 address.
 _WITH_PORT = re.compile(r"([^:]*|.*/\d+|.*\]):([^:]*)")
+
+
+# The metadata services that are not link-local: AWS, Google, Oracle, Linode, Scaleway, Alibaba and Azure.
+_METADATA = [
+    ipaddress.ip_network(text)
+    for text in (
+        *("fd00:ec2::/64", "fd20:ce::254", "fd00:c1::a9fe:a9fe", "192.0.0.192", "fd00:a9fe:a9fe::1"),
+        *("fd00:42::42", "100.100.100.200", "168.63.129.16"),
+    )
+]
+_LOCAL_NAMES = {
+    *("localhost.localdomain", "ip6-localhost", "ip6-loopback"),
+    *("metadata", "metadata.google.internal", "metadata.goog", "metadata.tencentyun.com"),
+    *("instance-data", "instance-data.ec2.internal"),
+    *(f"host.{tool}.internal" for tool in ("containers", "lima", "minikube", "orb", "k3d")),
+}
+_LOCAL_DOMAINS = (".localhost", ".docker.internal")
 
 
 class Claim(Enum):
@@ -52,15 +70,22 @@ class Rule:
 
 def _is_local(pattern: Pattern) -> bool:
     if isinstance(pattern.value, str):
-        return pattern.value.startswith(("127.", "169.254.")) or pattern.value.endswith("localhost")
-    return pattern.value.is_loopback or pattern.value.is_link_local
+        return pattern.value.startswith(("127.", "169.254.")) or _is_local_name(pattern.value)
+    first, last = pattern.value.network_address, pattern.value.broadcast_address
+    return means_here(str(first)) and means_here(str(last)) and pattern.value.prefixlen >= 8
 
 
-def _means_here(host: str) -> bool:
+def _is_local_name(name: str) -> bool:
+    dotted = f".{name}".removesuffix(".")
+    return dotted[1:] in _LOCAL_NAMES or dotted.endswith(_LOCAL_DOMAINS)
+
+
+def means_here(host: str) -> bool:
     """From a bastion these lead somewhere else: to its own services, or its cloud credentials."""
     if ip := as_ip(host):
-        return ip.is_loopback or ip.is_link_local or ip.is_unspecified or ip.is_multicast
-    return f".{host}".removesuffix(".").endswith(".localhost")
+        special = ip.is_loopback or ip.is_link_local or ip.is_unspecified or ip.is_multicast
+        return special or any(ip in network for network in _METADATA)
+    return _is_local_name(host.lower())
 
 
 def _items(texts: Iterable[str]) -> Iterator[str]:
@@ -116,4 +141,4 @@ class Selection:
         return any(not re.fullmatch(r"\d[\d.*?]*|.*:.*", glob) for glob in globs)
 
     def _rules_for(self, host: str) -> Iterable[Rule]:
-        return (rule.naming_local_hosts() for rule in self.rules) if _means_here(host) else self.rules
+        return (rule.naming_local_hosts() for rule in self.rules) if means_here(host) else self.rules

@@ -121,6 +121,7 @@ async def login(daemon: Daemon, peer: Peer) -> None:
         for link in daemon.pool.group(chain).links:
             link.retired |= bool(link.prohibited)
     async with await daemon.pool.lease(chains, context, plan.settings) as link:
+        daemon.resolver.logins |= {chain[0] for chain in chains}
         peer.say("done", link=chain_name(link.chain), user=link.hop.user)
 
 

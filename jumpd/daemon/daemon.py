@@ -16,7 +16,7 @@ from jumpd.config.files import stamp
 from jumpd.config.schema import Config
 from jumpd.control.client import CommandError
 from jumpd.core.address import Address
-from jumpd.core.causes import STILL_RUNNING, Cause, Failure, Outcome
+from jumpd.core.causes import STILL_RUNNING, Cause, Failure
 from jumpd.daemon.forwards import Forwards, spec_of
 from jumpd.daemon.instance_lock import InstanceLock
 from jumpd.daemon.ports import Listener, ListenSpec, Ports
@@ -44,7 +44,6 @@ from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.wiring import wire
 
 ANY_PORT = Address("127.0.0.1", 0)
-DISMISS_EVERY = 0.1
 IDLE_CHECK = 60.0
 # A private daemon that `jumpd run` has not claimed by now has lost it.
 CLAIM_WITHIN = 30.0
@@ -67,9 +66,9 @@ class Daemon:
         self._config_stamp = stamp(config.path)
         self.clock, rng = Clock(), random.Random()
         self.metrics, self.history = Metrics(self.snapshot), HistoryWriter(state)
-        self.keyring, self._tasks, self._network = Keyring(self.clock.real), Tasks(), SystemNetwork()
-        self.resolver = Resolver(self._current_config, lambda: self.ssh_address)
-        ssh = SshClient(self.keyring, state, self._tasks, self._listener_key)
+        self.keyring, self.tasks, self._network = Keyring(self.clock.real), Tasks(), SystemNetwork()
+        self.resolver = Resolver(self._current_config, lambda: self.ssh_address, one_run=mode is Mode.PRIVATE)
+        ssh = SshClient(self.keyring, state, self.tasks, self._listener_key)
         self.opener, self.pool, self.launcher = wire(
             self._current_config,
             self.resolver,
@@ -78,24 +77,23 @@ class Daemon:
             self._serves_only_owner,
             self.metrics,
             self.clock,
-            self._tasks,
+            self.tasks,
             rng,
         )
         self.tunnels = Tunnels(
             self._current_config, self.opener, self.history.add, self.metrics, self.clock, rng
         )
-        self.owner_keys = OwnerKeys(self.keyring)
+        self.owner_keys = OwnerKeys(self.keyring, self._bastion_key_files)
         self.ports = Ports()
         self.forwards = Forwards(self.tunnels, self.resolver, self.ports)
         self.claimed = False
         self._ssh = SshListener(self.tunnels, self.owner_keys)
         self._metrics_listener = MetricsListener(self.metrics)
         # A private daemon has one only if its run asks.
-        self._proxy = None if mode is Mode.PRIVATE else ProxyListener(self.tunnels)
+        self.proxy = None if mode is Mode.PRIVATE else ProxyListener(self.tunnels)
         self._systemd = Systemd()
         self._began = self.clock.real()
         self._stop_by: float | None = None
-        self._dismissal: Outcome | None = None
         # Fires when the daemon may have become free to exit.
         self._changed = self.tunnels.emptied
 
@@ -106,7 +104,7 @@ class Daemon:
         return self.ports.address_of(self._ssh)
 
     def open_run_proxy(self, listener: ProxyListener) -> Address | None:
-        self._proxy = listener
+        self.proxy = listener
         self.ports.apply(self._wanted_ports(self.config), optional=True)
         return self.ports.address_of(listener)
 
@@ -115,8 +113,8 @@ class Daemon:
         wanted: dict[ListenSpec, Listener] = {}
         if self.mode is Mode.PRIVATE:
             wanted[ListenSpec(ANY_PORT, "listen.ssh")] = self._ssh
-            if self._proxy:
-                wanted[ListenSpec(ANY_PORT, "--proxy")] = self._proxy
+            if self.proxy:
+                wanted[ListenSpec(ANY_PORT, "--proxy")] = self.proxy
         else:
             addresses = {"ssh": listen.ssh, "metrics": listen.metrics, "proxy": listen.proxy}
             for key, listener in self._listeners().items():
@@ -131,7 +129,7 @@ class Daemon:
         return wanted
 
     def _listeners(self) -> dict[str, Listener | None]:
-        return {"ssh": self._ssh, "metrics": self._metrics_listener, "proxy": self._proxy}
+        return {"ssh": self._ssh, "metrics": self._metrics_listener, "proxy": self.proxy}
 
     def _open_ports(self, config: Config) -> None:
         # A tunnel on stdin needs no port, and two runs at once must not collide.
@@ -144,6 +142,10 @@ class Daemon:
         """Any port of a jumpd's, unless it is a forward of ours that is open to all."""
         shared = [at.host for at, one in self.forwards.all if at.port == port and one.forward.allow == "all"]
         return owners.jumpd_listens_on(port, other_than=shared)
+
+    async def _bastion_key_files(self) -> set[str]:
+        chains = await self.resolver.configured(self.tunnels.context)
+        return {path for chain in chains for hop in chain for path in hop.login.identity_files}
 
     def _listener_key(self) -> bytes | None:
         """A hop with this key is this very daemon. Other daemons share the key, and may well be hops."""
@@ -184,7 +186,7 @@ class Daemon:
         control = ControlListener(self.tunnels, self.keyring, adopter, handlers)
         self._control = Acceptor(self.lock.listen(), control.serve, control.refuse)
         self.route_monitor = RouteMonitor(self._network.changed)
-        self._tasks.spawn(self._systemd.feed_watchdog())
+        self.tasks.spawn(self._systemd.feed_watchdog())
         log.info("ready", version=__version__, pid=os.getpid(), mode=self.mode.value, socket=self.lock.path)
         self._systemd.notify("READY=1")
         await ready()
@@ -201,10 +203,10 @@ class Daemon:
         self.resolver.ssh_config.close()
         await self.history.flush(1.0)
         await asyncio.sleep(0.05)  # For the goodbyes to leave.
-        for tasks in (self.tunnels.tasks, self._tasks, control.tasks):
+        for tasks in (self.tunnels.tasks, self.tasks, control.tasks):
             await tasks.close()
-        if self._proxy:
-            await self._proxy.close()
+        if self.proxy:
+            await self.proxy.close()
         log.info("stopped")
 
     async def _load_keys(self) -> None:
@@ -237,10 +239,7 @@ class Daemon:
     def _time_left(self) -> float:
         """How long the daemon goes on, at least. It is looked at again then."""
         if self._stop_by is not None:
-            if self._dismissal:
-                self.tunnels.dismiss_all(self._dismissal)
-            left = self._stop_by - self.clock.now() if len(self.tunnels) else 0.0
-            return min(left, DISMISS_EVERY if self._dismissal else math.inf)
+            return self._stop_by - self.clock.now() if len(self.tunnels) else 0.0
         real, idle_exit = self.clock.real(), self.config.limits.idle_exit
         if self.mode is Mode.PRIVATE:
             return math.inf if self.claimed else self._began + CLAIM_WITHIN - real
@@ -251,15 +250,11 @@ class Daemon:
             return min(idle_exit, IDLE_CHECK)
         return min(self.tunnels.used_at + idle_exit - real, IDLE_CHECK)
 
-    def stop(self, *, drain: bool = True, dismissal: Outcome | None = None) -> None:
-        """Take no new tunnels, and give the open ones a bounded time. Asking twice means now.
-
-        With `dismissal`, they get that time only to deliver what their clients have written.
-        """
+    def stop(self, *, drain: bool = True) -> None:
+        """Take no new tunnels, and give the open ones a bounded time. Asking twice means now."""
         self._stop_by = self.clock.now() + (
             self.config.limits.drain if drain and not self.tunnels.refusal else 0
         )
-        self._dismissal = self._dismissal or dismissal
         self.pool.retire()
         self.tunnels.refusal = Failure(Cause.SHUTDOWN, "jumpd is stopping. Try again in a moment.")
         self._systemd.notify("STOPPING=1")

@@ -47,7 +47,9 @@ class _Examination:
         self._daemon, self._peer, self._clock = daemon, peer, daemon.clock
         self._options = peer.options()
         # The daemon's own environment is what Terraform's tunnels get, so that is what is tried.
-        self._context = replace(daemon.tunnels.context, ask=peer.context().ask, notify=peer.notify)
+        self._context = replace(
+            daemon.tunnels.context.anew(), ask=peer.context().ask, notify=peer.notify, warn=peer.notify
+        )
         self._since = self._clock.now()
 
     def _step(self, result: str, name: str, detail: str, seconds: float | None = None) -> None:
@@ -63,6 +65,8 @@ class _Examination:
     async def run(self, target: Address | None) -> None:
         self._config()
         self._ports()
+        for refusal in self._daemon.tunnels.turned_away:
+            self._step("note", "clients", f"{refusal.ended_at}: {refusal.message}")
         self._system()
         plans = []
         try:

@@ -75,8 +75,7 @@ class Forwards:
             ]
         except Failure:
             return False
-        opaque = any(chain and chain[0].proxy and chain[0].proxy.opaque for chain in ours.chains)
-        return ours == theirs and not opaque
+        return ours == theirs
 
     def remove(self, address: Address) -> Forward:
         """Close the port. Its open tunnels go on."""

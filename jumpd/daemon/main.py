@@ -19,6 +19,7 @@ from jumpd.control.launch import LOG_NAME, PRIVATE_PREFIX
 from jumpd.daemon import commands
 from jumpd.daemon.daemon import Daemon, Mode
 from jumpd.daemon.instance_lock import InstanceLock
+from jumpd.net import resets
 from jumpd.report import log as logs
 from jumpd.report.log import log
 
@@ -64,6 +65,7 @@ def serve(config: Config, named_config: str | None, mode: Mode, ready: Callable[
         uvloop.run(main())
     finally:
         lock.leave()
+        resets.hand_on()
         if mode is Mode.PRIVATE and os.path.basename(folder := os.path.dirname(lock.path)).startswith(
             PRIVATE_PREFIX
         ):

@@ -6,9 +6,10 @@ import secrets
 
 from jumpd.access.owner_keys import certificate_for
 from jumpd.control.client import CommandError
-from jumpd.core.causes import Cause, Outcome, Record
+from jumpd.core.causes import Cause, Failure, Record
 from jumpd.core.selection import Selection
 from jumpd.core.text import printable
+from jumpd.daemon import last_bytes
 from jumpd.daemon.daemon import Daemon, Mode
 from jumpd.listeners import capture as captured
 from jumpd.listeners.control import Peer
@@ -16,7 +17,7 @@ from jumpd.listeners.proxy.handshake import Credentials
 from jumpd.listeners.proxy.listener import ProxyListener
 from jumpd.ssh import keys
 
-RUN_ENDED = Outcome(Cause.FINISHED, "The command under `jumpd run` ended and left this tunnel open.")
+ENDED = Failure(Cause.SHUTDOWN, "The command under `jumpd run` has ended. Start this one inside a run.")
 MAX_NOTES = 20
 
 
@@ -61,11 +62,11 @@ async def claim(daemon: Daemon, peer: Peer) -> None:
         if targets := [text for key in ("capture", "proxy") if (text := peer.request.get(key))]:
             selection = Selection.parse(targets, daemon.config.routes)
             daemon.tunnels.defaults = dataclasses.replace(daemon.tunnels.defaults, selection=selection)
-        if "cwd" in peer.request:
-            daemon.tunnels.context = peer.context().unattended()
+        daemon.tunnels.context = peer.context().unattended()
         key = keys.generate()
         daemon.owner_keys.generated.add(key.public_data)
         announcer = daemon.tunnels.announce = _Announcer(peer)
+        daemon.tunnels.tell_person = peer.tell_person
         daemon.tunnels.watchers += [report, announcer.ended]
         if (address := daemon.ssh_address) is None:
             raise CommandError("no local port is free for the SSH listener")
@@ -79,13 +80,24 @@ async def claim(daemon: Daemon, peer: Peer) -> None:
             key=key.export_private_key().decode(),
             certificate=certificate_for(key),
             host_key=host_key,
-            drain=daemon.config.limits.drain,
             **proxy,
         )
         await peer.next()
     finally:
-        daemon.stop(dismissal=RUN_ENDED)
+        # This goes on even if `jumpd run` has been killed, since its command may have written all the same.
+        daemon.tunnels.refusal = ENDED
+        daemon.tasks.spawn(_finish(daemon, peer))
     await peer.wait_closed()
+
+
+async def _finish(daemon: Daemon, peer: Peer) -> None:
+    peer.start_pulse()
+    try:
+        bypasses = list(daemon.proxy.bypasses) if daemon.proxy else []
+        whole = await last_bytes.deliver(daemon.tunnels, bypasses, peer.notify)
+        peer.say("delivered" if whole else "undelivered")
+    finally:
+        daemon.stop(drain=False)
 
 
 def _open_proxy(daemon: Daemon, targets: str) -> dict[str, str]:

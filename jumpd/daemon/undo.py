@@ -113,6 +113,7 @@ async def logout(daemon: Daemon, peer: Peer) -> None:
 
     tunnels = list(filter(depends, _open_tunnels(daemon)))
     links = [link for chain, group in shown.items() if behind(chain) for link in group.links]
+    daemon.resolver.logins -= {chain[0] for chain in chains if len(chain) == 1}
     for chain in chains:
         daemon.pool.retire(behind=chain)
     log.info("logged_out", link=names, tunnels=len(tunnels))

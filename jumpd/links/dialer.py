@@ -3,13 +3,12 @@
 import errno
 import math
 import socket
-from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from jumpd.config.schema import Config, Supervise
 from jumpd.core.address import Address
-from jumpd.core.backoff import BAN_TRIES, BAN_WINDOW, LoginBackoff
+from jumpd.core.backoff import LoginBackoff
 from jumpd.core.causes import CUTS, REFUSALS, STILL_RUNNING, Cause, Failure, Unanswered, connect_failure
 from jumpd.core.dial_budget import WINDOW, Dial, DialBudget
 from jumpd.core.pacing import WindowPool
@@ -25,6 +24,7 @@ from jumpd.report.metrics import Metrics
 from jumpd.ssh.client import Client, LoginAttempt
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import Chain, Hop, chain_name, login_command
+from jumpd.ssh.known_hosts import UnconfirmedKey
 from jumpd.ssh.prompter import Prompter
 
 # Opens a plain forward through a link, in its turn at that address.
@@ -36,21 +36,28 @@ class Postponed(Failure):
     """Nothing was sent, since the dial budget is spent."""
 
 
+@dataclass(eq=False)
+class Restraint:
+    """The refused logins of one set of credentials at one host."""
+
+    backoff: LoginBackoff = field(default_factory=LoginBackoff)
+    refusal: Failure | None = None
+
+
 @dataclass
 class DialHistory:
     """What earlier dials of one chain have shown."""
 
     chain: Chain
     budget: DialBudget
-    backoff: LoginBackoff = field(default_factory=LoginBackoff)
-    refusal: Failure | None = None
+    restraint: Restraint
+    # It has had a link, so a further dial is a repeat that plain ssh might not have made.
+    linked: bool = False
     failure: Failure | None = None
     # What the last successful login took, and had to offer.
     needs_person: bool = False
     needs_touch: bool = False
     marks: set[bytes] = field(default_factory=set)
-    # When we last left without logging in, having only compared the host's key.
-    comparisons: deque[float] = field(default_factory=lambda: deque(maxlen=BAN_TRIES - 1))
     # The latest dial's steps, for `doctor`: name, seconds, detail.
     steps: list[tuple[str, float, str]] = field(default_factory=list)
 
@@ -61,7 +68,7 @@ class DialRequest:
     context: DialContext
     settings: Supervise
     prompter: Prompter
-    # Links that are up, and that this caller may turn out to be able to share.
+    # Links that logged in with an agent's key, which this caller's own agent may turn out to hold.
     candidates: Sequence[Link]
     began: float
     # When it last got further, or will be allowed to. Infinite once the login keeps its own deadlines.
@@ -86,7 +93,11 @@ class Dialer:
         self.windows = WindowPool()
 
     def delay(self, history: DialHistory, *, optional: bool = False) -> float:
-        return history.budget.delay(self._clock.real(), self._config().limits.dials, optional=optional)
+        limits = self._config().limits
+        # While dials succeed, a caller's first login goes out as promptly as its own ssh's would have.
+        if not (optional or history.linked or history.budget.failing or "dials" in limits.explicit):
+            return 0.0
+        return history.budget.delay(self._clock.real(), limits.dials, optional=optional)
 
     async def dial(self, history: DialHistory, request: DialRequest) -> Link:
         """A new link, or one of the request's candidates. Raises Failure."""
@@ -101,18 +112,17 @@ class Dialer:
         try:
             while True:
                 login = await self._ssh.prepare(history.chain, request.context, request.prompter, step)
-                usable = [link for link in request.candidates if _has_key(link, request.context, login)]
-                if link := next((link for link in usable if link.serves(request.context)), None):
-                    return link
-                if not usable:
-                    self._hold_back(history, request.prompter, login.marks)
+                for link in request.candidates:
+                    if _has_key(link, request.context, login):
+                        return link
+                self._hold_back(history, request.prompter, login.marks)
                 if (delay := self.delay(history)) <= 0:
                     break
                 self._refuse_to_wait(history, request, delay)
                 request.progress_at = self._clock.now() + delay
                 await self._clock.wait(self._network.changed, self._clock.woke, until=request.progress_at)
             history.steps, step_began = [], self._clock.now()
-            return await self._log_in(history, request, login, usable, step)
+            return await self._log_in(history, request, login, step)
         except OSError as error:
             if error.errno in sockets.EXHAUSTED:
                 raise sockets.out_of_descriptors() from None
@@ -128,10 +138,10 @@ class Dialer:
             command = login_command(history.chain)
             what = f"{history.chain[-1]} needs a person to log in again. Run `{command}` in a terminal."
             raise Failure(Cause.LOGIN_REQUIRED, what, retryable=True)
-        refusal = history.refusal
+        refusal = history.restraint.refusal
         if refusal is None or (refusal.cause is Cause.LOGIN_REQUIRED and prompter.attended):
             return
-        if delay := history.backoff.delay(self._clock.real(), marks):
+        if delay := history.restraint.backoff.delay(self._clock.real(), marks):
             raise refusal.adding(
                 f"To avoid a ban, the next try is in {span(delay)}, or when the keys change. "
                 f"`{login_command(history.chain)}` tries at once."
@@ -157,46 +167,31 @@ class Dialer:
         history: DialHistory,
         request: DialRequest,
         login: LoginAttempt,
-        usable: Sequence[Link],
         step: Callable[[str, str], None],
     ) -> Link:
         chain, hop, settings, clock = history.chain, history.chain[-1], request.settings, self._clock
         began, request.sending = clock.now(), True
-        same_host: list[Link] = []
 
-        def compare(host_key: bytes) -> None:
-            """A second login to a host that we have a link to would only cost a second factor."""
+        def key_exchanged() -> None:
             request.progress_at = math.inf
             if hop.proxy:  # Nothing shows when the command's own connection arrived, but it has by now.
                 history.budget.answered(dial, clock.real())
-            times = history.comparisons
-            if history.needs_person or len(times) != times.maxlen or clock.real() - times[0] > BAN_WINDOW:
-                same_host.extend(
-                    link for link in usable if link.session.host_key == host_key and not link.failure
-                )
-            if same_host and request.stream:
-                times.append(clock.real())
-                request.stream.abort(Failure(Cause.SHUTDOWN, "There is a link to this host already."))
 
         dial, logged_in = history.budget.began(clock.real()), False
         try:
             request.stream = await self._reach(hop, request, history.budget, dial, step)
             request.progress_at = clock.now()
-            session = await login.run(request.stream, settings.connect_timeout, compare)
+            session = await login.run(request.stream, settings.connect_timeout, key_exchanged)
             logged_in = True
         except Failure as failure:
-            if not same_host:
-                raise await self._failed(history, request.stream, login, failure) from None
-            logged_in = True
-            same_host[0].sharing.host_shown(request.context)
-            return same_host[0]
+            raise await self._failed(history, request.stream, login, failure) from None
         finally:
             history.budget.ended(dial, logged_in=logged_in)
             if request.stream and not logged_in:
                 request.stream.abort()
         step("login", f"as {hop.user}")
-        history.refusal = history.failure = None
-        history.backoff.succeeded()
+        history.restraint.refusal, history.failure, history.linked = None, None, True
+        history.restraint.backoff.succeeded()
         history.needs_person, history.needs_touch, history.marks = (
             login.needed_person,
             login.needed_touch,
@@ -283,16 +278,13 @@ class Dialer:
         if stream and hop.proxy and failure.cause is Cause.BASTION_UNREACHABLE:
             await self._clock.sleep(0.05)  # Its stdout may close a moment before its last words.
             failure = failure.adding(stream.last_words())
-        if failure.cause in REFUSALS or (stream and not failure.retryable):
-            history.backoff.failed(self._clock.real(), login.marks)
-            history.refusal = failure
+        refused = failure.cause in REFUSALS or (stream and not failure.retryable)
+        if refused and not isinstance(failure, UnconfirmedKey):
+            history.restraint.backoff.failed(self._clock.real(), login.marks)
+            history.restraint.refusal = failure
         self._metrics.dials.labels(hop.bastion, failure.cause).inc()
         # An outage of hours is logged once, and not at each try.
-        if (
-            history.refusal is failure
-            or history.failure is None
-            or history.failure.message != failure.message
-        ):
+        if refused or history.failure is None or history.failure.message != failure.message:
             log.warning(
                 "dial_failed",
                 link=chain_name(history.chain),
@@ -307,4 +299,4 @@ def _has_key(link: Link, context: DialContext, login: LoginAttempt) -> bool:
     """Could this caller have made that link's login with its own credentials?"""
     if link.sharing.agent_key and login.offers(link.sharing.agent_key):
         link.sharing.key_shown(context)
-    return link.failure is None and link.sharing.has_key(context)
+    return link.failure is None and link.serves(context)

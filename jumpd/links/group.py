@@ -10,6 +10,7 @@ from typing import Any
 from jumpd.config.schema import Supervise
 from jumpd.core.backoff import BAN_WINDOW
 from jumpd.core.causes import REFUSALS, Cause, Failure
+from jumpd.core.dial_budget import WINDOW
 from jumpd.core.group_state import GroupEvent, GroupLife, GroupState
 from jumpd.core.liveness import LinkState
 from jumpd.core.text import span
@@ -22,6 +23,7 @@ from jumpd.net.tasks import Tasks
 from jumpd.report.log import log
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import chain_name
+from jumpd.ssh.known_hosts import UnconfirmedKey
 from jumpd.ssh.prompter import Prompter
 
 # A dial that began this shortly before a caller came counts as that caller's own try.
@@ -68,6 +70,9 @@ class LinkGroup:
         # `jumpd login` has asked to keep the link; a link was lost, or a fallback had to stand in.
         self._pinned = self._missed = False
         self._alarm = Alarm(clock, self._review)
+        invocation = self.chain[0].proxy and self.chain[0].proxy.invocation
+        # Its ProxyCommand runs for one ssh, so nobody will want the link after that one's tunnels.
+        self._single_use = bool(invocation and not invocation.lasting)
 
     # For callers.
 
@@ -130,7 +135,7 @@ class LinkGroup:
                         continue
                     if self._settles(dial, context, settings, arrived):
                         raise failure
-                    earlier = failure if self._alike(dial.request.context, context) else None
+                    earlier = failure if dial.request.context.agent == context.agent else None
                 unattended = self.history.needs_person and not context.force
                 if takers and (unattended or not all(link.suspect for link in takers)):
                     await self._wait_on(takers[0], settings)
@@ -188,15 +193,14 @@ class LinkGroup:
             )
         await self._clock.wait(self.changed, until=deadline)
 
-    def _alike(self, one: DialContext, other: DialContext) -> bool:
-        return one.agent == other.agent and (not self.hop.proxy or one.fingerprint == other.fingerprint)
-
     def _settles(self, dial: _Dial, context: DialContext, settings: Supervise, arrived: float) -> bool:
         """Would this caller's own dial have failed just as that one did?"""
         request, failure = dial.request, dial.failure
         assert failure is not None
-        if dial.extra or not self._alike(request.context, context):
+        if dial.extra or request.context.agent != context.agent:
             return False
+        if isinstance(failure, UnconfirmedKey):
+            return request.context is context or context.for_ssh
         if failure.cause is not Cause.BASTION_UNREACHABLE or not failure.retryable:
             return True
         recent = (
@@ -359,7 +363,7 @@ class LinkGroup:
         takers, now = self._takers(link.context), self._clock.now()
         idle = math.inf if self._pinned or self.history.needs_person else self._settings.link_idle
         logged_out = self._wanted_at == -math.inf
-        if link not in takers or logged_out:
+        if link not in takers or logged_out or self._single_use:
             idle = 0.0
         elif link is not takers[0]:
             idle = min(idle, SPARE_LINK_IDLE)
@@ -368,17 +372,19 @@ class LinkGroup:
 
     def _review_redial(self, now: float) -> float:
         """Start a redial if one is due. Returns when to look again."""
-        if self.life.state not in (GroupState.DOWN, GroupState.LOGIN_REQUIRED) or self.history.needs_person:
+        waits_for_person = self.history.needs_person and not self._single_use
+        if self.life.state not in (GroupState.DOWN, GroupState.LOGIN_REQUIRED) or waits_for_person:
             return math.inf
         shown = self._settings.link_idle
-        if not self._missed and self.life.state is GroupState.DOWN:
+        if self._single_use or (not self._missed and self.life.state is GroupState.DOWN):
             shown = min(shown, NEVER_REACHED_SHOWN)
         if now >= (until := self._wanted_at + shown):
             self.failure, self._missed = None, False
             self._handle(GroupEvent.UNWANTED)
             return math.inf
         # A hardware key would blink for a touch, and a target that is gone has most likely been destroyed.
-        if self.life.redial_at is None or not self._missed or self.history.needs_touch or self.hop.is_target:
+        unwanted = self.history.needs_touch or self.hop.is_target or self._single_use
+        if self.life.redial_at is None or not self._missed or unwanted:
             return until
         at = max(self.life.redial_at, now + self._dialer.delay(self.history, optional=True))
         under_way = self.prompter.callers or (self._redial_task and not self._redial_task.done())
@@ -388,8 +394,12 @@ class LinkGroup:
 
     def worth_keeping(self) -> bool:
         """A refusal must be remembered for as long as fail2ban remembers it."""
-        recent = self._clock.now() - max(self._wanted_at, self._retired_at) < BAN_WINDOW
-        return recent or self.life.state is not GroupState.IDLE or self.history.needs_person
+        spent = self._single_use and not self.history.restraint.refusal
+        recent = self._clock.now() - max(self._wanted_at, self._retired_at) < (
+            WINDOW if spent else BAN_WINDOW
+        )
+        waits_for_person = self.history.needs_person and not self._single_use
+        return recent or self.life.state is not GroupState.IDLE or waits_for_person
 
     def describe(self) -> list[dict[str, Any]]:
         def row(state: str, link: Link | None = None) -> dict[str, Any]:

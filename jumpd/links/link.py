@@ -129,8 +129,7 @@ class Link:
         return f"{what} Raise `links` to give each its own, and keep limits.dials above it."
 
     def serves(self, context: DialContext) -> bool:
-        ours = self.sharing.has_key(context) and self.sharing.leads_here(context)
-        return ours and (self.parent is None or self.parent.serves(context))
+        return self.sharing.has_key(context) and (self.parent is None or self.parent.serves(context))
 
     # Leases.
 

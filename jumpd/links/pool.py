@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from jumpd.config.schema import Supervise
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.dial_budget import DialBudget
 from jumpd.core.group_state import GroupState
-from jumpd.links.dialer import Dialer, DialHistory
+from jumpd.links.dialer import Dialer, DialHistory, Restraint
 from jumpd.links.group import LinkGroup
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
@@ -17,7 +18,7 @@ from jumpd.net.clock import Clock
 from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, Work, staggered
 from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import Chain, chain_name
+from jumpd.ssh.hop import Chain, chain_name, for_any_invocation
 
 # Longer than most logins, so that a healthy first choice is the only one dialled.
 STAGGER = 1.0
@@ -35,6 +36,7 @@ class Pool:
         self.groups: dict[Chain, LinkGroup] = {}
         # One for each bastion, however many users and keys log in to it.
         self._budgets: dict[tuple[object, ...], DialBudget] = {}
+        self._restraints: WeakValueDictionary[Chain, Restraint] = WeakValueDictionary()
         self._swept = clock.now()
         # Fires after a sleep or a change of network, once the groups have heard of it.
         self.network_changed = Signal()
@@ -50,7 +52,8 @@ class Pool:
                 raise Failure(Cause.OVERLOADED, what)
             parent = self.group(chain[:-1]) if len(chain) > 1 else None
             budget = self._budgets.setdefault(tuple(hop.address for hop in chain[-2:]), DialBudget())
-            history = DialHistory(chain, budget)
+            restraint = self._restraints.setdefault(for_any_invocation(chain), Restraint())
+            history = DialHistory(chain, budget, restraint)
             group = self.groups[chain] = LinkGroup(
                 history, parent, self._dialer, self._clock, self._tasks, self._rng
             )

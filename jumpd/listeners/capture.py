@@ -7,8 +7,8 @@ from jumpd.capture import rendezvous
 from jumpd.core.causes import Program, Record
 from jumpd.core.text import printable
 from jumpd.listeners.control import Peer
-from jumpd.listeners.local_stream import LocalStream
 from jumpd.net import sockets
+from jumpd.net.descriptors import TcpStream
 from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Client, Request
 
@@ -30,7 +30,7 @@ class _Captured(Client):
     stderr_hidden = False
 
     def __init__(self, peer: Peer, ours: socket.socket, reservation: socket.socket) -> None:
-        super().__init__(LocalStream(ours))
+        super().__init__(TcpStream(ours))
         self._peer, self._ours, self._reservation = peer, ours, reservation
         self.settled = asyncio.Event()
         peer.on_close.append(self._given_up)

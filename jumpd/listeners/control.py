@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import os
 import socket
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 
 from jumpd import __version__
@@ -46,6 +47,7 @@ class Peer(DescriptorStream):
         self._pulse: asyncio.TimerHandle | None = None
         self._prompting = asyncio.Lock()
         self._prompts = 0
+        self._if_nobody: deque[Callable[[], None] | None] = deque()
 
     def _receive(self) -> bytes:
         data, descriptors, _, _ = socket.recv_fds(self._sock, 1 << 16, 2)
@@ -58,7 +60,11 @@ class Peer(DescriptorStream):
         self._buffer += data
         try:
             while message := messages.take(self._buffer, messages.MAX_REQUEST):
-                self._messages.put_nowait(message)
+                if "person" in message and self._if_nobody:
+                    if (fall_back := self._if_nobody.popleft()) and not message["person"]:
+                        fall_back()
+                else:
+                    self._messages.put_nowait(message)
         except ValueError:
             self.abort()
         if self._messages.qsize() > MAX_UNREAD or len(self.descriptors) > 2:
@@ -101,6 +107,14 @@ class Peer(DescriptorStream):
     def notify(self, text: str) -> None:
         self.say("notice", text=printable(text, 2000))
 
+    def tell_person(self, text: str, event: str, if_nobody: Callable[[], None] | None) -> None:
+        """Show a notice if someone is typing into a remote shell there. Otherwise call `if_nobody`."""
+        if self.request.get("terminal") and not self.is_closed:
+            self._if_nobody.append(if_nobody)
+            self.say("for_person", text=printable(text, 2000), event=event)
+        elif if_nobody:
+            if_nobody()
+
     async def _ask(self, prompt: str, echo: bool) -> str | None:
         """One prompt at a time, and numbered: what was typed for one host must never reach another."""
         async with self._prompting:
@@ -118,7 +132,7 @@ class Peer(DescriptorStream):
     def context(self, *, force: bool = False) -> DialContext:
         env = {key[4:]: self.request.pop(key) for key in list(self.request) if key.startswith("env.")}
         ask = self._ask if self.request.get("terminal") else None
-        return DialContext(env, self.request.get("cwd"), ask, self.notify, force)
+        return DialContext(env, self.request.get("cwd"), ask, self.notify, force, warn=self.notify)
 
     def starter(self) -> programs.Lookup | None:
         """The program that ran the command."""
@@ -230,14 +244,16 @@ class ControlListener:
         self._keyring.note_agent(context)
         host, port = peer.request.get("host", ""), peer.request.get("port", "")
         request = Request(host, port, "connect", options, context)
+        if "port_assumed" in peer.request:
+            await self._adopter.resolver.check_assumed_port(host, context)
         if "adopt" in peer.request:
             try:
                 request = await self._adopter.adopt(request, OwnWay.read(peer.request, context.env))
             except LeftToSsh as reason:
                 peer.say("left", text=printable(str(reason), 2000))
                 return
-            if peer.is_closed:  # Its descriptors have gone with it.
-                return
+        if peer.is_closed:  # Its descriptors have gone with it.
+            return
         peer.descriptors = []
         client = _Connect(peer, DescriptorStream(source, sink))
         self._tunnels.start(request, client)
@@ -255,6 +271,7 @@ class _Connect(Client):
         self._leaves_when_open = "fdpass" in peer.request
         self.stderr_hidden = "muffled" in peer.request
         self.done = asyncio.Event()
+        self.tell_person = peer.tell_person
         stream.on_eof_written = lambda: peer.say("eof")
         peer.on_close.append(stream.hang_up)
 

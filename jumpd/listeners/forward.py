@@ -1,16 +1,16 @@
 """A forwarded local port. It has no login, so by default it serves only its owner."""
 
 import contextlib
-import os
 import socket
-import sys
+from dataclasses import replace
 
 from jumpd.config.schema import Config, Forward
-from jumpd.core.causes import Cause, Failure
-from jumpd.listeners.local_stream import LocalStream
-from jumpd.net import owners, programs, tcp
+from jumpd.core.causes import Failure
+from jumpd.listeners.owner_only import owner_only
+from jumpd.net import programs, tcp
+from jumpd.net.descriptors import TcpStream
 from jumpd.routing.plan import make_plan
-from jumpd.ssh.context import DialContext
+from jumpd.ssh.context import DialContext, Invocation
 from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Client, Request, TunnelOptions
 
@@ -18,6 +18,7 @@ from jumpd.tunnel.request import Client, Request, TunnelOptions
 class ForwardListener:
     def __init__(self, tunnels: Tunnels, forward: Forward, context: DialContext | None) -> None:
         self._tunnels, self.forward, self.context = tunnels, forward, context
+        self._invocation = Invocation(lasting=True)
         self._options = TunnelOptions(forward.via, dict(forward.options))
         self._described: tuple[Config, dict[str, object]] | None = None
 
@@ -41,21 +42,14 @@ class ForwardListener:
         return self._described[1]
 
     def serve(self, sock: socket.socket) -> None:
-        forward, refusal = self.forward, None
-        if (
-            forward.allow != "all"
-            and sys.platform == "linux"
-            and (uid := owners.peer_uid(sock)) != os.geteuid()
-        ):
-            who = (
-                "The client closed before its user could be told"
-                if uid is None
-                else f"The client is user {uid}"
+        forward = self.forward
+        context = replace(self.context or self._tunnels.context, invocation=self._invocation)
+        request = Request(*forward.to, "forward", self._options, context)
+        client = Client(TcpStream(sock))
+        if forward.allow != "all":
+            client.admit = owner_only(
+                sock, 'this forward serves only its owner. Set allow = "all" to share it'
             )
-            advice = 'Set allow = "all" to share it.'
-            refusal = Failure(Cause.DENIED, f"{who}, and this forward serves only its owner. {advice}")
-        request = Request(*forward.to, "forward", self._options, self.context, refusal=refusal)
-        client = Client(LocalStream(sock))
         client.lookup = programs.behind_tcp(sock)
         self._tunnels.start(request, client)
 

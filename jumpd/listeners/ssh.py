@@ -33,6 +33,7 @@ MAX_BYTES_BEFORE_LOGIN = 256 * 1024
 MAX_REFUSED = 64
 VIA = "via="
 ONLY_FORWARDS = "jumpd only forwards TCP: use it with ssh -J, -L, -D or -W, or as a bastion_host"
+ALLOW = "to allow a key, use `jumpd add-key` or ssh-add, or list it in listen.authorized_keys"
 _DENIALS = (Cause.DENIED, Cause.FORWARD_PROHIBITED, Cause.NO_ROUTE)
 
 
@@ -125,6 +126,8 @@ class _Connection(asyncssh.SSHServer):
         self._refused: dict[bytes, str | None] = {}
         self._in_agents: set[bytes] | None = None
         self._checks = 0
+        self._context = listener.tunnels.context.anew()
+        self._wants_in = False
         self.local = Address(peer, 0).loopback
         self.tunnels: set[_Channel] = set()
         self.lookup: programs.Lookup | None = None
@@ -136,6 +139,10 @@ class _Connection(asyncssh.SSHServer):
 
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
         self._negotiation = Negotiation(conn, self._listener.offer)
+
+    def begin_auth(self, username: str) -> bool:
+        self._wants_in = True
+        return True
 
     def public_key_auth_supported(self) -> bool:
         return True
@@ -182,6 +189,8 @@ class _Connection(asyncssh.SSHServer):
         found = await asyncio.to_thread(find_guest, self._config().listen.authorized_keys, blob, self._peer)
         if isinstance(found, Principal):
             return found
+        if found is None and await owner.opens_a_bastion(blob):
+            return OWNER
         self._refused[blob] = found
         return None
 
@@ -211,11 +220,18 @@ class _Connection(asyncssh.SSHServer):
             if failure := self._negotiation.failure():
                 warn_once("negotiation_failed", f"a client at {self._peer} could not connect: {failure}")
             for blob, why in self._refused.items():
-                why = (
-                    why or "to allow it, use `jumpd add-key` or ssh-add, or list it in listen.authorized_keys"
+                warn_once(
+                    "key_refused", f"refused {keys.fingerprint(blob)} from {self._peer}: {why or ALLOW}"
                 )
-                warn_once("key_refused", f"refused {keys.fingerprint(blob)} from {self._peer}: {why}")
+            if self._wants_in and not self._candidate:
+                self._listener.tunnels.login_refused(self._refusal())
         self.transport.fail_channels(None)
+
+    def _refusal(self) -> Failure:
+        offered = ", ".join(map(keys.fingerprint, list(self._refused)[:3])) or "no key"
+        why = next(filter(None, self._refused.values()), ALLOW)
+        what = f"jumpd's SSH listener refused a client at {self._peer}, which offered {offered}"
+        return Failure(Cause.DENIED, f"{what}: {why}.")
 
     # Requests.
 
@@ -229,7 +245,9 @@ class _Connection(asyncssh.SSHServer):
         assert isinstance(self.transport.conn, asyncssh.SSHServerConnection)
         channel = _Channel(self)
         chan = self.transport.conn.create_tcp_channel(window=WINDOW)
-        request = Request(dest_host, dest_port, "ssh", TunnelOptions(via), None, self._principal, refusal)
+        request = Request(
+            dest_host, dest_port, "ssh", TunnelOptions(via), self._context, self._principal, refusal
+        )
         self._listener.tunnels.start(request, channel)
         return chan, channel.confirmation
 

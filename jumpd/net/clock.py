@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncIterator, Callable
+from datetime import UTC, datetime
 
 from jumpd.core.awake import HEARTBEAT, AwakeTime
 from jumpd.net.signal import Signal
@@ -18,6 +19,12 @@ _RESOLUTION = 0.001
 def real_time() -> float:
     """Seconds from some fixed moment, sleep included."""
     return time.clock_gettime(_SOURCE)
+
+
+def timestamp(seconds: float | None = None) -> str:
+    """The time of day, now or that many seconds after the epoch, as records hold it."""
+    moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 class Clock:

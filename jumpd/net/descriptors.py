@@ -219,7 +219,7 @@ class DescriptorStream(Stream):
 
 
 class TcpStream(DescriptorStream):
-    """A TCP socket. Aborting it sends a reset, so that a partial stream never looks whole."""
+    """A TCP socket. An abort or the daemon's death resets it, so that a partial stream never looks whole."""
 
     def __init__(self, sock: socket.socket, blame: Callable[[OSError], Failure] | None = None) -> None:
         self.sock = sock
@@ -227,6 +227,7 @@ class TcpStream(DescriptorStream):
         self._cut = False
         with contextlib.suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tcp.reset_on_close(sock)
         super().__init__(sock.fileno(), sock.fileno())
 
     def _adopt(self, fd: int) -> nonblocking.Descriptor:
@@ -252,6 +253,7 @@ class TcpStream(DescriptorStream):
     def _part(self) -> None:
         self._unwatch()
         if not self._cut:
+            tcp.reset_on_close(self.sock, False)
             self._shut_sink()
         self._linger(self._loop.time() + (CUT_LINGER if self._cut else LINGER), 0.002)
         self._closed(None)

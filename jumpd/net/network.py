@@ -10,6 +10,7 @@ from jumpd.core.address import Address
 from jumpd.core.causes import Failure
 from jumpd.net import sockets, tcp
 from jumpd.net.descriptors import TcpStream
+from jumpd.net.resets import reset_when_reachable
 from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream, TcpCounters
 
@@ -55,9 +56,28 @@ class SystemNetwork:
         candidates = await sockets.resolve(address, options.family)
         if options.resolved:
             await options.resolved([where[0] for _, where in candidates])
-        stream = TcpStream(await sockets.connect(candidates, prepare), options.blame)
+        kind = _LinkSocket if options.is_link else _TargetSocket
+        stream = kind(await sockets.connect(candidates, prepare), options.blame)
         stream.path = _KernelPath(stream)
         return stream
+
+
+class _LinkSocket(TcpStream):
+    """SSH shows a cut by itself, so a link ends with a FIN, which unlike a reset survives an outage."""
+
+    def __init__(self, sock: socket.socket, blame: Callable[[OSError], Failure]) -> None:
+        super().__init__(sock, blame)
+        tcp.reset_on_close(sock, False)
+
+    def _release(self) -> None:
+        self._unwatch()
+        tcp.close_reliably(self.sock)
+
+
+class _TargetSocket(TcpStream):
+    def _release(self) -> None:
+        self._unwatch()
+        reset_when_reachable(self.sock)
 
 
 class _KernelPath:

@@ -1,4 +1,4 @@
-"""Who holds a local TCP socket, on Linux. Elsewhere the answer is None."""
+"""Who holds a local TCP socket. Linux tells anyone. Elsewhere a user can list only their own sockets."""
 
 import contextlib
 import os
@@ -14,6 +14,7 @@ from jumpd.core.text import printable
 
 _SOCK_DIAG, _BY_FAMILY, _REQUEST = 4, 20, 1
 _LISTENING = "0A"
+_NOWHERE = Address("", 0)
 
 
 class Ends(NamedTuple):
@@ -48,6 +49,27 @@ def peer_uid(sock: socket.socket) -> int | None:
     found = _peers([ends]).get(ends)
     # A socket that its process has closed may read as root's.
     return found.uid if found and (found.inode or found.uid) else None
+
+
+def is_own(ends: Ends) -> bool:
+    """Does a process of this user hold the other end? This is slow, so call it off the loop."""
+    return any(
+        (near, far) == (ends.theirs, ends.ours) for _, sockets in _own_sockets() for near, far in sockets
+    )
+
+
+def _own_sockets() -> Iterator[tuple[list[str], list[tuple[Address, Address]]]]:
+    """The arguments of each of this user's processes, newest first, and the two ends of its TCP sockets."""
+    import psutil  # It is installed only where there is no /proc.
+
+    def plain(end: tuple[str, int] | tuple[()]) -> Address:
+        return Address(end[0].removeprefix("::ffff:"), end[1]) if end else _NOWHERE
+
+    for pid in reversed(psutil.pids()):
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            if process.uids().effective == os.geteuid() and (found := process.net_connections("tcp")):
+                yield process.cmdline(), [(plain(one.laddr), plain(one.raddr)) for one in found]
 
 
 def inodes(connections: list[Ends]) -> dict[Ends, int]:
@@ -127,17 +149,27 @@ def jumpd_listens_on(port: int, other_than: Collection[str] = ()) -> bool:
 
     Listeners at the addresses in `other_than` don't count.
     """
+    if sys.platform != "linux":
+        return any(
+            _is_jumpd(words) and near.port == port and far == _NOWHERE and near.host not in other_than
+            for words, sockets in _own_sockets()
+            for near, far in sockets
+        )
     skipped = {_as_in_table(socket.AF_INET6 if ":" in at else socket.AF_INET, at, port) for at in other_than}
     for row in _listening(port):
         if int(row[7]) != os.geteuid() or row[1] in skipped:
             continue
         try:
-            words = Path(f"/proc/{next(_holders(row[9]))}/cmdline").read_bytes().split(b"\0")
+            words = os.fsdecode(Path(f"/proc/{next(_holders(row[9]))}/cmdline").read_bytes()).split("\0")
         except (OSError, StopIteration):
             return True
-        if any(os.path.basename(word).startswith(b"jumpd") for word in words[:5]):
+        if _is_jumpd(words):
             return True
     return False
+
+
+def _is_jumpd(arguments: list[str]) -> bool:
+    return any(os.path.basename(word).startswith("jumpd") for word in arguments[:6])
 
 
 def _holders(inode: str) -> Iterator[str]:

@@ -9,7 +9,7 @@ import socket
 import struct
 import sys
 import termios
-from typing import Optional, Tuple
+from typing import Dict, Optional, Tuple
 
 from jumpd.core.tcpwatch import TcpSample
 
@@ -17,6 +17,9 @@ LINUX = sys.platform.startswith("linux")
 TCP_RTO_MAX_MS = 44  # Linux 6.15
 NEVER_MS = 7 * 86400 * 1000
 MAX_KEEPALIVES = 127
+# For this long after a cut, a peer that comes back is told of it.
+TELL_WITHIN = 300.0
+_TCP_CLOSE = 7
 
 
 def set_option(sock: socket.socket, name: str, value: int) -> bool:
@@ -92,7 +95,52 @@ def unacknowledged(sock: socket.socket) -> Optional[int]:
         return None
 
 
-def reset(sock: socket.socket) -> None:
+def reset_on_close(sock: socket.socket, wanted: bool = True) -> None:
+    """The kernel ends a killed process's sockets with a FIN, which would make half a stream look whole."""
     with contextlib.suppress(OSError):
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", wanted, 0))
+
+
+def reset(sock: socket.socket) -> None:
+    reset_on_close(sock)
     sock.close()
+
+
+def close_reliably(sock: socket.socket) -> None:
+    """Close with a FIN, which the kernel sends again until the peer has it, also after we have exited."""
+    reset_on_close(sock, False)
+    set_option(sock, "TCP_USER_TIMEOUT", int(TELL_WITHIN * 1000))
+    with contextlib.suppress(OSError):
+        for _ in range(64):  # Unread input would turn the FIN into a reset.
+            if not sock.recv(1 << 18):
+                break
+    sock.close()
+
+
+class Resets:
+    """Resets for peers that are out of reach.
+
+    TCP sends a reset only once, so one sent into an outage leaves the peer holding its locks. Each socket
+    is kept until its keepalives are answered again, and is reset then.
+    """
+
+    def __init__(self) -> None:
+        self.waiting: Dict[socket.socket, float] = {}
+
+    def add(self, sock: socket.socket, now: float) -> None:
+        if _out_of_reach(sock):
+            self.waiting[sock] = now + TELL_WITHIN
+        else:
+            reset(sock)
+
+    def sweep(self, now: float) -> None:
+        for sock, until in list(self.waiting.items()):
+            if now >= until or not _out_of_reach(sock):
+                del self.waiting[sock]
+                reset(sock)
+
+
+def _out_of_reach(sock: socket.socket) -> bool:
+    info, counters = _tcp_info(sock, 1), sample(sock)
+    is_open = info is not None and info[0] != _TCP_CLOSE
+    return bool(is_open and counters and counters.unanswered and counters.silence >= 1)

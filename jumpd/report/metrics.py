@@ -57,6 +57,11 @@ class Metrics:
         self.probes = counter("jumpd_probes", "Probes of targets.", "result", results)
         self.resumes = counter("jumpd_resumes", "Held tunnels, by outcome.", "result", ("resumed", "failed"))
         self.reloads = counter("jumpd_config_reloads", "Reloads of the config.", "result", ("ok", "failed"))
+        self.logins_refused = prometheus.Counter(
+            "jumpd_listener_logins_refused",
+            "Clients that the SSH listener did not let in.",
+            registry=registry,
+        )
         self.dials = prometheus.Counter(
             "jumpd_link_dials", "Attempts to log in to a hop.", ["bastion", "result"], registry=registry
         )

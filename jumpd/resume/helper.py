@@ -60,6 +60,10 @@ class System(abc.ABC):
     @abc.abstractmethod
     def reset(self, sock: socket.socket) -> None: ...
 
+    @abc.abstractmethod
+    def close(self, sock: socket.socket) -> None:
+        """End a target's connection as a whole stream."""
+
 
 class Attachment:
     """One connection from jumpd. Whatever is wrong with it ends it alone."""
@@ -165,7 +169,7 @@ class HeldStream:
         if isinstance(result, str):
             self.outcome = ("unconnected", result)
         elif self.outcome or self.helper.streams.get(self.name) is not self:
-            result.close()
+            self.system.close(result)
         else:
             self.sock = result
             self._wake()
@@ -227,7 +231,7 @@ class HeldStream:
         if sock:
             self.helper.system.watch(sock, False, False, self._target_ready)
             if gently:
-                sock.close()
+                self.system.close(sock)
             else:
                 self.system.reset(sock)
 

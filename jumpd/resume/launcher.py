@@ -24,6 +24,8 @@ PARTS = ("core/tcpwatch.py", "net/tcp.py", "resume/protocol.py", "resume/helper.
 START_WITHIN = 10.0
 RETRY_AFTER = 300.0
 NOISE_KEPT = 4096
+# What the command prints first. A shell that echoes the command shows the two words apart.
+READING = b"jumpd reads\n"
 
 
 class Unavailable(Exception):
@@ -42,7 +44,8 @@ def source() -> bytes:
 @functools.cache
 def command() -> str:
     """Plain enough for sh, csh and fish. -I and -S keep the account's Python set-up out of it."""
-    return f"exec python3 -I -S -c 'import sys; exec(sys.stdin.buffer.read({len(source())}))' jumpd-helper"
+    script = f'import sys; print("jumpd", "reads", flush=True); exec(sys.stdin.buffer.read({len(source())}))'
+    return f"exec python3 -I -S -c '{script}' jumpd-helper"
 
 
 class Launcher:
@@ -127,9 +130,13 @@ class Launcher:
             raise Unavailable("the host lets this account run no command") from None
         changed = Signal()
         process.on_change = changed.fire
+        unsent = source()
         try:
-            process.write(source())
             while not (helper := find_announcement(bytes(process.inbox))):
+                # A start-up file may have put a shell in Python's place, which would run the source.
+                if unsent and READING in process.inbox:
+                    process.write(unsent)
+                    unsent = b""
                 if process.is_closed:
                     said = " ".join(
                         (process.stderr or bytes(process.inbox)).decode("utf-8", "replace").split()

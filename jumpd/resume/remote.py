@@ -18,7 +18,7 @@ import time
 from typing import Callable, List, Optional, Union
 
 from jumpd.core.tcpwatch import TcpSample
-from jumpd.net.tcp import keep_alive, reset, sample, unacknowledged
+from jumpd.net.tcp import Resets, keep_alive, reset_on_close, sample, unacknowledged
 from jumpd.resume.helper import MAX_STREAMS, Helper, System
 from jumpd.resume.protocol import SOCKET_CHECK, Announcement, Order
 
@@ -30,6 +30,7 @@ class Process(System):
         self._path = path
         self._selector = selectors.DefaultSelector()
         self._handed: List[Callable[[], None]] = []
+        self._resets = Resets()
         self._woken, self._waker = socket.socketpair()
         self.helper = Helper(self, Announcement(path, os.urandom(16).hex(), os.urandom(16).hex()))
         self._listener = self._listen()
@@ -63,6 +64,7 @@ class Process(System):
                 result.setblocking(False)
                 result.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 keep_alive(result, order.dead_after)
+                reset_on_close(result)
             except (OSError, ValueError, OverflowError) as error:
                 result = getattr(error, "strerror", None) or str(error)
             self._handed.append(lambda: done(result))
@@ -81,7 +83,11 @@ class Process(System):
         return unacknowledged(sock)
 
     def reset(self, sock: socket.socket) -> None:
-        reset(sock)
+        self._resets.add(sock, self.now())
+
+    def close(self, sock: socket.socket) -> None:
+        reset_on_close(sock, False)
+        sock.close()
 
     def _listen(self) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX)
@@ -131,7 +137,7 @@ class Process(System):
 
     def run(self) -> None:
         helper, check_at = self.helper, self.now()
-        while helper.needed:
+        while helper.needed or self._resets.waiting:
             for key, events in self._selector.select(max(0.0, min(helper.sweep_at, check_at) - self.now())):
                 # An earlier event of this round may have closed it, and its number may be in use again.
                 current = self._selector.get_map().get(key.fd)
@@ -143,6 +149,7 @@ class Process(System):
             if now >= check_at:
                 check_at = now + SOCKET_CHECK
                 self._keep_socket()
+                self._resets.sweep(now)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.patterns import Pattern
 from jumpd.core.routes import DIRECT, Hops, parse_hops
-from jumpd.core.selection import Selection
+from jumpd.core.selection import Rule, Selection
 from jumpd.routing.own_way import OwnWay
 from jumpd.ssh.context import DialContext
 
@@ -75,9 +75,18 @@ def make_plan(
     own = options.own
     if own and defaults.selection and not defaults.selection.takes(target):
         via = options.via
+    route = config.route_for(target) if own or via is None else None
+    if own and own.stays_here(target):
+        # ssh would have stayed on this machine, and only a pattern that names the address moves it.
+        rules = (Rule(one.targets, one.ports).naming_local_hosts() for one in config.routes)
+        route = next(
+            (one for one, rule in zip(config.routes, rules, strict=True) if rule.covers(target)), None
+        )
+        if not (route or (defaults.selection and defaults.selection.takes(target))):
+            via = None
     if via is not None and not (own and own.beats_via):
         plan = named_plan(config, via)
-    elif not (own and own.beats_routes) and (route := config.route_for(target)):
+    elif route and not (own and own.beats_routes):
         plan = replace(Plan.of(config, route), targets=route.targets)
     elif own:
         label = ",".join(map(str, own.hops or ())) or DIRECT

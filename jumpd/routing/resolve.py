@@ -1,5 +1,6 @@
 """From a route as written to chains of hops, as ssh would resolve it for this caller."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -11,13 +12,22 @@ from jumpd.config.schema import Bastion, Config
 from jumpd.control.paths import same_file
 from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import Cause, Failure
-from jumpd.core.routes import DIRECT, DYNAMIC, MAX_HOPS, HopName, Hops, parse_hops, parse_proxy_jump
+from jumpd.core.routes import (
+    DIRECT,
+    DYNAMIC,
+    MAX_HOPS,
+    HopName,
+    Hops,
+    parse_alias,
+    parse_hops,
+    parse_proxy_jump,
+)
 from jumpd.routing import proxy
 from jumpd.routing.plan import Plan
 from jumpd.routing.settings import HostSettings
-from jumpd.routing.ssh_config import SshConfig
+from jumpd.routing.ssh_config import Answer, SshConfig, aliases_of
 from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import Chain, Hop, chain_name
+from jumpd.ssh.hop import Chain, Hop, Proxy, chain_name
 from jumpd.ssh.proxy_command import DIALING
 
 _OURSELVES = re.compile(r"(?:^|[\s/\"'])jumpd[\"']?\s+(?:--config[ =]\S+\s+)?connect\b(.*)")
@@ -27,6 +37,9 @@ _RUNS_HERE = re.compile(
 )
 
 
+MAX_CONFIGURED = 256
+
+
 class Ways(NamedTuple):
     chains: list[Chain]
     # The ways that can't be used: how many usable ones come before each, its name, and why.
@@ -34,8 +47,12 @@ class Ways(NamedTuple):
 
 
 class Resolver:
-    def __init__(self, config: Callable[[], Config], listener: Callable[[], Address | None]) -> None:
-        self._config, self._listener = config, listener
+    def __init__(
+        self, config: Callable[[], Config], listener: Callable[[], Address | None], *, one_run: bool = False
+    ) -> None:
+        self._config, self._listener, self._one_run = config, listener, one_run
+        # The first hops that `jumpd login` was run for.
+        self.logins: set[Hop] = set()
         self.ssh_config = SshConfig()
 
     async def ways(self, plan: Plan) -> Ways:
@@ -112,6 +129,28 @@ class Resolver:
         hop, _ = await self._hop(config, name, login, plan.context, first=False)
         return replace(hop, address=Address(target.host, hop.address.port), bastion=DYNAMIC, is_target=True)
 
+    async def check_assumed_port(self, host: str, context: DialContext) -> None:
+        """`jumpd connect HOST` takes port 22, unless ssh_config shows that its caller may mean another."""
+        source = self._config().ssh_config
+
+        async def ask(name: str) -> Answer:
+            return await self.ssh_config.ask(source, HopName(parse_alias(name)), context.env, context.folder)
+
+        with contextlib.suppress(ValueError):  # The tunnel says what is wrong with the name.
+            answer = await ask(host)
+            for name in (host, *aliases_of(host, answer)):
+                if (port := (await ask(name)).settings.get("port", ["22"])[0]) != "22":
+                    what = f"No port was given, and ssh_config gives {name} port {port}."
+                    raise Failure(Cause.BAD_REQUEST, f"{what} Add %p to the ProxyCommand, or give the port.")
+
+    async def configured(self, context: DialContext) -> list[Chain]:
+        """The chains of the config's routes and forwards, and its bastions that none of those names."""
+        chains = []
+        for hops in self._config().ways[:MAX_CONFIGURED]:
+            with contextlib.suppress(Failure):  # Each tunnel that needs this way is told what is wrong.
+                chains.append(await self.chain(hops, context))
+        return list(filter(None, chains))
+
     def _is_our_listener(self, hop: Hop) -> bool:
         """For a first hop. Another loopback address, or a port that we don't hold, is someone else's."""
         ours, ip = (
@@ -149,12 +188,18 @@ class Resolver:
                 return hop, _our_way(config, name, hop.address, view.expand(ours[1]))
             if view.one("proxyusefdpass") == "yes" and not own.proxy_command:
                 raise ValueError("jumpd can't honour ProxyUseFdpass; give it a proxy_command that copies")
-            found = proxy.describe(
-                view.expand(command, quote=True), own, env, context.cwd, ssh_files=answer.files
-            )
-            return replace(hop, proxy=found, folder=hop.folder or found.folder), ()
+            found = proxy.describe(view.expand(command, quote=True), own, env, context.cwd)
+            return self._scoped(replace(hop, folder=hop.folder or found.folder), found, own, context), ()
         except ValueError as error:
             raise Failure(Cause.BAD_REQUEST, f"The settings for {name} can't be used: {error}.") from None
+
+    def _scoped(self, hop: Hop, command: Proxy, own: Bastion, context: DialContext) -> Hop:
+        """The hop with its ProxyCommand, marked with the callers that may share its link."""
+        shared = replace(hop, proxy=command)
+        if own.share or context.force or shared in self.logins:
+            return shared
+        invocation = None if own.name or self._one_run else context.invocation
+        return replace(hop, proxy=replace(command, caller=context.fingerprint, invocation=invocation))
 
 
 def _same(one: HopName, other: HopName) -> bool:

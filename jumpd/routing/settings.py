@@ -17,7 +17,7 @@ from jumpd.ssh.hop import ANSWER_TRIES, Hop, HostKeyRules, LoginRules
 
 # Used only without ssh. Otherwise ssh says which files are its usual ones.
 USUAL_KEYS = tuple(f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa", "ed25519_sk", "ecdsa_sk"))
-_POLICIES = {"true": "strict", "false": "off", "ask": "accept-new", "accept-new": "accept-new"}
+_POLICIES = {"true": "strict", "false": "off", "ask": "ask", "accept-new": "accept-new"}
 _FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 _METHODS = {
     "publickey": "pubkeyauthentication",
@@ -158,7 +158,7 @@ class HostSettings:
             users = self._files("UserKnownHostsFile", "~/.ssh/known_hosts")
             remember = bool(users)
             files = users + self._files("GlobalKnownHostsFile", "/etc/ssh/ssh_known_hosts")
-        policy = _POLICIES.get(self.one("stricthostkeychecking") or "ask", "strict")
+        policy = _POLICIES.get(self.one("stricthostkeychecking") or "accept-new", "strict")
         if self.one("nohostauthenticationforlocalhost") == "yes" and local and not self.one("hostkeyalias"):
             policy = "off"
         return HostKeyRules(
@@ -169,6 +169,7 @@ class HostSettings:
             ca_algorithms=self._list("casignaturealgorithms"),
             least_rsa_bits=self._least_rsa_bits(),
             rotation=users if self.one("updatehostkeys") in (None, "true", "yes") else None,
+            may_ask=self.one("batchmode") != "yes",
         )
 
     def _least_rsa_bits(self) -> int:

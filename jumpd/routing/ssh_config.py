@@ -149,6 +149,16 @@ async def _ask_ssh(
     return settings, debug
 
 
+def aliases_of(host: str, answer: Answer) -> list[str]:
+    """The names on each `Host` line whose block has this HostName, in the files that ssh read."""
+    has_host = re.compile(rf"""(?im)^\s*hostname[\s=]+"?{re.escape(host)}"?\s*(#.*)?$""")
+    blocks = (
+        block for path in answer.files for block in re.split(r"(?im)^[ \t]*host[ \t=]+", _text(path))[1:]
+    )
+    names = (name for block in blocks if has_host.search(block) for name in block.partition("\n")[0].split())
+    return [name for name in names if not re.search("[*?!#]", name)][:MAX_RUNNING]
+
+
 def _text(path: str) -> str:
     try:
         return read_text(path, MAX_SCANNED)

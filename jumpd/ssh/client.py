@@ -11,7 +11,7 @@ from jumpd.ssh import credentials, internals
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import Chain, Hop
 from jumpd.ssh.keyring import Keyring
-from jumpd.ssh.known_hosts import HostKeyJudge
+from jumpd.ssh.known_hosts import HostKeyJudge, LearntKeys
 from jumpd.ssh.login import Login
 from jumpd.ssh.prompter import Prompter
 from jumpd.ssh.proxy_command import ProxyStream
@@ -37,8 +37,8 @@ class LoginAttempt(Protocol):
 
     def offers(self, key: bytes) -> bool: ...
 
-    async def run(self, stream: Stream, timeout: float, on_host_key: Callable[[bytes], None]) -> Session:
-        """`on_host_key` gets the host's proven key before anything is offered, and may abort the stream."""
+    async def run(self, stream: Stream, timeout: float, key_exchanged: Callable[[], None]) -> Session:
+        """`key_exchanged` is called once the host has proved its key, before anything is offered."""
 
 
 class Client(Protocol):
@@ -53,14 +53,15 @@ class SshClient:
     def __init__(
         self, keyring: Keyring, state: str, tasks: Tasks, own_host_key: Callable[[], bytes | None]
     ) -> None:
-        self._keyring, self._state, self._tasks, self._own_host_key = keyring, state, tasks, own_host_key
+        self._keyring, self._tasks, self._own_host_key = keyring, tasks, own_host_key
+        self._learnt = LearntKeys(state)
 
     async def prepare(
         self, chain: Chain, context: DialContext, prompter: Prompter, step: Step
     ) -> LoginAttempt:
-        judge = await asyncio.to_thread(HostKeyJudge, chain, self._state, self._own_host_key())
+        judge = await asyncio.to_thread(HostKeyJudge, chain, self._learnt, self._own_host_key())
         found = await credentials.gather(chain[-1].login, self._keyring, context)
-        return _Attempt(chain[-1], Login(chain, judge, found, prompter, step), found)
+        return _Attempt(chain[-1], Login(chain, judge, found, prompter, step, for_ssh=context.for_ssh), found)
 
     def start_proxy(self, hop: Hop, context: DialContext) -> Stream:
         return ProxyStream(hop, context, self._tasks)
@@ -69,7 +70,6 @@ class SshClient:
 class _Attempt:
     def __init__(self, hop: Hop, login: Login, found: credentials.Credentials) -> None:
         self._hop, self._login, self._found = hop, login, found
-        self._host_key = b""
 
     @property
     def marks(self) -> set[bytes]:
@@ -86,15 +86,11 @@ class _Attempt:
     def offers(self, key: bytes) -> bool:
         return any(offer.blob == key for offer in self._found.offers)
 
-    async def run(self, stream: Stream, timeout: float, on_host_key: Callable[[bytes], None]) -> Session:
-        def proven(key: bytes) -> None:
-            self._host_key = key
-            on_host_key(key)
-
-        transport, self._login.on_host_key = SshTransport(stream), proven
+    async def run(self, stream: Stream, timeout: float, key_exchanged: Callable[[], None]) -> Session:
+        transport, self._login.on_key_exchanged = SshTransport(stream), key_exchanged
         if not internals.is_open(await self._login.run(transport, timeout)):
             what = f"{self._hop} accepted the login, and hung up at once. Its log may say why."
             raise stream.failure or Failure(Cause.BASTION_UNREACHABLE, what, retryable=True)
-        session = SshSession(self._hop, transport, self._host_key, self._login.agent_key)
+        session = SshSession(self._hop, transport, self._login.host_key, self._login.agent_key)
         self._login.on_lost = session.lost
         return session

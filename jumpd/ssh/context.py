@@ -19,6 +19,14 @@ Ask = Callable[[str, bool], Coroutine[Any, Any, str | None]]
 
 
 @dataclass(frozen=True, eq=False)
+class Invocation:
+    """What would be one ssh process without jumpd: a `connect`, a client of the listener, a forward."""
+
+    # It makes tunnels for as long as its port is open, as `ssh -L` does.
+    lasting: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class DialContext:
     """With no arguments, it is the daemon's own, for clients that bring none."""
 
@@ -29,12 +37,19 @@ class DialContext:
     notify: Callable[[str], None] = lambda text: None
     # `jumpd login`: dial even if a failure is remembered, and keep the link.
     force: bool = False
+    invocation: Invocation = field(default_factory=Invocation)
+    # jumpd has taken this caller's way over from ssh, and must be as strict as that ssh.
+    for_ssh: bool = False
+    # Tells the person of a host key that was trusted. Unlike `notify`, it also reaches a `jumpd run`.
+    warn: Callable[[str], None] = lambda text: None
 
     def unattended(self) -> "DialContext":
         """The same caller for work in the background, which may never prompt."""
-        if self.ask is None and not self.force and self.env is os.environ:
-            return self
         return replace(self, ask=None, notify=lambda text: None, force=False)
+
+    def anew(self, *, lasting: bool = False) -> "DialContext":
+        """Another ssh with the same folder and environment."""
+        return replace(self, invocation=Invocation(lasting))
 
     @property
     def agent(self) -> str | None:

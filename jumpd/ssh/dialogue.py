@@ -114,6 +114,16 @@ class Dialogue:
             self.person_answered, self._facts.wanted = True, wanted
         return answer
 
+    async def confirm(self, question: str, fingerprint: str) -> bool:
+        """Unlike a credential, the answer is needed only once, so later logins need no person."""
+        prompt = escaped(question)
+        with self.our_turn(PERSON_TIMEOUT):
+            while self.another_round() and (answer := await self._prompter.ask(prompt, True)):
+                if answer.strip().lower() in ("yes", "no") or answer.strip() == fingerprint:
+                    return answer.strip().lower() != "no"
+                prompt = "Please type 'yes', 'no' or the fingerprint: "
+        return False
+
     # Telling.
 
     def tell(self, text: str) -> None:
@@ -123,7 +133,7 @@ class Dialogue:
 
     def warn(self, text: str) -> None:
         for caller in self._prompter.callers:
-            caller.notify(text)
+            caller.warn(text)
 
     def banner(self, text: str, *, may_hold: bool) -> None:
         self.preface(text)

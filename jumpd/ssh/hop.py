@@ -4,10 +4,11 @@ import hashlib
 import re
 import shlex
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from jumpd.core.address import Address
+from jumpd.ssh.context import Invocation
 
 # Each wrong answer is a failure to fail2ban, and a second push is the person's own decision.
 ANSWER_TRIES = 2
@@ -26,10 +27,10 @@ class Proxy:
     env: tuple[tuple[str, str], ...] = field(repr=False)
     # The caller's folder, if the command names a file in it.
     folder: str | None = None
-    # The program's path and, unless it is well known, what its text names of the caller's.
-    script: tuple[str, ...] = field(default=(), repr=False)
-    # It may depend on more, so each caller must show by the host's key that it leads to the same host.
-    opaque: bool = False
+    # The fingerprint of the folder and environment that its callers must have. None admits any.
+    caller: bytes | None = field(default=None, repr=False)
+    # The one ssh that it is run for. None if the user has said that it leads to one bastion.
+    invocation: Invocation | None = None
 
     @cached_property
     def tag(self) -> str:
@@ -48,6 +49,8 @@ class HostKeyRules:
     least_rsa_bits: int
     # UpdateHostKeys: None if it is off, or else those of `files` whose keys may vouch for new ones.
     rotation: tuple[str, ...] | None = None
+    # False under BatchMode, where nobody is asked about an unknown key.
+    may_ask: bool = field(default=True, compare=False)
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,12 @@ class Hop:
 
 
 Chain = tuple[Hop, ...]
+
+
+def for_any_invocation(chain: Chain) -> Chain:
+    """The chain less the ssh that its ProxyCommand is run for. Failed logins are remembered under this."""
+    first = chain[0]
+    return (replace(first, proxy=replace(first.proxy, invocation=None)), *chain[1:]) if first.proxy else chain
 
 
 def network_name(chain: Chain) -> str:

@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import asyncssh
 
@@ -25,6 +25,19 @@ from jumpd.ssh.hop import Chain, chain_name, network_name
 FILE_NAME = "known_hosts"
 AUTHORITY, REVOKED = "@cert-authority", "@revoked"
 VOUCHER = " announced-by="
+IN_MEMORY = "the daemon's memory"
+
+
+class UnconfirmedKey(Failure):
+    """Nobody vouched for an unknown host key. The next caller may have a person to ask."""
+
+
+@dataclass
+class LearntKeys:
+    """jumpd's own file, and the keys that it would not take, which count for as long as the daemon runs."""
+
+    state: str
+    unsaved: dict[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -40,7 +53,7 @@ class Entry:
 
     @property
     def place(self) -> str:
-        return f"{self.path} line {self.line}"
+        return f"{self.path} line {self.line}" if self.line else self.path
 
 
 def _marked(marker: str, entries: Sequence[Entry]) -> list[Entry]:
@@ -111,6 +124,7 @@ def _own_names(chain: Chain) -> list[str]:
 @contextlib.contextmanager
 def _editing(path: str) -> Iterator[list[str]]:
     """The lines of jumpd's file, to change in place. Readers see the old file or the new, whole."""
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
     with open(path + ".lock", "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         lines = read_text(path).splitlines() if os.path.exists(path) else []
@@ -141,17 +155,19 @@ def forget(state: str, chains: Sequence[Chain]) -> list[str]:
 class HostKeyJudge:
     """What is known of one hop, read afresh for one login. Construct it off the event loop."""
 
-    def __init__(self, chain: Chain, state: str, ours: bytes | None) -> None:
-        self._chain, self._ours = chain, ours
+    def __init__(self, chain: Chain, learnt: LearntKeys, ours: bytes | None) -> None:
+        self._chain, self._ours, self._unsaved = chain, ours, learnt.unsaved
         self._hop = hop = chain[-1]
         self._rules = rules = hop.host_keys
-        self._own_file = os.path.join(state, FILE_NAME)
+        self._own_file = os.path.join(learnt.state, FILE_NAME)
         self._host = (rules.alias or hop.address.host).lower()
         self._name = self._host if rules.alias else _name(hop.address)
         self.accepted: asyncssh.SSHKey | None = None
         # The entry that the accepted key matched, unless it is new, certified or not checked.
         self._match: Entry | None = None
         self._new = False
+        # The key is new under ssh's `ask`, and stands only if a person says so.
+        self.unconfirmed = False
         # The policy let a changed key pass. As in ssh, no password may then be sent.
         self.doubtful = False
         self.verdict = "known"
@@ -169,6 +185,8 @@ class HostKeyJudge:
         self._revoked = _marked(REVOKED, exact + portless)
         names = _own_names(self._chain) if rules.remember else []
         own = next(filter(None, (list(_entries(self._own_file, name)) for name in names)), [])
+        if names and not own and (unsaved := self._unsaved.get(names[0])):
+            own = [Entry("", unsaved, IN_MEMORY, 0)]
         self._revoked += _marked(REVOKED, own)
         self._authorities += _marked(AUTHORITY, own)
         self._first_seen = [entry for entry in _marked("", own) if not entry.voucher]
@@ -280,7 +298,14 @@ class HostKeyJudge:
             )
         else:
             self._new, self.verdict = self._rules.remember, f"new, {shown}"
+            self.unconfirmed = self._rules.policy == "ask"
             self._warn(f"shows the unknown host key {shown}, which is accepted as new.", uncertified)
+
+    def not_confirmed(self) -> Failure:
+        assert self.accepted is not None
+        what = f"{self._hop} shows the unknown host key {keys.fingerprint(self.accepted.public_data)}"
+        advice = "Connect from a terminal to confirm it, or add it to your known_hosts."
+        return UnconfirmedKey(Cause.HOST_KEY_REJECTED, f"{what}, and nobody has confirmed it. {advice}")
 
     def _warn(self, what: str, uncertified: str) -> None:
         if uncertified:
@@ -293,6 +318,8 @@ class HostKeyJudge:
         forget = shlex.join(["jumpd", "forget", chain_name(self._chain)])
         if old.path == self._own_file:
             remedy = forget
+        elif old.path == IN_MEMORY:
+            remedy = "jumpd restart"
         elif self._first_seen and not _find(blob, self._first_seen):
             remedy += f"` and `{forget}"
         return self._refusal(
@@ -303,19 +330,24 @@ class HostKeyJudge:
     def _refusal(self, what: str) -> Failure:
         return Failure(Cause.HOST_KEY_REJECTED, f"{self._hop} {what}")
 
-    def learn(self) -> None:
-        """File a new key. Call this once the host has proved that it holds it."""
+    def learn(self) -> str | None:
+        """File a new key, once the host has proved that it holds it. Returns what to tell the caller."""
         if not (self._new and self.accepted):
-            return
+            return None
         blob = self.accepted.public_data
 
         def change(ours: list[str]) -> list[str]:
             # Another login may have filed a key meanwhile. Announced keys have lost their voucher.
             return [key for key in ours if VOUCHER not in key] or [keys.public_line(blob)]
 
-        if self._rewrite(change):
-            self._learnt.append(Entry("", blob, self._own_file, 0))
-            log.info("host_key_learnt", host=own_name(self._chain), fingerprint=keys.fingerprint(blob))
+        shown, saved = keys.fingerprint(blob), self._rewrite(change)
+        self._learnt.append(Entry("", blob, self._own_file, 0))
+        log.info("host_key_learnt", host=own_name(self._chain), fingerprint=shown)
+        if saved:
+            return f"learnt the host key of {self._hop}: {shown}"
+        self._unsaved.setdefault(_own_names(self._chain)[0], blob)
+        what = f"the host key of {self._hop}, {shown}, can't be saved in {self._own_file}"
+        return f"{what}, so it is remembered only until the daemon stops; make that file writable"
 
     def _rewrite(self, change: Callable[[list[str]], list[str]]) -> bool:
         """Replace this hop's keys in jumpd's file. `change` gets and returns its lines, without the name."""

@@ -34,7 +34,11 @@ class Login(asyncssh.SSHClient):
         credentials: Credentials,
         prompter: Prompter,
         step: Callable[[str, str], None],
+        *,
+        for_ssh: bool,
     ) -> None:
+        self._for_ssh = for_ssh
+        self._confirming: asyncio.Task[None] | None = None
         self._hop, self._judge, self._credentials, self._step = chain[-1], judge, credentials, step
         self._facts = LoginFacts(chain)
         self._dialogue = Dialogue(self._facts, prompter)
@@ -43,8 +47,8 @@ class Login(asyncssh.SSHClient):
         # The key with which an agent signed, if one did.
         self.agent_key: bytes | None = None
         self.on_lost: Callable[[Exception | None], None] | None = None
-        # Told of the host's key once the host has proved that it holds it, before any credential is offered.
-        self.on_host_key: Callable[[bytes], None] | None = None
+        self.on_key_exchanged: Callable[[], None] = lambda: None
+        self.host_key = b""
 
     @property
     def marks(self) -> set[bytes]:
@@ -63,7 +67,7 @@ class Login(asyncssh.SSHClient):
 
     async def run(self, transport: SshTransport, timeout: float) -> asyncssh.SSHClientConnection:
         """`timeout` is for each of the server's replies: see LoginTimer."""
-        facts, stream = self._facts, transport.stream
+        facts, stream, self._transport = self._facts, transport.stream, transport
         try:
             async with self._dialogue.timed(timeout):
                 await self._meet(stream)
@@ -77,8 +81,10 @@ class Login(asyncssh.SSHClient):
                 facts.proxy_said = await cast(ProxyStream, stream).final_words()
             raise (stream.failure or facts.explain(error, self._dialogue.timer)) from None
         finally:
-            if facts.verified:
-                await asyncio.to_thread(self._judge.learn)
+            if self._confirming:
+                self._confirming.cancel()
+            if facts.verified and (news := await asyncio.to_thread(self._judge.learn)):
+                self._dialogue.warn(news)
         facts.handshake.stop(conn)
         self._dialogue.logged_in()
         internals.streamline(conn)
@@ -125,10 +131,33 @@ class Login(asyncssh.SSHClient):
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
         self._conn, heard = conn, self._facts.handshake
         handshake.skip_version(conn, OUR_VERSION)
-        internals.judge_host_keys(conn, self._judge.judge)
+        internals.judge_host_keys(conn, self._judge_host_key)
         follow_rotation(conn, self._hop, self._judge, self._proposal.hostkeyalgorithms)
         heard.on_progress, heard.on_not_yet = self._dialogue.progressed, self._facts.not_yet
         heard.watch(conn)
+
+    def _judge_host_key(self, blob: bytes) -> asyncssh.SSHKey:
+        key = self._judge.judge(blob)
+        if self._judge.unconfirmed and not self._confirming:
+            if self._dialogue.attended and self._hop.host_keys.may_ask:
+                # As in ssh, nothing more is sent until the person has answered, not even the user's name.
+                self._transport.cork()
+                self._confirming = asyncio.create_task(self._confirm(keys.fingerprint(key.public_data)))
+            elif self._for_ssh:
+                raise self._judge.not_confirmed()
+            else:
+                self._judge.unconfirmed = False
+        return key
+
+    async def _confirm(self, fingerprint: str) -> None:
+        question = (
+            f"The host key of {self._hop} is not known. Its fingerprint is {fingerprint}.\n"
+            "Are you sure you want to continue connecting (yes/no/[fingerprint])? "
+        )
+        if await self._dialogue.confirm(question, fingerprint):
+            self._transport.uncork()
+        else:
+            self._transport.stream.abort(self._judge.not_confirmed())
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.on_lost:
@@ -136,13 +165,16 @@ class Login(asyncssh.SSHClient):
 
     def begin_auth(self, username: str) -> None:
         """The key exchange is over, so the host has proved that it holds its key."""
+        if self._transport.corked:  # Only a server that breaks the protocol answers what was never sent.
+            raise self._judge.not_confirmed()
         self._facts.verified = True
         self._step("host key", self._judge.verdict)
         if warning := self._judge.warning:
             warn_once("host_key_uncertified", warning)
             self._dialogue.warn(warning)
-        if self.on_host_key and self._judge.accepted:
-            self.on_host_key(self._judge.accepted.public_data)
+        assert self._judge.accepted is not None
+        self.host_key = self._judge.accepted.public_data
+        self.on_key_exchanged()
 
     def auth_banner_received(self, msg: str, lang: str) -> None:
         if msg.strip():

@@ -18,6 +18,8 @@ from jumpd.ssh import fast_path, internals
 # Only replies are written past back-pressure. A peer that asks for this many and reads none is dropped.
 MAX_UNSENT = 16 * 1024 * 1024
 GOODBYE = 1.0
+# A handshake that waits for a person has written two or three packets.
+MAX_WITHHELD = 64
 
 
 class SshTransport(Multiplexer):
@@ -29,6 +31,28 @@ class SshTransport(Multiplexer):
         super().__init__(stream)
         self._peer = peer
         self._partial = b""
+        self._withheld: list[bytes] | None = None
+
+    @property
+    def corked(self) -> bool:
+        return self._withheld is not None
+
+    def cork(self) -> None:
+        """Keep what asyncssh writes from the peer, until `uncork`."""
+        self._withheld = []
+
+    def uncork(self) -> None:
+        withheld, self._withheld = self._withheld, None
+        self.write(b"".join(withheld or ()))
+
+    def write(self, data: bytes) -> None:
+        if self._withheld is None:
+            self.written += len(data)
+            self.stream.write(data)
+        elif len(self._withheld) < MAX_WITHHELD:
+            self._withheld.append(data)
+        else:
+            self.stream.abort()
 
     def start(self, conn: internals.Connection) -> None:
         self.conn = conn

@@ -18,7 +18,7 @@ from jumpd.core.admission import Admission
 from jumpd.core.backoff import BAN_WINDOW
 from jumpd.core.causes import Cause, Failure, Unanswered, connect_failure
 from jumpd.core.liveness import ProvenTimer
-from jumpd.core.probing import Answer, Reason, TargetWatch
+from jumpd.core.probing import SPARE_PORT, Answer, Reason, TargetWatch
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.net.clock import Alarm, Clock
@@ -102,6 +102,18 @@ class TargetGate:
             self.watch.probe_sent(now, reason)
             fresh.probed = probed
 
+    def probe_spare_port(self, link: Link) -> None:
+        async def ask() -> None:
+            answer = Answer.CONNECTED
+            try:
+                (await link.open_tcp(Address(self.target.host, SPARE_PORT))).abort()
+            except Failure as failure:
+                answer = _answer_in(failure)
+            self.watch.spare_ended(self._clock.now(), answer)
+
+        self.watch.spare_sent(self._clock.now())
+        self._tasks.spawn(ask())
+
     def login_ended(self, stream: Stream) -> None:
         if self.admission.login_ended(stream):
             self._advance()
@@ -140,10 +152,8 @@ class TargetGate:
         self._advance()
 
     def _failed(self, one: _Open, error: Exception) -> None:
-        now = self._clock.now()
-        answer = Answer.UNREACHABLE if isinstance(error, Unanswered) else Answer.NO_VERDICT
-        if isinstance(error, Failure) and error.cause is Cause.TARGET_REFUSED:
-            answer = Answer.REFUSED
+        now, answer = self._clock.now(), _answer_in(error)
+        if answer is Answer.REFUSED:
             self._answered(now)
         if one.probed:
             self.watch.probe_ended(now, answer)
@@ -226,6 +236,12 @@ class TargetGate:
             else:
                 due = min(due, now + (waiter.timeout if link else left))
         self._alarm.set(max(due, now + REVIEW_GAP))
+
+
+def _answer_in(error: Exception) -> Answer:
+    if isinstance(error, Failure) and error.cause is Cause.TARGET_REFUSED:
+        return Answer.REFUSED
+    return Answer.UNREACHABLE if isinstance(error, Unanswered) else Answer.NO_VERDICT
 
 
 class Gates:

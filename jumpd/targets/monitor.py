@@ -1,10 +1,12 @@
 """Watches targets behind a bastion: gathers their tunnels' traffic, sends probes, and cuts on a verdict."""
 
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure
-from jumpd.core.probing import Answer
+from jumpd.core.probing import OWED_SILENCE, Answer
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.net.clock import Alarm, Clock
@@ -16,10 +18,20 @@ from jumpd.targets.gate import TargetGate
 ROUND = 0.25
 
 
-class _Probed(NamedTuple):
+# Shows a text for an event to a person at a remote shell. If there is none, it calls its last argument.
+TellPerson = Callable[[str, str, Callable[[], None] | None], None]
+
+
+@dataclass
+class Probed:
     client: Stream
     link: Link
     dead_after: float
+    tell_person: TellPerson | None
+    # The target was convicted while idle, and a person was told instead of being cut off.
+    spared: bool = False
+    # When a client first wrote after that.
+    typed_at: float | None = None
 
 
 class TargetMonitor:
@@ -29,18 +41,21 @@ class TargetMonitor:
         self.heard = self.wrote = False
         self._gate, self._watch, self._metrics = gate, gate.watch, metrics
         # The tunnels that are probed for, by their upstream.
-        self.probed: dict[Stream, _Probed] = {}
+        self.probed: dict[Stream, Probed] = {}
         # Their links and timers, counted, so that a round costs the same for any number of them.
         self._kinds: Counter[tuple[Link, float]] = Counter()
         self._probe_link: Link | None = None
+        self._convicted = False
 
-    def add(self, upstream: Stream, client: Stream, link: Link, dead_after: float) -> None:
+    def add(self, upstream: Stream, tunnel: Probed) -> None:
+        kind = tunnel.link, tunnel.dead_after
+
         def remove() -> None:
             del self.probed[upstream]
-            self._kinds -= Counter([(link, dead_after)])
+            self._kinds -= Counter([kind])
 
-        self.probed[upstream] = _Probed(client, link, dead_after)
-        self._kinds[link, dead_after] += 1
+        self.probed[upstream] = tunnel
+        self._kinds[kind] += 1
         upstream.on_close.append(remove)
 
     def guards(self, upstream: Stream) -> bool:
@@ -56,16 +71,23 @@ class TargetMonitor:
             watch.target_spoke(now, proven)
         self.heard = self.wrote = False
         soonest = min(dead_after for _, dead_after in self._kinds)
-        if reason := watch.probe_wanted(now, soonest):
+        reason = watch.probe_wanted(now, soonest)
+        if reason or watch.spare_wanted(now, soonest, proven):
             if link := next((link for link, _ in self._kinds if not link.late), None):
                 self._probe_link = link
-                self._gate.probe(link, reason, self._answered)
+                self._gate.probe(link, reason, self._answered) if reason else self._gate.probe_spare_port(
+                    link
+                )
         elif watch.accused and self._probe_link:
             self._probe_link.used_at = now  # Its own tunnels may have ended, but it is not idle.
-            if not self._probe_link.late:
+            if not (self._probe_link.late or self._convicted):
                 self._probe_link.ping()  # The verdict's clock only moves with replies.
         if watch.convicts(now, soonest, proven):
+            self._convicted = True
             self._cut(now, proven)
+        elif self._convicted and not watch.accused:
+            self._convicted = False
+            self._acquit()
 
     def _answered(self, answer: Answer) -> None:
         self._metrics.probes.labels(answer.value).inc()
@@ -75,10 +97,30 @@ class TargetMonitor:
         target, silence = self._gate.target, span(now - self._watch.last_life)
         for upstream, tunnel in list(self.probed.items()):
             # A client that is not reading may have all the rest of its stream waiting at the bastion.
-            if not tunnel.client.full and self._watch.convicts(now, tunnel.dead_after, proven):
-                what = f"{target} has been silent for {silence}, and {tunnel.link.hop} can't connect to it."
-                advice = f"Check that host and its network, or raise dead_after; {STILL_RUNNING}."
-                upstream.abort(Failure(Cause.TARGET_SILENT, f"{what} {advice}"))
+            if tunnel.client.full or not self._watch.convicts(now, tunnel.dead_after, proven):
+                continue
+            what = f"{target} has been silent for {silence}, and {tunnel.link.hop} can't connect to it"
+            advice = f"Check that host and its network, or raise dead_after; {STILL_RUNNING}."
+            cut = partial(upstream.abort, Failure(Cause.TARGET_SILENT, f"{what}. {advice}"))
+            if tunnel.spared:
+                if self._watch.owed and tunnel.typed_at is None:
+                    tunnel.typed_at = now
+                if (
+                    tunnel.typed_at is not None
+                    and proven - tunnel.typed_at >= OWED_SILENCE * tunnel.dead_after
+                ):
+                    cut()
+            elif tunnel.tell_person and not self._watch.owed:
+                tunnel.spared = True
+                tunnel.tell_person(f"{what}; press a key to find out if it is still there", "silent", cut)
+            else:
+                cut()
+
+    def _acquit(self) -> None:
+        for tunnel in self.probed.values():
+            if tunnel.spared and tunnel.tell_person:
+                tunnel.spared, tunnel.typed_at = False, None
+                tunnel.tell_person(f"{self._gate.target} answers again", "resumed", None)
 
 
 class Monitors:
@@ -103,11 +145,9 @@ class Monitors:
             upstream.on_close.append(leave)
         return monitor
 
-    def probe_for(
-        self, monitor: TargetMonitor, upstream: Stream, client: Stream, link: Link, dead_after: float
-    ) -> None:
+    def probe_for(self, monitor: TargetMonitor, upstream: Stream, tunnel: Probed) -> None:
         if not upstream.is_closed:
-            monitor.add(upstream, client, link, dead_after)
+            monitor.add(upstream, tunnel)
             self._probing[monitor] = None
             self._alarm.set_by(self._clock.now() + ROUND)
 

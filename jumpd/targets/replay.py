@@ -4,8 +4,9 @@ from collections.abc import Callable
 from random import Random
 
 from jumpd.core import banner
+from jumpd.core.address import Address
 from jumpd.core.banner_replay import BannerReplay, ReplayState, Side
-from jumpd.core.causes import Cause, Failure
+from jumpd.core.causes import NOTICEABLE, Cause, Failure
 from jumpd.core.text import counted, span
 from jumpd.links.link import Link
 from jumpd.net.clock import Clock
@@ -43,11 +44,7 @@ class Opening:
                 await self._dropped(upstream, gate)
                 return None
             if state is ReplayState.TIMED_OUT:
-                what = (
-                    f"{gate.target} accepted the connection but sent no SSH banner in {span(replay.waited)}."
-                )
-                advice = "Check that its sshd is running and is not overloaded, or raise connect_timeout."
-                raise Failure(Cause.TARGET_NO_BANNER, f"{what} {advice}")
+                raise self._silent(gate.target, ", or raise connect_timeout")
             signals = [self._changed]
             if state is ReplayState.AWAITING_BANNER:
                 if unsent := bytes(client.inbox[sent:]):
@@ -55,6 +52,25 @@ class Opening:
                     sent += len(unsent)
                 signals += [carrier.answered, carrier.changed] if carrier else []
             await self._clock.wait(*signals, until=replay.wake_at)
+
+    def unanswered(self, target: Address) -> Failure | None:
+        """For a client that has given up: what the target had done to it by then."""
+        replay = self._replay
+        if replay.drops:
+            return self._dropped_too_often(target)
+        waiting = replay.state is ReplayState.AWAITING_BANNER and replay.waited >= NOTICEABLE
+        return self._silent(target, "") if waiting else None
+
+    def _silent(self, target: Address, more: str) -> Failure:
+        what = f"{target} accepted the connection but sent no SSH banner in {span(self._replay.waited)}."
+        advice = f"Check that its sshd is running and is not overloaded{more}."
+        return Failure(Cause.TARGET_NO_BANNER, f"{what} {advice}")
+
+    def _dropped_too_often(self, target: Address) -> Failure:
+        replay = self._replay
+        tally = f"{counted(replay.drops, 'connection')} in {span(self._clock.now() - replay.began)}"
+        advice = "Its sshd may be starting, past MaxStartups, or penalising the bastion."
+        return Failure(Cause.TARGET_NO_BANNER, f"{target} dropped {tally} before its SSH banner. {advice}")
 
     async def _dropped(self, upstream: Stream, gate: TargetGate) -> None:
         now, replay, said_full = self._clock.now(), self._replay, banner.is_maxstartups_drop(upstream.inbox)
@@ -64,11 +80,7 @@ class Opening:
             now, self._rng.random(), said_full=said_full, banner_at=gate.admission.banner_at
         )
         if delay is None:
-            tally = f"{counted(replay.drops, 'connection')} in {span(now - replay.began)}"
-            advice = "Its sshd may be starting, past MaxStartups, or penalising the bastion."
-            raise Failure(
-                Cause.TARGET_NO_BANNER, f"{gate.target} dropped {tally} before its SSH banner. {advice}"
-            )
+            raise self._dropped_too_often(gate.target)
         log.info("opening_replayed", target=str(gate.target), drops=replay.drops)
         await self._clock.sleep(delay)
 

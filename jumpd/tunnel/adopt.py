@@ -30,7 +30,7 @@ class LeftToSsh(Exception):
 
 class Adopter:
     def __init__(self, tunnels: Tunnels, resolver: Resolver, pool: Pool) -> None:
-        self._tunnels, self._resolver, self._pool = tunnels, resolver, pool
+        self._tunnels, self.resolver, self._pool = tunnels, resolver, pool
 
     async def plan(
         self, target: Address, options: TunnelOptions, own: OwnWay, context: DialContext
@@ -43,12 +43,12 @@ class Adopter:
             return await self.plan(target, options, replace(own, beats_via=True, beats_routes=True), context)
         if not plan.ways:
             raise LeftToSsh
-        return plan, options
+        return replace(plan, context=replace(context, for_ssh=plan.is_own)), options
 
     async def _is_on_its_way(self, plan: Plan, target: Address, own: OwnWay) -> bool:
         """A route's patterns often match its own bastions, which are not behind themselves."""
         try:
-            chains = (await self._resolver.ways(plan)).chains
+            chains = (await self.resolver.ways(plan)).chains
         except Failure:
             return False
         return any(
@@ -72,10 +72,10 @@ class Adopter:
                 raise LeftToSsh(f"[{failure.cause}] {failure.message}") from None
             if not plan.settings.wait:  # Otherwise the tunnel goes on trying.
                 return replace(request, options=TunnelOptions(plan.label), refusal=failure)
-        return replace(request, options=options)
+        return replace(request, options=options, context=plan.context)
 
     async def _log_in(self, plan: Plan) -> None:
-        (chain,) = (await self._resolver.ways(plan)).chains
-        if chain and not self._pool.group(chain).ready():
+        (chain,) = (await self.resolver.ways(plan)).chains
+        if chain and not self._pool.group(chain).ready(plan.context):
             lease = await self._pool.lease([chain], plan.context, plan.settings)
             asyncio.get_running_loop().call_later(HANDOVER, lease.release)

@@ -1,6 +1,7 @@
 """All of a daemon's tunnels. Each record goes from here to the log, the metrics and the history."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -10,20 +11,21 @@ from jumpd.access.principal import GUEST_SHARE, check_guest_name
 from jumpd.config.schema import Config
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure, Outcome, Record
-from jumpd.net.clock import Alarm, Clock
+from jumpd.net.clock import Alarm, Clock, timestamp
 from jumpd.net.signal import Signal
-from jumpd.net.tasks import Tasks
+from jumpd.net.tasks import Tasks, Work
 from jumpd.report.log import log, warn_once
 from jumpd.report.metrics import Metrics
 from jumpd.routing.plan import Plan, TunnelOptions, make_plan
 from jumpd.ssh.context import DialContext
-from jumpd.targets.monitor import Monitors
+from jumpd.targets.monitor import Monitors, TellPerson
 from jumpd.tunnel.connect import Opener
 from jumpd.tunnel.hold_log import HoldLog
 from jumpd.tunnel.request import Client, Request
 from jumpd.tunnel.tunnel import Tunnel
 
 SWEEP = 1.0
+NO_TARGET = "(no target)"
 # Ended tunnels that may be waiting for their clients to read a reason. Past this, clients get none.
 MAX_PARTING = 256
 
@@ -33,7 +35,7 @@ class Tunnels:
         self,
         config: Callable[[], Config],
         opener: Opener,
-        save: Callable[[Record], Awaitable[None]],
+        save: Callable[[Record], Work[None]],
         metrics: Metrics,
         clock: Clock,
         rng: Random,
@@ -48,11 +50,14 @@ class Tunnels:
         self.watchers: list[Callable[[Record], None]] = []
         # Under `jumpd run`, it shows the notices that a client can't.
         self.announce: Callable[[str, str], None] = lambda text, event: None
+        self.tell_person: TellPerson | None = None
         # Fires when the last tunnel has ended.
         self.emptied = Signal()
         # Set once the daemon takes no new tunnels.
         self.refusal: Failure | None = None
         self.used_at = clock.real()
+        # The latest clients that were refused before they named a target, for `doctor`.
+        self.turned_away: deque[Record] = deque(maxlen=3)
         self._open: dict[Tunnel, None] = {}
         self._guests = self._bytes_up = self._bytes_down = 0
         self._sweep_alarm = Alarm(clock, self._sweep)
@@ -66,7 +71,7 @@ class Tunnels:
     def start(self, request: Request, client: Client) -> None:
         if refusal := self.refusal or self._over_limit(request):
             request = replace(request, refusal=refusal)
-        client.unshown = self.announce
+        client.unshown, client.tell_person = self.announce, client.tell_person or self.tell_person
         tunnel = Tunnel(
             request,
             client,
@@ -107,9 +112,21 @@ class Tunnels:
         return replace(plan, context=request.context or self.context)
 
     def turn_away(self, failure: Failure) -> None:
-        """Count a client that was refused before it could name a target."""
-        self._metrics.ended.labels(failure.cause).inc()
-        warn_once("client_turned_away", failure.message)
+        """Count a client that was refused before it could name a target. A repeat gets no record."""
+        if not warn_once("client_turned_away", failure.message):
+            self._metrics.ended.labels(failure.cause).inc()
+            return
+        name = self._rng.randbytes(4).hex()
+        record = Record(name, NO_TARGET, "", failure.cause.value, failure.message, timestamp(), 0, 0)
+        self.turned_away.append(record)
+        self._metrics.tunnel_ended(record)
+        for watcher in self.watchers:
+            watcher(record)
+        self.tasks.spawn(self._save(record))
+
+    def login_refused(self, failure: Failure) -> None:
+        self._metrics.logins_refused.inc()
+        self.turn_away(failure)
 
     async def _publish(self, tunnel: Tunnel, record: Record) -> None:
         del self._open[tunnel]
@@ -144,10 +161,6 @@ class Tunnels:
         for stream in [tunnel.client.stream for tunnel in self._open if tunnel.client.stream.at_eof]:
             if not stream.alive():
                 stream.hang_up()
-
-    def dismiss_all(self, outcome: Outcome) -> None:
-        for tunnel in self:
-            tunnel.dismiss(outcome)
 
     def end_all(self, outcome: Outcome) -> None:
         for tunnel in self:

@@ -1,7 +1,7 @@
 """What a listener hands over: a request, and the client that made it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from jumpd.access.principal import OWNER, Principal
@@ -9,6 +9,7 @@ from jumpd.core.causes import Failure, Program, Record
 from jumpd.net.stream import Stream
 from jumpd.routing.plan import TunnelOptions
 from jumpd.ssh.context import DialContext
+from jumpd.targets.monitor import TellPerson
 
 __all__ = ["LAST_BYTES", "Client", "Request", "TunnelOptions"]
 
@@ -25,10 +26,14 @@ class Client:
     # For a listener that finds the program out only after it has made the request.
     lookup: "asyncio.Future[Program | None] | None" = None
 
+    # For a port with no login. It raises Failure if this client may not use the port.
+    admit: Callable[[], Awaitable[None]] | None = None
+
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         # Gets the notices that this kind of client has no way to show.
         self.unshown: Callable[[str, str], None] = lambda text, event: None
+        self.tell_person: TellPerson | None = None
 
     @property
     def program(self) -> Program | None:

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from datetime import UTC, datetime
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -19,14 +19,14 @@ from jumpd.core.text import printable, span
 from jumpd.core.tunnel_state import LINGER, Departure, TunnelLife, TunnelState
 from jumpd.links.link import Link
 from jumpd.net import sockets
-from jumpd.net.clock import Alarm, Clock
+from jumpd.net.clock import Alarm, Clock, timestamp
 from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream
 from jumpd.net.tasks import first
 from jumpd.report.log import log, warn_once
 from jumpd.report.metrics import Metrics
 from jumpd.routing.plan import Plan
-from jumpd.targets.monitor import Monitors, TargetMonitor
+from jumpd.targets.monitor import Monitors, Probed, TargetMonitor
 from jumpd.targets.replay import Opening
 from jumpd.tunnel.connect import Opener
 from jumpd.tunnel.connectors import Connection
@@ -61,6 +61,9 @@ class Tunnel:
         self._relay: Relay | None = None
         self._monitor: TargetMonitor | None = None
         self._linger: Alarm | None = None
+        self._unsent = 0
+        # Until the target has spoken: what to blame if the client gives up.
+        self._unanswered: Callable[[], Failure | None] | None = None
         client.stream.on_close.append(self._client_closed)
 
     async def run(
@@ -102,6 +105,8 @@ class Tunnel:
         self._target = str(target)
         if self.request.refusal:
             raise self.request.refusal
+        if self.client.admit:
+            await self.client.admit()
         plan = self.plan = plan_for(target)
         self._route, deadline = plan.label, self._clock.now() + plan.settings.wait
         connection = await self._connect(plan, target, deadline)
@@ -116,10 +121,12 @@ class Tunnel:
         self._tell_of_way(connection)
         self.client.opened()
         opening = Opening(self.client.stream, plan.settings.connect_timeout, deadline, self._clock, self._rng)
+        self._unanswered = partial(opening.unanswered, target)
         while (sent := await opening.send(connection.stream, connection.gate, self._link)) is None:
             self.connection = None
             self.life.reopening()
             connection = await self._connect(plan, target, deadline)
+        self._unanswered = None
         self._start_relay(plan, connection, sent)
 
     async def _connect(self, plan: Plan, target: Address, deadline: float) -> Connection:
@@ -154,9 +161,10 @@ class Tunnel:
             if is_ssh and number == 1:
                 gate.admission.banner_seen(now)
                 if connection.guard == "none" and connection.link and plan.settings.probe:
-                    self._monitors.probe_for(
-                        monitor, upstream, client, connection.link, plan.settings.dead_after
+                    probed = Probed(
+                        client, connection.link, plan.settings.dead_after, self.client.tell_person
                     )
+                    self._monitors.probe_for(monitor, upstream, probed)
             logging_in = is_ssh and number < LOGIN_TURNS and not upstream.is_closed
             gate.admission.login_moved(now, upstream) if logging_in else gate.login_ended(upstream)
             return logging_in
@@ -185,17 +193,53 @@ class Tunnel:
         self._check_ended()
 
     def dismiss(self, outcome: Outcome) -> None:
-        """End without blame, as if the client had left, once what it has written is under way."""
+        """End without blame, as if the client had left. What it has written is still delivered."""
         client = self.client.stream
-        if not client.is_closed and not (self.connection and self.connection.stream.unsent):
+        if not client.is_closed:
             if not client.at_eof:
                 self.life.dismissed(outcome)
             client.hang_up()
 
+    @property
+    def is_over(self) -> bool:
+        return self.life.outcome is not None
+
+    @property
+    def lost_bytes(self) -> bool:
+        """It has ended in a way that may have left some of the client's bytes behind."""
+        cut = self.life.outcome is not None and self.life.outcome.cause in CUTS
+        return self.bytes_up > 0 and (cut or self.life.silent_for > 0)
+
+    @property
+    def held(self) -> bool:
+        """It has bytes to deliver once it is resumed, and the hold has a deadline of its own."""
+        return self.life.state is TunnelState.HELD and self.delivering
+
+    @property
+    def client_finished(self) -> bool:
+        return self.client.stream.at_eof
+
+    @property
+    def unsent(self) -> int:
+        return self.connection.stream.unsent if self.connection else 0
+
+    @property
+    def delivering(self) -> bool:
+        """Some of what the client wrote has yet to leave, or has left on a link that is in doubt."""
+        if self.connection is None or self.connection.stream.is_closed:
+            return False
+        link = self._link()
+        unconfirmed = link is not None and link.late and link.life.in_flight > 0
+        return self.unsent > 0 or (unconfirmed and self.client_finished)
+
     def _client_closed(self) -> None:
         client, link, connection = self.client.stream, self._link(), self.connection
         upstream = connection.stream if connection else None
-        if failure := client.failure or (upstream and upstream.failure):
+        if (
+            failure := client.failure
+            or (upstream and upstream.failure)
+            or (self._unanswered and self._unanswered())
+        ):
             self.life.end(failure.outcome)
         silence = link.life.silence(self._clock.now()) if link and link.state is LinkState.SUSPECT else 0.0
         finished = upstream is not None and (upstream.at_eof or upstream.is_closed)
@@ -203,13 +247,15 @@ class Tunnel:
         if upstream and upstream.is_closed:
             self.life.upstream_closed(None)
         elif upstream and self.life.state is TunnelState.CLOSING:
+            self._unsent = upstream.unsent
             self._linger = Alarm(self._clock, lambda: self._stuck(upstream))
             self._linger.set(self._clock.now() + LINGER)
         self._check_ended()
 
     def _stuck(self, upstream: Stream) -> None:
         hold = self.connection.hold if self.connection else None
-        if self._linger and hold and hold.since is not None:  # A hold has its own deadline.
+        moved, self._unsent = upstream.unsent < self._unsent, upstream.unsent
+        if self._linger and (moved or (hold and hold.since is not None)):  # A hold has its own deadline.
             self._linger.set(self._clock.now() + LINGER)
             return
         what = f"{self._target} did not take the client's last bytes within {span(LINGER)}."
@@ -256,7 +302,7 @@ class Tunnel:
             route=self._route,
             cause=outcome.cause.value,
             message=printable(outcome.message, 2000),
-            ended_at=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            ended_at=timestamp(),
             bytes_up=self.bytes_up,
             bytes_down=self.bytes_down,
             duration_seconds=round(real - self._began, 3),

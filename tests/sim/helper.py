@@ -6,6 +6,7 @@ import os
 from selectors import EVENT_READ, EVENT_WRITE
 
 from jumpd.resume.helper import Helper, System
+from jumpd.resume.launcher import READING, source
 from jumpd.resume.protocol import Announcement
 
 from .tcp import Process
@@ -90,8 +91,16 @@ class HelperProcess(Process, System):
         self._channels = []
         sshd.unix_sockets[self.helper.announcement.path] = self._accept
         stdio.on_close.append(lambda: self.soon(0, lambda: setattr(self.helper, "linked", False)))
-        stdio.on_change = lambda: (stdio.inbox.clear(), stdio.resume())
-        self.soon(0.05, lambda: stdio.write(self.helper.announcement.encode()))
+        self._source_left, stdio.on_change = len(source()), self._read_source
+        self.soon(0.02, lambda: stdio.write(READING))
+
+    def _read_source(self):
+        count = len(self._stdio.inbox)
+        self._source_left -= count
+        self._stdio.inbox.clear()
+        self._stdio.resume()
+        if count and not self._source_left:
+            self.soon(0.03, lambda: self._stdio.write(self.helper.announcement.encode()))
 
     def _accept(self, channel):
         self._channels.append(channel)
@@ -158,3 +167,6 @@ class HelperProcess(Process, System):
 
     def reset(self, sock):
         sock.stream.abort()
+
+    def close(self, sock):
+        sock.close()

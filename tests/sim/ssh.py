@@ -193,7 +193,7 @@ class _Login:
     def offers(self, key):
         return False
 
-    async def run(self, stream, timeout, on_host_key):
+    async def run(self, stream, timeout, key_exchanged):
         session = Session(stream, self._hop)
         for step in range(1, LOGIN_ROUND_TRIPS + 1):
             session.send(LOGIN, step)
@@ -204,7 +204,7 @@ class _Login:
                 what = f"{self._hop} did not finish the login."
                 raise stream.failure or Failure(Cause.BASTION_UNREACHABLE, what, retryable=True)
             if step == 2:
-                on_host_key(session.host_key)
+                key_exchanged()
         return session
 
 

@@ -4,7 +4,7 @@ import asyncio
 import socket
 
 from jumpd.core.address import Address
-from jumpd.core.causes import Cause, Failure
+from jumpd.core.causes import Cause, Failure, Outcome
 from jumpd.net import sockets
 from jumpd.net.descriptors import TcpStream
 from jumpd.net.stream import Stream
@@ -44,8 +44,10 @@ async def connect(target: Address, candidates: list[sockets.Candidate]) -> Strea
 class _Pump:
     def __init__(self, source: Stream, sink: Stream, closed: asyncio.Event) -> None:
         self._source, self._sink, self._closed = source, sink, closed
+        self.count = 0
 
     def data(self, data: bytes) -> None:
+        self.count += len(data)
         self._sink.write(data)
         if self._sink.full:
             self._source.pause()
@@ -62,21 +64,54 @@ class _Pump:
         self._sink.resume()
 
 
-async def splice(client: Stream, server: Stream) -> None:
-    """Copy each way, and pass on a half-close or a reset, until both are closed."""
-    closed = asyncio.Event()
-    try:
-        server.attach(_Pump(server, client, closed))
-        client.attach(_Pump(client, server, closed))
-        await closed.wait()
-        for stream in (client, server):
-            stream.cut() if client.was_reset or server.was_reset else stream.close()
-        async with asyncio.timeout(LINGER):
-            await client.wait_closed()
-            await server.wait_closed()
-    except TimeoutError:
-        pass
-    finally:
-        # The daemon may be ending. The kernel still delivers what a client that has finished has written.
-        server.close() if client.at_eof and not server.unsent else server.abort()
-        client.abort()
+class Bypass:
+    """One such connection. At a run's end it is seen off as a tunnel is, and so has a tunnel's members."""
+
+    def __init__(self, client: Stream, server: Stream) -> None:
+        self._client, self._server, self._closed = client, server, asyncio.Event()
+        self._up = _Pump(client, server, self._closed)
+        self.is_over = self.lost_bytes = self.held = False
+
+    async def run(self) -> None:
+        """Copy each way, and pass on a half-close or a reset, until both are closed."""
+        client, server = self._client, self._server
+        try:
+            server.attach(_Pump(server, client, self._closed))
+            client.attach(self._up)
+            await self._closed.wait()
+            self.lost_bytes |= server.was_reset and self.bytes_up > 0
+            for stream in (client, server):
+                stream.cut() if client.was_reset or server.was_reset else stream.close()
+            async with asyncio.timeout(LINGER):
+                await client.wait_closed()
+                await server.wait_closed()
+        except TimeoutError:
+            self.lost_bytes |= self.delivering
+        finally:
+            self.is_over = True
+            server.abort()
+            client.abort()
+
+    @property
+    def bytes_up(self) -> int:
+        return self._up.count
+
+    @property
+    def unsent(self) -> int:
+        return self._server.unsent
+
+    @property
+    def delivering(self) -> bool:
+        return self.unsent > 0
+
+    @property
+    def client_finished(self) -> bool:
+        return self._client.at_eof
+
+    def dismiss(self, _outcome: Outcome) -> None:
+        self._client.hang_up()
+
+    def end(self, _outcome: Outcome) -> None:
+        self.lost_bytes = True
+        self._server.abort()
+        self._client.abort()

@@ -1,25 +1,24 @@
 """The proxy's port. `listen.proxy` serves its owner, and a run's proxy whoever has the run's password."""
 
 import asyncio
-import os
 import socket
-import sys
+from dataclasses import replace
 
 from jumpd.core.address import Address, as_reached
 from jumpd.core.causes import Cause, Failure, Record
 from jumpd.core.selection import Selection
+from jumpd.listeners.owner_only import Check, owner_only
 from jumpd.listeners.proxy import bypass, socks
 from jumpd.listeners.proxy.handshake import Credentials, Handshake
 from jumpd.listeners.proxy.http import Http
 from jumpd.listeners.proxy.stream import ProxyStream
-from jumpd.net import owners, programs, tcp
+from jumpd.net import programs, tcp
 from jumpd.net.tasks import Tasks
+from jumpd.ssh.context import Invocation
 from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Client, Request
 
 HANDSHAKE_WITHIN = 10.0
-# When the daemon ends, how long direct connections get to pass on what their clients have written.
-LAST_BYTES_WITHIN = 1.0
 
 
 class ProxyListener:
@@ -30,10 +29,12 @@ class ProxyListener:
         self._tunnels, self._credentials, self._selection = tunnels, credentials, selection
         # The clients that have yet to name a target, oldest first.
         self._greeting: dict[ProxyStream, None] = {}
-        self._tasks = Tasks()
+        self.bypasses: set[bypass.Bypass] = set()
+        self._tasks, self._invocation = Tasks(), Invocation(lasting=True)
 
     def serve(self, sock: socket.socket) -> None:
-        refusal = None if self._credentials else _stranger(sock)
+        rule = "this proxy serves only its owner. Run a jumpd of your own"
+        admit = None if self._credentials else owner_only(sock, rule)
         if len(self._greeting) >= self._tunnels.config().limits.unauthenticated:
             # The oldest goes, so that idlers can't lock the owner out.
             oldest = next(iter(self._greeting))
@@ -41,7 +42,7 @@ class ProxyListener:
             oldest.abort()
         stream = ProxyStream(sock)
         self._greeting[stream] = None
-        self._tasks.spawn(self._converse(stream, refusal))
+        self._tasks.spawn(self._converse(stream, admit))
 
     def refuse(self, sock: socket.socket, failure: Failure) -> None:
         self._tunnels.turn_away(failure)
@@ -50,10 +51,9 @@ class ProxyListener:
     async def close(self) -> None:
         for stream in list(self._greeting):
             stream.abort()
-        await self._tasks.wait(LAST_BYTES_WITHIN)
         await self._tasks.close()
 
-    async def _converse(self, stream: ProxyStream, refusal: Failure | None) -> None:
+    async def _converse(self, stream: ProxyStream, admit: Check | None) -> None:
         try:
             async with self._tunnels.clock.timeout(HANDSHAKE_WITHIN):
                 handshake = await self._handshake(stream)
@@ -68,7 +68,7 @@ class ProxyListener:
         else:
             target = as_reached(handshake.target)
             if self._selection is None or self._selection.takes(target):
-                self._tunnel(stream, handshake, target, refusal)
+                self._tunnel(stream, handshake, target, admit)
             else:
                 await self._bypass(stream, handshake, target, self._selection)
 
@@ -95,10 +95,13 @@ class ProxyListener:
         return handshake
 
     def _tunnel(
-        self, stream: ProxyStream, handshake: Handshake, target: Address, refusal: Failure | None = None
+        self, stream: ProxyStream, handshake: Handshake, target: Address, admit: Check | None = None
     ) -> None:
-        request = Request(*target, "proxy", refusal=refusal, or_direct=self._selection is not None)
-        self._tunnels.start(request, _Proxied(stream, handshake))
+        context = replace(self._tunnels.context, invocation=self._invocation)
+        request = Request(*target, "proxy", context=context, or_direct=self._selection is not None)
+        client = _Proxied(stream, handshake)
+        client.admit = admit
+        self._tunnels.start(request, client)
 
     async def _bypass(
         self, stream: ProxyStream, handshake: Handshake, target: Address, selection: Selection
@@ -119,17 +122,11 @@ class ProxyListener:
             stream.turn_away(handshake.failure(failure.cause, f"jumpd: [{failure.cause}] {failure.message}"))
             return
         stream.reply(handshake.success())
-        await bypass.splice(stream, server)
-
-
-def _stranger(sock: socket.socket) -> Failure | None:
-    if not Address(*sock.getpeername()[:2]).loopback:
-        who = "The client did not come over loopback"
-    elif sys.platform != "linux" or (uid := owners.peer_uid(sock)) == os.geteuid():
-        return None
-    else:
-        who = "The client's user can't be told" if uid is None else f"The client is user {uid}"
-    return Failure(Cause.DENIED, f"{who}, and this proxy serves only its owner. Run a jumpd of your own.")
+        self.bypasses.add(one := bypass.Bypass(stream, server))
+        try:
+            await one.run()
+        finally:
+            self.bypasses.remove(one)
 
 
 class _Proxied(Client):

@@ -4,11 +4,11 @@ import asyncio
 
 import h11
 
-from jumpd.listeners.local_stream import LocalStream
 from jumpd.listeners.proxy.http import Exchange, error_response
+from jumpd.net.descriptors import TcpStream
 
 
-class ProxyStream(LocalStream):
+class ProxyStream(TcpStream):
     exchange: Exchange | None = None
     # The response stopped short, so any close must be a reset.
     _truncated = False

@@ -1,0 +1,58 @@
+"""Sees off what a run's command has left behind, as `core/last_bytes.py` decides."""
+
+from collections.abc import Callable
+
+from jumpd.core.causes import Cause, Outcome
+from jumpd.core.last_bytes import QUIET, LastBytes, Next
+from jumpd.core.text import counted, span
+from jumpd.core.tunnel_state import LINGER
+from jumpd.listeners.proxy.bypass import Bypass
+from jumpd.tunnel.registry import Tunnels
+from jumpd.tunnel.tunnel import Tunnel
+
+RUN_ENDED = Outcome(Cause.FINISHED, "The command under `jumpd run` ended and left this tunnel open.")
+_CUTS = {
+    Next.CUT_WRITER: Outcome(
+        Cause.SHUTDOWN,
+        "The command under `jumpd run` ended while this client was still sending. Wait for it.",
+    ),
+    Next.CUT_STUCK: Outcome(
+        Cause.TARGET_SILENT,
+        f"The target did not take the client's last bytes within {span(LINGER)}. Check the program there.",
+    ),
+}
+ANNOUNCE_AFTER = 1.0
+
+
+async def deliver(tunnels: Tunnels, bypasses: list[Bypass], notify: Callable[[str], None]) -> bool:
+    """Wait until every connection has ended. False if bytes that a client had written were lost."""
+    clock, drain = tunnels.clock, tunnels.config().limits.drain
+    began, announced, whole = clock.now(), False, True
+    left: dict[Tunnel | Bypass, LastBytes] = {
+        one: LastBytes(began, one.bytes_up, drain) for one in (*tunnels, *bypasses)
+    }
+    # A client that was idle when it was dismissed has lost nothing, whatever becomes of its goodbye.
+    idle: set[Tunnel | Bypass] = set()
+    while left:
+        now = clock.now()
+        for one, state in list(left.items()):
+            if one.is_over:
+                whole &= one in idle or not one.lost_bytes
+                del left[one]
+            elif one in idle:
+                if now - began > drain:
+                    one.end(RUN_ENDED)
+            elif not one.held:
+                at_eof = one.client_finished
+                step = state.look(now, one.bytes_up, one.unsent, delivering=one.delivering, at_eof=at_eof)
+                if step is Next.DISMISS:
+                    idle |= set() if at_eof else {one}
+                    one.dismiss(RUN_ENDED)
+                elif step is not Next.WAIT:
+                    one.end(_CUTS[step])
+        if left and not announced and now - began >= ANNOUNCE_AFTER:
+            announced = True
+            notify(f"waiting for the last bytes of {counted(len(left), 'connection')}; Ctrl-C gives up")
+        if left:
+            await clock.wait(tunnels.emptied, until=now + QUIET / 2)
+    return whole
