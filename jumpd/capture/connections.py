@@ -220,7 +220,7 @@ class Connections:
     async def _ask(self, opening: Rendezvous, request: messages.Message) -> int:
         """0 once the daemon has completed the handshake, or else the errno for the program."""
         loop, buffer = asyncio.get_running_loop(), bytearray()
-        head = {"op": "capture", "protocol": messages.PROTOCOL, "version": __version__}
+        head = {"op": "capture", "version": __version__}
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as daemon:
             async with asyncio.timeout(ANSWER_WITHIN):
                 while (error := daemon.connect_ex(self._control_path)) == errno.EAGAIN:

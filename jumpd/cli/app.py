@@ -64,7 +64,15 @@ def completion(shell: str, config: str | None) -> None:
 
 
 for command in (
-    *(lifecycle.serve, lifecycle.reload, lifecycle.stop, check.check, run.run, forward.forward),
+    *(
+        lifecycle.serve,
+        lifecycle.reload,
+        lifecycle.restart,
+        lifecycle.stop,
+        check.check,
+        run.run,
+        forward.forward,
+    ),
     *(
         add_key.add_key,
         undo.keys,

@@ -4,8 +4,10 @@ import _socket
 import os
 import stat
 
+from jumpd.cli import ssh_args
 from jumpd.control.client import Session, caller_fields, rights, say
-from jumpd.control.errors import Closed, CommandError
+from jumpd.control.errors import Closed, CommandError, Stalled
+from jumpd.control.finder import reach
 from jumpd.control.hangup import HungUp, OutliveTerminal, peer_closed
 from jumpd.control.messages import Message, is_stream
 from jumpd.control.notices import Notices
@@ -119,6 +121,8 @@ def _adopt(fields: Message) -> int:
     # under that setting does ssh give a ProxyCommand a socket.
     if stat.S_ISSOCK(os.fstat(1).st_mode) and (own.jump or own.settings.get("proxyusefdpass") == "yes"):
         fields["fdpass"] = "1"
+    if own.jump or own.command:  # If jumpd can't serve, ssh still has this way to the host.
+        fields["may_leave"] = "1"
     if own.is_named_in(fields.get("hosts", "")):
         fields["own.named"] = "1"
     if own.settings.get("batchmode") == "yes":
@@ -145,7 +149,10 @@ def _connect(fields: Message) -> int:
     quiet = bool(fields.pop("quiet", ""))
     if os.isatty(2) and not quiet:
         fields["progress"] = "1"
-    session = Session(fields.pop("config", None), start=True)
+    try:
+        session = reach(fields.pop("config", None), start=True)
+    except CommandError as error:
+        raise (_LeftToSsh(error) if "may_leave" in fields else error) from None
     notices = Notices()
     session.on_notice = (lambda notice: None) if quiet else notices.show
     try:
@@ -161,28 +168,39 @@ def _carry(session: Session, fields: Message, notices: Notices) -> int:
         return _pass_socket(session, fields)
     if _stderr_discarded():
         fields["muffled"] = "1"
-    if is_stream(0) and is_stream(1):
-        # Once the daemon has ended the output, only the input is left to show that the client is there.
-        with OutliveTerminal(lambda: peer_closed(1 if is_stream(1) else 0)):
+    copy_in, copy_out = _needs_copying(0), _needs_copying(1)
+    # Once the output has been ended, only the input is left to show that the client is there.
+    with OutliveTerminal(lambda: not is_stream(0) or peer_closed(1 if is_stream(1) else 0)):
+        if not (copy_in or copy_out):
             return _hand_over(session, fields, notices, 0, 1)
+        from jumpd.cli.copying import Copier
 
-    from jumpd.cli.copying import Copier
+        copier = Copier(copy_in=copy_in, copy_out=copy_out)
+        try:
+            status = _hand_over(session, fields, notices, copier.source, copier.sink)
+        except Closed:
+            copier.finish(whole=False)
+            raise
+        copier.finish(whole=status == 0)
+        return status
 
-    copier = Copier(copy_in=not is_stream(0), copy_out=not is_stream(1))
-    status = _hand_over(session, fields, notices, copier.source, copier.sink)
-    copier.finish()
-    return status
+
+def _needs_copying(fd: int) -> bool:
+    """The daemon gets only sockets, and the pipes of an ssh.
+
+    It can't wait on a file, and must not touch a terminal. Any other program's pipe could stall it, since
+    Linux locks a pipe for the whole of a splice(2).
+    """
+    mode = os.fstat(fd).st_mode
+    try:
+        return not (stat.S_ISSOCK(mode) or (stat.S_ISFIFO(mode) and ssh_args.is_ssh(ssh_args.of_parent())))
+    except OSError:
+        return True
 
 
 def _hand_over(session: Session, fields: Message, notices: Notices, source: int, sink: int) -> int:
     # The daemon may make them non-blocking, which our copies share, and so may a shell's.
     blocking = [fd for fd in (source, sink) if os.get_blocking(fd)]
-
-    def restore() -> None:
-        """Only once the daemon has let go, since one of the first release would block on them."""
-        for fd in blocking:
-            os.set_blocking(fd, True)
-
     session.request("connect", caller_fields() | fields, (source, sink))
     try:
         message = _first_reply(session)
@@ -191,12 +209,16 @@ def _hand_over(session: Session, fields: Message, notices: Notices, source: int,
             if message["kind"] == "eof" and stat.S_ISFIFO(os.fstat(sink).st_mode):
                 os.set_blocking(sink, sink in blocking)
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sink)
-            # An open tunnel may outlast a pause of the daemon, so from here only its death ends the wait.
-            message = session.receive(None)
-    except Closed:
-        restore()
-        raise
-    restore()
+            message = session.receive(patiently=True)
+    except Stalled as error:
+        from jumpd.cli.in_stream import break_off
+
+        say(f"jumpd: {error}")
+        break_off(source, sink)
+        return error.status
+    finally:
+        for fd in blocking:
+            os.set_blocking(fd, True)
     if message["text"]:
         say(message["text"])
     return int(message["status"])

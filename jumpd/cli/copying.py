@@ -1,9 +1,15 @@
-"""Stands in for a stdin or stdout that the daemon can't wait on: a file or a terminal."""
+"""Stands in for a stdin or stdout that the daemon is not given: a file, a terminal or most pipes."""
 
+import contextlib
 import os
+import select
 import threading
 
 from jumpd.control.errors import CommandError
+
+CHUNK = 1 << 18
+# After a cut, what had arrived gets this long to reach the client.
+LAST_BYTES = 0.5
 
 
 class Copier:
@@ -20,19 +26,31 @@ class Copier:
             self._writer.start()
 
     def _copy(self, source: int, sink: int, own: int) -> None:
+        """Until the source ends or the sink's reader leaves. Either of the client's may be non-blocking."""
+        readable, writable = select.poll(), select.poll()
+        readable.register(source, select.POLLIN)
+        readable.register(sink, 0)  # An error is reported whatever is asked for.
+        writable.register(sink, select.POLLOUT)
         try:
-            while data := memoryview(os.read(source, 1 << 18)):
-                while data:
-                    data = data[os.write(sink, data) :]
+            while not dict(readable.poll()).get(sink, 0) & select.POLLERR:
+                with contextlib.suppress(BlockingIOError):
+                    if not (data := memoryview(os.read(source, CHUNK))):
+                        os.dup2(os.open(os.devnull, os.O_WRONLY), sink)  # The reader sees the end.
+                        break
+                    while data and writable.poll():
+                        with contextlib.suppress(BlockingIOError):
+                            data = data[os.write(sink, data) :]
+        except BrokenPipeError:
+            pass
         except OSError as error:
             self._error = error
         finally:
             os.close(own)
 
-    def finish(self) -> None:
-        """Wait until everything has been written out."""
+    def finish(self, *, whole: bool) -> None:
+        """Wait until everything has been written out. The rest of a cut stream is not worth a long wait."""
         if self._writer:
             os.close(self.sink)
-            self._writer.join()
+            self._writer.join(None if whole else LAST_BYTES)
         if self._error:
             raise CommandError(f"can't copy the stream: {self._error.strerror}")

@@ -7,7 +7,8 @@ import click
 from jumpd.cli.own_way import OwnWay, proxy_command
 from jumpd.cli.shared import config_option, console, given, load_config, tunnel_options
 from jumpd.config.schema import Config
-from jumpd.control.client import Session, caller_fields
+from jumpd.control.client import caller_fields
+from jumpd.control.finder import reach
 from jumpd.control.messages import Message
 from jumpd.core.address import parse_port
 from jumpd.core.routes import parse_alias
@@ -56,8 +57,8 @@ def doctor(config: str | None, **fields: str | None) -> None:
     from rich.text import Text
 
     request = _follow_alias(load_config(config), given(fields))
-    session, screen = Session(config, start=True), console()
-    session.request("doctor", request | {"terminal": caller_fields().get("terminal", "")})
+    session, screen = reach(config, start=True), console()
+    session.request("doctor", request | caller_fields())
     failed = False
     blind: dict[str, None] = {}
     while (message := session.receive())["kind"] != "done":

@@ -1,4 +1,4 @@
-"""Gives ssh a reason inside the stream, for when it has discarded the stderr of `jumpd connect`."""
+"""Reaches ssh inside the stream, for when it has discarded our stderr, or would not see us exit."""
 
 import _socket
 import contextlib
@@ -20,6 +20,23 @@ def tell(reason: str, *, fdpass: bool) -> None:
         elif is_stream(0) and banner.is_version(_read(0, banner.VERSION_WITHIN)):
             os.write(1, banner.disconnect_packet(reason))
             _see_off(0)
+
+
+def break_off(source: int, sink: int) -> None:
+    """End the client's stream, though a stalled daemon holds copies of our descriptors.
+
+    A socket can be shut down for all of its holders. A pipe can't, but only ssh's are ever handed over,
+    and ssh leaves at a packet that is not authentic.
+    """
+    for fd in (source, sink):
+        if stat.S_ISSOCK(os.fstat(fd).st_mode):
+            with contextlib.suppress(OSError):
+                _socket.socket(fileno=os.dup(fd)).shutdown(_socket.SHUT_RDWR)
+    if sink == 1 and stat.S_ISFIFO(os.fstat(sink).st_mode):
+        deadline = time.monotonic() + banner.DISCONNECT_LINGER
+        with contextlib.suppress(OSError):
+            while (left := deadline - time.monotonic()) > 0 and select.select([], [sink], [], left)[1]:
+                os.write(sink, b"\xff" * select.PIPE_BUF)
 
 
 def _pass_disconnect(reason: str) -> None:

@@ -1,14 +1,18 @@
-"""`jumpd serve`, `reload` and `stop`."""
+"""`jumpd serve`, `reload`, `restart` and `stop`."""
 
 import contextlib
+import json
 import os
 
 import click
 
+from jumpd import __version__
 from jumpd.cli.shared import ask, config_option, load_config
 from jumpd.control import paths
 from jumpd.control.client import CommandError, NotRunning, Session, say
-from jumpd.control.launch import LOG_NAME, launch
+from jumpd.control.finder import reach, replace
+from jumpd.control.interpreter import python
+from jumpd.control.launch import LOG_NAME, launch, own_environment, serve_command, surroundings
 from jumpd.core.text import counted, span
 
 
@@ -16,16 +20,30 @@ from jumpd.core.text import counted, span
 @click.option("--detach", is_flag=True, help="Return once it is ready, and log to the state folder.")
 @click.option("--mode", default="foreground", hidden=True)
 @click.option("--ready-fd", type=int, hidden=True)
+@click.option("--replace", "replaces", type=int, hidden=True)
+@click.option("--only-in", hidden=True)
 @config_option
-def serve(detach: bool, mode: str, ready_fd: int | None, config: str | None) -> None:
+def serve(
+    detach: bool,
+    mode: str,
+    ready_fd: int | None,
+    replaces: int | None,
+    only_in: str | None,
+    config: str | None,
+) -> None:
     """Run the daemon."""
     named = paths.named_config(config)
     if detach:
-        process = launch("detached", paths.socket_path(named), named)
+        process = launch(serve_command(python(), "detached", named), own_environment())
         click.echo(
             f"jumpd is running (pid {process.pid}) and logs to {os.path.join(paths.state_dir(), LOG_NAME)}"
         )
         return
+    if only_in not in (None, surroundings()):
+        raise CommandError("this is not its caller's container or network namespace")
+    # systemd hears of a process's death only if it is the parent, which it becomes once this one has gone.
+    if replaces and os.fork():
+        os._exit(0)
 
     def report(status: int = 0, text: str = "") -> None:
         """Tell whoever launched us how the start went."""
@@ -42,7 +60,7 @@ def serve(detach: bool, mode: str, ready_fd: int | None, config: str | None) -> 
         compatibility.check()
         from jumpd.daemon import daemon, main
 
-        main.serve(loaded, named, daemon.Mode(mode), report)
+        main.serve(loaded, named, daemon.Mode(mode), replaces, report)
     except CommandError as error:
         report(error.status, str(error))
         raise
@@ -52,7 +70,33 @@ def serve(detach: bool, mode: str, ready_fd: int | None, config: str | None) -> 
 @config_option
 def reload(config: str | None) -> None:
     """Apply a changed config. Open tunnels are not touched."""
-    click.echo(f"reloaded {ask(config, 'reload', {})['path']}")
+    session = reach(config, any_version=True)
+    if session.daemon["version"] != __version__:
+        _restart(session, config)
+        return
+    session.request("reload", {})
+    click.echo(f"reloaded {session.receive()['path']}")
+
+
+@click.command()
+@config_option
+def restart(config: str | None) -> None:
+    """Replace the daemon with the installed version, and cut nothing.
+
+    The old daemon keeps its open tunnels, and leaves with the last.
+    """
+    _restart(reach(config, any_version=True), config)
+
+
+def _restart(session: Session, config: str | None) -> None:
+    old = session.daemon
+    replace(session, paths.named_config(config))
+    status = json.loads(ask(config, "status", {})["json"])
+    kept = sum(one["tunnels"] for one in status["predecessors"] if str(one["pid"]) == old["pid"])
+    text = f"jumpd {status['daemon']['version']} is running (pid {status['daemon']['pid']})"
+    click.echo(
+        f"{text}; the old daemon (pid {old['pid']}) stays for {counted(kept, 'tunnel')}" if kept else text
+    )
 
 
 @click.command()
@@ -61,7 +105,7 @@ def reload(config: str | None) -> None:
 def stop(now: bool, config: str | None) -> None:
     """End the daemon, after a short wait for open tunnels."""
     try:
-        session = Session(config)
+        session = reach(config, any_version=True)
     except NotRunning:
         say("jumpd: no daemon is running")
         return

@@ -17,7 +17,8 @@ from jumpd.cli.shared import ask, config_option, given, load_config, tunnel_opti
 from jumpd.cli.summary import Summary
 from jumpd.control import paths
 from jumpd.control.client import CommandError, Session, caller_fields, say
-from jumpd.control.launch import PRIVATE_PREFIX, launch
+from jumpd.control.interpreter import python
+from jumpd.control.launch import PRIVATE_PREFIX, launch, own_environment, serve_command
 from jumpd.control.messages import Message
 from jumpd.control.notices import Notices
 from jumpd.core.address import Address, parse_address
@@ -34,9 +35,12 @@ def _private_daemon(config: str | None) -> Iterator[Session]:
     folder = tempfile.mkdtemp(prefix=PRIVATE_PREFIX, dir=parent)
     try:
         path = os.path.join(folder, "control.sock")
-        process = launch("private", path, paths.named_config(config))
+        process = launch(
+            serve_command(python(), "private", paths.named_config(config)),
+            own_environment() | {"JUMPD_SOCKET": path},
+        )
         try:
-            with contextlib.closing(Session(config, path=path)) as session:
+            with contextlib.closing(Session(path)) as session:
                 yield session
         finally:
             process.terminate()
@@ -113,7 +117,7 @@ def _follow(session: Session, summary: Summary, ending: threading.Event) -> None
     notices.tunnel_open, session.on_notice = True, notices.show
     try:
         while True:
-            message = session.receive(None)
+            message = session.receive(patiently=True)
             if message["kind"] in ("delivered", "undelivered"):
                 summary.delivered = message["kind"] == "delivered"
             elif (record := history.parse(message.get("json", ""))) and (line := summary.add(record)):

@@ -306,6 +306,8 @@ class _Installation:
             "ProgramArguments": [*_program(), "serve", *self._config_flag],
             "EnvironmentVariables": self._service_environment(),
             "RunAtLoad": True,
+            # The daemon that `jumpd restart` starts must outlive the one that launchd did.
+            "AbandonProcessGroup": True,
             "KeepAlive": {"SuccessfulExit": False},
             "ExitTimeOut": math.ceil(self._config.limits.drain) + 10,
             "StandardErrorPath": os.path.expanduser(f"~/Library/Logs/jumpd-{LOG_NAME}"),

@@ -8,7 +8,7 @@ import click
 
 from jumpd.cli.quit_key import quit_key
 from jumpd.cli.shared import ask, config_option, console, json_option, print_json, table
-from jumpd.core.text import printable, size, span
+from jumpd.core.text import counted, printable, size, span
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -54,8 +54,7 @@ def _table(heads: str, rows: list[list[str]]) -> "list[RenderableType]":
 
 
 def _forward(forward: Snapshot) -> list[str]:
-    """A daemon of the first release tells only the addresses and `via`."""
-    settings = forward.get("settings") or {}
+    settings = forward["settings"] or {}
     words = [
         f"{name} {span(seconds)}"
         for name in ("dead_after", "wait", "resume")
@@ -65,9 +64,8 @@ def _forward(forward: Snapshot) -> list[str]:
         words.append(f"helper on {settings['helper']}")
     if forward.get("allow") == "all":
         words.append("open to all")
-    route = (forward["route"] or "no route") if "route" in forward else forward["via"] or ""
-    origin = {True: "command", False: "config", None: ""}[forward.get("added")]
-    return [forward["listen"], forward["to"], route, origin, ", ".join(words)]
+    origin = "command" if forward["added"] else "config"
+    return [forward["listen"], forward["to"], forward["route"] or "no route", origin, ", ".join(words)]
 
 
 def _render(now: Snapshot, before: Snapshot | None) -> "RenderableType":
@@ -110,7 +108,12 @@ def _render(now: Snapshot, before: Snapshot | None) -> "RenderableType":
         for t in now["tunnels"]
     ]
     forwards = [_forward(one) for one in now["forwards"]]
-    notes = [link.get(key) for link in now["links"] for key in ("message", "advice")]
+    notes = [daemon["config_problem"]]
+    notes += [
+        f"A replaced daemon ({old['version']}, pid {old['pid']}) has {counted(old['tunnels'], 'tunnel')}."
+        for old in now["predecessors"]
+    ]
+    notes += [link[key] for link in now["links"] for key in ("message", "advice")]
     notes += [tunnel["note"] for tunnel in now["tunnels"]]
     ports = "".join(f", {name} on {daemon[name]}" for name in ("ssh", "proxy", "metrics") if daemon.get(name))
     return Group(

@@ -15,7 +15,7 @@ from jumpd.core.causes import Cause, Record
 from jumpd.core.durations import parse_duration
 from jumpd.core.routes import DIRECT, parse_hops
 from jumpd.core.text import counted, printable, size, span
-from jumpd.report import history
+from jumpd.report import history, journal
 
 Filter = Callable[[Record], bool]
 
@@ -34,7 +34,7 @@ def _records(config: str | None) -> list[Record]:
     system_unit = f"/var/lib/jumpd-{paths.user_name()}"  # Its StateDirectory, for when it is stopped.
     if not os.environ.get("JUMPD_STATE_DIR") and os.access(system_unit, os.R_OK):
         folders.add(system_unit)
-    found = [record for folder in folders for record in history.read(folder)]
+    found = [record for folder in folders for record in (*journal.abandoned(folder), *history.read(folder))]
     unique = {(record.id, record.ended_at): record for record in (*found, *filter(None, unsaved))}
     return sorted(unique.values(), key=lambda record: record.ended_at)[::-1]
 

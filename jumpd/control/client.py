@@ -7,13 +7,16 @@ import time
 from _collections_abc import Callable
 
 from jumpd import __version__
-from jumpd.control import messages, paths
+from jumpd.control import messages
 from jumpd.control.errors import Closed as Closed
 from jumpd.control.errors import CommandError as CommandError
 from jumpd.control.errors import NotRunning as NotRunning
+from jumpd.control.errors import Stalled, Unusable
 from jumpd.control.messages import Message
 
 ANSWER_WITHIN = 5 * messages.HEARTBEAT
+# An open tunnel outlasts a pause of the daemon of a minute, as long as systemd's watchdog does.
+MISSED_PINGS = 6
 
 
 def say(text: str) -> None:
@@ -31,44 +34,39 @@ def rights(descriptors: tuple[int, ...]) -> list[tuple[int, int, bytes]]:
 
 
 class Session:
-    """One connection to the daemon, for one request and its replies."""
+    """One connection to the daemon on a socket, for one request and its replies. `finder.reach` makes one."""
 
-    def __init__(self, config: str | None, *, start: bool = False, path: str | None = None) -> None:
-        self._config = paths.named_config(config)
-        self.path = path or paths.socket_path(self._config)
-        self._buffer = bytearray()
-        self.heard_at = time.monotonic()
+    def __init__(self, path: str, config: str | None = None) -> None:
+        self.path, self._config = path, config
         self.on_notice: Callable[[Message], None] = lambda notice: say("jumpd: " + notice["text"])
-        sock = self._dial()
-        if sock is None and start:
-            from jumpd.control.launch import start_once
+        # What the daemon said of itself: its `version`, `mode`, `pid` and `network`.
+        self.daemon: Message = {}
+        self._request: Message = {}
+        self._dial()
 
-            sock = start_once(self.path, self._config, self._dial)
-        if sock is None:
-            raise NotRunning(f"no daemon is running on {self.path}; start one with `jumpd serve`")
-        self.sock = sock
-
-    def _dial(self) -> _socket.socket | None:
-        sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+    def _dial(self) -> None:
+        self._buffer, self.heard_at = bytearray(), time.monotonic()
+        self.sock = sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         try:
             sock.settimeout(ANSWER_WITHIN)
             sock.connect(self.path)
             uid = messages.peer_uid(sock)
-        except (FileNotFoundError, ConnectionRefusedError):
-            sock.close()
-            return None
         except OSError as error:
-            raise CommandError(
+            sock.close()
+            if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+                raise NotRunning(
+                    f"no daemon is running on {self.path}; start one with `jumpd serve`"
+                ) from None
+            raise Unusable(
                 f"can't reach the daemon on {self.path}: {error.strerror or error}; check JUMPD_SOCKET"
             ) from None
         if uid != os.geteuid():
-            raise CommandError(f"{self.path} belongs to user {uid}, not to you; set JUMPD_SOCKET to your own")
-        return sock
+            sock.close()
+            raise Unusable(f"{self.path} belongs to user {uid}, not to you; set JUMPD_SOCKET to your own")
 
     def request(self, op: str, fields: Message, descriptors: tuple[int, ...] = ()) -> None:
-        protocol = messages.PROTOCOL if messages.NEWER_FIELDS.isdisjoint(fields) else messages.NEWER_PROTOCOL
-        head = {"op": op, "protocol": protocol, "version": __version__, "config": self._config or ""}
-        self.send(head | fields, descriptors)
+        self._request = {"op": op, "version": __version__, "config": self._config or ""} | fields
+        self.send(self._request, descriptors)
 
     def send(self, message: Message, descriptors: tuple[int, ...] = ()) -> None:
         data = messages.encode(message)
@@ -81,15 +79,13 @@ class Session:
         except OSError:
             return  # The daemon may have refused and closed. `receive` reports that or its death.
 
-    def _next(self, timeout: float | None) -> Message:
+    def _next(self, timeout: float) -> Message:
         self.sock.settimeout(timeout)
         while (message := messages.take(self._buffer, messages.MAX_REPLY)) is None:
             try:
                 data = self.sock.recv(1 << 16)
             except TimeoutError:
-                raise CommandError(
-                    f"the daemon on {self.path} has not answered for {timeout:.0f} s; restart it"
-                ) from None
+                raise self._stalled(timeout) from None
             except OSError:
                 data = b""
             if not data:
@@ -98,10 +94,27 @@ class Session:
             self.heard_at = time.monotonic()
         return message
 
-    def receive(self, timeout: float | None = ANSWER_WITHIN) -> Message:
-        """The next reply that the caller must act on. Errors, notices and prompts are handled here."""
+    def _stalled(self, seconds: float) -> Stalled:
+        pid = self.daemon.get("pid") or messages.peer_pid(self.sock)
+        advice = f"run `kill -CONT {pid}` if it is stopped, or else `kill -9 {pid}`"
+        return Stalled(f"the daemon on {self.path} has not answered for {seconds:.0f} s; {advice}")
+
+    def _next_if_alive(self) -> Message:
+        """Pings are counted and not timed, so that a sleep of the whole machine counts as one."""
+        for _ in range(MISSED_PINGS + 1):
+            try:
+                return self._next(ANSWER_WITHIN)
+            except Stalled:
+                self.send({"op": "ping"})
+        raise self._stalled(MISSED_PINGS * ANSWER_WITHIN)
+
+    def receive(self, *, patiently: bool = False) -> Message:
+        """The next reply that the caller must act on. Errors, notices and prompts are handled here.
+
+        `patiently` is for an open tunnel, of which the daemon may have nothing to say for hours.
+        """
         while True:
-            message = self._next(timeout)
+            message = self._next_if_alive() if patiently else self._next(ANSWER_WITHIN)
             kind = message.get("kind")
             if kind == "error":
                 raise CommandError(message["text"], int(message["status"]))
@@ -112,6 +125,10 @@ class Session:
                 if present:
                     self.on_notice(message)
                 self.send({"person": "1" if present else ""})
+            elif kind == "moved":  # The daemon has been replaced since we connected.
+                self.close()
+                self._dial()
+                self.send(self._request)
             elif kind == "prompt":
                 self._prompt(message)
             elif kind not in ("pending", "withdrawn"):

@@ -15,3 +15,11 @@ class NotRunning(CommandError):
 
 class Closed(CommandError):
     """The daemon closed the control connection, or died."""
+
+
+class Stalled(CommandError):
+    """The daemon is there, and does not answer."""
+
+
+class Unusable(CommandError):
+    """A socket that we may not use, or that is another user's."""

@@ -1,8 +1,10 @@
 """The control socket's messages: a four-byte length, then `key=value` fields joined by NUL.
 
 It is not JSON because importing json would add a third to the start-up of `jumpd connect`. A
-request names an `op`, and each reply a `kind`. Both sides ignore fields and kinds that they don't
-know, so PROTOCOL changes only when an old client would be misunderstood.
+request names an `op`, and each reply a `kind`.
+
+A command and a daemon must be of one version, except for the requests in ANY_VERSION. Those are how one
+version replaces another, so their fields may be added to and never changed.
 """
 
 import _socket
@@ -10,11 +12,9 @@ import os
 import stat
 import sys
 
-PROTOCOL = "1"
-# The first release would ignore these fields and carry the tunnel some other way, so a request that
-# has one names a protocol that it refuses.
-NEWER_FIELDS, NEWER_PROTOCOL = frozenset({"helper", "target_user", "adopt"}), "2"
-PROTOCOLS = (PROTOCOL, NEWER_PROTOCOL)
+ANY_VERSION = frozenset({"hello", "stop", "restart", "hand_over", "report"})
+# It knows none of those but `stop`. See `first_release.py`.
+FIRST_RELEASE = "0.1.0"
 MAX_REQUEST = 1 << 20
 MAX_REPLY = 64 << 20
 # The daemon says something this often until a tunnel is open, so silence means that it hangs.
@@ -55,3 +55,11 @@ def peer_uid(sock: _socket.socket) -> int:
     else:
         credentials = sock.getsockopt(0, 1, 76)  # SOL_LOCAL, LOCAL_PEERCRED: a struct xucred.
     return int.from_bytes(credentials[4:8], sys.byteorder)
+
+
+def peer_pid(sock: _socket.socket) -> int:
+    if sys.platform == "linux":
+        credentials = sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    else:
+        credentials = sock.getsockopt(0, 2, 4)  # SOL_LOCAL, LOCAL_PEERPID
+    return int.from_bytes(credentials[:4], sys.byteorder)

@@ -24,8 +24,7 @@ class Notices:
 
     def show(self, notice: Message) -> None:
         text = notice["text"]
-        # A daemon of the first release names no event.
-        event = notice.get("event") or ("resumed" if ": resumed " in text else "")
+        event = notice.get("event", "")
         raw = self.tunnel_open and _raw_terminal()
         if event == "resumed" or not raw:
             self.restore_title()

@@ -47,22 +47,69 @@ def user_name() -> str:
         return os.environ.get("USER") or str(os.geteuid())
 
 
-def socket_path(config: str | None) -> str:
-    """The socket of the daemon that serves `config`, which is None for the default file."""
-    if path := os.environ.get("JUMPD_SOCKET"):
-        return _absolute(path)
-    name = "control.sock"
-    if config and not same_file(config, default_config()):
-        import zlib
+def socket_paths(config: str | None) -> list[str]:
+    """The sockets of the daemon that serves `config`, which is None for the default file.
 
-        name = f"control-{zlib.crc32(os.fsencode(os.path.realpath(config))):08x}.sock"
+    The daemon listens on all of them, since each is out of some caller's sight: cron and a logout take
+    XDG_RUNTIME_DIR away, and PrivateTmp hides /tmp.
+    """
+    if chosen := _chosen_socket():
+        return [chosen]
+    if _is_default(config):
+        # The file itself may be missing, or a link that a dotfile manager points elsewhere with each edit.
+        identity = os.path.realpath(_xdg("XDG_CONFIG_HOME", "~/.config"))
+    else:
+        identity = os.path.realpath(config or "")
+    # Not TMPDIR, which differs from shell to shell.
+    folders = [f"/tmp/jumpd-{os.geteuid()}"]
+    if _owned(runtime := runtime_dir()):
+        folders.append(f"{runtime}/jumpd")
+    if _owned(_unit_folder()):
+        folders.append(_unit_folder())
+    return [f"{folder}/{_checksum(identity)}.sock" for folder in folders]
+
+
+def former_socket_paths(config: str | None) -> list[str]:
+    """Where a daemon of version 0.1.0 may be listening."""
+    if _chosen_socket():
+        return []
+    name = "control" if _is_default(config) else f"control-{_checksum(os.path.realpath(config or ''))}"
     runtime = os.environ.get("XDG_RUNTIME_DIR", "")
-    # Not TMPDIR, which differs from shell to shell: all of a user's commands must agree.
     folder = f"{runtime}/jumpd" if _owned(runtime) else f"/tmp/jumpd-{os.geteuid()}"
-    path = f"{folder}/{name}"
-    if not os.path.exists(path) and _owned(service := f"/run/jumpd-{user_name()}"):
-        return f"{service}/{name}"  # The system unit's RuntimeDirectory.
-    return path
+    return [f"{folder}/{name}.sock", f"{_unit_folder()}/{name}.sock"]
+
+
+def _chosen_socket() -> str | None:
+    """JUMPD_SOCKET, unless it only names the system unit's folder, where every command looks anyway."""
+    path = os.environ.get("JUMPD_SOCKET")
+    return _absolute(path) if path and os.path.dirname(path) != _unit_folder() else None
+
+
+def _is_default(config: str | None) -> bool:
+    return config is None or same_file(config, default_config())
+
+
+def _checksum(path: str) -> str:
+    import zlib
+
+    return f"{zlib.crc32(os.fsencode(path)):08x}"
+
+
+def _unit_folder() -> str:
+    """The system unit's RuntimeDirectory."""
+    return f"/run/jumpd-{user_name()}"
+
+
+def runtime_dir() -> str:
+    return os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.geteuid()}"
+
+
+def network_namespace() -> str:
+    """Empty where there are none, or where /proc does not say."""
+    try:
+        return f"{os.stat('/proc/self/ns/net').st_ino:x}"
+    except OSError:
+        return ""
 
 
 def _owned(folder: str) -> bool:

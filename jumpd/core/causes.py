@@ -33,6 +33,7 @@ class Cause(StrEnum):
     CLOSED = "closed"
     SHUTDOWN = "shutdown"
     INTERNAL_ERROR = "internal_error"
+    DAEMON_DIED = "daemon_died"
 
 
 ORDINARY = frozenset({Cause.FINISHED, Cause.CLIENT_GONE})
@@ -46,6 +47,7 @@ CUTS = frozenset(
         Cause.CLOSED,
         Cause.SHUTDOWN,
         Cause.INTERNAL_ERROR,
+        Cause.DAEMON_DIED,
     }
 )
 _SILENCE = ("no route to host", "timed out", "is unreachable", "host is down")

@@ -45,6 +45,11 @@ class DialBudget:
         if dial.counted is None:
             dial.counted = dial.began
 
+    def checked(self, dial: Dial) -> None:
+        """A check of the bastion's health costs a dial, and its failure holds no caller back."""
+        dial.stale = True
+        self.ended(dial, logged_in=False)
+
     def never_sent(self, dial: Dial) -> None:
         """It failed on this machine, for want of an address or a route."""
         self._dials.remove(dial)

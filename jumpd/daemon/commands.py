@@ -3,22 +3,23 @@
 import asyncio
 import dataclasses
 import json
-import os
 from functools import partial
 
 from jumpd.config.schema import Forward
 from jumpd.control.client import CommandError
-from jumpd.core.address import Address, parse_listen, parse_target
+from jumpd.core.address import parse_listen, parse_target
 from jumpd.core.durations import LONGEST, parse_duration
 from jumpd.core.text import printable
-from jumpd.daemon import doctor, private, undo
-from jumpd.daemon.daemon import Daemon, Mode
-from jumpd.listeners.control import Handler, Peer
+from jumpd.daemon import doctor, handover, private, undo
+from jumpd.daemon.daemon import Daemon
+from jumpd.listeners.connect import ConnectListener
+from jumpd.listeners.control import Handler
+from jumpd.listeners.peer import Peer
 from jumpd.report.log import log
 from jumpd.routing.plan import named_plan
 from jumpd.ssh import keys
-from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import chain_name
+from jumpd.tunnel.adopt import Adopter
 
 
 async def status(daemon: Daemon, peer: Peer) -> None:
@@ -37,34 +38,9 @@ async def reload(daemon: Daemon, peer: Peer) -> None:
 
 async def stop(daemon: Daemon, peer: Peer) -> None:
     daemon.stop(drain=not peer.request.get("now"))
-    peer.say("stopping", tunnels=len(daemon.tunnels), drain=daemon.config.limits.drain, pid=os.getpid())
+    tunnels = len(daemon.tunnels) + len(daemon.predecessors.tunnels)
+    peer.say("stopping", tunnels=tunnels, drain=daemon.config.limits.drain)
     await peer.wait_closed()  # The command learns from our closing that we are done.
-
-
-async def step_down(daemon: Daemon, peer: Peer) -> None:
-    if daemon.mode is not Mode.ON_DEMAND:
-        raise CommandError(
-            f"a daemon is already running on {daemon.lock.path} (pid {os.getpid()}); see `jumpd status`"
-        )
-    forwards = [
-        (
-            *dataclasses.astuple(dataclasses.replace(one.forward, listen=at)),
-            one.context and (dict(one.context.env), one.context.cwd),
-        )
-        for at, one in daemon.forwards.added
-    ]
-    daemon.step_down()
-    peer.say("done", forwards=json.dumps(forwards))
-
-
-async def inherit_forwards(daemon: Daemon) -> None:
-    """Each forward goes on with the folder and environment of the command that added it."""
-    for listen, to, via, allow, options, *more in json.loads(daemon.lock.inherited):
-        forward = Forward(Address(*listen), Address(*to), via, allow, tuple(map(tuple, options)))
-        try:
-            await daemon.forwards.add(forward, DialContext(*more[0]) if more and more[0] else None)
-        except CommandError as error:
-            log.warning("port_unavailable", message=str(error))
 
 
 async def add_key(daemon: Daemon, peer: Peer) -> None:
@@ -107,6 +83,8 @@ async def forward(daemon: Daemon, peer: Peer) -> None:
 
 
 async def login(daemon: Daemon, peer: Peer) -> None:
+    if daemon.predecessors.pass_login(peer):
+        return
     context = peer.context(force=True)
     daemon.keyring.note_agent(context)
     plan = named_plan(daemon.config, peer.request.get("hop", ""))
@@ -125,13 +103,21 @@ async def login(daemon: Daemon, peer: Peer) -> None:
         peer.say("done", link=chain_name(link.chain), user=link.hop.user)
 
 
-def handlers(daemon: Daemon) -> dict[str, Handler]:
+async def report(daemon: Daemon, peer: Peer) -> None:
+    if daemon.stopping:
+        peer.say("stop")
+    await daemon.predecessors.follow(peer)
+
+
+def dispatcher(daemon: Daemon) -> Handler:
     commands = (
         status,
         unsaved,
         reload,
         stop,
-        step_down,
+        report,
+        handover.restart,
+        handover.hand_over,
         add_key,
         forward,
         login,
@@ -144,4 +130,23 @@ def handlers(daemon: Daemon) -> dict[str, Handler]:
         private.capture,
         doctor.doctor,
     )
-    return {command.__name__: partial(command, daemon) for command in commands}
+    handlers: dict[str, Handler] = {command.__name__: partial(command, daemon) for command in commands}
+    adopter = Adopter(daemon.tunnels, daemon.resolver, daemon.pool)
+    handlers["connect"] = ConnectListener(daemon.tunnels, daemon.keyring, adopter).serve
+
+    async def dispatch(peer: Peer) -> None:
+        op = peer.request.get("op", "")
+        if op not in handlers:
+            raise CommandError(f"the daemon knows no request {printable(op, 40)!r}; run `jumpd restart`")
+        # A tunnel is served by whichever daemon has its descriptors. All else is for the one that stays.
+        if op != "connect" and "for_held" not in peer.request:
+            while not daemon.settled.is_set():
+                await daemon.settled.wait()
+            if daemon.retired:
+                peer.say("moved")
+                return
+        if op in ("forward", "login") and daemon.tunnels.bad_config:
+            raise CommandError(daemon.tunnels.bad_config.message, 2)
+        await handlers[op](peer)
+
+    return dispatch

@@ -1,26 +1,32 @@
-"""The parts put together, and the daemon's life: start, reload, drain, stop."""
+"""The parts put together, and the daemon's life: start, reload, retire, stop."""
 
 import asyncio
 import contextlib
 import math
 import os
 import random
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Collection
 from enum import StrEnum
 from typing import Any
 
 from jumpd import __version__
 from jumpd.access.owner_keys import OwnerKeys
 from jumpd.config import load
-from jumpd.config.files import stamp
 from jumpd.config.schema import Config
+from jumpd.control import paths
 from jumpd.control.client import CommandError
+from jumpd.control.messages import FIRST_RELEASE, Message
 from jumpd.core.address import Address
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure
+from jumpd.daemon.config_file import ConfigFile
+from jumpd.daemon.crashes import Crashes
 from jumpd.daemon.forwards import Forwards, spec_of
-from jumpd.daemon.instance_lock import InstanceLock
+from jumpd.daemon.health import Health
 from jumpd.daemon.ports import Listener, ListenSpec, Ports
+from jumpd.daemon.predecessors import Predecessors
+from jumpd.daemon.sockets import ControlSockets
 from jumpd.daemon.systemd import Systemd
+from jumpd.daemon.takeover import Bequest, take_over
 from jumpd.listeners.control import ControlListener, Handler
 from jumpd.listeners.forward import ForwardListener
 from jumpd.listeners.metrics import MetricsListener
@@ -39,12 +45,15 @@ from jumpd.routing.resolve import Resolver
 from jumpd.ssh import keys
 from jumpd.ssh.client import SshClient
 from jumpd.ssh.keyring import Keyring
-from jumpd.tunnel.adopt import Adopter
+from jumpd.ssh.known_hosts import LearntKeys
 from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.wiring import wire
 
 ANY_PORT = Address("127.0.0.1", 0)
 IDLE_CHECK = 60.0
+CLIENT_CHECK = 0.2
+TOUCH_EVERY = 3600.0
+PREDECESSORS_GRACE = 3.0
 # A private daemon that `jumpd run` has not claimed by now has lost it.
 CLAIM_WITHIN = 30.0
 SHUTDOWN = Failure(Cause.SHUTDOWN, f"jumpd was stopped. Start it again and retry; {STILL_RUNNING}.")
@@ -59,16 +68,15 @@ class Mode(StrEnum):
 
 class Daemon:
     def __init__(
-        self, config: Config, named_config: str | None, state: str, mode: Mode, lock: InstanceLock
+        self, config: Config, named_config: str | None, state: str, mode: Mode, sockets: ControlSockets
     ) -> None:
-        self.config, self.mode, self.lock, self.state = config, mode, lock, state
-        self.named_config = named_config
-        self._config_stamp = stamp(config.path)
+        self.config, self.mode, self.sockets, self.state = config, mode, sockets, state
+        self.config_file, self.learnt_keys = ConfigFile(named_config), LearntKeys(state)
         self.clock, rng = Clock(), random.Random()
         self.metrics, self.history = Metrics(self.snapshot), HistoryWriter(state)
         self.keyring, self.tasks, self._network = Keyring(self.clock.real), Tasks(), SystemNetwork()
         self.resolver = Resolver(self._current_config, lambda: self.ssh_address, one_run=mode is Mode.PRIVATE)
-        ssh = SshClient(self.keyring, state, self.tasks, self._listener_key)
+        ssh = SshClient(self.keyring, self.learnt_keys, self.tasks, self._listener_key)
         self.opener, self.pool, self.launcher = wire(
             self._current_config,
             self.resolver,
@@ -91,9 +99,22 @@ class Daemon:
         self._metrics_listener = MetricsListener(self.metrics)
         # A private daemon has one only if its run asks.
         self.proxy = None if mode is Mode.PRIVATE else ProxyListener(self.tunnels)
-        self._systemd = Systemd()
+        self.systemd = Systemd()
+        self._crashes = Crashes(state, mode, self.tunnels, self.history, self.metrics)
+        health = Health(
+            self._current_config, self.resolver, self.pool, self.pool.dialer, self.clock, self.tasks
+        )
+        self.metrics.health = health.scrape
+        self.predecessors = Predecessors(self.metrics, self._predecessor_left)
         self._began = self.clock.real()
         self._stop_by: float | None = None
+        # Another daemon has taken this one's place.
+        self.retired = False
+        # The start of that daemon, while `jumpd restart` waits for it.
+        self.restarting: asyncio.Task[CommandError | None] | None = None
+        # `settled` is clear during a handover. `reported` is set once the next daemon knows our tunnels.
+        self.settled, self.reported = asyncio.Event(), asyncio.Event()
+        self.settled.set()
         # Fires when the daemon may have become free to exit.
         self._changed = self.tunnels.emptied
 
@@ -131,9 +152,17 @@ class Daemon:
     def _listeners(self) -> dict[str, Listener | None]:
         return {"ssh": self._ssh, "metrics": self._metrics_listener, "proxy": self.proxy}
 
-    def _open_ports(self, config: Config) -> None:
+    def _open_ports(self, config: Config, *, but_for: Collection[str] = ()) -> None:
+        wanted = {
+            spec: one for spec, one in self._wanted_ports(config).items() if str(spec.address) not in but_for
+        }
         # A tunnel on stdin needs no port, and two runs at once must not collide.
-        self.ports.apply(self._wanted_ports(config), optional=self.mode in (Mode.PRIVATE, Mode.ON_DEMAND))
+        self.ports.apply({} if self.retired else wanted, optional=self.mode in (Mode.PRIVATE, Mode.ON_DEMAND))
+
+    def _apply(self, config: Config) -> None:
+        before, self.config = self.config, config
+        changed = {name for name, one in before.bastions.items() if config.bastions.get(name) != one}
+        self.pool.forget(changed | (before.bastion_labels - config.bastion_labels))
         self.metrics.expect(config.bastion_labels)
         for warning in load.warnings(config):
             log.warning("config_warning", message=warning)
@@ -151,48 +180,98 @@ class Daemon:
         """A hop with this key is this very daemon. Other daemons share the key, and may well be hops."""
         return self.host_key.public_data if self.ssh_address and self.mode is not Mode.PRIVATE else None
 
+    # The config.
+
     def _current_config(self) -> Config:
-        """Nobody knowingly started an on-demand daemon, so nobody would think of reloading it."""
-        if self.mode is Mode.ON_DEMAND and (now := stamp(self.config.path)) != self._config_stamp:
-            self._config_stamp = now
-            with contextlib.suppress(CommandError):  # It is logged.
-                self.reload()
+        """Nobody would think of reloading a daemon that started on demand, or one that has been replaced."""
+        if (self.mode is Mode.ON_DEMAND or self.retired) and not self.stopping and self.config_file.look():
+            if self.config_file.config != self.config:
+                with contextlib.suppress(CommandError):  # It is logged.
+                    self.reload()
+            # With no daemon running, each command would fail on this file, and so it does with this one.
+            error = self.config_file.error if self.mode is Mode.ON_DEMAND else None
+            self.tunnels.bad_config = Failure(Cause.BAD_REQUEST, error) if error else None
         return self.config
+
+    def config_problem(self) -> str | None:
+        """Why the config in force is not the one on disk. A run keeps the one that it began with."""
+        config = self._current_config()
+        if self.mode is Mode.PRIVATE:
+            return None
+        self.config_file.look()
+        self.metrics.config_valid.set(self.config_file.error is None)
+        return (
+            self.tunnels.bad_config.message if self.tunnels.bad_config else self.config_file.problem(config)
+        )
 
     def reload(self) -> None:
         """Open tunnels keep the settings that they began with. Raises CommandError and changes nothing."""
-        if self._stop_by is not None:
+        if self.stopping:
             raise CommandError("the daemon is stopping")
+        file = self.config_file
+        file.look(afresh=True)
         try:
-            config = load.load(self.named_config)
-            self._load_client_key()
-            self._open_ports(config)
-        except (load.ConfigError, CommandError) as error:
+            if file.config is None:
+                raise CommandError(file.error or "", 2)
+            self._open_ports(file.config)
+        except CommandError as error:
+            file.error = str(error)
             self.metrics.reloads.labels("failed").inc()
             log.error("reload_failed", message=str(error))
-            raise CommandError(
-                f"{error} (the daemon keeps its old config)", getattr(error, "status", 2)
-            ) from None
-        self.config = config
+            raise CommandError(f"{error} (the daemon keeps its old config)", error.status) from None
+        self._apply(file.config)
+        self.tunnels.bad_config = None
+        try:
+            self._save_keys()
+        except CommandError as error:
+            log.warning("keys_not_saved", message=str(error))
         self.metrics.reloads.labels("ok").inc()
-        log.info("reloaded", config=config.path)
+        log.info("reloaded", config=self.config.path)
 
     # Life.
 
-    async def run(self, handlers: Mapping[str, Handler], ready: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, dispatch: Handler, replaces: int | None, ready: Callable[[], None]) -> None:
+        """`replaces` is the pid of the daemon that has started this one to take its place."""
         await self._load_keys()
-        self._open_ports(self.config)
-        adopter = Adopter(self.tunnels, self.resolver, self.pool)
-        control = ControlListener(self.tunnels, self.keyring, adopter, handlers)
-        self._control = Acceptor(self.lock.listen(), control.serve, control.refuse)
+        self._take_over(replaces)
+        hello = {"version": __version__, "mode": self.mode.value, "pid": str(os.getpid())}
+        self.control = ControlListener(self.tunnels, hello | {"network": paths.network_namespace()}, dispatch)
+        self._acceptors = [
+            Acceptor(sock, self.control.serve, self.control.refuse)
+            for sock in self.sockets.listening.values()
+        ]
         self.route_monitor = RouteMonitor(self._network.changed)
-        self.tasks.spawn(self._systemd.feed_watchdog())
-        log.info("ready", version=__version__, pid=os.getpid(), mode=self.mode.value, socket=self.lock.path)
-        self._systemd.notify("READY=1")
-        await ready()
+        self.tasks.spawn(self.systemd.feed_watchdog())
+        self.tasks.spawn(self._crashes.keep_journal())
+        if self.mode is not Mode.PRIVATE:
+            self.tasks.spawn(self._crashes.recover())
+        log.info(
+            "ready", version=__version__, pid=os.getpid(), mode=self.mode.value, socket=self.sockets.path
+        )
+        self.systemd.notify("READY=1")
+        ready()
         while (left := self._time_left()) > 0:
-            await self._rest(left)
+            await self._rest(min(left, TOUCH_EVERY))
+            self.sockets.touch()
+        await self._shut_down()
 
+    def _take_over(self, replaces: int | None) -> None:
+        def may_replace(other: Message) -> bool:
+            yields = self.mode in (Mode.FOREGROUND, Mode.DETACHED) or other["version"] == FIRST_RELEASE
+            return other["pid"] == str(replaces) or (other["mode"] == Mode.ON_DEMAND and yields)
+
+        def open_ports(bequest: Bequest) -> None:
+            self.ports.inherited = self.forwards.ports.inherited = bequest.ports
+            self._open_ports(self.config, but_for=bequest.busy)
+
+        places = self.sockets.places + paths.former_socket_paths(self.config_file.named)
+        for bequest in take_over(self.sockets, places, may_replace, open_ports):
+            self.ports.inherited = self.forwards.ports.inherited = bequest.ports
+            self.ports.apply(self._wanted_ports(self.config), optional=True)
+            bequest.give_to(self.forwards, self.keyring, self.learnt_keys)
+        self._apply(self.config)
+
+    async def _shut_down(self) -> None:
         self._close_doors()
         self.route_monitor.close()
         self.tunnels.refusal = SHUTDOWN
@@ -203,8 +282,10 @@ class Daemon:
         self.resolver.ssh_config.close()
         await self.history.flush(1.0)
         await asyncio.sleep(0.05)  # For the goodbyes to leave.
-        for tasks in (self.tunnels.tasks, self.tasks, control.tasks):
-            await tasks.close()
+        await self.tunnels.tasks.close()
+        await self.tasks.close()
+        await self._crashes.stopped()
+        await self.control.tasks.close()
         if self.proxy:
             await self.proxy.close()
         log.info("stopped")
@@ -217,12 +298,15 @@ class Daemon:
             self.host_key = keys.generate() if fresh else keys.own_key(path)
         except OSError as error:
             raise CommandError(f"can't set up jumpd's keys: {error}") from None
-        self._load_client_key()
+        self._save_keys()
         await self._ssh.prepare(self.host_key)
 
-    def _load_client_key(self) -> None:
+    def _save_keys(self) -> None:
+        """Make whatever is missing of the state folder and our keys in it."""
         try:
             if self.mode is not Mode.PRIVATE:
+                os.makedirs(self.state, 0o700, exist_ok=True)
+                keys.own_key(os.path.join(self.state, "host_key"), self.host_key)
                 self.owner_keys.use_client_key(os.path.join(self.state, "client_key"))
         except OSError as error:
             raise CommandError(f"can't set up jumpd's keys: {error}") from None
@@ -239,52 +323,75 @@ class Daemon:
     def _time_left(self) -> float:
         """How long the daemon goes on, at least. It is looked at again then."""
         if self._stop_by is not None:
-            return self._stop_by - self.clock.now() if len(self.tunnels) else 0.0
+            # Predecessors cut their own tunnels when the time is up, and are waited for while they do.
+            grace = PREDECESSORS_GRACE if self.predecessors else 0.0
+            return self._stop_by + grace - self.clock.now() if len(self.tunnels) or grace else 0.0
+        if self.retired:
+            return CLIENT_CHECK if self._has_clients() else 0.0
         real, idle_exit = self.clock.real(), self.config.limits.idle_exit
         if self.mode is Mode.PRIVATE:
             return math.inf if self.claimed else self._began + CLAIM_WITHIN - real
         if self.mode is not Mode.ON_DEMAND:
             return math.inf
         has_ports = self.ports.open or self.forwards.ports.open
-        if len(self.tunnels) or has_ports or self.pool.held_open or self.keyring.added:
+        if len(self.tunnels) or self.predecessors or has_ports or self.pool.held_open or self.keyring.added:
             return min(idle_exit, IDLE_CHECK)
         return min(self.tunnels.used_at + idle_exit - real, IDLE_CHECK)
 
+    def _has_clients(self) -> bool:
+        """Some have yet to ask for a tunnel, and a client of the listener may ask for another at any time."""
+        greeting = self._metrics_listener.busy or (self.proxy is not None and self.proxy.busy)
+        return bool(len(self.tunnels.tasks) or len(self.control.tasks) or self._ssh.connections or greeting)
+
+    @property
+    def stopping(self) -> bool:
+        return self._stop_by is not None
+
+    def _predecessor_left(self) -> None:
+        self._changed.fire()
+        if not (self.stopping or self.retired):
+            self.tasks.spawn(self._crashes.recover(after=PREDECESSORS_GRACE / 10))
+
     def stop(self, *, drain: bool = True) -> None:
         """Take no new tunnels, and give the open ones a bounded time. Asking twice means now."""
+        self.predecessors.tell("stop", now="" if drain and not self.stopping else "1")
         self._stop_by = self.clock.now() + (
             self.config.limits.drain if drain and not self.tunnels.refusal else 0
         )
         self.pool.retire()
         self.tunnels.refusal = Failure(Cause.SHUTDOWN, "jumpd is stopping. Try again in a moment.")
-        self._systemd.notify("STOPPING=1")
+        self.systemd.notify("STOPPING=1")
         log.info("stopping", tunnels=len(self.tunnels))
         self._changed.fire()
 
-    def step_down(self) -> None:
-        """Make way for `jumpd serve`. Open tunnels run to their end."""
+    def retire(self, successor: int) -> None:
+        """Another daemon has our sockets now. Open tunnels run to their end."""
+        self.retired = True
         self._close_doors()
-        self._stop_by = self._stop_by or float("inf")
-        log.info("stepped_down", tunnels=len(self.tunnels))
+        self.predecessors.pass_on()
+        log.info("replaced", by=successor, tunnels=len(self.tunnels))
         self._changed.fire()
 
     def _close_doors(self) -> None:
-        self._control.close()
+        for acceptor in self._acceptors:
+            acceptor.close()
         self.ports.apply({})
         self.forwards.ports.apply({})
-        self.lock.leave()
+        self.sockets.leave(passed_on=self.retired)
 
     def snapshot(self) -> dict[str, Any]:
         """What `status` prints and the gauges are read from."""
         listeners = {name: self.ports.address_of(listener) for name, listener in self._listeners().items()}
-        return {
+        problem = self.config_problem()
+        own = {
             "version": 1,
             "daemon": {
                 "version": __version__,
                 "pid": os.getpid(),
                 "mode": self.mode.value,
                 "config": self.config.path if self.config.exists else None,
-                "socket": self.lock.path,
+                "config_problem": problem,
+                "socket": self.sockets.path,
                 "uptime_seconds": round(self.clock.real() - self._began, 3),
                 **{name: address and str(address) for name, address in listeners.items()},
             },
@@ -293,3 +400,4 @@ class Daemon:
             "forwards": self.forwards.describe(),
             "tasks": len(asyncio.all_tasks()),
         }
+        return self.predecessors.cover(own)

@@ -11,7 +11,7 @@ from jumpd.core.address import Address, as_reached, parse_target
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.text import printable, span
 from jumpd.daemon.daemon import Daemon, Mode
-from jumpd.listeners.control import Peer
+from jumpd.listeners.peer import Peer
 from jumpd.net import owners
 from jumpd.net.network import missing_evidence
 from jumpd.routing.own_way import OwnWay
@@ -46,10 +46,12 @@ class _Examination:
     def __init__(self, daemon: Daemon, peer: Peer) -> None:
         self._daemon, self._peer, self._clock = daemon, peer, daemon.clock
         self._options = peer.options()
-        # The daemon's own environment is what Terraform's tunnels get, so that is what is tried.
-        self._context = replace(
-            daemon.tunnels.context.anew(), ask=peer.context().ask, notify=peer.notify, warn=peer.notify
-        )
+        caller = peer.context()
+        # Terraform's tunnels get a service's environment. On demand, callers bring their own.
+        if daemon.mode is Mode.ON_DEMAND:
+            daemon.keyring.note_agent(caller)
+        base = caller if daemon.mode is Mode.ON_DEMAND else daemon.tunnels.context.anew()
+        self._context = replace(base, ask=caller.ask, notify=peer.notify, warn=peer.notify, trial=True)
         self._since = self._clock.now()
 
     def _step(self, result: str, name: str, detail: str, seconds: float | None = None) -> None:
@@ -63,6 +65,7 @@ class _Examination:
         self._step("failed", name, f"[{failure.cause}] {failure.message}", seconds)
 
     async def run(self, target: Address | None) -> None:
+        self._reach_inner_hop_by_its_route()
         self._config()
         self._ports()
         for refusal in self._daemon.tunnels.turned_away:
@@ -85,20 +88,24 @@ class _Examination:
             ):
                 self._peer.say("blind", text=fault)
 
+    def _reach_inner_hop_by_its_route(self) -> None:
+        """Alerts name a bastion alone. If the config only ever reaches it through others, so does this."""
+        config, via = self._daemon.config, (self._options.via or "").lower()
+        names = ([hop.host.lower() for hop in hops] for hops in config.ways)
+        ways = [
+            hops[: its.index(via) + 1] for hops, its in zip(config.ways, names, strict=True) if via in its
+        ]
+        if ways and not config.route_named(via):
+            shortest = min(ways, key=len)
+            self._options = replace(self._options, via=",".join(map(str, shortest)))
+
     def _config(self) -> None:
-        daemon = self._daemon
-        try:
-            on_disk = load.load(daemon.named_config)
-        except load.ConfigError as error:
-            return self._step("failed", "config", str(error))
-        if on_disk != daemon.config:
-            return self._step(
-                "failed", "config", f"{on_disk.path} has changed since it was read. Run `jumpd reload`."
-            )
-        self._step("ok", "config", on_disk.path if on_disk.exists else "none, so the defaults apply")
-        for warning in load.warnings(on_disk):
+        if problem := self._daemon.config_problem():
+            self._step("failed", "config", problem)
+        config = self._daemon.config
+        self._step("ok", "config", config.path if config.exists else "none, so the defaults apply")
+        for warning in load.warnings(config):
             self._step("note", "config", warning)
-        return None
 
     def _ports(self) -> None:
         daemon, listen = self._daemon, self._daemon.config.listen

@@ -58,6 +58,9 @@ class Forwards:
                 Cause.OVERLOADED,
                 f"jumpd has {MAX_FORWARDS} added forwards. Drop some with `jumpd forward --remove`.",
             )
+        return self.open(forward, context)
+
+    def open(self, forward: Forward, context: DialContext | None) -> Address:
         kept = {spec: port.listener for spec, port in self.ports.open.items()}
         spec = replace(spec_of(forward), detail=(forward, context))
         self.ports.apply(kept | {spec: ForwardListener(self._tunnels, forward, context)})

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import gc
+import importlib
 import os
 import resource
 import shutil
 import signal
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,16 +20,25 @@ from jumpd.control.client import CommandError
 from jumpd.control.launch import LOG_NAME, PRIVATE_PREFIX
 from jumpd.daemon import commands
 from jumpd.daemon.daemon import Daemon, Mode
-from jumpd.daemon.instance_lock import InstanceLock
+from jumpd.daemon.sockets import ControlSockets
 from jumpd.net import resets
 from jumpd.report import log as logs
 from jumpd.report.log import log
+from jumpd.resume import launcher
 
 # Above what the limit on tunnels needs, and below where programs that we start slow down.
 DESCRIPTORS = 65536
+# What we or a library would import only at first use.
+_LOADED_LATE = (
+    "encodings.idna",
+    "concurrent.futures.thread",
+    *(["psutil"] if sys.platform != "linux" else []),
+)
 
 
-def serve(config: Config, named_config: str | None, mode: Mode, ready: Callable[[], None]) -> None:
+def serve(
+    config: Config, named_config: str | None, mode: Mode, replaces: int | None, ready: Callable[[], None]
+) -> None:
     _raise_descriptor_limit()
     # Freeing a block this large teaches glibc to keep twice as much. Otherwise it returns the heap's top
     # after each read of bulk data and faults it in again, which can cost more than the cipher.
@@ -40,17 +51,20 @@ def serve(config: Config, named_config: str | None, mode: Mode, ready: Callable[
         raise CommandError(
             f"can't use {state}: {error.strerror}; set JUMPD_STATE_DIR to a folder of yours"
         ) from None
-    lock = InstanceLock(paths.socket_path(named_config), take_over=mode in (Mode.FOREGROUND, Mode.DETACHED))
+    if mode is Mode.ON_DEMAND:
+        os.umask(0o077)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    _load_all_code()
+    sockets = ControlSockets(paths.socket_paths(named_config))
 
     async def main() -> None:
-        daemon = Daemon(config, named_config, state, mode, lock)
+        daemon = Daemon(config, named_config, state, mode, sockets)
 
         def reload() -> None:
             with contextlib.suppress(CommandError):  # It is logged.
                 daemon.reload()
 
-        async def started() -> None:
-            await commands.inherit_forwards(daemon)
+        def started() -> None:
             gc.freeze()  # What start-up made stays for good, so collections need not walk it.
             ready()
 
@@ -59,18 +73,25 @@ def serve(config: Config, named_config: str | None, mode: Mode, ready: Callable[
         loop.add_signal_handler(signal.SIGTERM, daemon.stop)
         loop.add_signal_handler(signal.SIGINT, daemon.stop)
         loop.add_signal_handler(signal.SIGHUP, reload)
-        await daemon.run(commands.handlers(daemon), started)
+        await daemon.run(commands.dispatcher(daemon), replaces, started)
 
     try:
         uvloop.run(main())
     finally:
-        lock.leave()
+        sockets.leave()
         resets.hand_on()
-        if mode is Mode.PRIVATE and os.path.basename(folder := os.path.dirname(lock.path)).startswith(
+        if mode is Mode.PRIVATE and os.path.basename(folder := os.path.dirname(sockets.path)).startswith(
             PRIVATE_PREFIX
         ):
             shutil.rmtree(folder, ignore_errors=True)
         writer.flush()
+
+
+def _load_all_code() -> None:
+    """An upgrade replaces the files under a running daemon, so nothing may be read from them later."""
+    launcher.source()
+    for name in _LOADED_LATE:
+        importlib.import_module(name)
 
 
 def _raise_descriptor_limit() -> None:

@@ -28,14 +28,15 @@ class ListenSpec:
 
 
 class Port:
-    def __init__(self, spec: ListenSpec, listener: Listener) -> None:
+    def __init__(self, spec: ListenSpec, listener: Listener, inherited: socket.socket | None) -> None:
         self.listener, self.what, self.address = listener, spec.what, spec.address
-        self.listen()
+        self.listen(inherited)
 
-    def listen(self) -> None:
+    def listen(self, inherited: socket.socket | None = None) -> None:
         try:
+            self.sock = inherited or sockets.bind(self.address)
             self._acceptor = sockets.Acceptor(
-                sockets.bind(self.address),
+                self.sock,
                 lambda client: self.listener.serve(client),
                 lambda *refusal: self.listener.refuse(*refusal),
             )
@@ -56,6 +57,19 @@ class Port:
 class Ports:
     def __init__(self) -> None:
         self.open: dict[ListenSpec, Port] = {}
+        # The sockets of the daemon before this one, by their purpose and the address that it had asked for.
+        self.inherited: list[tuple[str, str, socket.socket]] = []
+
+    def _inherit(self, spec: ListenSpec) -> socket.socket | None:
+        for one in self.inherited:
+            what, asked, sock = one
+            if Address(*sock.getsockname()[:2]) == spec.address or (what, asked) == (
+                spec.what,
+                str(spec.address),
+            ):
+                self.inherited.remove(one)
+                return sock
+        return None
 
     def apply(self, wanted: Mapping[ListenSpec, Listener], *, optional: bool = False) -> None:
         """With `optional`, a port that can't be had costs a warning and no more."""
@@ -71,7 +85,7 @@ class Ports:
         for spec, listener in wanted.items():
             try:
                 kept = fixed.pop(spec.address, None) if spec.address.port else self.open.get(spec)
-                result[spec] = kept or Port(spec, listener)
+                result[spec] = kept or Port(spec, listener, self._inherit(spec))
             except CommandError as error:
                 if optional:
                     log.warning("port_unavailable", message=str(error))

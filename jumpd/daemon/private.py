@@ -12,7 +12,7 @@ from jumpd.core.text import printable
 from jumpd.daemon import last_bytes
 from jumpd.daemon.daemon import Daemon, Mode
 from jumpd.listeners import capture as captured
-from jumpd.listeners.control import Peer
+from jumpd.listeners.peer import Peer
 from jumpd.listeners.proxy.handshake import Credentials
 from jumpd.listeners.proxy.listener import ProxyListener
 from jumpd.ssh import keys

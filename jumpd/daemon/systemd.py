@@ -14,6 +14,8 @@ class Systemd:
         ours = os.environ.pop("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
         self._address = "\0" + address[1:] if address.startswith("@") else address
         self._interval = int(microseconds) / 1e6 / 4 if microseconds.isdigit() and ours else None
+        # For the daemon that replaces this one. Empty outside systemd.
+        self.environment = {"NOTIFY_SOCKET": address, "WATCHDOG_USEC": microseconds} if address else {}
         # Made now, so that running out of descriptors can't starve the watchdog.
         self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._sock.setblocking(False)
@@ -22,6 +24,11 @@ class Systemd:
         if self._address:
             with contextlib.suppress(OSError):
                 self._sock.sendto(state.encode(), self._address)
+
+    def pass_to(self, pid: int) -> None:
+        """Make that process the unit's main one. The unit stays active, and no longer listens to us."""
+        self.notify(f"MAINPID={pid}")
+        self._address, self._interval = "", None
 
     async def feed_watchdog(self) -> None:
         """Fed from the loop that does the supervising, so it starves exactly when that has stopped."""

@@ -11,7 +11,7 @@ from jumpd.core.routes import Hops
 from jumpd.core.text import printable
 from jumpd.daemon.daemon import Daemon
 from jumpd.daemon.no_such import no_such
-from jumpd.listeners.control import Peer
+from jumpd.listeners.peer import Peer
 from jumpd.report.log import log
 from jumpd.routing.plan import Plan, named_plan
 from jumpd.ssh.context import DialContext
@@ -33,15 +33,13 @@ def _open_tunnels(daemon: Daemon) -> list[Tunnel]:
 
 async def close(daemon: Daemon, peer: Peer) -> None:
     """As with kill(1), an unknown id is an error that spares none of the others."""
-    tunnels = {tunnel.id: tunnel for tunnel in _open_tunnels(daemon)}
-    closed, unknown = [], []
-    for wanted in dict.fromkeys(peer.request.get("ids", "").lower().split()):
-        if tunnel := tunnels.pop(wanted, None):
-            closed.append(tunnel.describe())
-            tunnel.end(CLOSED)
-        else:
-            unknown.append(wanted)
-    choices = {name: f"{name} (to {one.describe()['target']})" for name, one in tunnels.items() if unknown}
+    tunnels = daemon.predecessors.tunnels | {one.id: one.describe() for one in _open_tunnels(daemon)}
+    wanted = list(dict.fromkeys(peer.request.get("ids", "").lower().split()))
+    unknown = [one for one in wanted if one not in tunnels]
+    closed = [tunnels.pop(one) for one in wanted if one in tunnels]
+    close_tunnels(daemon, wanted)
+    daemon.predecessors.close([one["id"] for one in closed])
+    choices = {name: f"{name} (to {one['target']})" for name, one in tunnels.items() if unknown}
     errors = [
         str(no_such(f"no open tunnel has the id {one[:80]}", one, choices, "jumpd status"))
         for one in unknown[:MAX_GUESSES]
@@ -49,6 +47,13 @@ async def close(daemon: Daemon, peer: Peer) -> None:
     if more := unknown[MAX_GUESSES:]:
         errors.append(printable(f"nor has any the id {', '.join(more)}"))
     peer.say("done", json=json.dumps({"closed": closed, "errors": errors}))
+
+
+def close_tunnels(daemon: Daemon, ids: list[str]) -> None:
+    wanted = set(ids)
+    for tunnel in daemon.tunnels:
+        if tunnel.id in wanted:
+            tunnel.end(CLOSED)
 
 
 async def remove_forward(daemon: Daemon, peer: Peer) -> None:
@@ -88,11 +93,24 @@ async def remove_key(daemon: Daemon, peer: Peer) -> None:
 
 
 async def logout(daemon: Daemon, peer: Peer) -> None:
-    hop = peer.request.get("hop", "")
+    hop, now = peer.request.get("hop", ""), peer.request.get("now", "")
+    earlier = [link for link in daemon.predecessors.links if hop in (link["name"], link["bastion"])]
+    daemon.predecessors.tell("logout", hop=hop, now=now)
+    try:
+        names, count = await log_out(daemon, hop, peer.context().unattended(), now=bool(now))
+    except CommandError:
+        if not earlier:
+            raise
+        names, count = hop, 0
+    peer.say("done", links=names, tunnels=count + sum(link["tunnels"] for link in earlier))
+
+
+async def log_out(daemon: Daemon, hop: str, context: DialContext, *, now: bool) -> tuple[str, int]:
+    """Returns the names of the links, and how many tunnels they had."""
     plan = named_plan(daemon.config, hop)
     if not any(plan.ways):
         raise CommandError("`direct` has no bastion to log out of; name one", 2)
-    chains = await _chains_of(daemon, plan, peer.context().unattended())
+    chains = await _chains_of(daemon, plan, context)
     shown = {chain: group for chain, group in daemon.pool.groups.items() if group.describe()}
     if not (names := ", ".join(dict.fromkeys(chain_name(chain) for chain in chains if chain in shown))):
         choices = {name: name for name in map(chain_name, shown)}
@@ -117,7 +135,7 @@ async def logout(daemon: Daemon, peer: Peer) -> None:
     for chain in chains:
         daemon.pool.retire(behind=chain)
     log.info("logged_out", link=names, tunnels=len(tunnels))
-    if peer.request.get("now"):
+    if now:
         what = f"jumpd's owner logged out of {names} with `jumpd logout --now`."
         failure = Failure(Cause.CLOSED, f"{what} Connect again if need be; {STILL_RUNNING}.")
         for tunnel in tunnels:
@@ -127,7 +145,7 @@ async def logout(daemon: Daemon, peer: Peer) -> None:
         finally:  # Even if the command has left meanwhile.
             for link in sorted(links, key=lambda link: len(link.chain), reverse=True):
                 link.close(failure, politely=True)
-    peer.say("done", links=names, tunnels=len(tunnels))
+    return names, len(tunnels)
 
 
 def _spelt(hops: Chain | Hops) -> str:

@@ -1,5 +1,6 @@
 """Makes one new link to a chain's last hop, unless a try now could only earn a ban."""
 
+import contextlib
 import errno
 import math
 import socket
@@ -7,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from jumpd.config.schema import Config, Supervise
+from jumpd.core import banner
 from jumpd.core.address import Address
 from jumpd.core.backoff import LoginBackoff
 from jumpd.core.causes import CUTS, REFUSALS, STILL_RUNNING, Cause, Failure, Unanswered, connect_failure
@@ -17,6 +19,7 @@ from jumpd.links.link import Link
 from jumpd.net import sockets
 from jumpd.net.clock import Clock
 from jumpd.net.network import Network, TcpOptions
+from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream
 from jumpd.net.tasks import Tasks
 from jumpd.report.log import log
@@ -130,6 +133,31 @@ class Dialer:
         finally:
             request.prompter.prompting = False
 
+    async def check(
+        self, history: DialHistory, parent: Link | None, context: DialContext, settings: Supervise
+    ) -> Failure | None:
+        """Connect, read the banner and leave. Returns why that did not work."""
+        hop, budget, clock = history.chain[-1], history.budget, self._clock
+        request = DialRequest(parent, context, settings, Prompter(), (), clock.now())
+        dial, stream, changed = budget.began(clock.real()), None, Signal()
+        try:
+            async with parent.lease(settings) if parent else contextlib.nullcontext():
+                stream = await self._reach(hop, request, budget, dial, lambda *_: None)
+                stream.on_change, deadline = changed.fire, clock.now() + settings.connect_timeout
+                while not banner.is_banner(stream.inbox):
+                    if stream.at_eof or stream.is_closed or clock.now() >= deadline:
+                        return Failure(
+                            Cause.BASTION_UNREACHABLE, f"{hop} sent no SSH banner. Check its sshd."
+                        )
+                    await clock.wait(changed, until=deadline)
+            return None
+        except Failure as failure:
+            return failure
+        finally:
+            budget.checked(dial)
+            if stream:
+                stream.abort()
+
     def _hold_back(self, history: DialHistory, prompter: Prompter, marks: set[bytes]) -> None:
         """Raise what is remembered, unless a try now could end differently and harms nobody."""
         if prompter.force:
@@ -184,7 +212,7 @@ class Dialer:
             session = await login.run(request.stream, settings.connect_timeout, key_exchanged)
             logged_in = True
         except Failure as failure:
-            raise await self._failed(history, request.stream, login, failure) from None
+            raise await self._failed(history, request, login, failure) from None
         finally:
             history.budget.ended(dial, logged_in=logged_in)
             if request.stream and not logged_in:
@@ -266,10 +294,10 @@ class Dialer:
         raise kind(Cause.BASTION_UNREACHABLE, f"{hop} can't be reached: {why}. {advice}", retryable=True)
 
     async def _failed(
-        self, history: DialHistory, stream: Stream | None, login: LoginAttempt, failure: Failure
+        self, history: DialHistory, request: DialRequest, login: LoginAttempt, failure: Failure
     ) -> Failure:
         """Put the failure in words for the caller, and remember it."""
-        hop = history.chain[-1]
+        hop, stream = history.chain[-1], request.stream
         if failure.cause in CUTS:
             what = f"The way to {hop} broke during the login: {failure.evidence}."
             failure = Failure(
@@ -282,6 +310,8 @@ class Dialer:
         if refused and not isinstance(failure, UnconfirmedKey):
             history.restraint.backoff.failed(self._clock.real(), login.marks)
             history.restraint.refusal = failure
+        if request.context.trial:
+            return failure
         self._metrics.dials.labels(hop.bastion, failure.cause).inc()
         # An outage of hours is logged once, and not at each try.
         if refused or history.failure is None or history.failure.message != failure.message:

@@ -68,7 +68,7 @@ class LinkGroup:
         # The latest caller, for whom a redial is made.
         self._context, self._settings, self._wanted_at = DialContext(), Supervise(), clock.now()
         # `jumpd login` has asked to keep the link; a link was lost, or a fallback had to stand in.
-        self._pinned = self._missed = False
+        self.pinned = self._missed = False
         self._alarm = Alarm(clock, self._review)
         invocation = self.chain[0].proxy and self.chain[0].proxy.invocation
         # Its ProxyCommand runs for one ssh, so nobody will want the link after that one's tunnels.
@@ -92,7 +92,7 @@ class LinkGroup:
 
     def want(self, context: DialContext, settings: Supervise) -> None:
         self._context, self._settings, self._wanted_at = context.unattended(), settings, self._clock.now()
-        self._pinned |= context.force
+        self.pinned |= context.force
         if self.parent:
             self.parent.want(context, settings)
 
@@ -304,7 +304,7 @@ class LinkGroup:
 
     def retire(self, failure: Failure | None = None) -> None:
         """Keep no link for later, and redial none. With a failure, cut the links now."""
-        self._pinned = self._missed = self.history.needs_person = False
+        self.pinned = self._missed = self.history.needs_person = False
         self._wanted_at, self._retired_at = -math.inf, self._clock.now()
         if self._redial_task:
             self._redial_task.cancel()
@@ -361,7 +361,7 @@ class LinkGroup:
     def _close_time(self, link: Link) -> float:
         """When an idle link is closed. The moment's grace lets a caller who has been woken take it."""
         takers, now = self._takers(link.context), self._clock.now()
-        idle = math.inf if self._pinned or self.history.needs_person else self._settings.link_idle
+        idle = math.inf if self.pinned or self.history.needs_person else self._settings.link_idle
         logged_out = self._wanted_at == -math.inf
         if link not in takers or logged_out or self._single_use:
             idle = 0.0

@@ -1,6 +1,6 @@
 """Every link group of the daemon, and the choice among a route's ways."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from random import Random
 from typing import Any, TypeVar
@@ -32,7 +32,7 @@ class Pool:
     def __init__(
         self, dialer: Dialer, network_changed: Signal, clock: Clock, tasks: Tasks, rng: Random
     ) -> None:
-        self._dialer, self._clock, self._tasks, self._rng = dialer, clock, tasks, rng
+        self.dialer, self._clock, self._tasks, self._rng = dialer, clock, tasks, rng
         self.groups: dict[Chain, LinkGroup] = {}
         # One for each bastion, however many users and keys log in to it.
         self._budgets: dict[tuple[object, ...], DialBudget] = {}
@@ -55,7 +55,7 @@ class Pool:
             restraint = self._restraints.setdefault(for_any_invocation(chain), Restraint())
             history = DialHistory(chain, budget, restraint)
             group = self.groups[chain] = LinkGroup(
-                history, parent, self._dialer, self._clock, self._tasks, self._rng
+                history, parent, self.dialer, self._clock, self._tasks, self._rng
             )
         return group
 
@@ -149,6 +149,11 @@ class Pool:
         for chain in sorted(self.groups, key=len, reverse=True):
             if chain[: len(behind)] == behind:
                 self.groups[chain].retire(failure)
+
+    def forget(self, bastions: Collection[str]) -> None:
+        """The config says something else of these now, or nothing. Their open tunnels run to their end."""
+        for chain in [chain for chain in self.groups if chain[-1].bastion in bastions]:
+            self.retire(behind=chain)
 
 
 def _prompting(group: LinkGroup | None) -> bool:

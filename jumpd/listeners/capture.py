@@ -6,7 +6,7 @@ import socket
 from jumpd.capture import rendezvous
 from jumpd.core.causes import Program, Record
 from jumpd.core.text import printable
-from jumpd.listeners.control import Peer
+from jumpd.listeners.peer import Peer
 from jumpd.net import sockets
 from jumpd.net.descriptors import TcpStream
 from jumpd.tunnel.registry import Tunnels

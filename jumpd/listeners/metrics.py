@@ -26,6 +26,10 @@ class MetricsListener:
         stream.on_close.append(lambda: self._clients.pop(stream).cancel())
         stream.on_change = lambda: self._consider(stream)
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._clients)
+
     def refuse(self, sock: socket.socket, failure: Failure) -> None:
         with contextlib.suppress(OSError):
             sock.send(b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\n\r\n")

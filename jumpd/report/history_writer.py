@@ -52,6 +52,7 @@ class HistoryWriter:
 
     def save(self, records: list[Record]) -> None:
         """Raises OSError when the disk fails."""
+        os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         try:
             size = os.fstat(descriptor).st_size

@@ -35,6 +35,7 @@ class _Writer:
     def _reopen(self) -> None:
         # Stray output of libraries belongs in the same file.
         if self._path:
+            os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             os.dup2(descriptor, 2)
             os.close(descriptor)
@@ -54,6 +55,8 @@ class _Writer:
                 lines.append(self._lines.get())
             data = "".join(line + "\n" for line in lines).encode("utf-8", "replace")
             try:
+                if self._path and not os.fstat(2).st_nlink:  # Someone has deleted it.
+                    self._reopen()
                 while data:
                     data = data[os.write(2, data) :]
                 if self._path and os.fstat(2).st_size > MAX_FILE:

@@ -33,13 +33,22 @@ class _Totals(NamedTuple):
     held_seconds: float = 0
 
 
+class _Collected(NamedTuple):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
 class Metrics:
     """Counters are counted as things happen. Gauges are read off the snapshot that `status` shows."""
 
     def __init__(self, snapshot: Callable[[], dict[str, Any]]) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._snapshot = snapshot
-        self._bastions = {DYNAMIC}
+        self._bastions = self._shown = {DYNAMIC}
+        # Whether each bastion can be reached, where that is known.
+        self.health: Callable[[], dict[str, bool]] = dict
         self._registry = registry = prometheus.CollectorRegistry()
         # First, since `collect` brings the counters of open tunnels up to date.
         registry.register(self)
@@ -91,6 +100,15 @@ class Metrics:
             ["bastion"],
             registry=registry,
         )
+
+        def gauge(name: str, text: str) -> prometheus.Gauge:
+            return prometheus.Gauge(name, text, registry=registry)
+
+        self.config_valid = gauge("jumpd_config_valid", "1 if the config on disk can be used.")
+        self.crashed = gauge(
+            "jumpd_last_crash_timestamp_seconds", "When a daemon was last found to have died."
+        )
+        gauge("jumpd_start_timestamp_seconds", "When this daemon started.").set_to_current_time()
         prometheus.ProcessCollector(registry=registry)
 
     def expect(self, bastions: Iterable[str]) -> None:
@@ -105,6 +123,11 @@ class Metrics:
         for bastion in (*self._bastions, DIRECT, UNKNOWN):
             for cause in sorted(CUTS):
                 self._cuts.labels(bastion, cause)
+
+    def take_on(self, tunnels: list[dict[str, Any]]) -> None:
+        """The daemon before this one has counted these so far."""
+        for tunnel in tunnels:
+            self._counted.setdefault(tunnel["id"], _Totals(*(tunnel[field] for field in _Totals._fields)))
 
     def tunnel_opened(self, bastion: str, seconds: float) -> None:
         self.open_duration.observe(seconds)
@@ -152,7 +175,17 @@ class Metrics:
         )
         yield GaugeMetricFamily("jumpd_tunnels_held", "Tunnels that wait to be resumed.", states["held"])
         yield GaugeMetricFamily("jumpd_tasks", "Tasks in the daemon's event loop.", now["tasks"])
+        yield GaugeMetricFamily(
+            "jumpd_predecessors", "Replaced daemons that still have tunnels.", len(now["predecessors"])
+        )
         yield self._collect_tunnels(now["tunnels"])
+        up = GaugeMetricFamily(
+            "jumpd_bastion_up", "1 if it can be reached. Absent if unknown.", labels=["bastion"]
+        )
+        for bastion, reachable in sorted(self.health().items()):
+            up.add_metric([bastion], reachable)
+        yield up
+        self._shown = {DIRECT, UNKNOWN, *self._bastions, *(one["bastion"] for one in now["tunnels"])}
 
         moved = CounterMetricFamily(
             "jumpd_tunnel_bytes", "Bytes relayed; up is from clients.", labels=["direction"]
@@ -179,4 +212,10 @@ class Metrics:
         yield build
 
     def render(self) -> bytes:
-        return prometheus.generate_latest(self._registry)
+        """A bastion that the config no longer names is left out, once its tunnels have ended."""
+        families = list(self._registry.collect())
+        for family in families:
+            family.samples = [
+                one for one in family.samples if one.labels.get("bastion", DIRECT) in self._shown
+            ]
+        return prometheus.generate_latest(_Collected(families))

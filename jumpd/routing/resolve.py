@@ -188,7 +188,7 @@ class Resolver:
                 return hop, _our_way(config, name, hop.address, view.expand(ours[1]))
             if view.one("proxyusefdpass") == "yes" and not own.proxy_command:
                 raise ValueError("jumpd can't honour ProxyUseFdpass; give it a proxy_command that copies")
-            found = proxy.describe(view.expand(command, quote=True), own, env, context.cwd)
+            found = await proxy.describe(view.expand(command, quote=True), own, env, context.cwd)
             return self._scoped(replace(hop, folder=hop.folder or found.folder), found, own, context), ()
         except ValueError as error:
             raise Failure(Cause.BAD_REQUEST, f"The settings for {name} can't be used: {error}.") from None

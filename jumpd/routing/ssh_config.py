@@ -14,6 +14,7 @@ from jumpd.control.own_way import MARK, MARK_TEST
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.routes import HopName
 from jumpd.net.clock import real_time
+from jumpd.ssh.context import in_folder
 
 TIMEOUT = 10.0
 MAX_CACHED = 512
@@ -122,8 +123,8 @@ async def _ask_ssh(
     command = [program, "-G", "-v", "-T", *options]
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
-        *command, "--", host, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=dict(env),
-        cwd=folder, start_new_session=True,
+        *in_folder(folder, [*command, "--", host]),
+        stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=dict(env), start_new_session=True,
     )  # fmt: skip
     try:
         async with asyncio.timeout(TIMEOUT):

@@ -51,10 +51,10 @@ class Client(Protocol):
 
 class SshClient:
     def __init__(
-        self, keyring: Keyring, state: str, tasks: Tasks, own_host_key: Callable[[], bytes | None]
+        self, keyring: Keyring, learnt: LearntKeys, tasks: Tasks, own_host_key: Callable[[], bytes | None]
     ) -> None:
         self._keyring, self._tasks, self._own_host_key = keyring, tasks, own_host_key
-        self._learnt = LearntKeys(state)
+        self._learnt = learnt
 
     async def prepare(
         self, chain: Chain, context: DialContext, prompter: Prompter, step: Step

@@ -14,6 +14,14 @@ _INCIDENTAL = re.compile(
     r"|(TERM|ITERM|KITTY|WEZTERM|GNOME_TERMINAL|JUMPD)(_\w+)?"
 )
 
+_CHANGE_FOLDER = 'cd -- "$0" 2>/dev/null; exec "$@"'
+
+
+def in_folder(folder: str, command: list[str]) -> list[str]:
+    """The command changes folder by itself. Python would wait for that, and a dead mount would stall it."""
+    return ["/bin/sh", "-c", _CHANGE_FOLDER, folder, *command]
+
+
 # Shows a prompt, with or without echo. None means that the person has left.
 Ask = Callable[[str, bool], Coroutine[Any, Any, str | None]]
 
@@ -40,6 +48,8 @@ class DialContext:
     invocation: Invocation = field(default_factory=Invocation)
     # jumpd has taken this caller's way over from ssh, and must be as strict as that ssh.
     for_ssh: bool = False
+    # `jumpd doctor`, whose failures move no metric.
+    trial: bool = False
     # Tells the person of a host key that was trusted. Unlike `notify`, it also reaches a `jumpd run`.
     warn: Callable[[str], None] = lambda text: None
 
@@ -60,7 +70,7 @@ class DialContext:
     @property
     def folder(self) -> str:
         """Where to run a program for this caller."""
-        return self.cwd if self.cwd and os.path.isdir(self.cwd) else "/"
+        return self.cwd or "/"
 
     @cached_property
     def fingerprint(self) -> bytes:

@@ -32,7 +32,7 @@ class Keyring:
     def __init__(self, real_time: Callable[[], float]) -> None:
         self._real_time = real_time
         self._added: dict[bytes, AddedKey] = {}
-        self._lent_agent: str | None = None
+        self.lent_agent: str | None = None
 
     def add(self, key: asyncssh.SSHKey, lifetime: float) -> None:
         blob = key.public_data
@@ -63,12 +63,12 @@ class Keyring:
         """Remember the owner's current agent, for clients that bring none, such as Terraform."""
         # An old shell or tmux pane may still name an agent that has gone.
         if context.agent and os.path.exists(context.agent):
-            self._lent_agent = context.agent
+            self.lent_agent = context.agent
 
     def agents(self, context: DialContext | None = None) -> list[str]:
         """The sockets that exist: the caller's own, the last that a caller brought, the daemon's."""
         paths = dict.fromkeys(
-            (context.agent if context else None, self._lent_agent, os.environ.get("SSH_AUTH_SOCK"))
+            (context.agent if context else None, self.lent_agent, os.environ.get("SSH_AUTH_SOCK"))
         )
         return [path for path in paths if path and os.path.exists(path)]
 

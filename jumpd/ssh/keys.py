@@ -148,11 +148,11 @@ def generate() -> asyncssh.SSHKey:
     return asyncssh.generate_private_key("ssh-ed25519", comment="jumpd")
 
 
-def own_key(path: str) -> asyncssh.SSHKey:
+def own_key(path: str, if_missing: asyncssh.SSHKey | None = None) -> asyncssh.SSHKey:
     """One of jumpd's own keys, made on first use. If two daemons race, both end up with the same."""
     if not os.path.exists(path):
         with tempfile.NamedTemporaryFile(dir=os.path.dirname(path)) as draft:
-            draft.write(generate().export_private_key())
+            draft.write((if_missing or generate()).export_private_key())
             draft.flush()
             os.fsync(draft.fileno())
             with contextlib.suppress(FileExistsError):

@@ -319,7 +319,7 @@ class HostKeyJudge:
         if old.path == self._own_file:
             remedy = forget
         elif old.path == IN_MEMORY:
-            remedy = "jumpd restart"
+            remedy = "jumpd stop"
         elif self._first_seen and not _find(blob, self._first_seen):
             remedy += f"` and `{forget}"
         return self._refusal(

@@ -11,7 +11,7 @@ from jumpd.core.causes import Cause, Failure
 from jumpd.net import sockets
 from jumpd.net.descriptors import DescriptorStream
 from jumpd.net.tasks import Tasks
-from jumpd.ssh.context import DialContext
+from jumpd.ssh.context import DialContext, in_folder
 from jumpd.ssh.hop import Hop
 from jumpd.ssh.proxy_terminal import ProxyTerminal
 
@@ -36,7 +36,7 @@ class ProxyStream(DescriptorStream):
         self._spoke = asyncio.Event()
         self._wrote_to_terminal = False
         self.terminal: ProxyTerminal | None = None
-        command = [shell, "-c", "exec " + proxy.command]
+        command = in_folder(context.folder, [shell, "-c", "exec " + proxy.command])
         with contextlib.suppress(OSError):  # Some sandboxes have no terminals. It then can't ask anything.
             self.terminal = ProxyTerminal(self._from_terminal)
             command = self.terminal.wrap(command)
@@ -47,7 +47,7 @@ class ProxyStream(DescriptorStream):
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 env=env,
-                cwd=context.folder,
+                cwd="/",
                 start_new_session=True,
             )
         except OSError as error:

@@ -53,6 +53,10 @@ class Tunnels:
         self.tell_person: TellPerson | None = None
         # Fires when the last tunnel has ended.
         self.emptied = Signal()
+        # Fires when one is asked for, opens or ends.
+        self.changed = Signal()
+        # While the config on disk is bad, for a daemon that follows it.
+        self.bad_config: Failure | None = None
         # Set once the daemon takes no new tunnels.
         self.refusal: Failure | None = None
         self.used_at = clock.real()
@@ -69,7 +73,7 @@ class Tunnels:
         return iter(list(self._open))
 
     def start(self, request: Request, client: Client) -> None:
-        if refusal := self.refusal or self._over_limit(request):
+        if refusal := self.refusal or self._over_limit(request) or self.bad_config:
             request = replace(request, refusal=refusal)
         client.unshown, client.tell_person = self.announce, client.tell_person or self.tell_person
         tunnel = Tunnel(
@@ -82,7 +86,8 @@ class Tunnels:
             self.clock,
             self._rng,
         )
-        self._open[tunnel] = None
+        self._open[tunnel], tunnel.on_open = None, self.changed.fire
+        self.changed.fire()
         self._guests += request.principal.guest
         self._sweep_alarm.set_by(self.clock.now() + SWEEP)
         self.tasks.spawn(tunnel.run(partial(self._plan, request), partial(self._publish, tunnel)))
@@ -130,6 +135,7 @@ class Tunnels:
 
     async def _publish(self, tunnel: Tunnel, record: Record) -> None:
         del self._open[tunnel]
+        self.changed.fire()
         self._guests -= tunnel.request.principal.guest
         if len(self.tasks) - len(self._open) > MAX_PARTING:
             tunnel.client.stderr_hidden = False

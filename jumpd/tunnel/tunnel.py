@@ -62,6 +62,7 @@ class Tunnel:
         self._monitor: TargetMonitor | None = None
         self._linger: Alarm | None = None
         self._unsent = 0
+        self.on_open: Callable[[], None] = lambda: None
         # Until the target has spoken: what to blame if the client gives up.
         self._unanswered: Callable[[], Failure | None] | None = None
         client.stream.on_close.append(self._client_closed)
@@ -80,7 +81,8 @@ class Tunnel:
                 log.error("tunnel_crashed", tunnel=self.id, exc_info=error)
                 self.end(Failure.internal(error).outcome)
         await self._until_ended()
-        record = self._record()
+        assert self.life.outcome is not None
+        record = self.record(self.life.outcome)
         upstream = self.connection.stream if self.connection else None
         if upstream and not (record.ordinary and self._relay and self.client.stream.is_closed):
             upstream.abort(Failure(Cause(record.cause), record.message))
@@ -119,6 +121,7 @@ class Tunnel:
             source=self.request.source,
         )
         self._tell_of_way(connection)
+        self.on_open()
         self.client.opened()
         opening = Opening(self.client.stream, plan.settings.connect_timeout, deadline, self._clock, self._rng)
         self._unanswered = partial(opening.unanswered, target)
@@ -292,9 +295,9 @@ class Tunnel:
             stream.write_eof()
             await wait(lambda: False, banner.DISCONNECT_LINGER)
 
-    def _record(self) -> Record:
-        outcome, real, link = self.life.outcome, self._clock.real(), self._link()
-        assert outcome is not None
+    def record(self, outcome: Outcome) -> Record:
+        """The record that it would leave if it ended now."""
+        real, link = self._clock.real(), self._link()
         no_helper = self.connection.no_helper if self.connection and outcome.cause in CUTS else None
         return Record(
             id=self.id,

@@ -30,7 +30,7 @@ def broken(world):
         yield "a socket, a task, a timer or a helper was left behind"
     elif (
         any(group.links for group in world.pool.groups.values())
-        or world.pool._dialer.windows.free != WINDOW_POOL
+        or world.pool.dialer.windows.free != WINDOW_POOL
     ):
         yield "a link or its share of the windows was left behind"
 

@@ -44,6 +44,10 @@ class ProxyListener:
         self._greeting[stream] = None
         self._tasks.spawn(self._converse(stream, admit))
 
+    @property
+    def busy(self) -> bool:
+        return len(self._tasks) > 0
+
     def refuse(self, sock: socket.socket, failure: Failure) -> None:
         self._tunnels.turn_away(failure)
         tcp.reset(sock)

@@ -1,0 +1,75 @@
+"""Keeps this daemon's journal up to date, and moves those of dead daemons into the history."""
+
+import asyncio
+import contextlib
+import os
+import time
+from functools import partial
+
+from jumpd.core.causes import STILL_RUNNING, Cause, Outcome, Record
+from jumpd.net.tasks import in_own_thread
+from jumpd.report import journal
+from jumpd.report.history_writer import HistoryWriter
+from jumpd.report.log import log, warn_once
+from jumpd.report.metrics import Metrics
+from jumpd.tunnel.registry import Tunnels
+
+# The journal is rewritten no more often than this, and less often as tunnels multiply.
+GAP = 0.05
+
+
+class Crashes:
+    def __init__(
+        self, state: str, mode: str, tunnels: Tunnels, history: HistoryWriter, metrics: Metrics
+    ) -> None:
+        self._state, self._tunnels, self._history, self._metrics = state, tunnels, history, metrics
+        self._journal = journal.Journal(state, mode)
+        self._changed = asyncio.Event()
+        self._writing: asyncio.Future[None] | None = None
+        tunnels.changed.subscribe(self._changed.set)
+        what = f"jumpd (pid {os.getpid()}) crashed or was killed, or this machine went down."
+        self._outcome = Outcome(Cause.DAEMON_DIED, f"{what} See its log, and connect again; {STILL_RUNNING}.")
+
+    async def keep_journal(self) -> None:
+        while True:
+            self._changed.clear()
+            records = [tunnel.record(self._outcome) for tunnel in self._tunnels if not tunnel.is_over]
+            self._writing = asyncio.ensure_future(in_own_thread(partial(self._write, records)))
+            await asyncio.shield(self._writing)
+            await asyncio.sleep(GAP + len(records) / 1000)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(journal.REFRESH if records else None):
+                    await self._changed.wait()
+
+    def _write(self, records: list[Record]) -> None:
+        try:
+            self._journal.write(records)
+        except OSError as error:
+            warn_once("journal_not_saved", f"a crash would leave no record of its tunnels: {error.strerror}")
+
+    async def stopped(self) -> None:
+        """Call this once `keep_journal` has been cancelled."""
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(1):
+                if self._writing:
+                    await self._writing
+                await in_own_thread(self._journal.remove)
+
+    async def recover(self, after: float = 0.0) -> None:
+        """A process that is dying may close its connections a moment before it lets go of its journal."""
+        await asyncio.sleep(after)
+        for is_run, records in await in_own_thread(self._move_to_history):
+            log.error("daemon_died", tunnels=[record.id for record in records])
+            if not is_run:  # A run's daemon is its own affair, and the run has reported it.
+                self._metrics.crashed.set(time.time())
+                for record in records:
+                    self._metrics.tunnel_ended(record)
+
+    def _move_to_history(self) -> list[tuple[bool, list[Record]]]:
+        found = []
+        for path, records in journal.dead_journals(self._state):
+            with contextlib.suppress(OSError):  # `why` still reads it where it is.
+                self._history.save(records)
+                os.unlink(path)
+            found.append((path.endswith(".private"), records))
+        return found
