@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from jumpd import __version__
 from jumpd.control import messages
 from tests.lab import JUMPD, need, wait_for
 from tests.lab.site import Site
@@ -77,8 +78,14 @@ class ScriptedDaemon:
 
     def accept(self):
         """The request."""
-        self._sock, received = self._lab._own(self._listener.accept()[0]), bytearray()
+        self._sock = self._lab._own(self._listener.accept()[0])
         self._sock.settimeout(10)
+        assert self._receive()["op"] == "hello"
+        self.send({"kind": "hello", "version": __version__, "mode": "foreground", "pid": "1"})
+        return self._receive()
+
+    def _receive(self):
+        received = bytearray()
         while not (request := messages.take(received, messages.MAX_REQUEST)):
             received += self._sock.recv(1 << 16)
         return request

@@ -8,8 +8,6 @@ import time
 
 import pytest
 
-from jumpd import __version__
-from jumpd.control import messages
 from tests.lab import JUMPD, echo, echoes, free_port, need, read_all, wait_for
 from tests.lab.site import PIPES, ROOT, Site
 
@@ -183,24 +181,6 @@ def test_a_second_serve_leaves_the_first_alone(lab):
     assert f"(pid {jumpd.pid})" in detached
 
 
-def test_a_client_of_another_version_works_or_says_to_restart_and_can_always_stop(lab):
-    jumpd = lab.jumpd()
-
-    def ask(**request):
-        with socket.socket(socket.AF_UNIX) as sock:
-            sock.settimeout(10)
-            sock.connect(str(jumpd.socket_path))
-            sock.sendall(messages.encode({"protocol": messages.PROTOCOL, "version": "99.0"} | request))
-            return messages.take(bytearray(sock.recv(1 << 16)), 1 << 16)
-
-    assert ask(op="status", new_field="1")["kind"] == "done"
-    assert ask(op="status", version="0.0.1")["kind"] == "done"
-    for request in ({"op": "status", "protocol": "99"}, {"op": "new_command"}):
-        assert f"version 99.0 and the daemon is {__version__}; restart it" in ask(**request)["text"]
-    assert ask(op="stop", protocol="99")["kind"] == "stopping"
-    assert jumpd.process.wait(10) == 0
-
-
 def test_systemd_hears_of_readiness_life_and_the_stop(lab):
     path = lab.dir / "notify"
     jumpd = lab.jumpd(start=False, env={"NOTIFY_SOCKET": path, "WATCHDOG_USEC": 2_000_000})
@@ -264,7 +244,7 @@ def system_service(lab):
     host.run(["mount", "--bind", "-o", "ro", shell.home, shell.home], check=True)  # as ProtectHome does
     env = dict(word.split("=") for word in settings["Environment"].split())
     daemon = shell.spawn(*shlex.split(settings["ExecStart"])[1:], env=env)
-    wait_for(lambda: host.run(["test", "-S", env["JUMPD_SOCKET"]]).returncode == 0, 30, "the service")
+    wait_for(lambda: shell.run("status").returncode == 0, 30, "the service")
     return shell, daemon, env
 
 

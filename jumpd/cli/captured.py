@@ -89,6 +89,7 @@ class CapturedChild(Child):
                     return int(value)
                 if kind == "warning":
                     say(f"jumpd: {printable(value)}")
+                    self.had_warnings = True
                 else:
                     self._adopt()
         try:

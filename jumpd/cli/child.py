@@ -34,6 +34,8 @@ class Child:
 
     # Why some of the command's connections went unseen, if they did.
     unwatched = ""
+    # Capture has said that it could not take some program's connections.
+    had_warnings = False
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
         self._shares_group = _has_terminal()

@@ -221,11 +221,12 @@ def run(
         follower = threading.Thread(target=_follow, args=(session, summary, ending), daemon=True)
         follower.start()
         status = child.wait()
-        if child.unwatched:
-            summary.blind = summary.blind or child.unwatched
+        summary.blind = summary.blind or child.unwatched
         _see_off(session, follower, summary, patiently=status >= 0)
         ending.set()
     follower.join(STOP_WITHIN)
+    if child.had_warnings and summary.verdict == "no_fault":
+        summary.blind = "no fault was seen, but capture could not take every connection; see its warning"
     if summary.delivered is False:
         say("jumpd: some of what the command had written may not have reached its target")
         status = status or 1

@@ -67,7 +67,7 @@ class Bastion:
     proxy_command: str | None = None
     env: tuple[tuple[str, str], ...] = ()
     max_age: float = 0.0
-    # Its keyboard-interactive step asks nothing, so it may be started with nobody at hand.
+    # Its keyboard-interactive step and its ProxyCommand ask nothing, so they need nobody at hand.
     unattended: bool = False
     # Its ProxyCommand leads to the same host from any folder and environment.
     share: bool = False

@@ -19,6 +19,10 @@ from .util import Endpoint, free_port, read_all, wait_for
 JUMPD = under_test()
 
 
+def but_for_host_keys(stderr):
+    return re.sub(r"(?m)^jumpd: learnt the host key of .*\n", "", stderr)
+
+
 class Listener(Endpoint):
     """A daemon's SSH listener, as a hop for clients."""
 
@@ -38,9 +42,12 @@ class Stream:
             self.process = jumpd.spawn(*args, stdin=theirs, stdout=theirs, stderr=subprocess.PIPE, text=True)
 
     def finish(self, timeout=10):
-        """Wait for the command to end, and return (exit status, stderr). `sock` is left as it is."""
-        _, stderr = self.process.communicate(timeout=timeout)
-        return self.process.returncode, stderr
+        """Wait for the command to end, and return (exit status, stderr). `sock` is left as it is.
+
+        Each lab bastion is new, so the notice of its host key is kept apart, in `stderr` as a whole.
+        """
+        _, self.stderr = self.process.communicate(timeout=timeout)
+        return self.process.returncode, but_for_host_keys(self.stderr)
 
 
 class Jumpd:
