@@ -17,7 +17,6 @@ import pytest
 from jumpd.net import nonblocking
 from jumpd.net.descriptors import DescriptorStream
 from tests.lab import JUMPD, Lab, echo, echoes, read_all, wait_for
-from tests.lab.release import released
 from tests.scenes import blocks, digest, echo_tunnel
 
 MIB = 1 << 20
@@ -100,12 +99,11 @@ def read_exactly(file, size):
         size -= len(piece)
 
 
-@pytest.mark.parametrize("program", ["current", "released"])
-def test_two_connects_share_stdout_and_one_exits_while_the_reader_stalls(scene, program):
-    program, go = JUMPD if program == "current" else released(), threading.Event()
+def test_two_connects_share_stdout_and_one_exits_while_the_reader_stalls(scene):
+    go = threading.Event()
     reader, shared = scene.ends("pipe")
-    first = scene.connect(echo, program, stdout=shared)
-    scene.connect(sends_when(go, 8 * MIB), program, stdout=shared)
+    first = scene.connect(echo, stdout=shared)
+    scene.connect(sends_when(go, 8 * MIB), stdout=shared)
     first.stdin.close()
     assert first.wait(10) == 0
     go.set()

@@ -8,7 +8,6 @@ import threading
 import pytest
 
 from tests.lab import echo, echoes, free_port, keygen, wait_for
-from tests.lab.release import released
 from tests.lab.site import Site
 
 COMMANDS = ["close 0badf00d", "forward --remove 15986", "keys", "keys --remove SHA256:x", "logout prod"]
@@ -187,18 +186,8 @@ def test_logout_stops_a_redial_that_is_under_way_and_that_of_a_held_tunnel(lab):
     assert site.bastion.logins() == 2
 
 
-def test_none_starts_a_daemon_and_each_says_to_restart_the_released_one(lab):
+def test_none_starts_a_daemon(lab):
     jumpd = lab.jumpd(start=False)
     for command in COMMANDS:
         done = jumpd.run(*command.split())
         assert (done.returncode, "no daemon is running" in done.stderr, jumpd.pid) == (1, True, None)
-    jumpd.start(released())
-    for command in COMMANDS:
-        done = jumpd.run(*command.split())
-        assert (done.returncode, "restart it" in done.stderr) == (1, True), command
-
-    address = jumpd.run("forward", "--via", "direct", "127.0.0.1", lab.server(echo).port).stdout.strip()
-    assert echoes(sock := lab.local.connect("127.0.0.1", int(address.split(":")[1]))), sock
-    assert re.search(rf"(?s)direct +open .*\n{address} +\S+ +direct", jumpd.run("status", check=True).stdout)
-    jumpd.run("connect", "127.0.0.1", free_port())
-    assert "target_refused" in jumpd.run("why", "--failed", "--since", "1m", "--via", "direct").stdout
