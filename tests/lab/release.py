@@ -1,7 +1,6 @@
 """The released jumpd, installed from the repository's history beside the current one.
 
     jumpd = lab.jumpd(start=False)
-    jumpd.start(released())       # the released daemon
     jumpd.program = released()    # the released commands, and any daemon that they start
 
 `JUMPD_LAB_RELEASED=1 pytest ...` makes the whole lab run it, which shows whether a test fails on the
@@ -26,15 +25,15 @@ _REPOSITORY = Path(__file__).resolve().parents[2]
 
 
 @functools.cache
-def released():
+def released(commit=COMMIT):
     """The path of the released `jumpd`. The first call in a virtual environment installs it there."""
-    prefix = Path(sys.prefix) / f"jumpd-{COMMIT}"
+    prefix = Path(sys.prefix) / f"jumpd-{commit}"
     program = prefix / "bin/jumpd"
     with open(f"{prefix}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not os.access(program, os.X_OK):
             shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted install left
-            _install(prefix, program)
+            _install(commit, prefix, program)
     return str(program)
 
 
@@ -49,16 +48,16 @@ def source(path):
 
 def _git(*arguments):
     done = subprocess.run([need("git"), "-C", _REPOSITORY, *arguments], capture_output=True)
-    assert done.returncode == 0, f"{COMMIT} can't be read; try `git fetch --unshallow`: {done.stderr}"
+    assert done.returncode == 0, f"an old commit can't be read; try `git fetch --unshallow`: {done.stderr}"
     return done.stdout
 
 
-def _install(prefix, program):
+def _install(commit, prefix, program):
     """It gets a Python of its own, because it starts daemons with `python -m jumpd`. Libraries are shared."""
     venv.create(prefix, symlinks=True)
     tree = prefix / "source"
     tree.mkdir()
-    subprocess.run(["tar", "-xC", tree], input=_git("archive", COMMIT, "jumpd", "deploy"), check=True)
+    subprocess.run(["tar", "-xC", tree], input=_git("archive", commit, "jumpd", "deploy"), check=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": prefix}))
     (packages / "released.pth").write_text(f"{tree}\n{sysconfig.get_path('purelib')}\n")
     program.write_text(f"#!{prefix}/bin/python\nfrom jumpd.cli import main\n\nmain()\n")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.lab import echo, free_port, keygen, wait_for
+from tests.lab import echo, echoes, free_port, keygen, wait_for
 from tests.lab.site import Site
 
 _DESCRIBE_COMMANDS = """
@@ -16,10 +16,15 @@ from jumpd.cli.app import jumpd
 print(json.dumps(jumpd.to_info_dict(click.Context(jumpd)), default=str))
 """
 _JSON_TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
+# The manual names these labels, and not their values.
+_ANY_VALUE = {"le", "version", "python"}
+# The manual says of the log only that this event has these.
+_TUNNEL_ENDED = ("event", "target", "route", "cause", "message", "seconds", "bytes_up", "bytes_down")
+_EXPORTED = r"(?m)^(JUMPD_SOCKET|\w+_VAR_jumpd_\w+|(?i:\w+_proxy)=\w+://)"
 
 
 def command_line(lab, program):
-    """One line for each command, flag, argument and choice, hidden ones too."""
+    """One line for each command, flag, argument and choice that is not hidden."""
     python = Path(program).with_name("python")
     top = json.loads(lab.local.run([python, "-c", _DESCRIBE_COMMANDS], check=True).stdout)
     lines = []
@@ -27,6 +32,8 @@ def command_line(lab, program):
         lines.append(name)
         arguments = [one for one in command["params"] if one["param_type_name"] == "argument"]
         for one in command["params"]:
+            if one.get("hidden"):
+                continue
             if one in arguments:
                 forms = [f"argument {arguments.index(one) + 1}{'...' if one['nargs'] < 0 else ''}"]
             else:
@@ -42,7 +49,7 @@ def fields(value, path):
     yield path
     if value is not None:
         yield f"{path}: {_JSON_TYPES[type(value)]}"
-    if isinstance(value, dict):
+    if isinstance(value, dict) and path != "status.daemon":  # The manual does not say what that holds.
         for key, inner in value.items():
             yield from fields(inner, f"{path}.{key}")
     elif isinstance(value, list):
@@ -51,27 +58,27 @@ def fields(value, path):
 
 
 def series(exposition):
-    """One line for each series, with all of its labels: a label more splits a series in two."""
-    lines = []
+    """One line for each metric with all of its labels, as one more splits a series, and one to a value."""
+    lines = set()
     for family in text_string_to_metric_families(exposition):
         for sample in family.samples:
-            labels = dict.fromkeys(sample.labels, "*") if family.name == "jumpd_build_info" else sample.labels
-            pairs = ",".join(f"{name}={value}" for name, value in sorted(labels.items()))
-            lines.append(f"{family.type} {sample.name}{{{pairs}}}")
+            lines.add(f"{family.type} {sample.name}{{{','.join(sorted(sample.labels))}}}")
+            if family.name != "jumpd_probes":  # Its results are not listed either.
+                labels = sample.labels.items()
+                lines.update(f"{family.name} {k}={v}" for k, v in labels if k not in _ANY_VALUE)
     return sorted(lines)
 
 
 class Tour:
-    """Runs each command once, with the commands of one program and the daemon of another.
+    """Runs the commands of one program.
 
     `outcomes` holds each command line with its exit status and the cause that it printed.
     """
 
-    def __init__(self, lab, commands, daemon):
-        self._lab, self._site = lab, Site(lab, bastion="PermitOpen 127.0.0.1:*", start=False)
+    def __init__(self, lab, program):
+        self._lab, self._site = lab, Site(lab, start=False)
         self._jumpd = jumpd = self._site.jumpd
-        jumpd.program = commands
-        jumpd.start(daemon)
+        jumpd.program = program
         (lab.dir / "bad.toml").write_text("[supervise]\ndead_aftr = 3\n")
         self._words = {
             "ECHO": lab.server(echo).port,
@@ -81,8 +88,7 @@ class Tour:
             "CONFIG": jumpd.config_path,
             "BAD_CONFIG": lab.dir / "bad.toml",
             "REPORT": lab.dir / "report.json",
-            "STRANGER": lab.sshd(authorized=[]).hop,
-            "NOWHERE": f"127.0.0.1:{free_port()}",
+            "SUMMARY": lab.dir / "summary.md",
         }
         self.outcomes, self.fields, self.series = {}, set(), []
 
@@ -93,14 +99,15 @@ class Tour:
         return done.stdout
 
     def _note(self, line, status, stderr):
-        self.outcomes[line] = " ".join([f"exit {status}", *re.findall(r"\[([a-z_]+)\]", stderr)[:1]])
+        self.outcomes[line] = " ".join([f"exit {status}", *re.findall(r" \[([a-z_]+)\]:", stderr)[:1]])
 
     def _document(self, name, text):
         document = json.loads(text)
         self.fields.update(fields(document, name))
         self.fields.add(f"{name}.version = {document['version']}")
+        return document
 
-    def without_the_daemon(self):
+    def without_a_daemon(self):
         for line in (
             "--version",
             "no-such-command",
@@ -111,53 +118,97 @@ class Tour:
             "connect --no-such-flag 127.0.0.1",
             "setup no-such-tool",
             "add-key /dev/null/key",
-            "run -- /dev/null/program",
+            "completion bash",
+            "status",
+            "stop",
         ):
             self._run(line)
-        job = f"echo | {self._jumpd.program} connect 127.0.0.1 {self._words['ECHO']}; env; exit 7"
-        self._words["JOB"] = job
-        env = self._run("run --via prod --identity KEY --login prod --report REPORT -- sh -c JOB")
-        self.fields.update(f"run exports {name}" for name in re.findall(r"(?im)^(\w*jumpd_\w+)=", env))
-        self._document("report", self._words["REPORT"].read_text())
 
-    def with_the_daemon(self):
-        jumpd = self._jumpd
-        stream = self._site.tunnel()
-        for options in ("--via prod --dead-after 5s --wait=0 --resume 0 --config CONFIG", "--via=direct --"):
+    def private_daemons(self):
+        connect = f"echo | {self._jumpd.program} connect 127.0.0.1"
+        self._words["JOB"] = f"{connect} {self._words['ECHO']}; env; exit 7"
+        self._words["DOOMED_JOB"] = f"{connect} {self._words['CLOSED']}"
+        for options, command in (
+            ("--via prod --identity KEY --login prod --proxy *.internal --summary SUMMARY", "sh -c JOB"),
+            ("--dead-after 5s --wait 0", "sh -c DOOMED_JOB"),
+            ("--capture routes,*.internal:22,!10.0.0.5 --fail-if-unused", "true"),
+        ):
+            env = self._run(line := f"run {options} --report REPORT -- {command}")
+            self.fields.update(f"run exports {name}" for name in re.findall(_EXPORTED, env))
+            report = self._document("report", self._words["REPORT"].read_text())
+            self.outcomes[line] += f", verdict {report['verdict']}"
+        assert self._words["SUMMARY"].read_text()
+        self._run("run -- /dev/null/program")
+
+    def tunnels(self):
+        self._words |= {
+            "STRANGER": self._lab.sshd(authorized=[]).hop,
+            "NO_FORWARDS": self._lab.sshd(config="AllowTcpForwarding no").hop,
+            "NOWHERE": f"127.0.0.1:{free_port()}",
+            "USER": self._lab.user,
+        }
+        self._jumpd.start()
+        for options in (
+            "--via prod --dead-after 5s --wait=0 --resume 0 --config CONFIG",
+            "--helper bastion --target-user USER --quiet",
+            "--via=direct --",
+        ):
             assert self._run(f"connect {options} 127.0.0.1 ECHO", "there and back") == "there and back"
         for line in (
             "connect 127.0.0.1 CLOSED",
             "connect 127.0.0.2 ECHO",
-            "connect --via prod 127.0.0.2 ECHO",
+            "connect --via NO_FORWARDS 127.0.0.1 ECHO",
             "connect --via NOWHERE 127.0.0.1 ECHO",
             "connect --via STRANGER 127.0.0.1 ECHO",
             "connect 127.0.0.1 0",
             "connect --wait soon 127.0.0.1",
-            "add-key KEY --lifetime 1m",
             "login prod",
             "login direct",
             "doctor 127.0.0.1 ECHO",
             "reload",
+            "stop",
+            "why --failed --since 1h --via prod",
+            "forget prod",
         ):
             self._run(line)
+
+    def looking_and_undoing(self):
+        jumpd = self._jumpd
+        jumpd.start()
+        stream = self._site.tunnel("--resume", "1m", "--helper", "bastion")
+        self._site.cable.reset()
+        assert echoes(stream.sock)
+        wait_for(lambda: jumpd.events("tunnel_held") and jumpd.events("tunnel_resumed"), what="the events")
+
+        self._run("add-key KEY")
+        (key,) = self._document("keys", self._run("keys --json"))["keys"]
+        self.fields.add(f"add-key lasts {round(key['left_seconds'] / 3600)} h")
         self._document("forward", self._run("forward --via prod --listen FREE --json 127.0.0.1 ECHO"))
         wait_for(lambda: "jumpd_link_rtt_seconds{" in jumpd.metrics(), what="a round trip")
-        self._document("status", self._run("status --json"))
+        (tunnel,) = self._document("status", self._run("status --json"))["tunnels"]
+
+        self._words |= {"ID": tunnel["id"], "FINGERPRINT": key["fingerprint"]}
+        self._run("close ID no-such-id")
+        self._note("connect, when it is closed", *stream.finish())
+        self._document("keys --remove", self._run("keys --remove FINGERPRINT --json"))
+        self._document("forward --remove", self._run("forward --remove FREE --json"))
         self._document("why", self._run("why 127.0.0.1 -n 50 --json"))
         self.series = series(jumpd.metrics())
+        self._run("logout prod --now")
+
+        stream = self._site.tunnel()
         self._run("stop --now")
         self._note("connect, when the daemon stops", *stream.finish())
         assert jumpd.process.wait(10) == 0
-        for event in ("ready", "tunnel_ended", "stopped"):
-            self.fields.update(fields(jumpd.events(event)[0], f"log.{event}"))
+        ended = jumpd.events("tunnel_ended")[0]
+        self.fields.update(fields({name: ended[name] for name in _TUNNEL_ENDED}, "log.tunnel_ended"))
         self._document("history", (jumpd.state / "history.jsonl").read_text().splitlines()[0])
 
-    def after_the_daemon(self):
-        for line in ("status", "stop", "why", "forget prod"):
-            self._run(line)
 
-    def whole(self):
-        self.without_the_daemon()
-        self.with_the_daemon()
-        self.after_the_daemon()
-        return self
+# Each part gets a lab of its own, and a fixture of its name.
+PARTS = ("without_a_daemon", "private_daemons", "tunnels", "looking_and_undoing")
+
+
+def tour(lab, program, part):
+    getattr(seen := Tour(lab, program), part)()
+    return {"outcomes": seen.outcomes, "fields": sorted(seen.fields), "series": seen.series}

@@ -1,14 +1,15 @@
-"""`python -m tests.release.record` writes fixtures/ again, by running the released commit."""
+"""`python -m tests.release.record` writes the release's fixtures again, by running its commit."""
 
 import json
 import re
 import shutil
 import tomllib
 
-from tests.lab import Lab, free_port
+from tests.lab import Lab, free_port, wait_for
 from tests.lab.release import released, source
+from tests.lab.site import ROOT
 
-from . import FIXTURES, blanked, observe
+from . import FIXTURES, RELEASE, blanked, observe
 from .scenes import SETUPS, Hops, Installation
 
 # How to reach each table of the config with one key.
@@ -25,19 +26,38 @@ TABLES = (
 
 
 def save(name, content):
-    path = FIXTURES / name
+    path = RELEASE / name
     path.parent.mkdir(parents=True, exist_ok=True)
     text = content if isinstance(content, str) else json.dumps(content, indent=1) + "\n"
-    assert "PRIVATE KEY" not in text
+    assert not re.search(r"PRIVATE KEY|/tmp/lab", text) and str(ROOT) not in text, name
     path.write_text(text)
 
 
 def interface(lab):
-    save("command_line.json", observe.command_line(lab, released()))
-    tour = observe.Tour(lab, released(), released()).whole()
-    save("outcomes.json", tour.outcomes)
-    save("fields.json", sorted(tour.fields))
-    save("series.json", tour.series)
+    save("command_line.json", commands := observe.command_line(lab, released()))
+    seen = list(commands)
+    for part in observe.PARTS:
+        with Lab() as own:
+            save(f"{part}.json", found := observe.tour(own, released(), part))
+        seen += found["fields"] + found["series"]
+    words = re.findall(r"[\w-]+", " ".join(seen))
+    unseen = in_the_manual() - {word.removesuffix("_bucket") for word in words}
+    assert not unseen, f"the manual has these, and the tour met none of them: {sorted(unseen)}"
+
+
+def in_the_manual():
+    """The flags, causes, JSON fields and metrics in the manual's tables."""
+
+    def table(page, heading):
+        section = source(f"docs/{page}.md").split(f"\n## {heading}\n")[1].split("\n#")[0]
+        return "\n".join(re.findall(r"(?m)^\|.*", section))
+
+    json_fields = re.sub(r"`state` \(.*?\)", "`state`", table("reference", "JSON"))
+    return {
+        *re.findall(r"--[a-z-]{2,}(?=[] `])", table("reference", "Commands")),
+        *re.findall(r"`(\w+)`", table("reference", "Causes") + json_fields),
+        *re.findall(r"`(jumpd_\w+)`", table("service", "Metrics")),
+    }
 
 
 def config(lab):
@@ -63,14 +83,23 @@ def setups(lab):
     site.jumpd.program = site.blanks["JUMPD"] = released()
     for name, arguments in SETUPS.items():
         save(f"setup/{name}", blanked(site.jumpd.run("setup", *arguments, check=True).stdout, site.blanks))
+    (scripts,) = site.jumpd.state.glob("ansible-*")
+    blanks = {"SCRIPTS": scripts} | site.blanks
+    for script in scripts.iterdir():
+        save(f"ansible/{script.name}", blanked(script.read_text(), blanks))
+    printed = RELEASE / "setup/ansible.yml"
+    printed.write_text(printed.read_text().replace(blanked(str(scripts), site.blanks), "@SCRIPTS@"))
+    for name in ("jumpd.service", "jumpd@.service"):
+        save(f"deploy/{name}", source(f"deploy/systemd/{name}"))
 
 
 def state(lab):
-    hops = Hops(lab)
+    hops = Hops(lab, rotated=False)
     jumpd = hops.jumpd
     jumpd.program = released()
     for route in hops.ROUTES:
         assert hops.connect(route).stdout == "hello"
+    wait_for(lambda: "announced-by=" in (jumpd.state / "known_hosts").read_text(), what="the announced key")
     jumpd.run("stop", check=True)
     (jumpd.state / "history.jsonl").rename(jumpd.state / "history.jsonl.1")  # as rotation does at 1 MiB
     jumpd.run("connect", "127.0.0.1", free_port(), input="")
@@ -81,7 +110,7 @@ def state(lab):
 
 
 if __name__ == "__main__":
-    shutil.rmtree(FIXTURES, ignore_errors=True)
+    shutil.rmtree(RELEASE, ignore_errors=True)
     for part in (interface, config, setups, state):
         with Lab() as lab:
             part(lab)

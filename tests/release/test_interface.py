@@ -4,37 +4,48 @@ import tomllib
 
 import pytest
 
-from tests.lab import JUMPD, Lab
-from tests.lab.site import ROOT
+from jumpd.config import load, schema
+from tests.lab import JUMPD
 
-from . import FIXTURES, observe, recorded
+from . import FIRST, FIXTURES, RELEASE, observe, recorded
+
+EXAMPLE = RELEASE / "config.example.toml"
 
 
-def missing(name, present):
-    return sorted(set(recorded(name)) - set(present))
+def missing(then, now):
+    return sorted(set(then) - set(now))
 
 
 def test_every_command_flag_and_choice_remains(lab):
-    assert missing("command_line", observe.command_line(lab, JUMPD)) == []
+    assert missing(recorded("command_line"), observe.command_line(lab, JUMPD)) == []
 
 
-def test_scripts_see_the_same_exit_codes_causes_fields_and_series():
-    """One test, so that the tour runs once however the suite is spread over workers."""
-    with Lab() as lab:
-        tour = observe.Tour(lab, JUMPD, JUMPD).whole()
-    assert tour.outcomes == recorded("outcomes")
+@pytest.mark.parametrize("part", observe.PARTS)
+def test_scripts_see_the_same_exit_codes_causes_fields_and_series(lab, part):
+    then, now = recorded(part), observe.tour(lab, JUMPD, part)
+    assert now["outcomes"] == then["outcomes"]
     # Each cause is a series of jumpd_tunnels_ended_total, whether or not the tour met it.
-    assert missing("fields", tour.fields) + missing("series", tour.series) == []
+    assert missing(then["fields"], now["fields"]) + missing(then["series"], now["series"]) == []
 
 
-@pytest.mark.parametrize("path", ["every_key.toml", "fixtures/config.example.toml"])
+def test_connect_passes_ssh_a_socket(lab):
+    done = lab.ssh(lab.sshd(), "echo in", through=lab.jumpd(start=False), connect_options=["--fdpass"])
+    assert done.stdout == "in\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    "path",
+    [FIXTURES.with_name("every_key.toml"), EXAMPLE, FIRST / EXAMPLE.name],
+    ids=["every key", "example", "first example"],
+)
 def test_every_config_key_is_accepted(lab, path):
-    done = lab.jumpd(start=False).run("check", "--config", FIXTURES.parent / path)
+    done = lab.jumpd(start=False).run("check", "--config", path)
     assert done.returncode == 0, done.stderr
 
 
-def test_the_defaults_are_the_same():
-    """test_config.py holds the current example to the code's defaults."""
-    then, now = (tomllib.loads((folder / "config.example.toml").read_text()) for folder in (FIXTURES, ROOT))
-    for table in ("listen", "supervise", "limits"):
-        assert {key: now[table].get(key) for key in then[table]} == then[table]
+@pytest.mark.parametrize("table", ["listen", "supervise", "limits"])
+def test_the_defaults_are_the_same(table):
+    """The released example spells out the defaults of these tables."""
+    then, now = (getattr(config, table) for config in (load.load(str(EXAMPLE)), schema.Config("")))
+    keys = tomllib.loads(EXAMPLE.read_text())[table]
+    assert {key: getattr(now, key) for key in keys} == {key: getattr(then, key) for key in keys}
