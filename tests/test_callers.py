@@ -1,7 +1,9 @@
-"""Each caller goes where its own ssh would go, and shares a link only with those who would go there too."""
+"""Each caller goes where its own ssh would go, and shares a link only where that is known to be the same."""
 
 import json
 import random
+import re
+import shlex
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +11,13 @@ from dataclasses import replace
 
 import pytest
 
-from tests.lab import Lab, echo, echoes, keygen, need, netcat, read_all, wait_for
+from tests.lab import JUMPD, Lab, echo, echoes, keygen, need, netcat, read_all, wait_for
 from tests.lab.openssh import CHEAP_KEX
 from tests.lab.site import NOBODY
 from tests.lab.terminal import at_terminal
 from tests.lab.tools import need_root
 from tests.lab.trips import Trips, bastion, start_agent
-from tests.lab.twins import MANY_DIALS, REFUSED, Twins, script
+from tests.lab.twins import REFUSED, Twins, script
 from tests.scenes import route
 
 SEED = 10
@@ -167,33 +169,119 @@ def crowd(rng):
     return rng.sample([0, 0, 1, 1], 4)
 
 
+# Each of these gives an alias, and a function that makes it lead to a colour and returns the caller.
+
+
+def after(twins, alias, change):
+    caller = twins.caller()
+
+    def lead_to(colour):
+        change(colour)
+        return caller
+
+    return alias, lead_to
+
+
+def a_file_that_the_proxy_command_reads(twins):
+    context = twins.lab.folder("kube") / "context"
+    tool = script(context.with_name("kubectl"), f"exec {twins.netcat(f'$(cat {context})')}")
+    alias = twins.alias(f"ProxyCommand {tool} exec -i gate")
+    return after(twins, alias, lambda colour: context.write_text(str(twins.ports[colour])))
+
+
+def the_proxy_commands_own_script(twins):
+    proxy = twins.lab.folder("bin") / "proxy"
+    alias = twins.alias(f"ProxyCommand {proxy}")
+    return after(twins, alias, lambda colour: script(proxy, f"exec {twins.netcat(colour)}"))
+
+
+def a_file_that_match_exec_reads(twins):
+    stage = twins.lab.folder("stage") / "stage"
+    stage.touch()
+    alias = twins.alias(f'Match originalhost ALIAS exec "grep -q blue {stage}"\nPort {twins.blue.port}')
+    return after(twins, alias, stage.write_text)
+
+
+def a_file_that_ssh_config_includes(twins):
+    included = twins.lab.folder("conf") / "port"
+    alias = twins.alias(f"Include {included}")
+    return after(twins, alias, lambda colour: included.write_text(f"Port {twins.ports[colour]}\n"))
+
+
+def ssh_config_itself(twins):
+    alias = twins.alias(f"# ALIAS\nPort {twins.red.port}")
+
+    def edit(colour):
+        line = f"# {alias}\nPort {twins.ports[colour]}"
+        twins.config.write_text(re.sub(rf"# {alias}\nPort \d+", line, twins.config.read_text()))
+
+    return after(twins, alias, edit)
+
+
+def the_network_namespace(twins):
+    caller, hosts = twins.caller(), {"red": twins.host, "green": twins.elsewhere()}
+    return twins.alias(), lambda colour: replace(caller, host=hosts[colour])
+
+
+@pytest.mark.parametrize(
+    ("change", "other"),
+    [
+        (a_file_that_the_proxy_command_reads, "blue"),
+        (the_proxy_commands_own_script, "blue"),
+        (a_file_that_match_exec_reads, "blue"),
+        (a_file_that_ssh_config_includes, "blue"),
+        (ssh_config_itself, "blue"),
+        (the_network_namespace, "green"),
+    ],
+)
+def test_each_call_goes_where_its_ssh_goes_whatever_has_changed_since_the_last(twins, change, other):
+    rng = random.Random(f"{SEED} {change.__name__}")
+    alias, lead_to = change(twins)
+    order = rng.sample(["red", other], 2) + rng.sample(["red", other], 2)
+    for colour in order:
+        caller = lead_to(colour)
+        assert (twins.by_ssh(alias, caller), twins.by_jumpd(alias, caller)) == (colour, colour), order
+
+
+def test_each_call_goes_where_jumpds_config_on_disk_says(twins):
+    """The daemon starts on demand. The edit moves either the route, or the bastion that it names."""
+    rng, caller = random.Random(SEED), twins.caller()
+    aliases = {colour: twins.alias(f"Port {port}") for colour, port in twins.ports.items()}
+    jumpd = twins.lab.jumpd(host=twins.host, start=False)
+    for colour in ["red", "blue"] * 3:
+        via = rng.choice(["prod", aliases[colour]])
+        jumpd.write_config(
+            f'ssh_config = "{twins.config}"\nroutes = [{{ targets = "127.0.0.1", via = "{via}" }}]\n'
+            f'[bastions.prod]\nhost = "{aliases[colour]}"\n'
+        )
+        done = jumpd.run("connect", "127.0.0.1", twins.target.port, input="")
+        assert (twins.by_ssh(aliases[colour], caller), done.stdout) == (colour, colour), done
+
+
 @pytest.mark.parametrize("gateway", ["match exec", "proxy command"])
 def test_a_nested_ssh_whose_own_host_depends_on_the_caller_is_not_shared(twins, gateway):
     """Each gateway forwards to whichever bastion it is, as two networks with the same addresses would."""
-    lab = twins.lab
-    gateways = {colour: lab.sshd(config=f"ForceCommand {twins.netcat(colour)}") for colour in twins.ports}
-    with twins.known_hosts.open("a") as file:
-        file.writelines(f"* {one.host_key.pub}\n" for one in gateways.values())
+    gateways = {colour: twins.sshd(f"ForceCommand {twins.netcat(colour)}") for colour in twins.ports}
     red, blue = (one.port for one in gateways.values())
     lines = {
         "match exec": f'Match originalhost ALIAS exec "test $GATE = {blue}"\nPort {blue}\n'
         f"Host ALIAS\nPort {red}",
         "proxy command": f"ProxyCommand {twins.netcat('$GATE')}",
     }[gateway]
-    twins.config.write_text("")  # Other tests' lines would hide what jumpd makes of these.
     alias = twins.alias(f"ProxyCommand ssh -T -F {twins.config} {twins.alias(lines)}")
     for colour, caller in with_two_values(twins, "GATE", lambda colour: gateways[colour].port):
         assert (twins.by_ssh(alias, caller), twins.by_jumpd(alias, caller)) == (colour, colour)
 
 
-def test_a_plain_nested_ssh_is_shared_at_no_cost(twins):
-    twins.config.write_text("")
-    alias, before = (
+def test_a_nested_ssh_is_run_for_each_caller_as_under_plain_ssh(twins):
+    alias, caller = (
         twins.alias(f"ProxyCommand ssh -F {twins.config} -W %h:%p {twins.alias()}"),
-        twins.logins(),
+        twins.caller(),
     )
-    assert [twins.by_jumpd(alias, twins.caller(env={"JOB": job})) for job in "12"] == ["red", "red"]
-    assert twins.logins() - before == 2  # The gateway's and the bastion's.
+    for trip in (twins.by_ssh, twins.by_jumpd):
+        before = twins.logins()
+        assert [trip(alias, caller) for _ in range(2)] == ["red", "red"]
+        assert twins.logins() - before == 4  # The gateway's and the bastion's, each time.
 
 
 def test_a_proxy_command_that_failed_runs_next_with_the_new_callers_environment(twins):
@@ -217,7 +305,7 @@ def test_a_relative_file_is_refused_by_name_for_a_client_with_no_folder(twins, k
     command = through_listener(
         twins, twins.alias(f"{keyword} ./file"), twins.jumpd.ssh_port, twins.lab.key.path
     )
-    done = twins.lab.local.run(["sh", "-c", command], input="")
+    done = twins.host.run(["sh", "-c", command], input="")
     assert done.stdout == "" and f"{keyword} ./file is relative" in done.stderr, done
 
 
@@ -236,41 +324,98 @@ def test_the_same_forward_from_another_project_gets_a_port_of_its_own(twins):
     for end, caller in pair:
         arguments = ["forward", "--json", "--via", alias, "127.0.0.1", twins.target.port]
         port = json.loads(twins.jumpd.run(*arguments, cwd=caller.folder, check=True).stdout)["port"]
-        with twins.lab.local.connect("127.0.0.1", port) as sock:
+        with twins.host.connect("127.0.0.1", port) as sock:
             assert read_all(sock).decode() == end
 
 
-def test_two_agents_that_hold_the_key_share_a_link(twins):
+def test_each_client_of_the_listener_gets_a_proxy_command_of_its_own(twins):
+    alias, lead_to = a_file_that_the_proxy_command_reads(twins)
+    command = through_listener(twins, alias, twins.jumpd.ssh_port, twins.lab.key.path)
+    for colour in ("red", "blue"):
+        assert twins.run(["sh", "-c", command], lead_to(colour)).stdout == colour
+
+
+def test_a_new_forward_gets_a_proxy_command_of_its_own(twins):
+    alias, lead_to = a_file_that_the_proxy_command_reads(twins)
+    for colour, host in [("red", "127.0.0.1"), ("blue", "localhost")]:
+        arguments = ["forward", "--json", "--via", alias, host, twins.target.port]
+        port = json.loads(twins.jumpd.run(*arguments, cwd=lead_to(colour).folder, check=True).stdout)["port"]
+        with twins.host.connect("127.0.0.1", port) as sock:
+            assert read_all(sock).decode() == colour
+
+
+def test_callers_with_one_agent_share_a_link(twins):
     alias, before = twins.alias("IdentityFile /nonexistent"), twins.logins()
-    for _ in range(2):
-        caller = twins.caller(env={"SSH_AUTH_SOCK": start_agent(twins.lab, twins.agent_key)})
-        assert twins.by_jumpd(alias, caller) == "red"
+    agent = {"SSH_AUTH_SOCK": start_agent(twins.lab, twins.agent_key)}
+    assert [twins.by_jumpd(alias, twins.caller(env=agent)) for _ in range(2)] == ["red", "red"]
     assert twins.logins() - before == 1
 
 
-@pytest.mark.parametrize("way", ["tcp", "unknown script", "share = true"])
-def test_callers_whose_set_up_ignores_the_folder_share_one_second_factor(lab, way):
+# A link behind a ProxyCommand is shared only where the user has said that it is one bastion.
+
+
+def behind_a_script(lab, gate, **settings):
+    """Trips by way of a [bastions] entry, and the cable that counts the script's connections."""
+    cable, proxy = lab.proxy(gate), script(lab.dir / "proxy", f'exec {netcat.COMMAND} "$1" "$2"')
+    return Trips(lab, lab.jumpd(bastion(cable, proxy_command=f"{proxy} %h %p $STAGE", **settings))), cable
+
+
+def test_a_bastions_entry_is_shared_by_callers_with_the_same_folder_and_environment(lab):
+    trips, cable = behind_a_script(lab, lab.sshd())
+    callers = [{}, {"cwd": lab.folder("project")}, {"env": {"JOB": "2"}}]
+    for count, caller in enumerate(callers, 1):
+        trips.succeed(**caller)
+        assert cable.connections == count
+    for caller in callers:
+        trips.succeed(**caller)
+    assert cable.connections == 3
+
+
+def test_a_run_is_shared_by_callers_with_the_same_folder_and_environment(twins):
+    alias, before = twins.alias(f"ProxyCommand {twins.netcat('red')}"), twins.logins()
+    connect = shlex.join([JUMPD, "connect", "--via", alias, "127.0.0.1", str(twins.target.port)])
+    lines = f"{connect}; {connect}; {connect}; JOB=2 {connect}; cd /; {connect}"
+    assert twins.run([JUMPD, "run", "--", "sh", "-c", lines], twins.caller()).stdout == "red" * 5
+    assert twins.logins() - before == 3
+
+
+@pytest.mark.parametrize("said_by", ["jumpd login", "share = true"])
+def test_one_bastion_is_shared_by_all_but_callers_with_another_account_or_named_variable(lab, said_by):
+    gate = lab.sshd()
+    trips, cable = behind_a_script(lab, gate, **{"share": True} if said_by == "share = true" else {})
+    if said_by == "jumpd login":
+        trips.jumpd.run("login", "b", check=True)
+    for job in "12":
+        trips.succeed(cwd=lab.folder("project"), env={"JOB": job})
+    assert (cable.connections, gate.logins()) == (1, 1)
+    for count, variable in enumerate(["AWS_PROFILE", "STAGE"], 2):
+        trips.succeed(env={variable: "other"})
+        assert (cable.connections, gate.logins()) == (count, count)
+
+
+@pytest.mark.parametrize("way", ["tcp", "proxy_command", "ssh_config's ProxyCommand"])
+def test_after_a_login_callers_from_anywhere_share_one_second_factor(lab, way):
     gate = lab.sshd(second_factor=True)
-    cable, settings = lab.proxy(gate), {}
-    if way != "tcp":
-        settings["proxy_command"] = f"{script(lab.dir / 'proxy', f'exec {netcat.COMMAND} $@')} %h %p"
-    if way == "share = true":
-        settings["share"] = True
-    trips = Trips(lab, lab.jumpd(MANY_DIALS + bastion(cable, **settings)))
+    cable, command = lab.proxy(gate), f"{script(lab.dir / 'proxy', f'exec {netcat.COMMAND} $@')} %h %p"
+    if way == "ssh_config's ProxyCommand":
+        file = lab.ssh_config(cable)
+        file.write_text(f"Host b\nHostName {cable.address}\nProxyCommand {command}\n{file.read_text()}")
+        config = f'ssh_config = "{file}"'
+    else:
+        config = bastion(cable) if way == "tcp" else bastion(cable, proxy_command=command)
+    trips = Trips(lab, lab.jumpd(config))
     terminal = at_terminal(lab, trips.jumpd, "login", "b")
     terminal.answer("Password", gate.code)
     assert terminal.finish()[0] == 0
     for folder in [lab.folder("project") for _ in range(2)] * 2:
         trips.succeed(cwd=folder, env={"JOB": folder.name})
-    assert gate.logins() == 1
-    # Behind an unknown script each new caller connects once, to be shown the host's key.
-    assert cable.connections == (3 if way == "unknown script" else 1)
+    assert (cable.connections, gate.logins()) == (1, 1)
 
 
-def test_callers_who_wait_their_turn_behind_a_slow_unknown_script_are_not_timed_out(lab):
+def test_callers_who_each_need_a_slow_proxy_command_are_not_timed_out(lab):
     gate, proxy = lab.sshd(), script(lab.dir / "proxy", f"sleep 0.8; exec {netcat.COMMAND} $@")
     config = "supervise.connect_timeout = 2\n" + bastion(gate, proxy_command=f"{proxy} %h %p")
-    trips = Trips(lab, lab.jumpd(MANY_DIALS + config))
+    trips = Trips(lab, lab.jumpd(config))
     with ThreadPoolExecutor(5) as threads:
         list(threads.map(lambda job: trips.succeed(env={"JOB": job}), "12345"))
 
@@ -280,9 +425,7 @@ def test_callers_who_wait_their_turn_behind_a_slow_unknown_script_are_not_timed_
 
 def test_a_jumpd_that_the_proxy_command_runs_on_another_host_is_not_taken_for_this_one(twins):
     """The gateway's `jumpd connect` leads to blue. From here, the same address is red."""
-    gateway = twins.lab.sshd(config=f"ForceCommand {twins.netcat('blue')}")
-    with twins.known_hosts.open("a") as file:
-        file.write(f"* {gateway.host_key.pub}\n")
+    gateway = twins.sshd(f"ForceCommand {twins.netcat('blue')}")
     remote = twins.alias(f"Port {gateway.port}")
     alias, caller = (
         twins.alias(f"ProxyCommand ssh -F {twins.config} {remote} jumpd connect %h %p"),

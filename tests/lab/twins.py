@@ -4,15 +4,15 @@ import itertools
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field
+from ipaddress import IPv4Address
 from pathlib import Path
 
 from . import netcat
+from .host import Host
 from .openssh import CHEAP_KEX
 from .tools import need
-from .util import keygen
+from .util import free_port, keygen
 
-# The released jumpd has no such limit, and refuses the key.
-MANY_DIALS = "" if os.environ.get("JUMPD_LAB_RELEASED") else "limits.dials = 1000\n"
 REFUSED = "refused"
 
 
@@ -23,6 +23,8 @@ class Caller:
     user: str | None = None
     # For `jumpd connect` alone.
     options: tuple = ()
+    # Another network namespace than the daemon's.
+    host: Host | None = None
 
 
 def script(path, text):
@@ -37,22 +39,41 @@ class Twins:
 
     def __init__(self, lab):
         self.lab, self._numbers = lab, itertools.count()
+        self.host = lab.namespace()
         self.agent_key = keygen(lab.dir / "agent_key")
-        self.red, self.blue = (lab.sshd(authorized=[lab.key, self.agent_key]) for _ in range(2))
+        self.known_hosts = lab.dir / "known_hosts"
+        self.red, self.blue = self.sshd(), self.sshd()
         self.ports = {"red": self.red.port, "blue": self.blue.port}
         lab.dir.chmod(0o711)  # sshd reads authorized_keys as the user who logs in.
         for bastion in (self.red, self.blue):
             bastion.authorized_keys.chmod(0o644)
-        self.known_hosts = lab.dir / "known_hosts"
-        self.known_hosts.write_text(f"* {self.red.host_key.pub}\n* {self.blue.host_key.pub}\n")
-        self.target = lab.server(lambda sock: sock.sendall(self._caller_of(sock).encode()))
+        self.target = lab.server(lambda sock: sock.sendall(self._caller_of(sock).encode()), self.host)
         self.config = lab.dir / "ssh_config"
         self.config.touch()
-        self.jumpd = lab.jumpd(f'ssh_config = "{self.config}"\n{MANY_DIALS}')
+        self.jumpd = lab.jumpd(f'ssh_config = "{self.config}"', host=self.host)
+
+    def sshd(self, config="", host=None, port=None):
+        """A trusted server on every loopback address of its namespace."""
+        authorized = [self.lab.key, self.agent_key]
+        server = self.lab.sshd(
+            host or self.host, port or free_port(), config, authorized=authorized, start=False
+        )
+        server.address = "0.0.0.0"
+        server.start()
+        with self.known_hosts.open("a") as file:
+            file.write(f"* {server.host_key.pub}\n")
+        return server
+
+    def elsewhere(self):
+        """A new namespace, where red's address is a third bastion's, and a trip gives `green`."""
+        host = self.lab.namespace()
+        self.sshd(host=host, port=self.red.port)
+        self.lab.server(lambda sock: sock.sendall(b"green"), host, self.target.port)
+        return host
 
     def _caller_of(self, sock):
         ends = [f"0100007F:{end[1]:04X}" for end in (sock.getpeername(), sock.getsockname())]
-        rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+        rows = map(str.split, Path(f"/proc/{self.host.pid}/net/tcp").read_text().splitlines())
         uid, inode = next((int(row[7]), row[9]) for row in rows if row[1:3] == ends)
         for name, bastion in (("red", self.red), ("blue", self.blue)):
             for pid in bastion.pids():
@@ -61,15 +82,19 @@ class Twins:
         return "no bastion"
 
     def alias(self, lines=""):
-        """A new alias, which shares no link with another. It leads to red, unless `lines` say otherwise."""
-        name = f"host{next(self._numbers)}"
+        """A new alias, which leads to red unless `lines` say otherwise.
+
+        It has an address of its own, and so shares neither a link nor a dial budget with another.
+        """
+        number = next(self._numbers)
+        name, address = f"host{number}", IPv4Address("127.1.0.1") + number
         key = "" if "IdentityFile" in lines else f"IdentityFile {self.lab.key.path}"
         with self.config.open("a") as file:
             file.write(f"""
                 Host {name}
                 {lines.replace("ALIAS", name)}
                 Host {name}
-                HostName 127.0.0.1
+                HostName {address}
                 Port {self.red.port}
                 HostKeyAlias {name}
                 {key}
@@ -94,12 +119,15 @@ class Twins:
 
     def by_ssh(self, alias, caller):
         argv = [need("ssh"), "-F", self.config, "-W", f"127.0.0.1:{self.target.port}", _hop(alias, caller)]
-        done = self.lab.local.run(argv, cwd=caller.folder, env=self.jumpd.env | caller.env, input="")
-        return done.stdout or REFUSED
+        return self.run(argv, caller).stdout or REFUSED
+
+    def run(self, argv, caller):
+        host = caller.host or self.host
+        return host.run(argv, cwd=caller.folder, env=self.jumpd.env | caller.env, input="")
 
     def connect(self, alias, caller):
         arguments = ["connect", *caller.options, "--via", _hop(alias, caller), "127.0.0.1", self.target.port]
-        return self.jumpd.run(*arguments, cwd=caller.folder, env=caller.env, input="")
+        return self.run([self.jumpd.program, *arguments], caller)
 
     def by_jumpd(self, alias, caller):
         done = self.connect(alias, caller)
