@@ -184,6 +184,7 @@ def behind_a_command(lab, before="", config=""):
         desk.dir / "proxy", f'echo $$ >>{runs}\n{before.format(runs=runs)}\nexec {netcat.COMMAND} "$@"'
     )
     desk.write(entry("gate", desk.server("gate"), f"ProxyCommand {proxy} %h %p"))
+    desk.jumpd.start()
     return Trips(lab, desk.jumpd), lambda: [int(pid) for pid in runs.read_text().split()]
 
 
@@ -204,10 +205,15 @@ def test_the_proxy_commands_of_callers_who_come_together_run_side_by_side(lab):
 
 
 def test_a_limit_on_dials_that_the_user_set_binds_proxy_commands_too(lab):
-    trips, runs = behind_a_command(lab, config="limits.dials = 2\nsupervise.connect_timeout = 2")
+    trips, runs = behind_a_command(lab, config="limits.dials = 2")
     for _ in range(2):
         trips.succeed("gate")
-    assert (trips.take("gate").cause != "finished", len(runs())) == (True, 2)
+    third = trips.jumpd.connect(trips.server.address, trips.server.port, "--via", "gate")
+    wait_for(lambda: trips.jumpd.status()["tunnels"], what="the third caller")
+    third.sock.settimeout(1)
+    with pytest.raises(TimeoutError):
+        echoes(third.sock)
+    assert len(runs()) == 2
 
 
 # The user.
