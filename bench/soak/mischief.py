@@ -42,6 +42,10 @@ def reload(world, rng):
     world.jumpd.run("reload", check=True)
 
 
+def restart(world, _rng):
+    world.jumpd.restart()
+
+
 def garbage(world, rng):
     """Noise to each of the SSH, metrics and control listeners, from clients that then stall and leave."""
     jumpd = world.jumpd

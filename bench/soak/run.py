@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from tests.lab import Lab, wait_for
+from tests.lab.processes import is_running
 
 from . import judge, mischief
 from .entries import entries_for
@@ -37,7 +38,7 @@ class Soak:
         self._in_lanes(self._calm)
         before = self._at_rest()
         with ThreadPoolExecutor() as threads:
-            others = [threads.submit(self._in_lanes, self._drive), threads.submit(self._pester)]
+            others = [threads.submit(self._in_lanes, self._drive), threads.submit(self._pester, seconds)]
             try:
                 self._storm(time.monotonic() + seconds)
             finally:
@@ -46,6 +47,8 @@ class Soak:
                 other.result()
         self._in_lanes(self._calm)
         after = self._at_rest(before | {"MiB": before["MiB"] + MEMORY_SLACK_MIB})
+        daemons = [event["pid"] for event in self.world.jumpd.events("ready")]
+        self.problems += [f"the old daemon {pid} is still there" for pid in daemons[:-1] if is_running(pid)]
         log = self.world.jumpd.log().splitlines()
         errors = [line for line in log if "Traceback" in line or "internal_error" in line]
         self.problems += [f"an internal error: {line}" for line in errors[:MOST_PROBLEMS]]
@@ -89,10 +92,13 @@ class Soak:
             time.sleep(rng.uniform(2.5, 4))
             mischief.strike(self.world, deck.pop(), rng, self.faults)
 
-    def _pester(self):
-        rng = self._rng("chores")
+    def _pester(self, seconds):
+        """Restarts come in the first third, so that the last daemon lives long enough to show a leak."""
+        rng, restarts_until = self._rng("chores"), time.monotonic() + seconds / 3
         while not self._over.wait(rng.uniform(0.2, 1)):
             chore = mischief.reload if len(self.chores) % 8 == 4 else mischief.garbage
+            if len(self.chores) % 24 == 2 and time.monotonic() < restarts_until:
+                chore = mischief.restart
             chore(self.world, rng)
             self.chores.append(chore.__name__)
 
@@ -138,7 +144,7 @@ class Soak:
             "faults": [fault.kind for fault in self.faults] + self.chores,
         }
         echoed = sum(trip.echoed for trip in self.trips) / 2**20
-        resumed = self.world.jumpd.metric("jumpd_resumes_total", result="resumed")
+        resumed = len(self.world.jumpd.events("tunnel_resumed"))
         print(f"{len(self.trips)} tunnels, {echoed:.0f} MiB checked, {resumed:.0f} resumes")
         for title, names in tallies.items():
             print(f"{title}: " + ", ".join(f"{n} {name}" for name, n in Counter(names).most_common()))

@@ -69,7 +69,7 @@ class Jumpd:
         shutil.copy(key.pub_path, folder / ".ssh/id_ed25519.pub")
         self.ssh_port, self.metrics_port = free_port(), free_port()
         self.allow_errors = False
-        self.process = None
+        self.process, self.replaced = None, False
         self._listen = listen
         self._log = folder / "serve.log"
         self._family = host.new_family()
@@ -104,7 +104,11 @@ class Jumpd:
     @property
     def pid(self):
         """The running daemon's pid, however it was started, or None."""
-        return self.process.pid if self._serving() else self._socket_owner()
+        return self.process.pid if self._serving() and not self.replaced else self._socket_owner()
+
+    def restart(self, **kw):
+        self.replaced = True
+        return self.run("restart", **{"check": True, "timeout": 60} | kw)
 
     def run(self, *args, env=None, **kw):
         return self.host.run([self.program, *args], env=self.env | (env or {}), **kw)
@@ -183,11 +187,15 @@ class Jumpd:
         for stream in self._streams:
             stream.sock.close()
         with suppress(subprocess.TimeoutExpired):
-            if self._serving():
+            if self._serving() and not self.replaced:
                 self.stop(timeout=3)
-            elif self._socket_owner():
+            elif self._socket_owner() or not self.env.get("JUMPD_SOCKET"):
                 self.run("stop", timeout=5)
         self._family.kill()
+        for path in {event.get("socket", "") for event in self.events("ready")}:
+            if path.startswith("/tmp/jumpd-"):
+                for ending in ("", ".lock", ".start"):
+                    Path(path + ending).unlink(missing_ok=True)
         log = self.log()
         failed = "Traceback" in log or "internal_error" in log
         assert self.allow_errors or not failed, f"the daemon logged an internal error:\n{log[-8000:]}"

@@ -85,3 +85,7 @@ def kill_group(child):
             os.killpg(child.pid, signal.SIGKILL)
         child.kill()
         child.wait()
+
+
+def is_running(pid):
+    return _state(pid) != "Z"
