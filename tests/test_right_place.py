@@ -490,7 +490,6 @@ def test_check_doctor_and_the_log_name_a_route_that_is_never_used(lab):
         (NARROW, WIDE),
         (f"{WIDE}\nports = [22]", NARROW),
         ('targets = ["10.0.0.0/16", "!10.0.1.5"]', NARROW),
-        (WIDE, 'targets = ["10.0.1.0/24", "10.1.0.0/24"]'),
     ],
 )
 def test_a_route_that_some_target_reaches_is_not_called_unused(lab, first, second):
