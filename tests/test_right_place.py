@@ -502,9 +502,13 @@ def test_a_route_that_some_target_reaches_is_not_called_unused(lab, first, secon
 
 def follow(printed, project):
     """Do what the first line says."""
-    how, name = re.match(r"# (Save this as|Append this to) (\S+?)[,.]?\s", printed).groups()
+    line = printed.splitlines(keepends=True)[0]
+    if move := re.match(r"# First move (\S+) into the folder (\S+)/,", line):
+        (project / move[2]).mkdir()
+        shutil.move(project / move[1], project / move[2])
+    how, name = re.search(r"(?i)(save this as|append this to) (\S+?)[,.]?\s", line).groups()
     (project / name).parent.mkdir(parents=True, exist_ok=True)
-    with (project / name).open("w" if how == "Save this as" else "a") as file:
+    with (project / name).open("w" if how.lower() == "save this as" else "a") as file:
         file.write(printed)
 
 
