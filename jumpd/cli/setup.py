@@ -27,6 +27,8 @@ from jumpd.core.patterns import Pattern
 from jumpd.core.routes import parse_hops
 
 ALIVE_INTERVAL = 5
+# A vault, JSON, a YAML document that has been ended, or a last line that is unfinished.
+_NOT_TO_APPEND_TO = re.compile(r"\A\s*(\$ANSIBLE_VAULT|\{)|^\.\.\.|[^\n]\Z", re.MULTILINE)
 TOOLS = ("ssh", "terraform", "packer", "ansible", "systemd", "launchd")
 # Where the shipped unit expects jumpd.
 UNIT_PROGRAM = "%h/.local/bin/jumpd"
@@ -124,7 +126,7 @@ def _ansible_place() -> str:
         if files:
             say(f"jumpd: Ansible ignores {files[0]} in this project; {move}")
         return f"Save this as {folder}/jumpd.yml"
-    if files and read_text(files[0]).lstrip().startswith(("$ANSIBLE_VAULT", "{")):
+    if files and _NOT_TO_APPEND_TO.search(read_text(files[0])):
         return f"First {move}. Then save this as {folder}/jumpd.yml"
     return f"Append this to {files[0] if files else folder + '.yml'}"
 
