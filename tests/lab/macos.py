@@ -1,0 +1,45 @@
+"""A `jumpd` whose own modules take the system for macOS. The kernel and the libraries are still Linux's."""
+
+from pathlib import Path
+
+from .daemon import JUMPD
+
+_PROGRAM = """
+import builtins, sys
+
+import psutil, uvloop
+
+
+class System:
+    platform = "darwin"
+
+    def __getattr__(self, name):
+        return getattr(sys, name)
+
+
+def importing(name, globals=None, *more, real=builtins.__import__, **keywords):
+    importer = (globals or {}).get("__name__", "")
+    # Linux has no LOCAL_PEERCRED, with which the control socket's caller is told there.
+    if name == "sys" and importer.startswith("jumpd.") and importer != "jumpd.control.messages":
+        return System()
+    return real(name, globals, *more, **keywords)
+
+
+def for_root_alone(*_, **__):
+    raise psutil.AccessDenied
+
+
+builtins.__import__, psutil.net_connections = importing, for_root_alone
+
+from jumpd.cli import main
+
+main()
+"""
+
+
+def as_on_macos(lab):
+    """The program's path, for `Jumpd.start`."""
+    path = lab.folder("macos") / "jumpd"
+    path.write_text(f"#!{Path(JUMPD).with_name('python')}{_PROGRAM}")
+    path.chmod(0o755)
+    return path
