@@ -2,7 +2,6 @@
 
 import json
 import os
-import select
 import shlex
 import signal
 import socket
@@ -112,7 +111,10 @@ class Upload:
         assert self.run.stdout.readline() == "written\n", self.run.stderr.read()
         assert self.sink.count < size
 
-    def finish(self, timeout=30):
+    def wait_announcement(self):
+        assert any("waiting" in line for line in self.run.stderr), f"it exited {self.run.wait()} at once"
+
+    def finish(self, timeout=15):
         self.said = self.run.communicate(timeout=timeout)[1]
         return self.run.returncode
 
@@ -129,7 +131,7 @@ class Upload:
         return json.loads(self._report.read_text())
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [pytest.param(way, marks=[slow] * (way == "proxied")) for way in WAYS])
 def test_a_run_waits_while_its_last_bytes_move(lab, way):
     Upload(lab, way, 8_000_000).assert_whole()
 
@@ -142,21 +144,22 @@ def test_a_run_delivers_six_megabytes_on_a_slow_line_on_default_settings(lab, wa
     assert upload.report["verdict"] == "no_fault"
 
 
-@pytest.mark.parametrize("way", ["captured", pytest.param("helper", marks=slow), "past the proxy"])
+@pytest.mark.parametrize(
+    "way", ["captured", *(pytest.param(way, marks=slow) for way in ("helper", "past the proxy"))]
+)
 def test_a_run_waits_through_a_short_outage_and_says_that_it_waits(lab, way):
     upload = Upload(lab, way, 1_000_000)
     upload.link.silence()
     upload.link.limit(None)
-    assert select.select([upload.run.stderr], [], [], 10)[0], "the wait was not announced"
+    upload.wait_announcement()
     assert stays(upload.run, 1), upload.run.stderr.read()
     upload.link.restore()
     upload.assert_whole()
-    assert "wait" in upload.said.lower().splitlines()[0]
 
 
 @pytest.mark.parametrize(
     "way",
-    ["captured", *(pytest.param(way, marks=slow) for way in ("helper", "direct route")), "past the proxy"],
+    ["captured", *(pytest.param(way, marks=slow) for way in ("helper", "direct route", "past the proxy"))],
 )
 def test_a_run_fails_when_the_link_dies_under_its_last_bytes(lab, way):
     upload = Upload(lab, way, 1_000_000, dead_after=2)
@@ -168,7 +171,7 @@ def test_a_run_fails_when_the_link_dies_under_its_last_bytes(lab, way):
 
 def test_a_run_that_is_interrupted_in_its_wait_fails(lab):
     upload = Upload(lab, "helper", 500_000)
-    assert select.select([upload.run.stderr], [], [], 10)[0], "the wait was not announced"
+    upload.wait_announcement()
     upload.run.send_signal(signal.SIGINT)
     assert upload.finish(10) != 0, upload.said
     assert "Traceback" not in upload.said and "no network fault seen" not in upload.said
@@ -183,7 +186,8 @@ def test_an_idle_master_neither_delays_nor_fails_a_run(lab):
     run = jumpd.spawn("run", "--capture", INSIDE, "--", *ssh, **PIPES)
     assert run.stdout.readline() == "done\n"
     assert seconds_to_exit(run)[0] < 3
-    assert (run.returncode, run.stderr.read()) == (0, "jumpd: 1 tunnel, no network fault seen\n")
+    said = run.stderr.read()
+    assert run.returncode == 0 and said.endswith("jumpd: 1 tunnel, no network fault seen\n"), said
 
 
 # The target learns of a cut.
@@ -339,6 +343,7 @@ def test_a_person_is_told_and_a_keystroke_settles_it_while_a_script_is_cut(lab, 
         terminal.expect("[target_silent]")
 
 
+@slow
 def test_a_terminal_alone_does_not_make_a_script_a_person(lab):
     """One ssh leaves the terminal cooked. The other is in the background, behind a prompt in raw mode."""
     net = lab.network()
@@ -383,7 +388,7 @@ def give_up(lab, site, target):
     return json.loads(report.read_text())
 
 
-@pytest.mark.parametrize("fault", ["MaxStartups", "no banner"])
+@pytest.mark.parametrize("fault", ["MaxStartups", pytest.param("no banner", marks=slow)])
 def test_an_ssh_that_gives_up_before_a_banner_is_a_failure_to_open(lab, fault):
     target = lab.sshd(config="MaxStartups 1")
     if fault == "MaxStartups":

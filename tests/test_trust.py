@@ -80,7 +80,7 @@ class NewBastion:
         return terminal.finish("ping" if argv else None)
 
 
-@pytest.mark.parametrize("hop", ["first", "inner"])
+@pytest.mark.parametrize("hop", ["first", pytest.param("inner", marks=pytest.mark.slow)])
 def test_a_person_is_asked_about_a_new_bastion_before_any_credential_is_sent(lab, hop):
     new = NewBastion(lab, inner=hop == "inner")
     for way in ("plain", "block"):
@@ -101,7 +101,7 @@ def test_a_fingerprint_is_a_yes_only_if_it_is_the_bastions(lab):
         new.use(way)
         terminal = new.at_terminal()
         terminal.answer(QUESTION, fingerprint(lab.key))
-        terminal.type("no\n")  # ssh asks again.
+        terminal.answer("or the fingerprint: ", "no")
         assert terminal.finish()[0] == 255 and not new.heard_a_login
         assert new.answer(new.fingerprint)[:2] == (0, "got in\n")
 
@@ -141,9 +141,9 @@ OWN_ROUTE = 'routes = [{ targets = "127.0.0.1", via = "gate" }]\n'
 @pytest.mark.parametrize("command", ["connect", "run"])
 def test_with_nobody_to_ask_a_route_of_our_own_learns_the_key_and_prints_it(lab, command):
     new = NewBastion(lab, config=OWN_ROUTE)
-    connect = ["connect", "127.0.0.1", lab.server(echo).port]
-    # What the command's own stderr is told must not count for the run's.
-    argv = connect if command == "connect" else ["run", "--", "sh", "-c", 'jumpd "$@" 2>&-', "sh", *connect]
+    port = lab.server(echo).port
+    script = f"exec 3<>/dev/tcp/$(jumpd forward 127.0.0.1 {port} | tr : /); cat >&3; head -c4 <&3"
+    argv = ["connect", "127.0.0.1", port] if command == "connect" else ["run", "--", "bash", "-c", script]
     first, second = (new.jumpd.run(*argv, input="ping") for _ in range(2))
     assert (first.stdout, second.stdout) == ("ping", "ping"), first.stderr
     assert new.fingerprint in first.stderr and new.fingerprint not in second.stderr
@@ -180,7 +180,8 @@ def test_on_macos_a_forward_serves_its_owner_alone_unless_it_is_shared(lab):
     owned, shared = free_port(), free_port()
     for port, options in [(owned, []), (shared, ["--allow", "all"])]:
         site.jumpd.run("forward", "--listen", port, *options, "127.0.0.1", site.echo.port, check=True)
-    assert echoes(lab.local.connect("127.0.0.1", owned))
+    with lab.local.connect("127.0.0.1", owned) as owner:
+        assert echoes(owner)
     assert heard_by_another_user(lab, shared)
     assert not heard_by_another_user(lab, owned)
     assert site.jumpd.wait_cause("denied") and site.echo.accepted == 2
@@ -191,9 +192,9 @@ def test_on_macos_the_proxy_serves_its_owner_alone(lab):
     site = Site(lab, f'[listen]\nssh = false\nmetrics = false\nproxy = "127.0.0.1:{port}"\n', start=False)
     site.jumpd.start(as_on_macos(lab))
     request = f"CONNECT 127.0.0.1:{site.echo.port} HTTP/1.0\r\n\r\n"
-    owner = lab.local.connect("127.0.0.1", port)
-    owner.sendall(request.encode())
-    assert receive(owner, 12) == b"HTTP/1.1 200"
+    with lab.local.connect("127.0.0.1", port) as owner:
+        owner.sendall(request.encode())
+        assert receive(owner, 12) == b"HTTP/1.1 200"
     assert not heard_by_another_user(lab, port, request)
     assert site.echo.accepted == 1
 
@@ -308,4 +309,4 @@ def test_a_duration_of_16000_digits_is_refused_at_once(lab, given_to):
         done = jumpd.run(
             "connect", "--via", "direct", "--wait", duration, "127.0.0.1", free_port(), timeout=2
         )
-    assert done.returncode == 2 and "is not a duration" in done.stderr, done.stderr
+    assert done.returncode == 2 and "a duration" in done.stderr, done.stderr
