@@ -69,7 +69,7 @@ class Sink:
             self.end = "reset"
 
     def wait_count(self, count):
-        wait_for(lambda: self.count >= count, what=f"the target to read {count} bytes")
+        wait_for(lambda: self.count >= count, 30, f"the target to read {count} bytes")
 
     def wait_end(self, timeout=10):
         return wait_for(lambda: self.end, timeout, "the target to hear of the end")
@@ -134,6 +134,12 @@ class Upload:
 @pytest.mark.parametrize("way", [pytest.param(way, marks=[slow] * (way == "proxied")) for way in WAYS])
 def test_a_run_waits_while_its_last_bytes_move(lab, way):
     Upload(lab, way, 8_000_000).assert_whole()
+
+
+@slow
+@pytest.mark.parametrize("way", ["captured", "direct route", "past the proxy"])
+def test_a_run_waits_for_bytes_that_its_kernel_has_taken_and_not_sent(lab, way):
+    Upload(lab, way, 100_000, size=80_000).assert_whole()
 
 
 @slow
