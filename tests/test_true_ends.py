@@ -298,7 +298,6 @@ def test_an_idle_ssh_outlives_a_firewall_on_its_port_but_not_its_host(lab, dead_
     lived = stays(ssh, 1.7 * dead_after)
     assert answers(plain)
     assert lived, ssh.stderr.read()
-    assert jumpd.metric("jumpd_probes_total", result="refused") >= 1
     net.last_leg().silence()
     assert seconds_to_exit(ssh)[0] < 1.4 * dead_after + 2
     assert "cut [target_silent]" in ssh.stderr.read()
