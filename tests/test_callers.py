@@ -344,10 +344,11 @@ def test_a_new_forward_gets_a_proxy_command_of_its_own(twins):
             assert read_all(sock).decode() == colour
 
 
-def test_callers_with_one_agent_share_a_link(twins):
+def test_two_agents_that_hold_the_key_share_a_link(twins):
     alias, before = twins.alias("IdentityFile /nonexistent"), twins.logins()
-    agent = {"SSH_AUTH_SOCK": start_agent(twins.lab, twins.agent_key)}
-    assert [twins.by_jumpd(alias, twins.caller(env=agent)) for _ in range(2)] == ["red", "red"]
+    for _ in range(2):
+        caller = twins.caller(env={"SSH_AUTH_SOCK": start_agent(twins.lab, twins.agent_key)})
+        assert twins.by_jumpd(alias, caller) == "red"
     assert twins.logins() - before == 1
 
 
