@@ -42,6 +42,8 @@ async def deliver(tunnels: Tunnels, bypasses: list[Bypass], notify: Callable[[st
             elif one in idle:
                 if now - began > drain:
                     one.end(RUN_ENDED)
+            elif isinstance(one, Bypass) and one.dead:
+                one.end(_CUTS[Next.CUT_STUCK])
             elif not one.held:
                 at_eof = one.client_finished
                 step = state.look(now, one.bytes_up, one.unsent, delivering=one.delivering, at_eof=at_eof)

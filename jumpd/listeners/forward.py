@@ -43,7 +43,8 @@ class ForwardListener:
 
     def serve(self, sock: socket.socket) -> None:
         forward = self.forward
-        context = replace(self.context or self._tunnels.context, invocation=self._invocation)
+        usual = self._tunnels.context
+        context = replace(self.context or usual, invocation=self._invocation, warn=usual.warn)
         request = Request(*forward.to, "forward", self._options, context)
         client = Client(TcpStream(sock))
         if forward.allow != "all":

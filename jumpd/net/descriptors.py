@@ -242,6 +242,10 @@ class TcpStream(DescriptorStream):
     def _grow(self) -> None:
         pass
 
+    @property
+    def undelivered(self) -> int:
+        return 0 if self.is_closed else self.unsent + (tcp.unacknowledged(self.sock) or 0)
+
     def _shut_sink(self) -> None:
         with contextlib.suppress(OSError):
             self.sock.shutdown(socket.SHUT_WR)

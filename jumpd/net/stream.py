@@ -118,6 +118,11 @@ class Stream(ABC):
         """After EOF: is the peer still there to read?"""
         return not self.is_closed
 
+    @property
+    def undelivered(self) -> int:
+        """`unsent`, and what the kernel has taken and the peer has not confirmed."""
+        return self.unsent
+
     def last_words(self) -> str:
         """A sentence on what the program behind the stream printed on stderr, if there is such a program."""
         return ""

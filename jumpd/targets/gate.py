@@ -102,7 +102,7 @@ class TargetGate:
             self.watch.probe_sent(now, reason)
             fresh.probed = probed
 
-    def probe_spare_port(self, link: Link) -> None:
+    def probe_spare_port(self, link: Link, probed: Callable[[Answer], None]) -> None:
         async def ask() -> None:
             answer = Answer.CONNECTED
             try:
@@ -110,6 +110,7 @@ class TargetGate:
             except Failure as failure:
                 answer = _answer_in(failure)
             self.watch.spare_ended(self._clock.now(), answer)
+            probed(answer)
 
         self.watch.spare_sent(self._clock.now())
         self._tasks.spawn(ask())

@@ -75,9 +75,10 @@ class TargetMonitor:
         if reason or watch.spare_wanted(now, soonest, proven):
             if link := next((link for link, _ in self._kinds if not link.late), None):
                 self._probe_link = link
-                self._gate.probe(link, reason, self._answered) if reason else self._gate.probe_spare_port(
-                    link
-                )
+                if reason:
+                    self._gate.probe(link, reason, self._answered)
+                else:
+                    self._gate.probe_spare_port(link, self._answered)
         elif watch.accused and self._probe_link:
             self._probe_link.used_at = now  # Its own tunnels may have ended, but it is not idle.
             if not (self._probe_link.late or self._convicted):

@@ -44,7 +44,7 @@ class Opening:
                 await self._dropped(upstream, gate)
                 return None
             if state is ReplayState.TIMED_OUT:
-                raise self._silent(gate.target, ", or raise connect_timeout")
+                raise self._silent(gate.target, replay.waited, ", or raise connect_timeout")
             signals = [self._changed]
             if state is ReplayState.AWAITING_BANNER:
                 if unsent := bytes(client.inbox[sent:]):
@@ -53,16 +53,16 @@ class Opening:
                 signals += [carrier.answered, carrier.changed] if carrier else []
             await self._clock.wait(*signals, until=replay.wake_at)
 
-    def unanswered(self, target: Address) -> Failure | None:
+    def unanswered(self, target: Address, link: Callable[[], Link | None]) -> Failure | None:
         """For a client that has given up: what the target had done to it by then."""
-        replay = self._replay
+        replay, waited, carrier = self._replay, self._clock.now() - self._replay.began, link()
         if replay.drops:
             return self._dropped_too_often(target)
-        waiting = replay.state is ReplayState.AWAITING_BANNER and replay.waited >= NOTICEABLE
-        return self._silent(target, "") if waiting else None
+        waiting = replay.state is ReplayState.AWAITING_BANNER and waited >= NOTICEABLE
+        return self._silent(target, waited, "") if waiting and not (carrier and carrier.late) else None
 
-    def _silent(self, target: Address, more: str) -> Failure:
-        what = f"{target} accepted the connection but sent no SSH banner in {span(self._replay.waited)}."
+    def _silent(self, target: Address, waited: float, more: str) -> Failure:
+        what = f"{target} accepted the connection but sent no SSH banner in {span(waited)}."
         advice = f"Check that its sshd is running and is not overloaded{more}."
         return Failure(Cause.TARGET_NO_BANNER, f"{what} {advice}")
 

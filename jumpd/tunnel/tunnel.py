@@ -124,7 +124,7 @@ class Tunnel:
         self.on_open()
         self.client.opened()
         opening = Opening(self.client.stream, plan.settings.connect_timeout, deadline, self._clock, self._rng)
-        self._unanswered = partial(opening.unanswered, target)
+        self._unanswered = partial(opening.unanswered, target, self._link)
         while (sent := await opening.send(connection.stream, connection.gate, self._link)) is None:
             self.connection = None
             self.life.reopening()
@@ -224,7 +224,7 @@ class Tunnel:
 
     @property
     def unsent(self) -> int:
-        return self.connection.stream.unsent if self.connection else 0
+        return self.connection.stream.undelivered if self.connection else 0
 
     @property
     def delivering(self) -> bool:

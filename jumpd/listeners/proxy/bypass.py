@@ -5,7 +5,9 @@ import socket
 
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure, Outcome
-from jumpd.net import sockets
+from jumpd.core.tcpwatch import TcpWatch
+from jumpd.net import sockets, tcp
+from jumpd.net.clock import Clock
 from jumpd.net.descriptors import TcpStream
 from jumpd.net.stream import Stream
 
@@ -29,7 +31,7 @@ async def resolve(target: Address) -> list[sockets.Candidate]:
         raise _failure(target, error) from None
 
 
-async def connect(target: Address, candidates: list[sockets.Candidate]) -> Stream:
+async def connect(target: Address, candidates: list[sockets.Candidate]) -> TcpStream:
     def prepare(sock: socket.socket) -> None:
         # The client's own keepalive now reaches only as far as us.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -67,8 +69,9 @@ class _Pump:
 class Bypass:
     """One such connection. At a run's end it is seen off as a tunnel is, and so has a tunnel's members."""
 
-    def __init__(self, client: Stream, server: Stream) -> None:
+    def __init__(self, client: Stream, server: TcpStream, dead_after: float, clock: Clock) -> None:
         self._client, self._server, self._closed = client, server, asyncio.Event()
+        self._watch, self._clock = TcpWatch(dead_after), clock
         self._up = _Pump(client, server, self._closed)
         self.is_over = self.lost_bytes = self.held = False
 
@@ -98,7 +101,7 @@ class Bypass:
 
     @property
     def unsent(self) -> int:
-        return self._server.unsent
+        return self._server.undelivered
 
     @property
     def delivering(self) -> bool:
@@ -107,6 +110,12 @@ class Bypass:
     @property
     def client_finished(self) -> bool:
         return self._client.at_eof
+
+    @property
+    def dead(self) -> bool:
+        """Nothing watches it while the command runs, but the run must not wait on it for ever."""
+        counters = None if self._server.is_closed else tcp.sample(self._server.sock)
+        return counters is not None and self._watch.dead(self._clock.now(), counters)
 
     def dismiss(self, _outcome: Outcome) -> None:
         self._client.hang_up()

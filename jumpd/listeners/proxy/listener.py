@@ -19,6 +19,7 @@ from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Client, Request
 
 HANDSHAKE_WITHIN = 10.0
+_PATIENCE = ("dead_after", "resume")
 
 
 class ProxyListener:
@@ -126,7 +127,9 @@ class ProxyListener:
             stream.turn_away(handshake.failure(failure.cause, f"jumpd: [{failure.cause}] {failure.message}"))
             return
         stream.reply(handshake.success())
-        self.bypasses.add(one := bypass.Bypass(stream, server))
+        settings = self._tunnels.config().supervise
+        patience = max(self._tunnels.defaults.overrides.get(key, getattr(settings, key)) for key in _PATIENCE)
+        self.bypasses.add(one := bypass.Bypass(stream, server, patience, self._tunnels.clock))
         try:
             await one.run()
         finally:
