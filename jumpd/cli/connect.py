@@ -3,6 +3,7 @@
 import _socket
 import os
 import stat
+from _collections_abc import Callable
 
 from jumpd.cli import ssh_args
 from jumpd.control.client import Session, caller_fields, rights, say
@@ -176,8 +177,10 @@ def _carry(session: Session, fields: Message, notices: Notices) -> int:
         from jumpd.cli.copying import Copier
 
         copier = Copier(copy_in=copy_in, copy_out=copy_out)
+        if "adopt" not in fields:
+            copier.read_input()
         try:
-            status = _hand_over(session, fields, notices, copier.source, copier.sink)
+            status = _hand_over(session, fields, notices, copier.source, copier.sink, copier.read_input)
         except Closed:
             copier.finish(whole=False)
             raise
@@ -198,13 +201,21 @@ def _needs_copying(fd: int) -> bool:
         return True
 
 
-def _hand_over(session: Session, fields: Message, notices: Notices, source: int, sink: int) -> int:
+def _hand_over(
+    session: Session,
+    fields: Message,
+    notices: Notices,
+    source: int,
+    sink: int,
+    taken: Callable[[], None] = lambda: None,
+) -> int:
     # The daemon may make them non-blocking, which our copies share, and so may a shell's.
     blocking = [fd for fd in (source, sink) if os.get_blocking(fd)]
     session.request("connect", caller_fields() | fields, (source, sink))
     try:
         message = _first_reply(session)
         notices.tunnel_open = True
+        taken()
         while message["kind"] != "end":
             if message["kind"] == "eof" and stat.S_ISFIFO(os.fstat(sink).st_mode):
                 os.set_blocking(sink, sink in blocking)

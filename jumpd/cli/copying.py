@@ -17,13 +17,19 @@ class Copier:
         self.source, self.sink = 0, 1
         self._writer: threading.Thread | None = None
         self._error: OSError | None = None
+        self._feed: int | None = None
         if copy_in:
-            self.source, feed = os.pipe()
-            threading.Thread(target=self._copy, args=(0, feed, feed), daemon=True).start()
+            self.source, self._feed = os.pipe()
         if copy_out:
             drain, self.sink = os.pipe()
             self._writer = threading.Thread(target=self._copy, args=(drain, 1, drain), daemon=True)
             self._writer.start()
+
+    def read_input(self) -> None:
+        """Until this is called, stdin is untouched, so that another program can still take the stream."""
+        feed, self._feed = self._feed, None
+        if feed is not None:
+            threading.Thread(target=self._copy, args=(0, feed, feed), daemon=True).start()
 
     def _copy(self, source: int, sink: int, own: int) -> None:
         """Until the source ends or the sink's reader leaves. Either of the client's may be non-blocking."""

@@ -50,7 +50,7 @@ def reach(option: str | None, *, start: bool = False, any_version: bool = False)
     config, network = paths.named_config(option), paths.network_namespace()
     usual = paths.socket_paths(config)
     # A daemon can only dial from its own network namespace, so a caller in another gets one there.
-    beside = [f"{usual[0]}.{network}"] if network else []
+    beside = paths.beside(usual[0])
     places = usual
     for _ in range(LOOKS):
         former = paths.former_socket_paths(config) if places is usual else []

@@ -69,6 +69,11 @@ def socket_paths(config: str | None) -> list[str]:
     return [f"{folder}/{_checksum(identity)}.sock" for folder in folders]
 
 
+def beside(path: str) -> list[str]:
+    """Where this network namespace has a daemon of its own, if the one on `path` is in another."""
+    return [f"{path}.{network}"] if (network := network_namespace()) else []
+
+
 def former_socket_paths(config: str | None) -> list[str]:
     """Where a daemon of version 0.1.0 may be listening."""
     if _chosen_socket():

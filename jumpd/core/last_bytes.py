@@ -30,7 +30,10 @@ class LastBytes:
         self._seen, self._moved_at = (taken, 0), now
         self._looked_at, self._writing_for = now, 0.0
 
-    def look(self, now: float, taken: int, unsent: int, *, delivering: bool, at_eof: bool) -> Next:
+    def look(
+        self, now: float, taken: int, unsent: int, *, delivering: bool, at_eof: bool, confirmed: float
+    ) -> Next:
+        """The far end is known to have all that left before the moment `confirmed`."""
         elapsed, self._looked_at = now - self._looked_at, now
         if (taken, unsent) != self._seen:
             self._seen, self._moved_at = (taken, unsent), now
@@ -38,7 +41,9 @@ class LastBytes:
             return Next.CUT_WRITER
         if delivering:
             return Next.CUT_STUCK if now - self._moved_at > LINGER else Next.WAIT
-        if at_eof or now - self._moved_at >= QUIET:
+        if at_eof:
             return Next.DISMISS
+        if now - self._moved_at >= QUIET:
+            return Next.DISMISS if confirmed >= self._moved_at else Next.WAIT
         self._writing_for += elapsed
         return Next.CUT_WRITER if self._writing_for > max(self._drain, 2 * QUIET) else Next.WAIT

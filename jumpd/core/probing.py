@@ -140,7 +140,9 @@ class TargetWatch:
     def spare_ended(self, now: float, answer: Answer) -> None:
         self._spare_in_flight = False
         if answer in (Answer.CONNECTED, Answer.REFUSED):
-            if self.accused:
+            self._spare_not_before = now + RETRY_GAP
+            # A firewall may be refusing for a dead host, so this does not excuse an unanswered write.
+            if self.accused and not self.owed:
                 self._filtered = True
                 self._alive(now)
         elif answer is Answer.UNREACHABLE:

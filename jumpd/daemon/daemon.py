@@ -264,8 +264,9 @@ class Daemon:
             self.ports.inherited = self.forwards.ports.inherited = bequest.ports
             self._open_ports(self.config, but_for=bequest.busy)
 
-        places = self.sockets.places + paths.former_socket_paths(self.config_file.named)
-        for bequest in take_over(self.sockets, places, may_replace, open_ports):
+        others = paths.beside(self.sockets.path) + paths.former_socket_paths(self.config_file.named)
+        places = self.sockets.places + list(filter(os.path.exists, others))
+        for bequest in take_over(self.sockets, places, may_replace, open_ports, replaces):
             self.ports.inherited = self.forwards.ports.inherited = bequest.ports
             self.ports.apply(self._wanted_ports(self.config), optional=True)
             bequest.give_to(self.forwards, self.keyring, self.learnt_keys)

@@ -92,7 +92,7 @@ async def hand_over(daemon: Daemon, peer: Peer) -> None:
             committed = await peer.next()
         if committed:
             successor = int(peer.request["pid"])
-            if daemon.restarting:
+            if peer.request.get("child"):
                 daemon.systemd.pass_to(successor)
             daemon.retire(successor)
             daemon.tasks.spawn(_report(daemon))
@@ -167,6 +167,8 @@ async def _obey(daemon: Daemon, peer: Peer) -> None:
                 daemon.stop(drain=not message.get("now"))
             case "close":
                 undo.close_tunnels(daemon, message["ids"].split())
+            case "remove_key":
+                daemon.keyring.remove(bytes.fromhex(message["key"]))
             case "logout":
                 with contextlib.suppress(CommandError, Failure):
                     await undo.log_out(daemon, message["hop"], DialContext(), now=bool(message.get("now")))

@@ -31,8 +31,8 @@ async def deliver(tunnels: Tunnels, bypasses: list[Bypass], notify: Callable[[st
     left: dict[Tunnel | Bypass, LastBytes] = {
         one: LastBytes(began, one.bytes_up, drain) for one in (*tunnels, *bypasses)
     }
-    # A client that was idle when it was dismissed has lost nothing, whatever becomes of its goodbye.
-    idle: set[Tunnel | Bypass] = set()
+    # When each idle client was dismissed. It has lost nothing, whatever becomes of its goodbye.
+    idle: dict[Tunnel | Bypass, float] = {}
     while left:
         now = clock.now()
         for one, state in list(left.items()):
@@ -40,15 +40,22 @@ async def deliver(tunnels: Tunnels, bypasses: list[Bypass], notify: Callable[[st
                 whole &= one in idle or not one.lost_bytes
                 del left[one]
             elif one in idle:
-                if now - began > drain:
+                if now - idle[one] > drain and isinstance(one, Tunnel) and one.link_in_doubt:
                     one.end(RUN_ENDED)
             elif isinstance(one, Bypass) and one.dead:
                 one.end(_CUTS[Next.CUT_STUCK])
             elif not one.held:
                 at_eof = one.client_finished
-                step = state.look(now, one.bytes_up, one.unsent, delivering=one.delivering, at_eof=at_eof)
+                step = state.look(
+                    now,
+                    one.bytes_up,
+                    one.unsent,
+                    delivering=one.delivering,
+                    at_eof=at_eof,
+                    confirmed=one.confirmed,
+                )
                 if step is Next.DISMISS:
-                    idle |= set() if at_eof else {one}
+                    idle |= {} if at_eof else {one: now}
                     one.dismiss(RUN_ENDED)
                 elif step is not Next.WAIT:
                     one.end(_CUTS[step])

@@ -23,7 +23,7 @@ import asyncssh
 from jumpd.config.schema import Forward
 from jumpd.control import finder, first_release, messages, paths
 from jumpd.control.client import ANSWER_WITHIN, Session
-from jumpd.control.errors import Closed, CommandError
+from jumpd.control.errors import Closed, CommandError, NotRunning, Stalled
 from jumpd.core.address import Address
 from jumpd.daemon.forwards import Forwards
 from jumpd.daemon.sockets import ControlSockets
@@ -39,7 +39,7 @@ TAKE_WITHIN = 15.0
 class Bequest:
     """What a daemon leaves to the next, and has not let go of yet."""
 
-    def __init__(self, session: Session | None = None) -> None:
+    def __init__(self, session: Session | None = None, *, its_child: bool = False) -> None:
         self._session = session
         self.state: dict[str, Any] = {}
         # Its TCP sockets, by what they are for and the address that was asked for.
@@ -50,10 +50,10 @@ class Bequest:
         if session and session.daemon["version"] == messages.FIRST_RELEASE:
             self.busy = session.daemon["ports"].split()
         elif session:
-            self._receive(session)
+            self._receive(session, its_child)
 
-    def _receive(self, session: Session) -> None:
-        session.request("hand_over", {"pid": str(os.getpid())})
+    def _receive(self, session: Session, its_child: bool) -> None:
+        session.request("hand_over", {"pid": str(os.getpid()), "child": "1" if its_child else ""})
         session.sock.settimeout(ANSWER_WITHIN)
         buffer, descriptors, reply = bytearray(), [], {"kind": "pending"}
         while reply["kind"] == "pending":
@@ -79,8 +79,10 @@ class Bequest:
             self.state["forwards"] = []
 
     def commit(self) -> None:
+        """Raises CommandError if the old daemon has tired of waiting, and so goes on serving."""
         if session := self._session:
-            with contextlib.closing(session), contextlib.suppress(CommandError):  # Its death frees all too.
+            # Its death frees everything too, and one that is stalled will read our word when it runs again.
+            with contextlib.closing(session), contextlib.suppress(Closed, NotRunning, Stalled):
                 if session.daemon["version"] == messages.FIRST_RELEASE:
                     self.state["forwards"] = first_release.step_down(session.path)
                 else:
@@ -113,8 +115,12 @@ def take_over(
     places: list[str],
     may_replace: Callable[[messages.Message], bool],
     open_ports: Callable[[Bequest], None],
+    parent: int | None,
 ) -> list[Bequest]:
-    """Become the daemon. Whoever answers at one of `places` is asked to make way, once `open_ports` works."""
+    """Become the daemon. Whoever answers at one of `places` is asked to make way, once `open_ports` works.
+
+    `parent` is the daemon that has started this one for `jumpd restart`, if one has.
+    """
     bequests: list[Bequest] = []
     deadline = time.monotonic() + TAKE_WITHIN
     while time.monotonic() < deadline:
@@ -125,7 +131,7 @@ def take_over(
                     "see `jumpd status`, or replace it with `jumpd restart`"
                 )
             try:
-                bequest = Bequest(other)
+                bequest = Bequest(other, its_child=other.daemon["pid"] == str(parent))
             except (Closed, OSError):
                 other.close()
             else:
@@ -134,6 +140,8 @@ def take_over(
                 sockets.inherit(bequest.control)
                 bequests.append(bequest)
                 continue
+        elif parent and not bequests:
+            raise CommandError("the daemon was stopped before it could be replaced")
         elif sockets.lock():
             if not bequests:
                 open_ports(Bequest())

@@ -88,6 +88,7 @@ async def remove_key(daemon: Daemon, peer: Peer) -> None:
             "no added key has that fingerprint", wanted, {one: one for one in entries}, "jumpd keys"
         )
     daemon.keyring.remove(entry.key.public_data)
+    daemon.predecessors.tell("remove_key", key=entry.key.public_data.hex())
     log.info("key_removed", fingerprint=wanted)
     peer.say("done", json=json.dumps([_describe_key(daemon, entry)]))
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -33,6 +34,9 @@ from jumpd.tunnel.connectors import Connection
 from jumpd.tunnel.hold_log import HoldLog
 from jumpd.tunnel.relay import Relay
 from jumpd.tunnel.request import Client, Request
+
+# More bytes than an idle ssh sends in the time that it takes to cut a link.
+KEEPALIVES = 1024
 
 
 class Tunnel:
@@ -231,9 +235,18 @@ class Tunnel:
         """Some of what the client wrote has yet to leave, or has left on a link that is in doubt."""
         if self.connection is None or self.connection.stream.is_closed:
             return False
+        return self.unsent > 0 or (self.link_in_doubt and self.client_finished and self.confirmed < math.inf)
+
+    @property
+    def link_in_doubt(self) -> bool:
         link = self._link()
-        unconfirmed = link is not None and link.late and link.life.in_flight > 0
-        return self.unsent > 0 or (unconfirmed and self.client_finished)
+        return link is not None and link.late
+
+    @property
+    def confirmed(self) -> float:
+        """The bastion has all that left before this moment. A live client's keepalives are no loss."""
+        link, negligible = self._link(), 0 if self.client_finished else KEEPALIVES
+        return link.life.proven_until if link and link.life.in_flight > negligible else math.inf
 
     def _client_closed(self) -> None:
         client, link, connection = self.client.stream, self._link(), self.connection

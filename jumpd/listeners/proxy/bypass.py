@@ -1,6 +1,7 @@
 """Connections that a run's proxy does not take. They go straight to their hosts, and are not tunnels."""
 
 import asyncio
+import math
 import socket
 
 from jumpd.core.address import Address
@@ -68,6 +69,9 @@ class _Pump:
 
 class Bypass:
     """One such connection. At a run's end it is seen off as a tunnel is, and so has a tunnel's members."""
+
+    # `unsent` counts all that the target has not confirmed.
+    confirmed = math.inf
 
     def __init__(self, client: Stream, server: TcpStream, dead_after: float, clock: Clock) -> None:
         self._client, self._server, self._closed = client, server, asyncio.Event()
