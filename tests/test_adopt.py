@@ -19,6 +19,7 @@ from tests.lab import JUMPD, Lab, free_port, need, wait_for
 from tests.lab.netcat import COMMAND as NETCAT
 from tests.lab.openssh import CHEAP_KEX
 from tests.lab.site import PIPES
+from tests.lab.twins import script
 from tests.test_doctor import steps
 
 TARGETS = ("web", "db", "deep", "old", "piped", "near")
@@ -336,6 +337,15 @@ def test_adopt_refuses_a_caller_whose_way_it_cannot_know(estate):
     done = estate.lab.local.run(["ssh", "-F", estate.file, "near", "true"], env=estate.jumpd.env)
     assert done.returncode == 255
     assert "only inside the block" in done.stderr
+
+
+def test_a_library_that_is_handed_back_to_its_own_command_keeps_its_first_bytes(estate):
+    """paramiko runs the block's command on pipes, and writes its version before it reads."""
+    wrapper = script(estate.lab.folder("bin") / "ssh", f'exec {need("ssh")} -F {estate.file} "$@"')
+    env = {"PATH": f"{wrapper.parent}:{estate.jumpd.env['PATH']}"}
+    where = ["127.0.0.1", estate.servers["piped"].port]
+    done = estate.jumpd.run("connect", "--adopt", "piped", *where, env=env, input=b"SSH-2.0-library\r\n")
+    assert b"curve25519" in done.stdout, done
 
 
 def test_doctor_follows_an_alias(estate):

@@ -155,3 +155,14 @@ def test_any_mix_of_starts_stops_kills_and_restarts_settles_on_one_daemon_and_ha
         assert {pid(jumpd), pid(jumpd, CRON)} == serving()
     assert jumpd.run("stop", stderr=subprocess.STDOUT).stdout == ""
     wait_for(lambda: not serving(), what="the last daemon to end")
+
+
+def test_a_service_takes_over_though_the_days_first_caller_was_in_another_network_namespace(lab):
+    jumpd = lab.jumpd(start=False, listen=False, config="[listen]\nssh = false\nmetrics = false")
+    lab.namespace().run([JUMPD, "login", "direct"], env=jumpd.env)
+    jumpd.run("login", "direct")
+    on_demand = [event["pid"] for event in jumpd.events("ready")]
+    assert len(on_demand) == 2
+    jumpd.start()
+    assert pid(jumpd) == jumpd.process.pid
+    wait_for(lambda: not any(map(is_running, on_demand)), what="both to leave")

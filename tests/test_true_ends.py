@@ -38,6 +38,9 @@ if proxy := urllib.parse.urlsplit(os.environ.get("HTTPS_PROXY", "")).netloc:
 else:
     sock = socket.create_connection((host, port))
 sock.sendall(bytes(size))
+if "KEEP_SOCKET" in os.environ:
+    import subprocess
+    subprocess.Popen(["sleep", "60"], pass_fds=[sock.fileno()], stdout=-3, stderr=-3)
 sock.close()
 print("written", flush=True)
 """
@@ -99,7 +102,7 @@ WAYS = {
 class Upload:
     """A run whose command has written everything and exited, while the line is still busy with it."""
 
-    def __init__(self, lab, way, rate, size=TAIL, config=SHORT_DRAIN, **timers):
+    def __init__(self, lab, way, rate, size=TAIL, config=SHORT_DRAIN, env=None, **timers):
         net, (options, behind) = lab.network(), WAYS[way]
         self.link, self.size = net.link, size
         self.sink = Sink(lab, (net.targets if behind else net.bastions)[0].host)
@@ -107,7 +110,7 @@ class Upload:
         jumpd = lab.jumpd(config + route(net.bastions[0], **timers), start=False)
         self.link.limit(rate)
         command = [sys.executable, "-c", UPLOAD, self.sink.address, self.sink.port, size]
-        self.run = jumpd.spawn("run", "--report", self._report, *options, "--", *command, **PIPES)
+        self.run = jumpd.spawn("run", "--report", self._report, *options, "--", *command, env=env, **PIPES)
         assert self.run.stdout.readline() == "written\n", self.run.stderr.read()
         assert self.sink.count < size
 
@@ -134,6 +137,10 @@ class Upload:
 @pytest.mark.parametrize("way", [pytest.param(way, marks=[slow] * (way == "proxied")) for way in WAYS])
 def test_a_run_waits_while_its_last_bytes_move(lab, way):
     Upload(lab, way, 8_000_000).assert_whole()
+
+
+def test_a_run_delivers_the_tail_of_a_socket_that_a_background_child_still_holds(lab):
+    Upload(lab, "captured", 800_000, size=250_000, env={"KEEP_SOCKET": "1"}).assert_whole()
 
 
 @slow

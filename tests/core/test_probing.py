@@ -115,3 +115,24 @@ def test_the_ration_holds_over_days(seed, dead_after, activity):
     assert least_span(15, *Reason) > 1800  # sshguard
     assert least_span(2, Reason.IDLE) >= 300
     assert least_span(3, Reason.SUSPICION) > 600
+
+
+def behind_a_firewall(writes_from):
+    """Port 22 is silent, and the spare port refuses. Returns when the verdict came, if one did."""
+    watch = TargetWatch(0)
+    for now in (step / 4 for step in range(4 * 600)):
+        if now >= writes_from and now % 15 == 0:
+            watch.client_wrote(now)
+        if reason := watch.probe_wanted(now, 20):
+            watch.probe_sent(now, reason)
+        elif watch.spare_wanted(now, 20, now):
+            watch.spare_sent(now)
+            watch.spare_ended(now, Answer.REFUSED)
+        if watch.convicts(now, 20, now):
+            return now
+    return None
+
+
+def test_a_refusal_on_the_spare_port_excuses_idleness_and_never_an_unanswered_write():
+    assert behind_a_firewall(writes_from=1e9) is None
+    assert 60 < behind_a_firewall(writes_from=60) <= 60 + 15 + 27
