@@ -1,28 +1,19 @@
-"""The metrics, the alert rules and the dashboard, with the real Prometheus."""
+"""The metrics and the dashboard, with the real Prometheus. test_alerts.py makes each alert fire."""
 
-import json
 import math
 import re
 import time
 from string import Template
 
-from jumpd.core.causes import CUTS, ORDINARY, Record
+import pytest
+
+from jumpd.core.causes import CUTS, ORDINARY, REFUSALS, Cause, Record
 from jumpd.report.metrics import Metrics
 from tests.lab import echoes, free_port, need, wait_for
-from tests.lab.prometheus import Prometheus, get
+from tests.lab.prometheus import DASHBOARD, RULES, VARIABLES, Prometheus, get, panel
 from tests.lab.site import ROOT, Site
 
-RULES = ROOT / "deploy/prometheus/alerts.yml"
-DASHBOARD = json.loads((ROOT / "deploy/grafana/jumpd.json").read_text())
-# What Grafana puts in place of the dashboard's variables and its own.
-VARIABLES = {
-    "job": "jumpd",
-    "instance": ".+",
-    "bastion": ".+",
-    "__range": "300s",
-    "__interval": "500ms",
-    "__rate_interval": "10s",
-}
+TARGETS = [(one["title"], target) for one in DASHBOARD["panels"] for target in one.get("targets", ())]
 
 
 def busy_site(lab):
@@ -32,93 +23,58 @@ def busy_site(lab):
     return site
 
 
-def test_prometheus_scrapes_the_daemon_finds_every_series_in_the_rules_and_alerts_on_a_cut(lab):
-    site = busy_site(lab)
-    prometheus = Prometheus(lab, site.jumpd, RULES.read_text())
-    query = prometheus.query
-    rules = [rule["query"] for group in prometheus.api("rules")["groups"] for rule in group["rules"]]
-    assert len(rules) == RULES.read_text().count("- alert:")
-    for rule in rules:
-        selectors = re.findall(r"\b(?:jumpd_\w+(?:\{.*?\})?|up\{.*?\})", rule)
-        assert selectors, rule
-        for selector in selectors:
-            found = query(selector)
-            assert found, f"nothing matches {selector}"
-            for label, choices in re.findall(r'(\w+)=~"(.*?)"', selector):
-                assert {series[label] for series in found} == set(choices.split("|"))
-
-    assert query("ALERTS") == []
-    site.cable.silence()
-    [alert] = prometheus.wait('ALERTS{alertstate="firing"}')
-    assert (alert["alertname"], alert["bastion"], alert["cause"]) == (
-        "JumpdTunnelsCut",
-        "prod",
-        "bastion_silent",
-    )
-
-
-def test_a_bastion_named_only_by_an_alias_fires_the_unreachable_alert_with_its_name(lab):
-    ssh_config = lab.dir / "ssh_config"
-    ssh_config.write_text(f"Host office-gw\n  HostName 127.0.0.1\n  Port {free_port()}\n")
-    jumpd = lab.jumpd(f'ssh_config = "{ssh_config}"\nroutes = [{{ targets = "db", via = "office-gw" }}]')
-    prometheus = Prometheus(lab, jumpd, RULES.read_text().replace("for: 2m", "for: 1s"))
-    assert "[bastion_unreachable]" in jumpd.run("connect", "db").stderr
-    prometheus.wait('ALERTS{alertstate="firing"}')
-    [alert] = prometheus.api("alerts")["alerts"]
-    assert (alert["labels"]["alertname"], alert["labels"]["bastion"]) == (
-        "JumpdBastionUnreachable",
-        "office-gw",
-    )
-    assert (
-        alert["annotations"]["summary"] == "office-gw can't be reached. Run `jumpd doctor --via office-gw`."
-    )
-
-
-def test_each_query_of_the_dashboard_has_something_to_show_after_a_cut_and_a_resume(lab):
+@pytest.mark.slow
+def test_each_query_of_the_dashboard_has_something_to_show_on_a_bad_day(lab):
+    stranger = lab.sshd(authorized=[])
     site = Site(lab)
-    prometheus, began = Prometheus(lab, site.jumpd, "groups: []"), time.time()
-    queries = {
-        panel["title"]: Template(target["expr"]).substitute(VARIABLES)
-        for panel in DASHBOARD["panels"]
-        for target in panel.get("targets", ())
-    }
+    jumpd = site.jumpd
+    prometheus, began = Prometheus(lab, jumpd), time.time()
 
     def shows(title, test):
-        return prometheus.wait(f"({queries[title]}) {test}")
+        return prometheus.wait(f"({panel(title)}) {test}")
 
     cut, held = site.tunnel(), site.tunnel("--resume", "2m")
-    assert shows("State now", "== 1") == [{"bastion": "prod"}]
-    shows("Tunnels open", "== 2")
-    shows("Round trip", "> 0")
+    prometheus.shows(prod="up")
     for title in (
         "Daemons down",
+        "Config",
         "Bastions failing",
         "Tunnels held",
         "Cuts in 10 min",
         "Failed to open in 10 min",
     ):
-        assert prometheus.query(f"({queries[title]}) == 0"), title
-    assert prometheus.query(queries["Last seen up"]) == []
+        shows(title, "== 0")
+    assert prometheus.query(panel("Last crash")) == []
+    assert prometheus.ever_raised() == set()
 
     site.cable.refuse()
     site.cable.reset()
     assert "[bastion_closed]" in cut.finish()[1]
-    assert "[bastion_unreachable]" in site.jumpd.run("connect", "127.0.0.1", site.echo.port).stderr
-    assert shows("State now", "== 4") == shows("Last seen up", f"> {began * 1000}") == [{"bastion": "prod"}]
+    assert "[bastion_unreachable]" in jumpd.run("connect", "127.0.0.1", site.echo.port).stderr
+    prometheus.shows(prod="down")
     shows("Tunnels held", "== 1")
     assert shows("Cuts", "> 0") == [{"bastion": "prod", "cause": "bastion_closed"}]
     assert shows("Time held in this time range", "> 0") == [{"bastion": "prod"}]
+    assert prometheus.query(panel("Failed logins")) == []
     site.cable.restore()
+    assert "[auth_failed]" in jumpd.run("connect", "--via", stranger.hop, "127.0.0.1", site.echo.port).stderr
+    assert shows("Failed logins", "> 0") == [{"bastion": "dynamic", "result": "auth_failed"}]
+    assert lab.ssh(jumpd.listener(), "true", options=["-oPubkeyAuthentication=no"]).returncode
     assert echoes(held.sock)
     assert shows("Ends of holds", "> 0") == [{"result": "resumed"}]
     shows("Bastions failing", "== 0")
-    site.jumpd.run("stop", "--now", check=True)
+    assert {series["bastion"] for series in shows("Traffic", ">= 0")} == {"prod"}
+    jumpd.run("restart", check=True)
+    shows("Replaced daemons", "== 1")
+    jumpd.run("stop", "--now", check=True)
     shows("Daemons down", "== 1")
 
-    for title, expression in queries.items():
+    for title, target in TARGETS:
+        expression = Template(target["expr"]).substitute(VARIABLES)
         found = prometheus.api("query_range", query=expression, start=began, end=time.time() + 1, step=0.25)
         values = [float(value) for series in found["result"] for _, value in series["values"]]
-        assert any(0 < value < math.inf for value in values), title
+        # test_alerts.py has the crash and the bad config.
+        assert title in ("Last crash", "Config") or any(0 < value < math.inf for value in values), expression
     for variable in DASHBOARD["templating"]["list"]:
         if variable["type"] == "query":
             selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
@@ -127,21 +83,33 @@ def test_each_query_of_the_dashboard_has_something_to_show_after_a_cut_and_a_res
             )
 
 
+def test_every_cause_that_nobody_asked_for_has_an_alert():
+    named = {
+        cause for causes in re.findall(r'cause=~"(.*?)"', RULES.read_text()) for cause in causes.split("|")
+    }
+    # JumpdCrashed goes by the crash's time, since a daemon may die with no tunnel open.
+    assert named == set(Cause) - ORDINARY - {Cause.CLOSED, Cause.SHUTDOWN, Cause.DAEMON_DIED}
+
+
 def test_the_dashboards_panels_do_not_overlap_and_their_legends_and_causes_are_right():
     panels = DASHBOARD["panels"]
-    assert len({panel["title"] for panel in panels}) == len({panel["id"] for panel in panels}) == len(panels)
+    assert len({one["title"] for one in panels}) == len({one["id"] for one in panels}) == len(panels)
     cells = [
         (x, y)
-        for box in (panel["gridPos"] for panel in panels)
+        for box in (one["gridPos"] for one in panels)
         for x in range(box["x"], box["x"] + box["w"])
         for y in range(box["y"], box["y"] + box["h"])
     ]
     assert sorted(cells) == [(x, y) for x in range(24) for y in range(len(cells) // 24)]
-    for target in (target for panel in panels for target in panel.get("targets", ())):
+    for _, target in TARGETS:
         for label in re.findall(r"{{(\w+)}}", target["legendFormat"]):
             assert label in re.search(r"by \((.*?)\)", target["expr"])[1].split(", ")
         for causes in re.findall(r'cause!~"(.*?)"', target["expr"]):
             assert set(causes.split("|")) == ORDINARY | CUTS
+        for causes in re.findall(r'cause=~"(.*?)"', target["expr"]):
+            assert set(causes.split("|")) == CUTS - {Cause.CLOSED, Cause.SHUTDOWN}
+        for results in re.findall(r'result=~"(.*?)"', target["expr"]):
+            assert set(results.split("|")) == REFUSALS
 
 
 def test_a_bastions_counters_never_fall_nor_count_twice_as_a_tunnel_ends():
@@ -153,8 +121,16 @@ def test_a_bastions_counters_never_fall_nor_count_twice_as_a_tunnel_ends():
         "bytes_down": 0,
         "held_seconds": 2,
     }
-    snapshot = {"tunnels": [tunnel], "links": [], "tasks": 0, "bytes_up": 0, "bytes_down": 0}
+    snapshot = {
+        "tunnels": [tunnel],
+        "links": [],
+        "predecessors": [],
+        "tasks": 0,
+        "bytes_up": 0,
+        "bytes_down": 0,
+    }
     metrics = Metrics(lambda: snapshot)
+    metrics.expect(["prod"])
 
     def counted():
         series = r'(?m)^jumpd_bastion_(?:bytes|held_seconds)_total\{bastion="prod"(?:,direction="up")?\} (.*)'
@@ -204,7 +180,7 @@ def test_the_figures_match_what_happened_and_no_label_names_a_target_or_user(lab
 
 
 def test_the_docs_list_exactly_the_metrics_and_alerts_that_exist(lab):
-    page = (ROOT / "docs/service.md").read_text()
+    page = (ROOT / "docs/monitoring.md").read_text()
     exported = set(re.findall(r"(?m)^# TYPE (jumpd_\w+)", busy_site(lab).jumpd.metrics()))
     assert set(re.findall(r"(?m)^\| `(jumpd_\w+)", page)) == exported
     assert re.findall(r"(?m)^\| `(Jumpd\w+)", page) == re.findall(r"- alert: (\w+)", RULES.read_text())
