@@ -211,7 +211,7 @@ def test_a_route_takes_the_hosts_that_it_matches_and_no_others(shared):
 
 
 def test_via_moves_only_hosts_that_have_no_way_and_says_so(shared):
-    estate = shared.reset("", "--via", "b3")
+    estate = shared.reset("", "--via", "b3", "--hosts", "127.*")
     assert "A host that has neither now goes via b3." in estate.block
     assert estate.ssh("near") == ("near", {"b3>near"})
     assert estate.same("web") == ("web", {"b1>web"})
@@ -408,7 +408,7 @@ def test_ansible_keeps_each_hosts_way_whichever_variable_sets_it(estate):
 @pytest.mark.parametrize(
     ("line", "options", "places"),
     [
-        ("-vF a host -p2 ls -l", [("v", None), ("F", "a"), ("p", "2")], ["host", "ls", "-l"]),
+        ("-vF a host -p2 ls -l", [("v", None), ("F", "a"), ("", None), ("p", "2")], ["host", "ls", "-l"]),
         ("-oX=y -- host -J b", [("o", "X=y")], ["host", "-J", "b"]),
         ("host -- -F", [], ["host", "-F"]),
         ("-l -F host", [("l", "-F")], ["host"]),

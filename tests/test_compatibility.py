@@ -128,8 +128,8 @@ def test_a_changed_asyncssh_is_refused_or_used_without_the_fast_path(lab, change
 
 def test_the_daemon_makes_the_check_before_it_starts(lab):
     env = altered_asyncssh(lab, {"SSHPacketLogger": "PacketLogger"})
-    status, said = lab.jumpd(start=False, env=env).connect("127.0.0.1", 1).finish(30)
-    assert status == 2 and "lacks" in said and "reinstall jumpd" in said
+    done = lab.jumpd(start=False, env=env).run("serve")
+    assert done.returncode == 2 and "lacks" in done.stderr and "reinstall jumpd" in done.stderr
 
 
 def test_without_the_fast_path_tunnels_work_and_the_log_says_why(lab):

@@ -10,6 +10,7 @@ import asyncssh
 import pytest
 
 from tests.lab import echo, echoes, free_port, read_all, receive, remote_exec, wait_for
+from tests.lab.daemon import but_for_host_keys
 from tests.scenes import cuts, failure, route, tunnel
 
 VERSION = b"SSH-2.0-test\r\n"
@@ -41,7 +42,8 @@ def test_fifty_terraform_resources_on_one_target_all_succeed(lab):
 def test_a_tight_max_startups_is_hidden_by_replay(lab):
     target, jumpd = lab.sshd(config="MaxStartups 2"), lab.jumpd(route(lab.sshd()))
     clients = [lab.ssh(target, f"echo {n}", through=jumpd, wait=False) for n in range(16)]
-    assert [client.communicate(timeout=90) for client in clients] == [(f"{n}\n", "") for n in range(16)]
+    said = [client.communicate(timeout=90) for client in clients]
+    assert [(out, but_for_host_keys(err)) for out, err in said] == [(f"{n}\n", "") for n in range(16)]
     assert jumpd.events("opening_replayed")
 
 
@@ -110,7 +112,7 @@ def test_wait_connects_soon_after_the_bastion_and_then_the_target_come_up(lab):
         b"waiting up to 5 min" in (shown := os.read(terminal, 1000)) and str(bastion.port).encode() in shown
     )
     bastion.start()
-    assert f"127.0.0.1:{port} refused".encode() in os.read(terminal, 1000)
+    wait_for(lambda: f"127.0.0.1:{port} refused".encode() in os.read(terminal, 1000), 30, "the next notice")
     lab.server(lambda sock: sock.sendall(b"up"), port=port)
     began = time.monotonic()
     assert receive(ours, 2) == b"up"

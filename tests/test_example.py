@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from tests.lab import need, wait_for
+from tests.lab.daemon import but_for_host_keys
 from tests.lab.site import ROOT
 from tests.lab.terraform import _need_pty
 
@@ -36,7 +37,7 @@ def test_the_example_provisions_through_a_new_bastion_and_through_its_replacemen
     for done in first, second:
         assert "(remote-exec): hello from app" in done.stdout
         assert "PRIVATE KEY" not in done.stdout
-        assert done.stderr == "jumpd: 1 tunnel, no network fault seen\n"
+        assert but_for_host_keys(done.stderr) == "jumpd: 1 tunnel, no network fault seen\n"
     hop = f"{lab.user}@127.0.0.1:{(project / '.hosts/bastion/port').read_text().strip()}"
     assert [record["route"] for record in jumpd.why()] == [hop, hop]
     assert "(local-exec): forgot " in second.stdout

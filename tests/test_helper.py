@@ -150,6 +150,7 @@ def helper(lab, request):
     process = lab.local.spawn(
         ["sh", "-c", launcher.command()], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     )
+    assert process.stdout.readline() == launcher.READING
     process.stdin.write(launcher.source())
     process.stdin.flush()
     said = process.stdout.readline() + process.stdout.readline()

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from tests.lab import echo, echoes, keygen, wait_for
+from tests.lab.daemon import but_for_host_keys
 from tests.lab.prompting import CODE_PROMPT, PUSH_NOTICE, SECRET, PromptingBastion
 from tests.lab.terminal import Terminal, at_terminal
 from tests.lab.trips import Trips, bastion, wait_states
@@ -16,7 +17,9 @@ from tests.lab.trips import Trips, bastion, wait_states
 def log_in(lab, jumpd, prompt=CODE_PROMPT, hop="b"):
     terminal = at_terminal(lab, jumpd, "login", hop)
     terminal.answer(prompt, SECRET)
-    assert terminal.finish() == (0, f"logged in to {hop} as {lab.user}; tunnels will share this link\n", "")
+    status, stdout, stderr = terminal.finish()
+    assert (status, but_for_host_keys(stderr)) == (0, "")
+    assert stdout == f"logged in to {hop} as {lab.user}; tunnels will share this link\n"
     return terminal
 
 
@@ -302,6 +305,7 @@ def test_a_held_tunnel_waits_for_the_person_to_log_in_again(lab):
     stream = jumpd.connect(server.address, server.port, "--via", "b,inner", "--resume", "60s")
     assert echoes(stream.sock)
     cable.reset()
+    assert "learnt the host key of inner" in stream.process.stderr.readline()
     assert "holding" in stream.process.stderr.readline()
     assert "run `jumpd login b`" in stream.process.stderr.readline()
     assert gate.challenges == 1

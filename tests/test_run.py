@@ -17,6 +17,7 @@ from markdown_it import MarkdownIt
 from jumpd.cli.summary import Summary
 from jumpd.core.causes import Record
 from tests.lab import JUMPD, free_port, keygen, read_all, wait_for
+from tests.lab.daemon import but_for_host_keys
 from tests.lab.site import PIPES, Site
 from tests.lab.terminal import at_terminal
 
@@ -77,7 +78,7 @@ def test_a_script_that_fails_is_not_blamed_on_the_network(lab, site):
         "run", "--report", report, "--", *lab.ssh_argv(lab.sshd(), "exit 1", options=THROUGH_RUN)
     )
     assert done.returncode == 1
-    assert done.stderr == "jumpd: 1 tunnel, no network fault seen\n"
+    assert but_for_host_keys(done.stderr) == "jumpd: 1 tunnel, no network fault seen\n"
     written = json.loads(report.read_text())
     assert (written["version"], written["exit_status"], written["verdict"]) == (1, 1, "no_fault")
 
@@ -163,6 +164,7 @@ def three_echoes(site, *options):
     command = [sys.executable, "-c", THREE_ECHOES, site.echo.port]
     run = site.jumpd.spawn("run", *capture, "--", *command, stdin=subprocess.PIPE, **PIPES)
     assert run.stdout.readline() == "True\n"
+    assert "learnt the host key" in run.stderr.readline()
     return run
 
 

@@ -120,7 +120,7 @@ def test_a_block_for_every_host_does_not_send_the_bastion_through_itself(lab):
     bastion, target = lab.sshd(), lab.sshd()
     config = lab.ssh_config(target)
     jumpd = lab.jumpd(f'ssh_config = "{config}"', start=False)
-    printed = jumpd.run("setup", "ssh", "--via", bastion.hop, check=True).stdout
+    printed = jumpd.run("setup", "ssh", "--via", bastion.hop, "--hosts", "127.*", check=True).stdout
     assert "\nHost *\n" in printed
     config.write_text(printed + config.read_text())
     done = lab.local.run(["ssh", "-F", config, "127.0.0.1", "echo in"], env=jumpd.env)

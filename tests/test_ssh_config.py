@@ -268,6 +268,7 @@ def test_usual_keys_are_those_of_the_ssh_at_hand(lab):
     held = keygen(lab.dir / "held")
     sshd, path = lab.sshd(authorized=[held, lab.key]), lab.dir / "ssh_config"
     path.write_text(f"UserKnownHostsFile {lab.dir}/known_hosts\nGlobalKnownHostsFile /dev/null\n")
+    (lab.dir / "known_hosts").write_text(sshd.known_hosts)
     env = {"PATH": f"{Path(need('sshd10')).parent}:{os.defpath}", "SSH_AUTH_SOCK": start_agent(lab, held)}
     jumpd = lab.jumpd(f'ssh_config = "{path}"', env=env)
     lock = ["ssh-keygen", "-p", "-a", "1", "-P", "", "-N", "secret", "-f", jumpd.home / ".ssh/id_ed25519"]

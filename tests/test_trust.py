@@ -300,13 +300,12 @@ def test_setup_refuses_a_path_with_a_control_character(lab, tool, variable):
 
 
 @pytest.mark.parametrize("given_to", ["the config", "the daemon"])
-def test_a_duration_of_16000_digits_is_refused_at_once(lab, given_to):
-    jumpd, duration = lab.jumpd(start=given_to == "the daemon"), "1" * 16_000 + "x"
+def test_a_duration_of_100000_digits_is_refused_at_once(lab, given_to):
+    """The time that a pattern would take grows with the square of the length, to minutes for this one."""
+    jumpd, duration = lab.jumpd(start=given_to == "the daemon"), "1" * 100_000 + "x"
     if given_to == "the config":
         jumpd.write_config(f"supervise.resume = {json.dumps(duration)}\n")
-        done = jumpd.run("check", timeout=2)
+        done = jumpd.run("check")
     else:
-        done = jumpd.run(
-            "connect", "--via", "direct", "--wait", duration, "127.0.0.1", free_port(), timeout=2
-        )
+        done = jumpd.run("connect", "--via", "direct", "--wait", duration, "127.0.0.1", free_port())
     assert done.returncode == 2 and "a duration" in done.stderr, done.stderr

@@ -132,9 +132,10 @@ def _follow(session: Session, summary: Summary, ending: threading.Event) -> None
         notices.restore_title()
 
 
-def _see_off(session: Session, follower: threading.Thread, summary: Summary, *, patiently: bool) -> None:
+def _see_off(session: Session, follower: threading.Thread, summary: Summary, status: int) -> None:
     """Wait for the command's last bytes, for as long as the daemon shows life, or until a signal comes."""
-    session.send({"op": "finish"})
+    session.send({"op": "finish", "failed": "1" if status else ""})
+    patiently = status >= 0  # Whoever sent the signal that ended the command wants the run to end too.
     began = session.heard_at = time.monotonic()
     with contextlib.suppress(KeyboardInterrupt), interruptible():
         while (
@@ -222,7 +223,7 @@ def run(
         follower.start()
         status = child.wait()
         summary.blind = summary.blind or child.unwatched
-        _see_off(session, follower, summary, patiently=status >= 0)
+        _see_off(session, follower, summary, status)
         ending.set()
     follower.join(STOP_WITHIN)
     if child.had_warnings and summary.verdict == "no_fault":

@@ -11,6 +11,9 @@ from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.tunnel import Tunnel
 
 RUN_ENDED = Outcome(Cause.FINISHED, "The command under `jumpd run` ended and left this tunnel open.")
+GIVEN_UP = Outcome(
+    Cause.SHUTDOWN, "The command under `jumpd run` failed during an outage. Check your network."
+)
 _CUTS = {
     Next.CUT_WRITER: Outcome(
         Cause.SHUTDOWN,
@@ -24,8 +27,13 @@ _CUTS = {
 ANNOUNCE_AFTER = 1.0
 
 
-async def deliver(tunnels: Tunnels, bypasses: list[Bypass], notify: Callable[[str], None]) -> bool:
-    """Wait until every connection has ended. False if bytes that a client had written were lost."""
+async def deliver(
+    tunnels: Tunnels, bypasses: list[Bypass], notify: Callable[[str], None], *, failed: bool
+) -> bool:
+    """Wait until every connection has ended. False if bytes that a client had written were lost.
+
+    If the command has `failed`, there is no success to protect, and an outage is not waited out.
+    """
     clock, drain = tunnels.clock, tunnels.config().limits.drain
     began, announced, whole = clock.now(), False, True
     left: dict[Tunnel | Bypass, LastBytes] = {
@@ -39,9 +47,13 @@ async def deliver(tunnels: Tunnels, bypasses: list[Bypass], notify: Callable[[st
             if one.is_over:
                 whole &= one in idle or not one.lost_bytes
                 del left[one]
+            elif isinstance(one, Tunnel) and one.link_in_doubt and (failed or one in idle):
+                if now - idle.get(one, began) > drain:
+                    one.end(RUN_ENDED if one in idle else GIVEN_UP)
+                elif one not in idle:
+                    one.dismiss(RUN_ENDED)
             elif one in idle:
-                if now - idle[one] > drain and isinstance(one, Tunnel) and one.link_in_doubt:
-                    one.end(RUN_ENDED)
+                continue
             elif isinstance(one, Bypass) and one.dead:
                 one.end(_CUTS[Next.CUT_STUCK])
             elif not one.held:

@@ -56,7 +56,7 @@ async def claim(daemon: Daemon, peer: Peer) -> None:
     def report(record: Record) -> None:
         peer.say("record", json=json.dumps(dataclasses.asdict(record)))
 
-    daemon.claimed = True
+    daemon.claimed, started, ending = True, False, None
     try:
         daemon.tunnels.defaults = peer.options(daemon.config)
         if targets := [text for key in ("capture", "proxy") if (text := peer.request.get(key))]:
@@ -82,19 +82,23 @@ async def claim(daemon: Daemon, peer: Peer) -> None:
             host_key=host_key,
             **proxy,
         )
-        await peer.next()
+        started = True
+        ending = await peer.next()
     finally:
         # This goes on even if `jumpd run` has been killed, since its command may have written all the same.
         daemon.tunnels.refusal = ENDED
-        daemon.tasks.spawn(_finish(daemon, peer))
+        if started:
+            daemon.tasks.spawn(_finish(daemon, peer, failed=not ending or bool(ending.get("failed"))))
+        else:
+            daemon.stop()
     await peer.wait_closed()
 
 
-async def _finish(daemon: Daemon, peer: Peer) -> None:
+async def _finish(daemon: Daemon, peer: Peer, *, failed: bool) -> None:
     peer.start_pulse()
     try:
         bypasses = list(daemon.proxy.bypasses) if daemon.proxy else []
-        whole = await last_bytes.deliver(daemon.tunnels, bypasses, peer.notify)
+        whole = await last_bytes.deliver(daemon.tunnels, bypasses, peer.notify, failed=failed)
         peer.say("delivered" if whole else "undelivered")
     finally:
         daemon.stop(drain=False)

@@ -220,7 +220,8 @@ class Tunnel:
     @property
     def held(self) -> bool:
         """It has bytes to deliver once it is resumed, and the hold has a deadline of its own."""
-        return self.life.state is TunnelState.HELD and self.delivering
+        hold = self.connection and self.connection.hold
+        return bool(hold and hold.since is not None and self.delivering)
 
     @property
     def client_finished(self) -> bool:
@@ -240,7 +241,7 @@ class Tunnel:
     @property
     def link_in_doubt(self) -> bool:
         link = self._link()
-        return link is not None and link.late
+        return link is not None and (link.late or link.failure is not None)
 
     @property
     def confirmed(self) -> float:
@@ -257,7 +258,10 @@ class Tunnel:
             or (self._unanswered and self._unanswered())
         ):
             self.life.end(failure.outcome)
-        silence = link.life.silence(self._clock.now()) if link and link.state is LinkState.SUSPECT else 0.0
+        # A link that has closed is not silent, whether or not a ping was under way at that moment.
+        closed = link and link.failure and link.failure.cause in (Cause.BASTION_CLOSED, Cause.TARGET_RESET)
+        silent = link and link.state is LinkState.SUSPECT and not closed
+        silence = link.life.silence(self._clock.now()) if link and silent else 0.0
         finished = upstream is not None and (upstream.at_eof or upstream.is_closed)
         self.life.client_closed(Departure(client.at_eof, finished, str(link.hop) if link else "", silence))
         if upstream and upstream.is_closed:

@@ -5,6 +5,7 @@ import re
 import subprocess
 from dataclasses import dataclass
 
+from .daemon import but_for_host_keys
 from .server import echo, echoes
 from .util import wait_for
 
@@ -17,7 +18,7 @@ class Trip:
 
 def outcome(status, stdout, stderr):
     if (status, stdout) == (0, "ping"):
-        return Trip("finished", stderr)
+        return Trip("finished", but_for_host_keys(stderr))
     found = re.search(r"\[(\w+)\]: (.*)", stderr)
     assert found, (status, stdout, stderr)
     assert status == (2 if found[1] == "bad_request" else 1), stderr

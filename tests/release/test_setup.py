@@ -182,7 +182,7 @@ def test_a_service_starts_and_serves(lab, path):
     (home / ".config/jumpd").mkdir()
     shutil.copy(jumpd.config_path, home / ".config/jumpd/config.toml")
     if "JUMPD_SOCKET" not in env:
-        jumpd.socket_path, jumpd.state = home / "run/jumpd/control.sock", home / ".state/jumpd"
+        jumpd.state = home / ".state/jumpd"
 
     manager = lab.local.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     manager.bind(notify := str(lab.dir / "notify"))
@@ -191,10 +191,10 @@ def test_a_service_starts_and_serves(lab, path):
     awaited = {b"READY=1", b"WATCHDOG=1"}
     while awaited:
         awaited -= set(manager.recv(4096).split())
-    assert jumpd.pid == daemon.pid
     assert (jumpd.state / "host_key").exists()
 
     named = ["--config", jumpd.config_path] if "--config" in start else []
+    assert f"pid {daemon.pid})" in lab.local.run([jumpd.program, "status", *named], env=env).stdout
     connect = [jumpd.program, "connect", *named, "127.0.0.1", site.echo.port]
     assert lab.local.run(connect, env=env, input="hello", check=True).stdout == "hello"
     assert site.bastion.logins() == 1

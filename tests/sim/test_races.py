@@ -1,7 +1,6 @@
 """Orders of events that a seed does not draw, each scripted step by step."""
 
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 
@@ -36,9 +35,7 @@ class Script(World):
         return result[0]
 
     def log_out(self, *, now):
-        request = {"hop": "a", "now": now}
-        peer = SimpleNamespace(request=request, context=lambda: DialContext(ENV), say=lambda *_, **__: None)
-        self.tasks.spawn(undo.logout(self, peer))
+        self.tasks.spawn(undo.log_out(self, "a", DialContext(ENV), now=bool(now)))
 
     @property
     def links(self):
