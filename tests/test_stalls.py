@@ -66,3 +66,14 @@ def test_open_tunnels_outlast_a_pause_of_the_daemon_and_end_if_it_goes_on(lab):
     assert max(seconds_to_exit(ssh, stream.process, piped, timeout=2 * bound)) < bound + 10
     assert (ssh.returncode, read_all(stream.sock), piped.stdout.read()) == (255, b"", "")
     assert "has not answered for 60 s" in but_for_host_keys(ssh.stderr.read())
+
+
+@pytest.mark.slow
+def test_a_run_ends_its_own_daemon_if_that_stalls(lab):
+    site = Site(lab, start=False)
+    client = f"import socket; socket.create_connection(('127.0.0.1', {site.echo.port})).recv(1)"
+    run = site.jumpd.spawn("run", "--capture", "127.0.0.1", "--", sys.executable, "-c", client, **PIPES)
+    wait_for(lambda: site.jumpd.events("tunnel_opened"), 30, "the tunnel")
+    os.kill(site.jumpd.events("ready")[0]["pid"], signal.SIGSTOP)
+    assert run.wait((MISSED_PINGS + 3) * ANSWER_WITHIN) == 1
+    assert "ConnectionResetError" in run.stderr.read()

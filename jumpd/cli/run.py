@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 import threading
@@ -15,8 +16,9 @@ from jumpd.cli.add_key import key_fields, read_key
 from jumpd.cli.child import Child, exit_as, interruptible
 from jumpd.cli.shared import ask, config_option, given, load_config, tunnel_options
 from jumpd.cli.summary import Summary
-from jumpd.control import paths
+from jumpd.control import messages, paths
 from jumpd.control.client import CommandError, Session, caller_fields, say
+from jumpd.control.errors import Stalled
 from jumpd.control.interpreter import python
 from jumpd.control.launch import PRIVATE_PREFIX, launch, own_environment, serve_command
 from jumpd.control.messages import Message
@@ -122,7 +124,9 @@ def _follow(session: Session, summary: Summary, ending: threading.Event) -> None
                 summary.delivered = message["kind"] == "delivered"
             elif (record := history.parse(message.get("json", ""))) and (line := summary.add(record)):
                 say(line)
-    except CommandError:
+    except CommandError as error:
+        if isinstance(error, Stalled):  # Its clients would wait for ever.
+            os.kill(messages.peer_pid(session.sock), signal.SIGKILL)
         if summary.delivered is None and not ending.is_set():
             summary.blind = "the private daemon died, so any open tunnel was cut"
             say(

@@ -335,7 +335,8 @@ class Daemon:
         if self.mode is not Mode.ON_DEMAND:
             return math.inf
         has_ports = self.ports.open or self.forwards.ports.open
-        if len(self.tunnels) or self.predecessors or has_ports or self.pool.held_open or self.keyring.added:
+        in_use = len(self.tunnels) or len(self.control.tasks)  # That includes each predecessor's reports.
+        if in_use or has_ports or self.pool.held_open or self.keyring.added:
             return min(idle_exit, IDLE_CHECK)
         return min(self.tunnels.used_at + idle_exit - real, IDLE_CHECK)
 

@@ -63,7 +63,9 @@ class Systemd:
 
     def control(self, *arguments, check=False):
         """Run systemctl."""
-        done = self.host.run([self._systemctl, "--user", *arguments], env={"XDG_RUNTIME_DIR": "/run"})
+        done = self.host.run(
+            [self._systemctl, "--user", *arguments], env={"XDG_RUNTIME_DIR": "/run"}, timeout=90
+        )
         assert not (check and done.returncode), done.stderr + self.log()[-4000:]
         return done
 
