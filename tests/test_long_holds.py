@@ -99,13 +99,13 @@ def test_a_sleep_counts_in_ages_and_one_past_the_hold_names_resume(lab):
 
 def test_a_dial_that_a_change_of_network_cuts_short_does_not_delay_the_next():
     budget = DialBudget()
-    budget.ended(first := budget.began(0), logged_in=True)
+    budget.ended(first := budget.began(0), worked=True)
     budget.answered(first, 0)
     pending = budget.began(3)
     budget.network_changed()
-    budget.ended(pending, logged_in=False)
+    budget.ended(pending, worked=False)
     assert (budget.delay(4, 5), budget.spent(4)) == (0, 2)
-    budget.ended(budget.began(4), logged_in=False)
+    budget.ended(budget.began(4), worked=False)
     assert budget.delay(4, 5) == 8
 
 

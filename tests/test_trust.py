@@ -14,6 +14,7 @@ from tests.test_doctor import steps
 from tests.test_listener import visit
 
 QUESTION = "(yes/no/[fingerprint])?"
+OWN_ROUTE = 'routes = [{ targets = "127.0.0.1", via = "gate" }]\n'
 REFUSED_LOGINS = "jumpd_listener_logins_refused_total"
 
 
@@ -28,7 +29,7 @@ class NewBastion:
         self.lab, self.dir = lab, lab.folder("home")
         self.gate, self.app = lab.sshd(config="LogLevel DEBUG1"), lab.sshd()
         self.fingerprint = fingerprint(self.gate.host_key)
-        self.file, self._known_hosts = self.dir / "config", self.dir / "known_hosts"
+        self.file, self.known_hosts = self.dir / "config", self.dir / "known_hosts"
         # The target's sshd serves as the outer bastion too.
         self._text = f"""
             Host app
@@ -42,7 +43,7 @@ class NewBastion:
                 HostName 127.0.0.1
                 IdentityFile {lab.key.path}
                 IdentityAgent none
-                UserKnownHostsFile {self._known_hosts}
+                UserKnownHostsFile {self.known_hosts}
                 GlobalKnownHostsFile /dev/null
                 {CHEAP_KEX}
                 {settings}
@@ -58,7 +59,7 @@ class NewBastion:
             block = self.jumpd.run("setup", "ssh", check=True).stdout
             self.jumpd.start()
         self.file.write_text(block + self._text)
-        self._known_hosts.write_text(self.app.known_hosts)
+        self.known_hosts.write_text(self.app.known_hosts)
         self._log_from = len(self.gate.log())
 
     def at_terminal(self, argv=None):
@@ -85,18 +86,16 @@ def test_a_person_is_asked_about_a_new_bastion_before_any_credential_is_sent(lab
     new = NewBastion(lab, inner=hop == "inner")
     for way in ("plain", "block"):
         new.use(way)
-        status, _, said = new.answer("no")
-        assert status == 255 and not new.heard_a_login
-        assert way == "plain" or "[host_key_rejected]" in said
+        assert new.answer("no")[0] == 255 and not new.heard_a_login
         assert new.answer("yes")[:2] == (0, "got in\n")
-        if way == "block":
-            new.jumpd.stop()
-            new.jumpd.start()
-        assert new.unattended().stdout == "got in\n"
+        # The one answer counts with jumpd and without.
+        assert new.unattended(JUMPD_OWN_WAY="1").stdout == "got in\n"
+        done = new.unattended()
+        assert (done.stdout, done.stderr) == ("got in\n", "")
 
 
 def test_a_fingerprint_is_a_yes_only_if_it_is_the_bastions(lab):
-    new = NewBastion(lab)
+    new = NewBastion(lab, config=OWN_ROUTE)
     for way in ("plain", "block"):
         new.use(way)
         terminal = new.at_terminal()
@@ -107,7 +106,7 @@ def test_a_fingerprint_is_a_yes_only_if_it_is_the_bastions(lab):
 
 
 def test_askpass_is_asked_about_a_new_bastion(lab):
-    new = NewBastion(lab)
+    new = NewBastion(lab, config=OWN_ROUTE)
     askpass, asked = new.dir / "askpass", new.dir / "asked"
     askpass.touch(0o755)
     for way in ("plain", "block"):
@@ -135,7 +134,15 @@ def test_with_nobody_to_ask_a_way_taken_over_from_ssh_is_refused(lab, why):
     assert new.fingerprint in new.jumpd.wait_cause("host_key_rejected")["message"]
 
 
-OWN_ROUTE = 'routes = [{ targets = "127.0.0.1", via = "gate" }]\n'
+def test_refusals_of_an_unknown_key_hold_nobody_back_once_it_is_known(lab):
+    new = NewBastion(lab)
+    new.use("block")
+    for _ in range(6):
+        assert "nobody has confirmed it" in new.unattended().stderr
+    with new.known_hosts.open("a") as file:
+        file.write(new.gate.known_hosts)
+    new.ssh[1:1] = ["-o", "ConnectTimeout=10"]
+    assert new.unattended().stdout == "got in\n"
 
 
 @pytest.mark.parametrize("command", ["connect", "run"])

@@ -38,17 +38,17 @@ class DialBudget:
         """The bastion accepted the connection, or refused it."""
         dial.counted, dial.answered = now, True
 
-    def ended(self, dial: Dial, *, logged_in: bool) -> None:
+    def ended(self, dial: Dial, *, worked: bool) -> None:
         """A SYN that got no answer is counted from when it was sent, in case only the answer was lost."""
-        if dial in self._dials and (logged_in or not dial.stale):
-            self.failing = not logged_in
+        if dial in self._dials and (worked or not dial.stale):
+            self.failing = not worked
         if dial.counted is None:
             dial.counted = dial.began
 
     def checked(self, dial: Dial) -> None:
         """A check of the bastion's health costs a dial, and its failure holds no caller back."""
         dial.stale = True
-        self.ended(dial, logged_in=False)
+        self.ended(dial, worked=False)
 
     def never_sent(self, dial: Dial) -> None:
         """It failed on this machine, for want of an address or a route."""

@@ -94,6 +94,8 @@ class Dialer:
         self._network, self._ssh, self._open_forward, self._config = network, ssh, open_forward, config
         self._clock, self._tasks, self._metrics = clock, tasks, metrics
         self.windows = WindowPool()
+        # A bastion whose dials were failing works again, so callers who wait for its budget may go.
+        self._recovered = Signal()
 
     def delay(self, history: DialHistory, *, optional: bool = False) -> float:
         limits = self._config().limits
@@ -123,7 +125,8 @@ class Dialer:
                     break
                 self._refuse_to_wait(history, request, delay)
                 request.progress_at = self._clock.now() + delay
-                await self._clock.wait(self._network.changed, self._clock.woke, until=request.progress_at)
+                news = (self._network.changed, self._clock.woke, self._recovered)
+                await self._clock.wait(*news, until=request.progress_at)
             history.steps, step_began = [], self._clock.now()
             return await self._log_in(history, request, login, step)
         except OSError as error:
@@ -205,16 +208,21 @@ class Dialer:
             if hop.proxy:  # Nothing shows when the command's own connection arrived, but it has by now.
                 history.budget.answered(dial, clock.real())
 
-        dial, logged_in = history.budget.began(clock.real()), False
+        dial, logged_in, refused = history.budget.began(clock.real()), False, False
         try:
             request.stream = await self._reach(hop, request, history.budget, dial, step)
             request.progress_at = clock.now()
             session = await login.run(request.stream, settings.connect_timeout, key_exchanged)
             logged_in = True
         except Failure as failure:
+            refused = failure.cause in REFUSALS
             raise await self._failed(history, request, login, failure) from None
         finally:
-            history.budget.ended(dial, logged_in=logged_in)
+            # A bastion that gives a verdict on a key is up, and is not blocking us.
+            was_failing = history.budget.failing
+            history.budget.ended(dial, worked=logged_in or refused)
+            if was_failing and not history.budget.failing:
+                self._recovered.fire()
             if request.stream and not logged_in:
                 request.stream.abort()
         step("login", f"as {hop.user}")

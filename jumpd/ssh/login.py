@@ -139,7 +139,9 @@ class Login(asyncssh.SSHClient):
     def _judge_host_key(self, blob: bytes) -> asyncssh.SSHKey:
         key = self._judge.judge(blob)
         if self._judge.unconfirmed and not self._confirming:
-            if self._dialogue.attended and self._hop.host_keys.may_ask:
+            # ssh asks about its own bastions, so that the answer goes into its known_hosts.
+            ssh_asks = self._for_ssh and not self._hop.is_target
+            if self._dialogue.attended and self._hop.host_keys.may_ask and not ssh_asks:
                 # As in ssh, nothing more is sent until the person has answered, not even the user's name.
                 self._transport.cork()
                 self._confirming = asyncio.create_task(self._confirm(keys.fingerprint(key.public_data)))

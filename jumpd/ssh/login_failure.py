@@ -103,7 +103,7 @@ class LoginFacts:
             return self.needs_person()
         if isinstance(error, TimeoutError):
             what = f"{command} reached no SSH server within {timer.allowance:g} s."
-            advice = "Raise connect_timeout if it is only slow."
+            advice = "If it is only slow, raise connect_timeout under [supervise] in jumpd's config."
         else:
             what, advice = f"{command} reached no SSH server.", "Try it in a shell."
         return Failure(Cause.BASTION_UNREACHABLE, f"{what} {advice}{self._said}", retryable=True)

@@ -14,6 +14,7 @@ from jumpd.routing.own_way import OwnWay
 from jumpd.routing.plan import Plan, TunnelOptions, make_plan
 from jumpd.routing.resolve import Resolver
 from jumpd.ssh.context import DialContext
+from jumpd.ssh.known_hosts import UnconfirmedKey
 from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Request
 
@@ -70,6 +71,8 @@ class Adopter:
         except Failure as failure:
             if failure.cause in _SSH_MAY_MANAGE:
                 raise LeftToSsh(f"[{failure.cause}] {failure.message}") from None
+            if isinstance(failure, UnconfirmedKey) and plan.context.ask:
+                raise LeftToSsh("a bastion's host key is new, and ssh asks about that itself") from None
             if not plan.settings.wait:  # Otherwise the tunnel goes on trying.
                 return replace(request, options=TunnelOptions(plan.label), refusal=failure)
         return replace(request, options=options, context=plan.context)
