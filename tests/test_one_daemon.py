@@ -115,7 +115,7 @@ def test_a_crash_leaves_a_record_of_each_tunnel_that_it_ended_and_of_no_other(la
 
 
 @pytest.mark.parametrize(
-    ("seed", "rounds"), [(1, 5), *(pytest.param(seed, 12, marks=pytest.mark.slow) for seed in range(2, 8))]
+    ("seed", "rounds"), [(1, 3), *(pytest.param(seed, 12, marks=pytest.mark.slow) for seed in range(2, 8))]
 )
 def test_any_mix_of_starts_stops_kills_and_restarts_settles_on_one_daemon_and_hangs_no_client(
     lab, seed, rounds

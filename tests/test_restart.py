@@ -65,7 +65,9 @@ def steady_callers(host, port):
     assert len(results) > 5 and set(results) == {True}, [one for one in results if one is not True]
 
 
-@pytest.mark.parametrize("start", [True, False], ids=["serve", "on demand"])
+@pytest.mark.parametrize(
+    "start", [pytest.param(True, id="serve", marks=pytest.mark.slow), pytest.param(False, id="on demand")]
+)
 def test_tunnels_ports_and_keys_outlive_two_restarts_and_each_old_daemon_leaves_with_its_last(lab, start):
     site = Site(lab, start=start)
     jumpd, first = site.jumpd, site.tunnel()
@@ -303,6 +305,7 @@ def test_an_apply_a_shell_and_a_held_tunnel_outlive_three_restarts_of_a_unit(lab
     assert "Traceback" not in service.systemd.log()
 
 
+@pytest.mark.slow
 def test_the_unit_takes_over_ports_and_tunnels_from_the_daemon_that_an_ssh_started_meanwhile(lab):
     service = Service(lab, "system")
     user, port = service.user, free_port()

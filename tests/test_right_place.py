@@ -197,6 +197,23 @@ def test_a_proxy_command_runs_for_each_of_twelve_in_a_row_and_ends_with_its_tunn
     wait_states(trips.jumpd, [])
 
 
+def test_callers_who_wait_for_the_dial_budget_go_as_soon_as_their_bastion_works_again(lab):
+    desk = Desk(lab)
+    gate = desk.server("gate")
+    desk.write(
+        entry("app", desk.server("app"), "ProxyJump gate", "ConnectTimeout 20")
+        + entry("gate", gate, f"ProxyCommand {netcat.COMMAND} %h %p")
+    )
+    desk.add_block()
+    gate.stop_listener()
+    for _ in range(3):
+        failed = desk.host.run([need("ssh"), "-F", desk.file, "app", "true"], env=desk.jumpd.env)
+        assert "[bastion_unreachable]" in failed.stderr
+    gate.start()
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(desk.ssh, ["app"] * 4)) == ["app"] * 4
+
+
 def test_the_proxy_commands_of_callers_who_come_together_run_side_by_side(lab):
     trips, runs = behind_a_command(lab, "until [ $(wc -l <{runs}) -ge 7 ]; do sleep 0.1; done")
     with ThreadPoolExecutor(7) as threads:

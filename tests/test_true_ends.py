@@ -235,7 +235,9 @@ def test_a_lock_is_freed_soon_after_the_outage_that_cut_its_session(lab, dead_af
     wait_for(lambda: not locked("captured"), within, "the lock to go")
 
 
-@pytest.mark.parametrize("way", ["captured", "direct route", "helper"])
+@pytest.mark.parametrize(
+    "way", ["captured", *(pytest.param(way, marks=slow) for way in ("direct route", "helper"))]
+)
 @pytest.mark.parametrize(("dead_after", "within"), [(2, 10), pytest.param(20, 40, marks=slow)])
 def test_the_target_hears_of_a_cut_once_the_path_is_back(lab, way, dead_after, within):
     """One tunnel is a daemon's that lives on, and one is of a run that has ended by then."""
