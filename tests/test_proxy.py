@@ -240,8 +240,11 @@ def test_what_was_written_to_a_direct_host_before_the_run_ended_still_arrives(si
     server = site.lab.server(lambda sock: (ended.wait(30), heard.append(len(read_all(sock)))))
     with run.connect(server.port)[0] as sock:
         sock.sendall(bytes(500_000))
-    run.process.communicate("\n", 30)
+    print(file=run.process.stdin, flush=True)
+    # The run says that it waits, or it ends, if the target's kernel had room for everything.
+    run.process.stderr.readline()
     ended.set()
+    assert run.process.wait(30) == 0
     assert wait_for(lambda: heard) == [500_000]
 
 
