@@ -9,18 +9,29 @@ from asyncssh.constants import MSG_CHANNEL_DATA, MSG_CHANNEL_EOF, MSG_IGNORE
 from asyncssh.packet import String, UInt32
 
 from jumpd.ssh import fast_path, internals
-from jumpd.ssh.self_test import connected
+from tests.ssh_pair import connected
 
 GCM, WINDOW = "aes128-gcm@openssh.com", 1 << 16
 SIZES = [1, 2, 5, 6, 7, 16, 100, 1400, 32767, 32768, 32769, 70000]
 
 
+def plain_send(chan, pieces, _size):
+    chan.write(b"".join(pieces))
+
+
+def plain_feed(conn, data):
+    if internals.is_open(conn):
+        conn.data_received(data)
+    return b""
+
+
 def both_ways(scenario, *arguments):
     """The outcome with the fast path, which is shown to be asyncssh's outcome too."""
     outcomes = []
-    for off_because in (None, "the test wants asyncssh's own path"):
+    for send, feed in ((fast_path.send_data, fast_path.feed), (plain_send, plain_feed)):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(fast_path, "off_because", off_because)
+            patch.setattr(fast_path, "send_data", send)
+            patch.setattr(fast_path, "feed", feed)
             outcomes.append(asyncio.run(asyncio.wait_for(scenario(*arguments), 30)))
     assert outcomes[0] == outcomes[1]
     return outcomes[0]

@@ -55,9 +55,6 @@ def serve(
 
     try:
         loaded = load_config(config)
-        from jumpd.ssh import compatibility
-
-        compatibility.check()
         from jumpd.daemon import daemon, main
 
         main.serve(loaded, named, daemon.Mode(mode), replaces, report)

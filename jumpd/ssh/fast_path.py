@@ -3,8 +3,7 @@
 asyncssh spends some fifty calls and a dozen copies on each packet, several times what
 the cipher costs. The two functions below frame channel data in the plainest case only: logged
 in, AES-GCM, no key exchange due. The cipher, its keys and its nonces stay asyncssh's, and every
-other packet, or any that is at all wrong, goes through asyncssh as usual. So does everything,
-if the installed asyncssh fails the check at start in compatibility.py.
+other packet, or any that is at all wrong, goes through asyncssh as usual.
 """
 
 import os
@@ -15,7 +14,6 @@ from typing import Any
 from asyncssh import encryption
 from asyncssh.constants import MSG_CHANNEL_DATA
 
-from jumpd.report.log import warn_once
 from jumpd.ssh.internals import is_open
 
 # A data packet's padding length, kind, channel and data length.
@@ -23,13 +21,10 @@ _DATA_HEAD = struct.Struct(">BBII")
 _GCM_BLOCK = _GCM_TAG = 16
 _MIN_PADDING = 4  # RFC 4253, section 6.
 
-# Why both functions leave all of the work to asyncssh, if they do. Set before the first connection.
-off_because: str | None = None
-
 
 def send_data(chan: Any, pieces: list[memoryview], size: int) -> None:
     """Send `size` bytes on a channel, as `chan.write` would."""
-    if off_because or not _may_frame(chan, size):
+    if not _may_frame(chan, size):
         chan.write(b"".join(pieces))
         return
     conn = chan._conn
@@ -64,11 +59,6 @@ def _rekey_due(conn: Any) -> bool:
 
 def feed(conn: Any, data: bytes) -> bytes:
     """Process a read. Returns the start of a packet that is not whole yet, to be fed again with the rest."""
-    if off_because:
-        warn_once("fast_path_off", off_because)
-        if is_open(conn):
-            conn.data_received(data)
-        return b""
     start, total = 0, len(data)
     while start < total and is_open(conn):
         if not (conn._auth_final and type(conn._recv_encryption) is encryption.GCMEncryption):

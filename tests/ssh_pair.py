@@ -1,4 +1,4 @@
-"""Tries the fast path against asyncssh's own code, between two connections in memory."""
+"""Two SSH connections joined in memory, on which to try the fast path."""
 
 import asyncio
 import contextlib
@@ -8,11 +8,6 @@ from typing import Any
 import asyncssh
 
 from jumpd.ssh import fast_path
-
-# It takes some milliseconds. Only a fast path that loses data runs into this.
-WITHIN = 10.0
-# Each size is framed with other padding, and the last is a full packet.
-_SIZES = (1, 2, 3, 17, 1000, 32 * 1024)
 
 
 class Recorder(asyncssh.SSHTCPSession[bytes]):
@@ -66,7 +61,7 @@ class _Wire:
         pass
 
     def get_extra_info(self, name: str, default: object = None) -> object:
-        return ("self-test", 22) if name == "peername" else default
+        return ("in-memory", 22) if name == "peername" else default
 
 
 class Pair:
@@ -107,25 +102,10 @@ async def connected(cipher: str = "aes128-gcm@openssh.com", **options: Any) -> A
     both |= {"kex_algs": ["curve25519-sha256"], "encryption_algs": [cipher], "compression_algs": None}
     both |= options
     await asyncssh.listen(server_factory=_Server, server_host_keys=[key], **both)
-    await asyncssh.connect("self-test", username="nobody", known_hosts=None, client_keys=None, **both)
+    await asyncssh.connect("in-memory", username="nobody", known_hosts=None, client_keys=None, **both)
     try:
         yield pair
     finally:
         for conn in (pair.client, pair.server):
             conn.abort()
             await conn.wait_closed()
-
-
-async def fast_path_agrees() -> bool:
-    """Do both ways carry the exact bytes, and then an EOF that asyncssh frames by itself?"""
-    blocks = [bytes([number]) * size for number, size in enumerate(_SIZES)]
-    async with asyncio.timeout(WITHIN), connected() as pair:
-        near, far = await pair.open_channel()
-        for block in blocks:
-            fast_path.send_data(near.chan, [memoryview(block)], len(block))
-            far.chan.write(block)
-        for end in (near, far):
-            end.chan.write_eof()
-        for end in (near, far):
-            await end.ended.wait()
-        return all(end.at_eof and end.received == b"".join(blocks) for end in (near, far))
