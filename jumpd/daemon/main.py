@@ -8,7 +8,6 @@ import os
 import resource
 import shutil
 import signal
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,11 +28,7 @@ from jumpd.resume import launcher
 # Above what the limit on tunnels needs, and below where programs that we start slow down.
 DESCRIPTORS = 65536
 # What we or a library would import only at first use.
-_LOADED_LATE = (
-    "encodings.idna",
-    "concurrent.futures.thread",
-    *(["psutil"] if sys.platform != "linux" else []),
-)
+_LOADED_LATE = ("encodings.idna", "concurrent.futures.thread")
 
 
 def serve(

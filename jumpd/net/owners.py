@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from jumpd.core.address import Address
 from jumpd.core.text import printable
 
@@ -53,23 +55,36 @@ def peer_uid(sock: socket.socket) -> int | None:
 
 def is_own(ends: Ends) -> bool:
     """Does a process of this user hold the other end? This is slow, so call it off the loop."""
-    return any(
-        (near, far) == (ends.theirs, ends.ours) for _, sockets in _own_sockets() for near, far in sockets
-    )
+    return any((near, far) == (ends.theirs, ends.ours) for _, near, far in _own_sockets())
 
 
-def _own_sockets() -> Iterator[tuple[list[str], list[tuple[Address, Address]]]]:
-    """The arguments of each of this user's processes, newest first, and the two ends of its TCP sockets."""
-    import psutil  # It is installed only where there is no /proc.
+def answered_here(ends: Ends) -> bool:
+    """Does a connection that we made, and still hold, end on this machine, as an intercepted one does?
 
-    def plain(end: tuple[str, int] | tuple[()]) -> Address:
-        return Address(end[0].removeprefix("::ffff:"), end[1]) if end else _NOWHERE
+    False if that can't be told. This is slow, so call it off the loop.
+    """
+    try:
+        # A socket in TIME_WAIT is left from an earlier connection that had the same port.
+        live = (one for one in psutil.net_connections("tcp") if one.status != psutil.CONN_TIME_WAIT)
+        return _plain(ends.ours) in (_plain(one.raddr) for one in live)
+    except psutil.AccessDenied:  # macOS lists them all for root alone.
+        return _plain(ends.ours) in (far for _, _, far in _own_sockets())
+    except OSError:
+        return False
 
+
+def _own_sockets() -> Iterator[tuple[list[str], Address, Address]]:
+    """The arguments of the process and the two ends, for this user's TCP sockets, newest process first."""
     for pid in reversed(psutil.pids()):
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
             if process.uids().effective == os.geteuid() and (found := process.net_connections("tcp")):
-                yield process.cmdline(), [(plain(one.laddr), plain(one.raddr)) for one in found]
+                words = process.cmdline()
+                yield from ((words, _plain(one.laddr), _plain(one.raddr)) for one in found)
+
+
+def _plain(end: tuple[str, int] | tuple[()]) -> Address:
+    return Address(end[0].removeprefix("::ffff:").partition("%")[0], end[1]) if end else _NOWHERE
 
 
 def inodes(connections: list[Ends]) -> dict[Ends, int]:
@@ -152,8 +167,7 @@ def jumpd_listens_on(port: int, other_than: Collection[str] = ()) -> bool:
     if sys.platform != "linux":
         return any(
             _is_jumpd(words) and near.port == port and far == _NOWHERE and near.host not in other_than
-            for words, sockets in _own_sockets()
-            for near, far in sockets
+            for words, near, far in _own_sockets()
         )
     skipped = {_as_in_table(socket.AF_INET6 if ":" in at else socket.AF_INET, at, port) for at in other_than}
     for row in _listening(port):
@@ -173,7 +187,7 @@ def _is_jumpd(arguments: list[str]) -> bool:
 
 
 def _holders(inode: str) -> Iterator[str]:
-    """The processes that have a socket open."""
+    """The processes that have a socket open. psutil takes several times as long among many sockets."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):
             for fd in os.listdir(f"/proc/{pid}/fd"):

@@ -1,7 +1,8 @@
 """Which program a client is, on Linux. Elsewhere, and for a process that we may not see, the answer is None.
 
 Only a search of /proc leads from a socket to its process, and a read there blocks while that process is
-stuck. So one thread does all the looking, for many clients at a time.
+stuck. So one thread does all the looking, for many clients at a time. psutil can't do this search: it
+reads every descriptor and the whole table of sockets each time, which is too slow for a crowd.
 """
 
 import asyncio
