@@ -7,6 +7,7 @@ from typing import Any
 from jumpd.core.causes import CUTS, Record
 from jumpd.core.routes import DYNAMIC
 from jumpd.core.text import counted, printable, span
+from jumpd.report import outages
 
 MAX_KEPT = 10_000
 MAX_LINES = 10
@@ -34,6 +35,7 @@ def _row(record: Record) -> str:
     if record.resumes:
         what = f"Held for {span(record.held_seconds)}, with {counted(record.resumes, 'resume')}. {what}"
     hop = record.route if record.bastion in ("", DYNAMIC) else record.bastion
+    hop = ", ".join(dict.fromkeys(outage["hop"] for outage in record.outages)) or hop
     cells = (record.ended_at, record.target, hop, program, record.cause, what)
     return f"| {' | '.join(map(_code, cells))} |"
 
@@ -48,6 +50,7 @@ class Summary:
         self._unmended: set[tuple[str, str]] = set()
         self._resumed = self._gave_up = self._faults_left_out = 0
         self._faults: list[Record] = []
+        self._witnesses: deque[outages.Witness] = deque(maxlen=MAX_KEPT)
         self._advice = ""
         # Why it is not known what became of some connections, if it is not.
         self.blind = ""
@@ -59,7 +62,12 @@ class Summary:
         self._records.append(record)
         self._causes[record.cause] += 1
         self._advice = record.advice or self._advice
-        self._resumed += record.resumes > 0
+        if record.outages:
+            self._witnesses.append(outages.Witness(record.id, record.outages, record.ended_at))
+        self._resumed += bool(
+            record.resumes
+            or (record.outages and record.ordinary and record.bytes_down and not record.silent_seconds)
+        )
         self._gave_up += record.silent_seconds > 0
         if record.bytes_down:
             self._unmended = {key for key in self._unmended if key[0] != record.target}
@@ -90,7 +98,11 @@ class Summary:
         return "failed" if self._unmended else "recovered" if self._trouble or self._resumed else "no_fault"
 
     def lines(self) -> list[str]:
-        return self._findings() + ([printable(f"jumpd: {self._advice}", 1000)] if self._advice else [])
+        listed = outages.merged(self._witnesses)
+        lines = self._findings() + [f"jumpd:   {outages.sentence(one)}" for one in listed[:MAX_LINES]]
+        if len(listed) > MAX_LINES:
+            lines.append(f"jumpd:   and {len(listed) - MAX_LINES} more outages; see `jumpd why`")
+        return lines + ([printable(f"jumpd: {self._advice}", 1000)] if self._advice else [])
 
     def _findings(self) -> list[str]:
         total = counted(self._causes.total(), "tunnel")
@@ -129,6 +141,8 @@ class Summary:
         )
         if self._advice:
             lines += ["", _code(self._advice)]
+        if listed := outages.merged(self._witnesses)[:MAX_ROWS]:
+            lines += ["", *(f"- {_code(outages.sentence(one))}" for one in listed)]
         if self._faults:
             lines += ["", f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|", *map(_row, self._faults)]
         if self._faults_left_out:
@@ -142,5 +156,6 @@ class Summary:
             "verdict": self.verdict,
             "summary": self.lines()[0].removeprefix("jumpd: "),
             "causes": dict(self._causes),
+            "outages": outages.merged(self._witnesses),
             "tunnels": [dataclasses.asdict(record) for record in self._records],
         }

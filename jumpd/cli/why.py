@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import click
 
@@ -15,17 +16,21 @@ from jumpd.core.causes import Cause, Record
 from jumpd.core.durations import parse_duration
 from jumpd.core.routes import DIRECT, parse_hops
 from jumpd.core.text import counted, printable, size, span
-from jumpd.report import history, journal
+from jumpd.report import history, journal, outages
 
 Filter = Callable[[Record], bool]
 
 
-def _records(config: str | None) -> list[Record]:
-    """Newest first. The daemon is asked only for what it could not write, so it need not be running."""
-    state, unsaved = paths.state_dir(), []
+def _records(config: str | None) -> tuple[list[Record], list[Record]]:
+    """The tunnels that have ended, newest first, and the open ones that have seen an outage.
+
+    The daemon is asked only for what is not on disk, so it need not be running.
+    """
+    state, unsaved, still_open = paths.state_dir(), [], []
     try:
         reply = ask(config, "unsaved", {})
         state, unsaved = reply["state"], [history.parse(json.dumps(one)) for one in json.loads(reply["json"])]
+        still_open = [_so_far(one) for one in json.loads(reply["open"])]
     except CommandError as error:
         if error.status == 2:
             raise
@@ -36,7 +41,13 @@ def _records(config: str | None) -> list[Record]:
         folders.add(system_unit)
     found = [record for folder in folders for record in (*journal.abandoned(folder), *history.read(folder))]
     unique = {(record.id, record.ended_at): record for record in (*found, *filter(None, unsaved))}
-    return sorted(unique.values(), key=lambda record: record.ended_at)[::-1]
+    return sorted(unique.values(), key=lambda record: record.ended_at)[::-1], still_open
+
+
+def _so_far(tunnel: dict[str, Any]) -> Record:
+    now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    names = (tunnel["id"], tunnel["target"], tunnel["route"])
+    return Record(*names, Cause.FINISHED, "", now, 0, 0, bastion=tunnel["bastion"], outages=tunnel["outages"])
 
 
 def _concerns(record: Record, wanted: str) -> bool:
@@ -48,9 +59,9 @@ def _concerns(record: Record, wanted: str) -> bool:
 
 
 def _went_by(record: Record, route: str) -> bool:
-    """By the whole route, by one of its hops, or by the bastion that it led to."""
+    """By the whole route, by one of its hops, by the bastion that it led to, or by a hop that failed it."""
     its = record.route.lower()
-    return route in (its, record.bastion, *its.split(","))
+    return route in (its, record.bastion, *its.split(","), *(one["hop"].lower() for one in record.outages))
 
 
 def _ended_at(record: Record) -> datetime | None:
@@ -86,7 +97,7 @@ def _verdict(record: Record) -> tuple[str, str]:
     if not record.ordinary:
         return record.cause, "bold red"
     if record.cause == Cause.FINISHED:
-        return record.cause, "green"
+        return record.cause, "yellow" if record.advice and record.resumes else "green"
     if record.silent_seconds or not (record.bytes_up or record.bytes_down):
         return record.cause, "yellow"
     return "ended", "green"
@@ -130,9 +141,15 @@ def why(
 ) -> None:
     """Show how recent tunnels ended, newest first."""
     filters = _filters(host, failed, since, via)
-    records = [record for record in _records(config) if all(keeps(record) for keeps in filters)]
+    records, still_open = (
+        [one for one in some if all(keeps(one) for keeps in filters)] for some in _records(config)
+    )
+    witnesses = (outages.Witness(one.id, one.outages, one.ended_at) for one in (*records, *still_open))
+    listed = outages.merged(witnesses)[::-1]
     if as_json:
-        print_json({"tunnels": [dataclasses.asdict(record) for record in records[:limit]]})
+        print_json(
+            {"tunnels": [dataclasses.asdict(record) for record in records[:limit]], "outages": listed[:limit]}
+        )
         return
     from rich.text import Text
 
@@ -148,6 +165,8 @@ def why(
         )
         if colour != "green":
             screen.print("    " + printable(record.message, 1500), soft_wrap=True)
+    for outage in listed[: limit or 20]:
+        screen.print(Text(outages.sentence(outage), "yellow"), soft_wrap=True)
     if not records:
         which = (f" to {host}" if host else "") + (f" via {via}" if via else "")
         when = f"in the last {since}" if since else "yet"

@@ -265,7 +265,7 @@ class _Loader:
         readers: dict[str, Reader] = {
             "ssh_config": self._ssh_config,
             "listen": self._listen,
-            "supervise": lambda table: Supervise(**_table("supervise", table, SUPERVISE)),
+            "supervise": lambda table: Supervise().over(_table("supervise", table, SUPERVISE)),
             "limits": lambda table: Limits(**_table("limits", table, LIMITS), explicit=frozenset(table)),
             "bastions": self._bastions,
             "routes": self._routes,

@@ -12,8 +12,11 @@ from jumpd.core.routes import HopName, Hops, parse_hops
 DEFAULT_SSH = Address("127.0.0.1", 22022)
 DEFAULT_METRICS = Address("127.0.0.1", 9722)
 
+# Terraform gives up after 120 s, and jumpd must name the cause before that.
+LONGEST_WAIT = 100.0
+
 NO_HOLD_ON_DIRECT = (
-    "resume can't hold a direct tunnel without a helper on that host; "
+    "a direct tunnel waits out a silence, but can't resume after a reset without a helper on that host; "
     'add helper = "target" or --helper target'
 )
 
@@ -33,9 +36,36 @@ class Supervise:
     resume: float = 0.0
     link_idle: float = 600.0
     links: int = 1
+    # `dead_after` was set beside `resume`, or more specifically.
+    dead_after_wins: bool = False
 
     def over(self, overrides: Overrides) -> "Supervise":
-        return replace(self, **overrides) if overrides else self
+        wins = "dead_after" in overrides or (self.dead_after_wins and "resume" not in overrides)
+        return replace(self, **overrides, dead_after_wins=wins) if overrides else self
+
+    @property
+    def patience(self) -> float:
+        """How long a tunnel that can't move to another link waits on a silent one, or on its own socket."""
+        return self.dead_after if self.dead_after_wins else max(self.dead_after, self.resume)
+
+    @property
+    def open_patience(self) -> float:
+        """How long a new tunnel waits for an outage to end."""
+        return min(self.resume, LONGEST_WAIT)
+
+    @property
+    def target_patience(self) -> float:
+        """How long a tunnel waits for a silent target behind a bastion that answers."""
+        return max(self.dead_after, min(self.patience, LONGEST_WAIT))
+
+    @property
+    def patience_setting(self) -> str:
+        return "resume" if self.patience > self.dead_after else "dead_after"
+
+    @property
+    def target_setting(self) -> str:
+        """The setting to raise for more of `target_patience`."""
+        return self.patience_setting if self.patience < LONGEST_WAIT else "dead_after"
 
     @property
     def ping_interval(self) -> float:

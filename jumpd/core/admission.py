@@ -1,19 +1,18 @@
 """How many new connections one target may be sent at a time.
 
-    SILENT ── it answers ──> ANSWERING ── sshd drops a connection ──> CROWDED
-       ^── 1 s with no answer ──┘   ^────── 60 s with no drop ───────────┘
-
-A bastion can't cancel an open. It sends SYNs for two minutes, and they all land when the host
-returns, each a connection without a login that counts towards a ban. So a silent target has at
-most two opens outstanding. And sshd drops connections once ten are logging in (MaxStartups), so
-new SSH connections take turns.
+A bastion can't cancel an open. It sends SYNs for two minutes, ever further apart, and they all land when
+the host returns, each a connection without a login that counts towards a ban. So while a target is silent,
+two opens are outstanding, and only a caller's own try adds to them. And sshd drops connections once ten are
+logging in (MaxStartups), so new SSH connections take turns.
 """
 
 import math
 from collections.abc import Hashable
-from enum import StrEnum
 
 WHILE_SILENT = 2
+# The least time between further opens to a silent target. At this pace, sshd's penalties don't add up.
+SSH_GAP = 8.0
+OTHER_GAP = 0.25
 # Under sshd's MaxStartups of 10, with room for someone else.
 LOGGING_IN = 8
 OTHER_PROTOCOLS = 32
@@ -27,20 +26,17 @@ CROWDED_PAUSE = 10.0
 CROWDED_FOR = 60.0
 
 
-class AdmissionState(StrEnum):
-    SILENT = "silent"
-    ANSWERING = "answering"
-    CROWDED = "crowded"
-
-
 class Admission:
     def __init__(self, *, speaks_ssh: bool) -> None:
         self.speaks_ssh = speaks_ssh
-        self.banner_at = self._answered_at = self._dropped_at = -math.inf
+        self.banner_at = self._sent_at = self._answered_at = self._dropped_at = -math.inf
         # When each login in progress last moved.
         self._logins: dict[Hashable, float] = {}
 
     # What happened.
+
+    def sent(self, now: float) -> None:
+        self._sent_at = now
 
     def answered(self, now: float) -> None:
         """The target accepted a connection, or refused one."""
@@ -64,23 +60,22 @@ class Admission:
 
     # What follows.
 
-    def state(self, now: float) -> AdmissionState:
-        if now - self._answered_at > ANSWERING_FOR:
-            return AdmissionState.SILENT
-        return AdmissionState.CROWDED if self._crowded(now) else AdmissionState.ANSWERING
+    def _silent(self, now: float) -> bool:
+        return now - self._answered_at > ANSWERING_FOR
 
-    def _crowded(self, now: float) -> bool:
-        return now - self._dropped_at < CROWDED_FOR
+    @property
+    def _next_try(self) -> float:
+        return self._sent_at + (SSH_GAP if self.speaks_ssh else OTHER_GAP)
 
     def _login_ends(self, now: float) -> list[float]:
         """When each login in progress will be taken to have ended, unless it moves again."""
         self._logins = {login: at for login, at in self._logins.items() if now - at < CROWDED_PAUSE}
-        pause = CROWDED_PAUSE if self._crowded(now) else LOGIN_PAUSE
+        pause = CROWDED_PAUSE if now - self._dropped_at < CROWDED_FOR else LOGIN_PAUSE
         return [at + pause for at in self._logins.values() if at + pause > now]
 
-    def has_room(self, now: float, outstanding: int, awaited: int) -> bool:
+    def has_room(self, now: float, outstanding: int, awaited: int, *, asked: bool) -> bool:
         """Of the `outstanding` opens, `awaited` still have a client, who will log in."""
-        if self.state(now) is AdmissionState.SILENT and outstanding >= WHILE_SILENT:
+        if self._silent(now) and outstanding >= WHILE_SILENT and not (asked and now >= self._next_try):
             return False
         if self.speaks_ssh:
             return awaited + len(self._login_ends(now)) < LOGGING_IN
@@ -88,7 +83,7 @@ class Admission:
 
     def queue_moving(self, now: float) -> bool:
         """While it is, waiting for a turn is not the target's silence."""
-        return self.state(now) is not AdmissionState.SILENT or bool(self._login_ends(now))
+        return not self._silent(now) or bool(self._login_ends(now))
 
     def next_change(self, now: float) -> float:
-        return min(self._login_ends(now), default=math.inf)
+        return min((at for at in (*self._login_ends(now), self._next_try) if at > now), default=math.inf)

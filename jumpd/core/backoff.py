@@ -13,14 +13,9 @@ LOGIN_GAPS = (20.0, 40.0, 180.0)
 MAX_MARKS = 1024
 
 
-def redial_delay(failures: int, chance: float, *, first: float = 0.5, longest: float = 30.0) -> float:
-    """Doubling, with the upper half left to `chance` (0 to 1) so that crowds spread out."""
-    return min(longest, first * 2.0 ** min(failures, 16)) * (1 + chance) / 2
-
-
-def hold_retry_delay(held_for: float, chance: float) -> float:
+def outage_delay(lasted: float, chance: float) -> float:
     """An outage that has lasted long is unlikely to end in the next second, so the pause grows with it."""
-    return min(30.0, 0.1 + held_for / 8) * (1 + chance) / 2
+    return min(30.0, 0.1 + lasted / 8) * (1 + chance) / 2
 
 
 class LoginBackoff:

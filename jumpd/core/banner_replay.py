@@ -14,7 +14,6 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from jumpd.core import banner
-from jumpd.core.backoff import redial_delay
 from jumpd.core.liveness import ProvenTimer
 
 # A drop can overtake the client's first bytes. This is how long they get to show that it is SSH.
@@ -74,7 +73,7 @@ class BannerReplay:
             self._timer = self._timer or ProvenTimer(now)
             self.waited = self._timer.elapsed(now, proven_until)
             left = max(self._timeout - self.waited, self._deadline - now)
-            self.wake_at = now + max(left, 0.1)
+            self.wake_at = now + (max(left, 0.1) if left > 0 else 1.0)
             return ReplayState.AWAITING_BANNER if left > 0 else ReplayState.TIMED_OUT
         if client.ended or not b"SSH-".startswith(client.data):
             return ReplayState.PASSED
@@ -98,4 +97,5 @@ class BannerReplay:
         deadline = min(max(self.began, banner_at) + timeout, self.began + LONGEST_REPLAY)
         if now >= max(deadline, self._deadline):
             return None
-        return redial_delay(self.drops, chance, first=0.1, longest=1.5)
+        # Half of the pause is left to chance, so that a crowd spreads out.
+        return min(1.5, 0.1 * 2.0 ** min(self.drops, 4)) * (1 + chance) / 2

@@ -1,8 +1,8 @@
 """Why a tunnel ended, and the one record that every report of it comes from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, Self, TypedDict
 
 from jumpd.core.address import Address
 from jumpd.core.text import printable
@@ -60,41 +60,59 @@ NOTICEABLE = 1.0
 STILL_RUNNING = "the remote command may still be running"
 
 
+class Place(NamedTuple):
+    """A hop or a target that is to blame."""
+
+    name: str
+    # The metrics' label.
+    bastion: str
+
+
 class Outcome(NamedTuple):
     """How a tunnel ended, well or badly."""
 
     cause: Cause
     message: str
+    # The hop whose outage ended it.
+    hop: Place | None = None
 
 
 class Failure(Exception):
-    """A cause with its sentence: the hop, the evidence and the next step.
+    """A cause, the hop at fault, what was seen there, and the next step.
 
     `retryable` marks what a host that is still booting would also show, so `wait` tries again.
+    `outage` marks what an outage would show, so `resume` does.
     """
 
-    def __init__(self, cause: Cause, message: str, *, retryable: bool = False) -> None:
-        self.cause = cause
-        self.message = printable(message, 1500)
-        self.retryable = retryable
+    def __init__(
+        self,
+        cause: Cause,
+        evidence: str,
+        advice: str = "",
+        *,
+        hop: Place | None = None,
+        retryable: bool = False,
+        outage: bool = False,
+    ) -> None:
+        self.cause, self.evidence, self.advice = cause, printable(evidence, 1500), advice
+        self.hop, self.retryable, self.outage = hop, retryable, outage
+        self.message = printable(f"{evidence} {advice.strip()}".strip(), 1500)
         super().__init__(self.message)
 
     @classmethod
     def internal(cls, error: BaseException) -> "Failure":
-        kind = type(error).__name__
-        return cls(Cause.INTERNAL_ERROR, f"jumpd hit a bug ({kind}). Please report it with the daemon's log.")
+        what = f"jumpd hit a bug ({type(error).__name__})."
+        return cls(Cause.INTERNAL_ERROR, what, "Please report it with the daemon's log.")
 
     @property
     def outcome(self) -> Outcome:
-        return Outcome(self.cause, self.message)
+        return Outcome(self.cause, self.message, self.hop if self.outage else None)
 
-    @property
-    def evidence(self) -> str:
-        """The first sentence, without the advice."""
-        return self.message.partition(". ")[0]
-
-    def adding(self, more: str) -> "Failure":
-        return Failure(self.cause, f"{self.message} {more}".rstrip(), retryable=self.retryable)
+    def adding(self, more: str) -> Self:
+        advice = f"{self.advice} {more}".strip()
+        return type(self)(
+            self.cause, self.evidence, advice, hop=self.hop, retryable=self.retryable, outage=self.outage
+        )
 
 
 class Unanswered(Failure):
@@ -104,14 +122,29 @@ class Unanswered(Failure):
 def connect_failure(target: Address, reason: str, origin: str) -> Failure:
     """The cause for a failed connect, from the words that its errno has on Linux and macOS alike."""
     if "refused" in reason.lower():
+        what = f"{target} refused a connection from {origin}."
         advice = "Check the port, or use --wait if the host is still booting."
-        return Failure(
-            Cause.TARGET_REFUSED, f"{target} refused a connection from {origin}. {advice}", retryable=True
-        )
+        return Failure(Cause.TARGET_REFUSED, what, advice, retryable=True)
     kind = Unanswered if any(words in reason.lower() for words in _SILENCE) else Failure
     advice = "Check the address and any firewall, or use --wait if the host is still booting."
     what = f"{target} can't be reached from {origin}: {reason or 'no reason given'}."
-    return kind(Cause.TARGET_UNREACHABLE, f"{what} {advice}", retryable=True)
+    return kind(Cause.TARGET_UNREACHABLE, what, advice, retryable=True, outage="timed out" in reason.lower())
+
+
+def target_silent(what: str, setting: str) -> Failure:
+    """`setting` is the one that would have made jumpd wait longer."""
+    advice = f"Check that host and its network{f', or raise {setting}' if setting else ''}; {STILL_RUNNING}."
+    return Failure(Cause.TARGET_SILENT, what, advice)
+
+
+class Outage(TypedDict):
+    """A time in which one tunnel could not get through."""
+
+    hop: str
+    bastion: str
+    began_at: str
+    # None if the tunnel did not see its end.
+    ended_at: str | None
 
 
 class Program(TypedDict):
@@ -141,8 +174,15 @@ class Record:
     # The last hop, as the metrics label it, or `direct`. Empty if the tunnel never had a way.
     bastion: str = ""
     client: Program | None = None
-    # What would have made it faster, if its link was losing packets that it shared with others.
+    # What would have saved it, or made it faster.
     advice: str = ""
+    outages: list[Outage] = field(default_factory=list)
+
+    @property
+    def blamed(self) -> str:
+        """The metrics' label for its latest trouble."""
+        unended = self.outages and self.outages[-1]["ended_at"] is None
+        return self.outages[-1]["bastion"] if unended else self.bastion
 
     @property
     def ordinary(self) -> bool:

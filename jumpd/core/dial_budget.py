@@ -1,85 +1,92 @@
-"""How often new connections may be made to one bastion, whoever wants them.
+"""How often jumpd may make new connections to one bastion.
 
 `ufw limit` blocks an address at its sixth connection in 30 s. It counts refused ones too, and stays
 shut while they go on, so a client that retries quickly locks itself and its user out.
 """
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 # ufw's 30 s, and a margin for a connection that is counted later there than here.
 WINDOW = 31.0
-# While dials fail, the gap before the next one, by how many fifths of the budget are spent.
-# They keep a quick series of tries from spending it all before a restarting sshd is back.
-GAPS = (0.25, 1.0, 3.0, 8.0, 8.0)
+QUICK_RETRY = 1.0
+
+
+class Need(Enum):
+    """Why a link is wanted."""
+
+    # A caller's own ssh would have connected now.
+    ASKED = auto()
+    RETRY = auto()
+    # A held tunnel is cut if this fails.
+    LAST_TRY = auto()
+    # Nothing depends on it, so it leaves two dials for others and troubles no person.
+    SPARE = auto()
 
 
 @dataclass(eq=False)
-class Dial:
+class Entry:
     began: float
     # When the bastion can last have counted it. None while its SYN may still land.
     counted: float | None = None
     answered: bool = False
-    # The network has changed since it began, so its failure says nothing of the new one.
+    # Its failure says nothing of the bastion: the network has changed since, or it was only a check.
     stale: bool = False
 
 
 class DialBudget:
     def __init__(self) -> None:
-        self._dials: list[Dial] = []
-        self.failing = False
+        self._dials: list[Entry] = []
+        # The dials since the last login, and whether the latest of them failed to reach the bastion's sshd.
+        self._failures, self.failing = 0, False
+        # There has been a login, so a failure now is an outage and no typo.
+        self.worked = False
 
     # What happened.
 
-    def began(self, now: float) -> Dial:
-        self._dials.append(dial := Dial(now))
+    def began(self, now: float) -> Entry:
+        self._dials.append(dial := Entry(now))
         return dial
 
-    def answered(self, dial: Dial, now: float) -> None:
+    def answered(self, dial: Entry, now: float) -> None:
         """The bastion accepted the connection, or refused it."""
         dial.counted, dial.answered = now, True
 
-    def ended(self, dial: Dial, *, worked: bool) -> None:
+    def ended(self, dial: Entry, *, logged_in: bool = False, refused: bool = False) -> None:
         """A SYN that got no answer is counted from when it was sent, in case only the answer was lost."""
-        if dial in self._dials and (worked or not dial.stale):
-            self.failing = not worked
+        if logged_in:
+            self._failures, self.failing, self.worked = 0, False, True
+        elif dial in self._dials and not dial.stale:
+            self._failures, self.failing = self._failures + 1, not refused
         if dial.counted is None:
             dial.counted = dial.began
 
-    def checked(self, dial: Dial) -> None:
-        """A check of the bastion's health costs a dial, and its failure holds no caller back."""
-        dial.stale = True
-        self.ended(dial, worked=False)
-
-    def never_sent(self, dial: Dial) -> None:
-        """It failed on this machine, for want of an address or a route."""
-        self._dials.remove(dial)
+    def never_sent(self, dial: Entry) -> None:
+        self._dials = [other for other in self._dials if other is not dial]
 
     def network_changed(self) -> None:
         """Earlier failures say nothing of the new network, and SYNs lost on the old one cost nothing."""
         self._dials = [dial for dial in self._dials if dial.answered or dial.counted is None]
         for dial in self._dials:
             dial.stale = True
-        self.failing = False
+        self._failures, self.failing = 0, False
 
     # What follows.
 
-    def spent(self, now: float) -> int:
+    def gap(self, limit: int) -> float:
+        """Dials that fail are spread out, so that the budget lasts, with one left for the user's own ssh."""
+        return WINDOW / max(1, limit - 1)
+
+    def delay(self, now: float, limit: int, need: Need, *, binds_all: bool = False) -> float:
+        """Seconds until the next dial may begin."""
         self._dials = [dial for dial in self._dials if dial.counted is None or now - dial.counted < WINDOW]
-        return len(self._dials)
-
-    def delay(self, now: float, limit: int, *, optional: bool = False) -> float:
-        """Seconds until the next dial may begin.
-
-        While dials fail, one is left for the user's own ssh. An `optional` dial, for which nobody
-        is waiting, leaves one more for a caller.
-        """
-        spent, room = self.spent(now), max(1, limit - self.failing - optional)
-        ready = now
-        if spent >= room:
-            ready = (
-                sorted(now if dial.counted is None else dial.counted for dial in self._dials)[-room] + WINDOW
-            )
-        if self.failing and spent:
-            gap = GAPS[min(spent * len(GAPS) // limit, len(GAPS) - 1)]
+        if need is Need.ASKED and not (self.failing or binds_all):
+            return 0.0
+        ready, room = now, max(1, limit - 2) if need is Need.SPARE else limit
+        if len(self._dials) >= room:
+            counted = sorted(now if dial.counted is None else dial.counted for dial in self._dials)
+            ready = counted[-room] + WINDOW
+        if self._failures and self._dials and need is not Need.LAST_TRY:
+            gap = self.gap(limit) if self._failures > 1 else min(self.gap(limit), QUICK_RETRY)
             ready = max(ready, self._dials[-1].began + gap)
         return ready - now

@@ -192,10 +192,13 @@ class Liveness:
         if not self.late(now):
             self._lookups.append(now)
 
+    def ping_wanted(self) -> None:
+        self._last_ping = -math.inf
+
     def doubt(self, now: float) -> None:
         """The link may have gone without a sign. Ping at once, and trust nothing until the peer is heard."""
         self._doubted_at = now
-        self._last_ping = -math.inf
+        self.ping_wanted()
 
     def woke(self, now: float, slept: float = 0.0) -> None:
         """jumpd did not run for a while, and its network may have been down for as long."""

@@ -3,33 +3,48 @@
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.text import span
 
-# How often `wait` asks a booting target. Dials to a bastion are spaced further by its budget.
+# How often a target is asked again. Dials to a bastion are spaced further by its budget.
 WAIT_GAP = 0.75
 MAX_LINKS_LOST = 2
+# A try sends its last SYN this long before it fails, so it shows nothing of that time.
+UNSEEN = 1.0
 
 
 class Retries:
-    def __init__(self, deadline: float, wait: float) -> None:
-        self._deadline, self._wait = deadline, wait
+    def __init__(self, now: float, wait: float = 0.0, patience: float = 0.0) -> None:
+        """`wait` is for a host that is booting, and `patience` for an outage."""
+        self.began, self.wait, self.patience = now, wait, patience
         self._links_lost = 0
 
-    def after(
-        self, failure: Failure, began: float, now: float, chance: float
-    ) -> tuple[Failure, float | None]:
-        """The failure as its caller should hear of it, and the pause before the next try, if there is one."""
+    def deadline(self, failure: Failure) -> float:
+        return self.began + max(self.wait * failure.retryable, self.patience * failure.outage)
+
+    def pause(self, failure: Failure, began: float, now: float, chance: float) -> float | None:
+        """The time until the next try, if there is one. The one that failed `began` then."""
         if failure.cause is Cause.CLOSED:  # `logout --now` closed the link, and spared this tunnel.
-            return failure, 0.0
-        if failure.cause in (Cause.BASTION_CLOSED, Cause.BASTION_SILENT):
+            return 0.0
+        if failure.cause is Cause.BASTION_CLOSED:
             # A link that closed just as we used it, such as an idle one, says little about its bastion.
             self._links_lost += 1
-            if failure.cause is Cause.BASTION_CLOSED and self._links_lost <= MAX_LINKS_LOST:
-                return failure, 0.0
-            what = f"{failure.evidence}. Check the bastion and your network, then try again."
-            failure = Failure(Cause.BASTION_UNREACHABLE, what, retryable=True)
-        if not failure.retryable:
-            return failure, None
-        if now < self._deadline:
-            return failure, max(0.01, began + WAIT_GAP * (0.7 + 0.3 * chance) - now)
-        if self._wait:
-            failure = failure.adding(f"jumpd kept trying for {span(self._wait)}, as `wait` allows.")
-        return failure, None
+            if self._links_lost <= MAX_LINKS_LOST:
+                return 0.0
+        if now >= self.deadline(failure) + (UNSEEN if self.patience and failure.outage else 0):
+            return None
+        return max(0.01, began + WAIT_GAP * (0.7 + 0.3 * chance) - now)
+
+    def last_word(self, failure: Failure) -> Failure:
+        """The failure as the caller hears of it."""
+        if failure.cause in (Cause.BASTION_CLOSED, Cause.BASTION_SILENT):
+            advice = "Check the bastion and your network, then try again."
+            failure = Failure(
+                Cause.BASTION_UNREACHABLE,
+                failure.evidence,
+                advice,
+                hop=failure.hop,
+                retryable=True,
+                outage=True,
+            )
+        if allowed := self.deadline(failure) - self.began:
+            setting = "resume" if failure.outage and self.patience > self.wait else "wait"
+            return failure.adding(f"jumpd kept trying for {span(allowed)}, as `{setting}` allows.")
+        return failure

@@ -1,9 +1,9 @@
 """A tunnel's states, and which outcome it ends with. The first outcome stands.
 
-OPENING <──> OPEN <──> HELD
-              └────┬────┘
-                CLOSING: the client has gone, and its last bytes are still on their way
-any of them ──> ENDED
+    OPENING <──> OPEN ──> CLOSING: the client has gone, and its last bytes are still on their way
+    any of them ──> ENDED
+
+An event that the state does not allow is an error, unless the tunnel has ended.
 """
 
 from enum import StrEnum
@@ -20,7 +20,6 @@ LINGER = 300.0
 class TunnelState(StrEnum):
     OPENING = "opening"
     OPEN = "open"
-    HELD = "held"
     CLOSING = "closing"
     ENDED = "ended"
 
@@ -39,36 +38,23 @@ class TunnelLife:
     def __init__(self) -> None:
         self.state = TunnelState.OPENING
         self.outcome: Outcome | None = None
-        self.resumes = 0
         # How long the link had been silent when the client left by itself, if it was.
         self.silent_for = 0.0
-        self._held_before = 0.0
-        self._held_since: float | None = None
         # The ordinary outcome that stands if what the client wrote before it left gets through.
         self._parting: Outcome | None = None
 
+    def _move(self, source: TunnelState, to: TunnelState) -> None:
+        if self.state is source:
+            self.state = to
+        elif self.state is not TunnelState.ENDED:
+            raise ValueError(f"a tunnel that is {self.state} can't become {to}")
+
     def opened(self) -> None:
-        if self.state is TunnelState.OPENING:
-            self.state = TunnelState.OPEN
+        self._move(TunnelState.OPENING, TunnelState.OPEN)
 
     def reopening(self) -> None:
         """sshd dropped the connection before its banner, and another is being made."""
-        if self.state in (TunnelState.OPEN, TunnelState.HELD):
-            self.state = TunnelState.OPENING
-
-    def held(self, since: float) -> None:
-        self._held_since = since
-        if self.state is TunnelState.OPEN:
-            self.state = TunnelState.HELD
-
-    def resumed(self, now: float) -> None:
-        self.resumes += 1
-        self._held_before, self._held_since = self.time_held(now), None
-        if self.state is TunnelState.HELD:
-            self.state = TunnelState.OPEN
-
-    def time_held(self, now: float) -> float:
-        return self._held_before + (0.0 if self._held_since is None else now - self._held_since)
+        self._move(TunnelState.OPEN, TunnelState.OPENING)
 
     def dismissed(self, outcome: Outcome) -> None:
         """jumpd is about to hang up on the client, and blames nobody."""
@@ -79,16 +65,14 @@ class TunnelLife:
             self.end(
                 self._parting or Outcome(Cause.CLIENT_GONE, "The client left before the tunnel was open.")
             )
-        elif self.state is TunnelState.ENDED:
-            return
-        elif seen.silence >= SUSPECT_MARGIN and not seen.target_finished:
+        elif self.state is TunnelState.OPEN and seen.silence >= SUSPECT_MARGIN and not seen.target_finished:
             self.silent_for = round(seen.silence, 1)
             what = f"The client left while {seen.hop} had not answered for {span(seen.silence)}."
             self.end(
                 Outcome(Cause.CLIENT_GONE, f"{what} Its last bytes may not have arrived; check your network.")
             )
         else:
-            self.state = TunnelState.CLOSING
+            self._move(TunnelState.OPEN, TunnelState.CLOSING)
             if seen.client_finished or seen.target_finished:
                 self._parting = self._parting or Outcome(Cause.FINISHED, "The stream closed.")
             self._parting = self._parting or Outcome(Cause.CLIENT_GONE, "The client left.")

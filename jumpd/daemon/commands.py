@@ -12,13 +12,14 @@ from jumpd.core.durations import LONGEST, parse_duration
 from jumpd.core.text import printable
 from jumpd.daemon import doctor, handover, private, undo
 from jumpd.daemon.daemon import Daemon
+from jumpd.links.reconcile import Demand
 from jumpd.listeners.connect import ConnectListener
 from jumpd.listeners.control import Handler
 from jumpd.listeners.peer import Peer
 from jumpd.report.log import log
 from jumpd.routing.plan import named_plan
 from jumpd.ssh import keys
-from jumpd.ssh.hop import chain_name
+from jumpd.ssh.hop import Chain, chain_name
 from jumpd.tunnel.adopt import Adopter
 
 
@@ -28,7 +29,8 @@ async def status(daemon: Daemon, peer: Peer) -> None:
 
 async def unsaved(daemon: Daemon, peer: Peer) -> None:
     records = [dataclasses.asdict(record) for record in daemon.history.unsaved]
-    peer.say("done", json=json.dumps(records), state=daemon.state)
+    open_now = [one for one in daemon.snapshot()["tunnels"] if one.get("outages")]
+    peer.say("done", json=json.dumps(records), state=daemon.state, open=json.dumps(open_now))
 
 
 async def reload(daemon: Daemon, peer: Peer) -> None:
@@ -88,19 +90,28 @@ async def login(daemon: Daemon, peer: Peer) -> None:
     context = peer.context(force=True)
     daemon.keyring.note_agent(context)
     plan = named_plan(daemon.config, peer.request.get("hop", ""))
-    chains = daemon.launcher.target_awaiting_login(peer.request.get("hop", "")) or [
+    chains = _target_awaiting_login(daemon, peer.request.get("hop", "")) or [
         chain for hops in plan.ways if (chain := await daemon.resolver.chain(hops, context))
     ]
     if not chains:
         raise CommandError("`direct` has no bastion to log in to; name one", 2)
+    daemon.launcher.unavailable.clear()  # What stood in a helper's way may have been mended.
     for chain in chains:
-        daemon.launcher.forget_failures(chain)
         # sshd reads its rules at the login, so only a new link can show that they have changed.
         for link in daemon.pool.group(chain).links:
             link.retired |= bool(link.prohibited)
-    async with await daemon.pool.lease(chains, context, plan.settings) as link:
+    async with await daemon.pool.lease(chains, Demand(context, plan.settings)) as link:
         daemon.resolver.logins |= {chain[0] for chain in chains}
         peer.say("done", link=chain_name(link.chain), user=link.hop.user)
+
+
+def _target_awaiting_login(daemon: Daemon, name: str) -> list[Chain]:
+    """A helper's target uses `target_login`, so its name read as a bastion's would give another link."""
+    for chain, group in daemon.pool.groups.items():
+        refused = group.history.needs_person or group.history.restraint.refusal
+        if group.hop.is_target and chain_name(chain) == name and refused and not group.ready():
+            return [chain]
+    return []
 
 
 async def report(daemon: Daemon, peer: Peer) -> None:

@@ -12,6 +12,7 @@ from jumpd.report import journal
 from jumpd.report.history_writer import HistoryWriter
 from jumpd.report.log import log, warn_once
 from jumpd.report.metrics import Metrics
+from jumpd.resume.launcher import Launcher
 from jumpd.tunnel.registry import Tunnels
 
 # The journal is rewritten no more often than this, and less often as tunnels multiply.
@@ -20,10 +21,17 @@ GAP = 0.05
 
 class Crashes:
     def __init__(
-        self, state: str, mode: str, tunnels: Tunnels, history: HistoryWriter, metrics: Metrics
+        self,
+        state: str,
+        mode: str,
+        tunnels: Tunnels,
+        launcher: Launcher,
+        history: HistoryWriter,
+        metrics: Metrics,
     ) -> None:
         self._state, self._tunnels, self._history, self._metrics = state, tunnels, history, metrics
-        self._journal = journal.Journal(state, mode)
+        self._journal, self._dead = journal.Journal(state, launcher.name, mode), launcher.dead
+        self._is_run = mode == "private"
         self._changed = asyncio.Event()
         self._writing: asyncio.Future[None] | None = None
         tunnels.changed.subscribe(self._changed.set)
@@ -58,18 +66,24 @@ class Crashes:
     async def recover(self, after: float = 0.0) -> None:
         """A process that is dying may close its connections a moment before it lets go of its journal."""
         await asyncio.sleep(after)
-        for is_run, records in await in_own_thread(self._move_to_history):
+        for path, records in await in_own_thread(self._move_to_history):
+            self._dead.extend(journal.daemon_of(path))
+            if self._is_run:
+                continue
             log.error("daemon_died", tunnels=[record.id for record in records])
-            if not is_run:  # A run's daemon is its own affair, and the run has reported it.
+            # A run's daemon is its own affair, and the run has reported it.
+            if not path.endswith(".private"):
                 self._metrics.crashed.set(time.time())
                 for record in records:
                     self._metrics.tunnel_ended(record)
 
-    def _move_to_history(self) -> list[tuple[bool, list[Record]]]:
+    def _move_to_history(self) -> list[tuple[str, list[Record]]]:
+        """A run only looks, and leaves the journals for a daemon whose metrics can show them."""
         found = []
         for path, records in journal.dead_journals(self._state):
             with contextlib.suppress(OSError):  # `why` still reads it where it is.
-                self._history.save(records)
-                os.unlink(path)
-            found.append((path.endswith(".private"), records))
+                if not self._is_run:
+                    self._history.save(records)
+                    os.unlink(path)
+            found.append((path, records))
         return found

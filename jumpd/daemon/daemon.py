@@ -77,7 +77,7 @@ class Daemon:
         self.keyring, self.tasks, self._network = Keyring(self.clock.real), Tasks(), SystemNetwork()
         self.resolver = Resolver(self._current_config, lambda: self.ssh_address, one_run=mode is Mode.PRIVATE)
         ssh = SshClient(self.keyring, self.learnt_keys, self.tasks, self._listener_key)
-        self.opener, self.pool, self.launcher = wire(
+        self.opener, holder, self.launcher = wire(
             self._current_config,
             self.resolver,
             self._network,
@@ -88,9 +88,8 @@ class Daemon:
             self.tasks,
             rng,
         )
-        self.tunnels = Tunnels(
-            self._current_config, self.opener, self.history.add, self.metrics, self.clock, rng
-        )
+        self.pool = holder.pool
+        self.tunnels = Tunnels(self._current_config, self.opener, holder, self.history.add, self.metrics)
         self.owner_keys = OwnerKeys(self.keyring, self._bastion_key_files)
         self.ports = Ports()
         self.forwards = Forwards(self.tunnels, self.resolver, self.ports)
@@ -100,7 +99,7 @@ class Daemon:
         # A private daemon has one only if its run asks.
         self.proxy = None if mode is Mode.PRIVATE else ProxyListener(self.tunnels)
         self.systemd = Systemd()
-        self._crashes = Crashes(state, mode, self.tunnels, self.history, self.metrics)
+        self._crashes = Crashes(state, mode, self.tunnels, self.launcher, self.history, self.metrics)
         health = Health(
             self._current_config, self.resolver, self.pool, self.pool.dialer, self.clock, self.tasks
         )
@@ -243,8 +242,7 @@ class Daemon:
         self.route_monitor = RouteMonitor(self._network.changed)
         self.tasks.spawn(self.systemd.feed_watchdog())
         self.tasks.spawn(self._crashes.keep_journal())
-        if self.mode is not Mode.PRIVATE:
-            self.tasks.spawn(self._crashes.recover())
+        self.tasks.spawn(self._crashes.recover())
         log.info(
             "ready", version=__version__, pid=os.getpid(), mode=self.mode.value, socket=self.sockets.path
         )

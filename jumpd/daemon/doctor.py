@@ -9,8 +9,10 @@ from jumpd.config.schema import NO_HOLD_ON_DIRECT, Supervise
 from jumpd.control.client import CommandError
 from jumpd.core.address import Address, as_reached, parse_target
 from jumpd.core.causes import Cause, Failure
+from jumpd.core.retries import Retries
 from jumpd.core.text import printable, span
 from jumpd.daemon.daemon import Daemon, Mode
+from jumpd.links.reconcile import Demand
 from jumpd.listeners.peer import Peer
 from jumpd.net import owners
 from jumpd.net.network import missing_evidence
@@ -81,7 +83,7 @@ class _Examination:
             if not target and () in plan.ways and plan.settings.resume_needs_target_helper:
                 self._note_no_hold(plan)
             opened = await self._target(plan, target) if target else None
-            helped = opened.hold is not None if opened else _would_be_helped(plan)
+            helped = opened.helper is not None if opened else _would_be_helped(plan)
             speaks_ssh = opened.gate.admission.speaks_ssh if opened else True
             for fault in blind_spots(
                 plan.settings, direct=not any(plan.ways), helped=helped, speaks_ssh=speaks_ssh
@@ -184,7 +186,7 @@ class _Examination:
         group, failure = self._daemon.pool.group(chain), None
         reused = ", when its link was made" if group.ready() else ""
         try:
-            (await self._daemon.pool.lease([chain], self._context, settings)).release()
+            (await self._daemon.pool.lease([chain], Demand(self._context, settings))).release()
         except Failure as error:
             failure = error
         took = self._clock.now() - self._since
@@ -203,9 +205,9 @@ class _Examination:
             self._step("note", "link", advice)
 
     async def _target(self, plan: Plan, target: Address) -> Connection | None:
-        plan = replace(plan, settings=replace(plan.settings, wait=0), context=self._context)
+        plan = replace(plan, context=self._context)
         try:
-            opened = await self._daemon.opener.connect(plan, target, self._clock.now())
+            opened = await self._daemon.opener.connect(plan, target, Retries(self._clock.now()))
         except Failure as failure:
             self._fail("forward" if failure.cause is Cause.FORWARD_PROHIBITED else "target", failure)
             return None
@@ -230,8 +232,11 @@ class _Examination:
             self._note_no_hold(plan)
         elif opened.no_helper:
             self._step("failed", "helper", opened.no_helper)
-        elif opened.hold and link:
+        elif opened.helper and link:
             self._step("ok", "helper", f"it runs on {link.hop}")
+            if link.hop.is_target:
+                what = "clients come from the target's own address, which from= and AllowUsers must admit"
+                self._step("note", "helper", what)
         else:
             self._step("ok", "helper", "off, so no command runs on any host")
         return opened
@@ -259,11 +264,13 @@ def blind_spots(settings: Supervise, *, direct: bool, helped: bool, speaks_ssh: 
         else:
             why = "only SSH targets are probed" if settings.probe else "probes are off"
             spots.append(f"a dead target, since {why}: {cure}")
-    if not (helped and settings.resume):
-        advice = 'set resume and helper = "target"' if direct else "set resume"
+    if not settings.resume:
         spots.append(
-            f"an outage of over {span(settings.dead_after)} is noticed, but cuts: {advice} to survive it"
+            f"an outage of over {span(settings.dead_after)} is noticed, but cuts: set resume to survive it"
         )
+    elif not helped:
+        cure = 'helper = "target"' if direct else "a helper"
+        spots.append(f"a reset or a new address is noticed, but cuts: {cure} survives it")
     elif settings.helper_on == "bastion":
         spots.append('a bastion\'s reboot is noticed, but cuts: helper = "target" survives it')
     spots.append("a remote command that hangs on a healthy connection")

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 
 from jumpd.config.schema import Config
 from jumpd.core.causes import Cause, Failure
+from jumpd.core.dial_budget import Need
 from jumpd.core.probing import IDLE_GAP
 from jumpd.core.routes import DYNAMIC
 from jumpd.links.dialer import Dialer
 from jumpd.links.group import LinkGroup
 from jumpd.links.pool import Pool
+from jumpd.links.reconcile import Demand
 from jumpd.net.clock import Clock
 from jumpd.net.tasks import Tasks
 from jumpd.report.log import log
@@ -105,16 +107,18 @@ class Health:
             and not parent
             and not all(unattended(self._pool.group(chain[:n])) for n in range(1, len(chain)))
         )
-        if may_prompt or self._dialer.delay(group.history, optional=True) > 0:
+        if may_prompt or self._dialer.delay(group.history, Need.SPARE) > 0:
             return
+        demand = Demand(self._context, config.supervise, Need.SPARE)
         try:
             if group.parent and not parent:
-                async with await group.parent.acquire(self._context, config.supervise) as parent:
+                group.parent.want(demand)
+                async with await group.parent.acquire(demand) as parent:
                     pass
         except Failure:
             known.up, known.next_check = None, self._clock.now() + WHILE_UP
             return
-        failure = await self._dialer.check(group.history, parent or None, self._context, config.supervise)
+        failure = await self._dialer.check(group.history, parent or None, demand)
         if failure and known.up is not False:
             log.warning("bastion_down", link=chain_name(chain), message=failure.message)
         known.up, known.next_check = not failure, self._clock.now() + (WHILE_DOWN if failure else WHILE_UP)

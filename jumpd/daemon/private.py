@@ -44,6 +44,7 @@ class _Announcer:
 
     def ended(self, record: Record) -> None:
         """A hold that ends in a cut has no resume, and the next one is news again."""
+        self._events.discard("waiting")
         if record.held_seconds and not record.ordinary:
             self._events.clear()
 

@@ -12,10 +12,12 @@ from jumpd.core import banner
 from jumpd.core.address import Address
 from jumpd.core.backoff import LoginBackoff
 from jumpd.core.causes import CUTS, REFUSALS, STILL_RUNNING, Cause, Failure, Unanswered, connect_failure
-from jumpd.core.dial_budget import WINDOW, Dial, DialBudget
+from jumpd.core.dial_budget import DialBudget, Entry, Need
 from jumpd.core.pacing import WindowPool
 from jumpd.core.text import span
-from jumpd.links.link import Link
+from jumpd.links.lease import Lease
+from jumpd.links.link import Link, Origin
+from jumpd.links.reconcile import Demand, Dial, Waiter
 from jumpd.net import sockets
 from jumpd.net.clock import Clock
 from jumpd.net.network import Network, TcpOptions
@@ -24,10 +26,8 @@ from jumpd.net.stream import Stream
 from jumpd.net.tasks import Tasks
 from jumpd.report.log import log
 from jumpd.report.metrics import Metrics
-from jumpd.ssh.client import Client, LoginAttempt
-from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import Chain, Hop, chain_name, login_command
-from jumpd.ssh.known_hosts import UnconfirmedKey
+from jumpd.ssh.client import Client, LoginAttempt, Step
+from jumpd.ssh.hop import Chain, chain_name, login_command
 from jumpd.ssh.prompter import Prompter
 
 # Opens a plain forward through a link, in its turn at that address.
@@ -35,8 +35,8 @@ OpenForward = Callable[[Link, Address, Supervise], Awaitable[Stream]]
 _NOT_SENT = (errno.ENETUNREACH, errno.ENETDOWN, errno.EADDRNOTAVAIL)
 
 
-class Postponed(Failure):
-    """Nothing was sent, since the dial budget is spent."""
+class Intercepted(Failure):
+    """A program on this machine took the connection, and no login came of it."""
 
 
 @dataclass(eq=False)
@@ -54,8 +54,6 @@ class DialHistory:
     chain: Chain
     budget: DialBudget
     restraint: Restraint
-    # It has had a link, so a further dial is a repeat that plain ssh might not have made.
-    linked: bool = False
     failure: Failure | None = None
     # What the last successful login took, and had to offer.
     needs_person: bool = False
@@ -64,20 +62,29 @@ class DialHistory:
     # The latest dial's steps, for `doctor`: name, seconds, detail.
     steps: list[tuple[str, float, str]] = field(default_factory=list)
 
+    def blamed(self, failure: Failure) -> Failure:
+        """Name this hop in a failure to reach it. It is an outage if the hop has worked before."""
+        if failure.hop is None and failure.cause is Cause.BASTION_UNREACHABLE:
+            failure.hop, failure.outage = self.chain[-1].place, self.budget.worked and failure.retryable
+        return failure
+
 
 @dataclass(eq=False)
 class DialRequest:
-    parent: Link | None
-    context: DialContext
-    settings: Supervise
-    prompter: Prompter
+    dial: Dial
+    entry: Entry
+    prompter: Prompter = field(default_factory=Prompter)
+    # Told when the dial's `progress_at` has become finite again.
+    progressed: Callable[[], None] = lambda: None
+    parent: Link | None = None
     # Links that logged in with an agent's key, which this caller's own agent may turn out to hold.
-    candidates: Sequence[Link]
-    began: float
-    # When it last got further, or will be allowed to. Infinite once the login keeps its own deadlines.
-    progress_at: float = -math.inf
-    sending: bool = False
+    candidates: Sequence[Link] = ()
     stream: Stream | None = None
+    origin: Origin = field(default_factory=Origin)
+
+    @property
+    def demand(self) -> Demand:
+        return self.dial.owner.demand
 
 
 class Dialer:
@@ -94,19 +101,16 @@ class Dialer:
         self._network, self._ssh, self._open_forward, self._config = network, ssh, open_forward, config
         self._clock, self._tasks, self._metrics = clock, tasks, metrics
         self.windows = WindowPool()
-        # A bastion whose dials were failing works again, so callers who wait for its budget may go.
-        self._recovered = Signal()
 
-    def delay(self, history: DialHistory, *, optional: bool = False) -> float:
+    def delay(self, history: DialHistory, need: Need) -> float:
         limits = self._config().limits
-        # While dials succeed, a caller's first login goes out as promptly as its own ssh's would have.
-        if not (optional or history.linked or history.budget.failing or "dials" in limits.explicit):
-            return 0.0
-        return history.budget.delay(self._clock.real(), limits.dials, optional=optional)
+        return history.budget.delay(
+            self._clock.real(), limits.dials, need, binds_all="dials" in limits.explicit
+        )
 
-    async def dial(self, history: DialHistory, request: DialRequest) -> Link:
+    async def dial(self, history: DialHistory, request: DialRequest, parent: Lease[Link] | None) -> Link:
         """A new link, or one of the request's candidates. Raises Failure."""
-        step_began = self._clock.now()
+        context, step_began = request.demand.context, self._clock.now()
 
         def step(name: str, detail: str) -> None:
             nonlocal step_began
@@ -115,161 +119,128 @@ class Dialer:
             step_began = now
 
         try:
-            while True:
-                login = await self._ssh.prepare(history.chain, request.context, request.prompter, step)
+            async with parent or contextlib.nullcontext():
+                login = await self._ssh.prepare(history.chain, context, request.prompter, step)
                 for link in request.candidates:
-                    if _has_key(link, request.context, login):
+                    if link.failure is None and link.admits(context, login.offers):
                         return link
                 self._hold_back(history, request.prompter, login.marks)
-                if (delay := self.delay(history)) <= 0:
-                    break
-                self._refuse_to_wait(history, request, delay)
-                request.progress_at = self._clock.now() + delay
-                news = (self._network.changed, self._clock.woke, self._recovered)
-                await self._clock.wait(*news, until=request.progress_at)
-            history.steps, step_began = [], self._clock.now()
-            return await self._log_in(history, request, login, step)
+                history.steps, step_began = [], self._clock.now()
+                return await self._log_in(history, request, login, step)
         except OSError as error:
             if error.errno in sockets.EXHAUSTED:
                 raise sockets.out_of_descriptors() from None
             raise
-        finally:
-            request.prompter.prompting = False
 
-    async def check(
-        self, history: DialHistory, parent: Link | None, context: DialContext, settings: Supervise
-    ) -> Failure | None:
+    async def check(self, history: DialHistory, parent: Link | None, demand: Demand) -> Failure | None:
         """Connect, read the banner and leave. Returns why that did not work."""
-        hop, budget, clock = history.chain[-1], history.budget, self._clock
-        request = DialRequest(parent, context, settings, Prompter(), (), clock.now())
-        dial, stream, changed = budget.began(clock.real()), None, Signal()
+        clock, changed, settings = self._clock, Signal(), demand.settings
+        entry, now = history.budget.began(clock.real()), clock.now()
+        request, entry.stale = DialRequest(Dial(Waiter(demand, now), now), entry, parent=parent), True
         try:
             async with parent.lease(settings) if parent else contextlib.nullcontext():
-                stream = await self._reach(hop, request, budget, dial, lambda *_: None)
+                stream = await self._reach(history, request, lambda *_: None)
                 stream.on_change, deadline = changed.fire, clock.now() + settings.connect_timeout
                 while not banner.is_banner(stream.inbox):
                     if stream.at_eof or stream.is_closed or clock.now() >= deadline:
-                        return Failure(
-                            Cause.BASTION_UNREACHABLE, f"{hop} sent no SSH banner. Check its sshd."
-                        )
+                        what = f"{history.chain[-1]} sent no SSH banner."
+                        return Failure(Cause.BASTION_UNREACHABLE, what, "Check its sshd.")
                     await clock.wait(changed, until=deadline)
             return None
         except Failure as failure:
             return failure
         finally:
-            budget.checked(dial)
-            if stream:
-                stream.abort()
+            history.budget.ended(entry)
+            if request.stream:
+                request.stream.abort()
 
     def _hold_back(self, history: DialHistory, prompter: Prompter, marks: set[bytes]) -> None:
         """Raise what is remembered, unless a try now could end differently and harms nobody."""
         if prompter.force:
             return
+        command, refusal = login_command(history.chain), history.restraint.refusal
         if history.needs_person and not prompter.attended and marks <= history.marks:
-            command = login_command(history.chain)
-            what = f"{history.chain[-1]} needs a person to log in again. Run `{command}` in a terminal."
-            raise Failure(Cause.LOGIN_REQUIRED, what, retryable=True)
-        refusal = history.restraint.refusal
+            what = f"{history.chain[-1]} needs a person to log in again."
+            raise Failure(Cause.LOGIN_REQUIRED, what, f"Run `{command}` in a terminal.", retryable=True)
         if refusal is None or (refusal.cause is Cause.LOGIN_REQUIRED and prompter.attended):
             return
         if delay := history.restraint.backoff.delay(self._clock.real(), marks):
             raise refusal.adding(
                 f"To avoid a ban, the next try is in {span(delay)}, or when the keys change. "
-                f"`{login_command(history.chain)}` tries at once."
+                f"`{command}` tries at once."
             )
 
-    def _refuse_to_wait(self, history: DialHistory, request: DialRequest, delay: float) -> None:
-        """A caller waits its turn at a bastion that works. At one that fails, it hears why at once."""
-        waited = self._clock.now() + delay - request.began
-        failure, most = history.failure, WINDOW + request.settings.connect_timeout
-        if waited <= (
-            most if failure is None or request.prompter.force else request.settings.connect_timeout
-        ):
-            return
-        limit = f"limits.dials allows {self._config().limits.dials} new connections in 30 s"
-        pause = f"The next try is in {span(delay)}, since {limit}."
-        if failure:
-            raise Postponed(failure.cause, f"{failure.message} {pause}", retryable=failure.retryable)
-        what = f"Too many different logins to {history.chain[-1]} are wanted at once."
-        raise Postponed(Cause.OVERLOADED, f"{what} {pause}", retryable=True)
-
     async def _log_in(
-        self,
-        history: DialHistory,
-        request: DialRequest,
-        login: LoginAttempt,
-        step: Callable[[str, str], None],
+        self, history: DialHistory, request: DialRequest, login: LoginAttempt, step: Step
     ) -> Link:
-        chain, hop, settings, clock = history.chain, history.chain[-1], request.settings, self._clock
-        began, request.sending = clock.now(), True
+        chain, hop, budget, clock = history.chain, history.chain[-1], history.budget, self._clock
+        dial, entry, origin, settings = request.dial, request.entry, request.origin, request.demand.settings
+        began, entry.began, dial.sent = clock.now(), clock.real(), True
+        request.progressed()
 
         def key_exchanged() -> None:
-            request.progress_at = math.inf
+            dial.progress_at = math.inf
             if hop.proxy:  # Nothing shows when the command's own connection arrived, but it has by now.
-                history.budget.answered(dial, clock.real())
+                budget.answered(entry, clock.real())
 
-        dial, logged_in, refused = history.budget.began(clock.real()), False, False
+        logged_in = refused = False
         try:
-            request.stream = await self._reach(hop, request, history.budget, dial, step)
-            request.progress_at = clock.now()
-            session = await login.run(request.stream, settings.connect_timeout, key_exchanged)
+            stream = await self._reach(history, request, step)
+            dial.progress_at, dial.connected = clock.now(), True
+            if stream.path and settings.resume:
+                origin.intercepted = await stream.path.intercepted()
+            session = await login.run(stream, settings.connect_timeout, key_exchanged)
             logged_in = True
         except Failure as failure:
             refused = failure.cause in REFUSALS
             raise await self._failed(history, request, login, failure) from None
         finally:
-            # A bastion that gives a verdict on a key is up, and is not blocking us.
-            was_failing = history.budget.failing
-            history.budget.ended(dial, worked=logged_in or refused)
-            if was_failing and not history.budget.failing:
-                self._recovered.fire()
+            budget.ended(entry, logged_in=logged_in, refused=refused)
             if request.stream and not logged_in:
                 request.stream.abort()
         step("login", f"as {hop.user}")
-        history.restraint.refusal, history.failure, history.linked = None, None, True
+        history.restraint.refusal = history.failure = None
         history.restraint.backoff.succeeded()
-        history.needs_person, history.needs_touch, history.marks = (
-            login.needed_person,
-            login.needed_touch,
-            login.marks,
-        )
+        history.needs_person, history.needs_touch = login.needed_person, login.needed_touch
+        history.marks = login.marks
         self._metrics.dials.labels(hop.bastion, "ok").inc()
         log.info("link_up", link=chain_name(chain), seconds=round(clock.now() - began, 3))
-        return Link(
-            chain, request.parent, session, request.context, settings, clock, self._tasks, self.windows
-        )
+        origin.login_time = 0.0 if login.needed_person else clock.now() - began
+        # An idle link has the config's timers, and outlasts an outage that a new tunnel would wait for.
+        usual = self._config().supervise
+        idle = usual.over({"dead_after": max(usual.dead_after, settings.open_patience)})
+        context = request.demand.context
+        return Link(chain, request.parent, session, context, origin, idle, clock, self._tasks, self.windows)
 
-    async def _reach(
-        self, hop: Hop, request: DialRequest, budget: DialBudget, dial: Dial, step: Callable[[str, str], None]
-    ) -> Stream:
+    async def _reach(self, history: DialHistory, request: DialRequest, step: Step) -> Stream:
         """A byte stream to the hop: through the hop before it, through its ProxyCommand, or over TCP."""
-        parent, settings = request.parent, request.settings
+        hop, parent, settings = history.chain[-1], request.parent, request.demand.settings
         try:
             if parent:
                 stream = await self._open_forward(parent, hop.address, settings)
-                parent.carry(stream, settings, math.inf)
+                parent.carry_link(stream)
                 step("TCP", f"{hop.address} from {parent.hop.name}")
             elif hop.proxy:
-                stream = self._ssh.start_proxy(hop, request.context)
+                stream = self._ssh.start_proxy(hop, request.demand.context)
                 step("TCP", "by ProxyCommand")
             else:
-                stream = await self._connect(hop, settings, step, lambda: budget.never_sent(dial))
+                stream = await self._connect(history, request, step)
                 step("TCP", str(hop.address))
         except Failure as failure:
             if not isinstance(failure, Unanswered):
-                budget.answered(dial, self._clock.real())
+                history.budget.answered(request.entry, self._clock.real())
             if failure.cause in (Cause.TARGET_REFUSED, Cause.TARGET_UNREACHABLE) and not hop.is_target:
-                raise Failure(
-                    Cause.BASTION_UNREACHABLE, f"The hop {failure.message}", retryable=True
-                ) from None
+                what = f"The hop {failure.evidence}"
+                raise Failure(Cause.BASTION_UNREACHABLE, what, failure.advice, retryable=True) from None
             raise
-        budget.answered(dial, self._clock.real())
+        history.budget.answered(request.entry, self._clock.real())
+        request.stream = stream
         return stream
 
-    async def _connect(
-        self, hop: Hop, settings: Supervise, step: Callable[[str, str], None], never_sent: Callable[[], None]
-    ) -> Stream:
-        awaited, refused = "DNS", False
+    async def _connect(self, history: DialHistory, request: DialRequest, step: Step) -> Stream:
+        hop, demand, origin = history.chain[-1], request.demand, request.origin
+        timeout, refused = demand.settings.connect_timeout, False
+        addresses: list[str] = []
 
         def blame(error: OSError) -> Failure:
             silent, closed = Cause.BASTION_SILENT, Cause.BASTION_CLOSED
@@ -277,29 +248,38 @@ class Dialer:
                 silent, closed = Cause.TARGET_SILENT, Cause.TARGET_RESET
             what = f"The link to {hop} broke: {sockets.reason(error)}."
             advice = f"It may have restarted, or your network changed; {STILL_RUNNING}."
-            return Failure(silent if isinstance(error, TimeoutError) else closed, f"{what} {advice}")
+            cause = silent if isinstance(error, TimeoutError) else closed
+            return Failure(cause, what, advice, hop=hop.place, retryable=True, outage=True)
 
-        async def resolved(addresses: list[str]) -> None:
-            nonlocal awaited
-            awaited = "the host"
-            step("DNS", ", ".join(addresses))
+        async def resolved(found: list[str]) -> None:
+            addresses.extend(found)
+            step("DNS", ", ".join(found))
 
-        options = TcpOptions(settings.dead_after, blame, True, hop.family, hop.bind, resolved)
+        options = TcpOptions(
+            demand.settings.dead_after, blame, True, hop.family, hop.bind, resolved, demand.prefer
+        )
         try:
-            async with self._clock.timeout(settings.connect_timeout):
-                return await self._network.connect(hop.address, options)
+            async with self._clock.timeout(timeout):
+                stream = await self._network.connect(hop.address, options)
+            origin.address = stream.path.peer_address if stream.path else None
+            origin.replaces = None if demand.prefer in addresses else demand.prefer
+            return stream
         except TimeoutError:
-            why = f"no answer from {awaited} within {settings.connect_timeout:g} s (connect_timeout)"
+            why = (
+                f"no answer from {'the host' if addresses else 'DNS'} within {timeout:g} s (connect_timeout)"
+            )
         except OSError as error:
             why, refused = sockets.reason(error), isinstance(error, ConnectionError)
             if isinstance(error, socket.gaierror) or error.errno in _NOT_SENT:
-                never_sent()
+                history.budget.never_sent(request.entry)
         if hop.is_target:
-            raise connect_failure(hop.address, why, "this machine")
+            failure = connect_failure(hop.address, why, "this machine")
+            failure.outage = not refused and (history.budget.worked or why.startswith("no answer"))
+            raise failure
         advice, kind = "Check its address, and your network or VPN.", Failure if refused else Unanswered
         if refused:
             advice = f"Check that its sshd runs on port {hop.address.port}, and any firewall on the way."
-        raise kind(Cause.BASTION_UNREACHABLE, f"{hop} can't be reached: {why}. {advice}", retryable=True)
+        raise kind(Cause.BASTION_UNREACHABLE, f"{hop} can't be reached: {why}.", advice, retryable=True)
 
     async def _failed(
         self, history: DialHistory, request: DialRequest, login: LoginAttempt, failure: Failure
@@ -307,34 +287,26 @@ class Dialer:
         """Put the failure in words for the caller, and remember it."""
         hop, stream = history.chain[-1], request.stream
         if failure.cause in CUTS:
-            what = f"The way to {hop} broke during the login: {failure.evidence}."
-            failure = Failure(
-                Cause.BASTION_UNREACHABLE, f"{what} Check your network, and try again.", retryable=True
+            what, advice = (
+                f"The way to {hop} broke during the login: {failure.evidence}",
+                "Check your network, and try again.",
             )
+            failure = Failure(Cause.BASTION_UNREACHABLE, what, advice, retryable=True)
         if stream and hop.proxy and failure.cause is Cause.BASTION_UNREACHABLE:
             await self._clock.sleep(0.05)  # Its stdout may close a moment before its last words.
             failure = failure.adding(stream.last_words())
+        if request.origin.intercepted and request.dial.progress_at < math.inf and failure.retryable:
+            failure = Intercepted(failure.cause, failure.evidence, failure.advice, retryable=True)
+        # A host that shows a wrong key was offered no credentials, so it has refused none.
         refused = failure.cause in REFUSALS or (stream and not failure.retryable)
-        if refused and not isinstance(failure, UnconfirmedKey):
+        if refused := refused and failure.cause is not Cause.HOST_KEY_REJECTED:
             history.restraint.backoff.failed(self._clock.real(), login.marks)
             history.restraint.refusal = failure
-        if request.context.trial:
-            return failure
-        self._metrics.dials.labels(hop.bastion, failure.cause).inc()
-        # An outage of hours is logged once, and not at each try.
-        if refused or history.failure is None or history.failure.message != failure.message:
-            log.warning(
-                "dial_failed",
-                link=chain_name(history.chain),
-                cause=failure.cause.value,
-                message=failure.message,
-            )
-        history.failure = failure
-        return failure
-
-
-def _has_key(link: Link, context: DialContext, login: LoginAttempt) -> bool:
-    """Could this caller have made that link's login with its own credentials?"""
-    if link.sharing.agent_key and login.offers(link.sharing.agent_key):
-        link.sharing.key_shown(context)
-    return link.failure is None and link.serves(context)
+        if not request.demand.context.trial:
+            self._metrics.dials.labels(hop.bastion, failure.cause).inc()
+            # An outage of hours is logged once, and not at each try.
+            if refused or history.failure is None or history.failure.message != failure.message:
+                name = chain_name(history.chain)
+                log.warning("dial_failed", link=name, cause=failure.cause.value, message=failure.message)
+            history.failure = failure
+        return history.blamed(failure)

@@ -13,13 +13,15 @@ L = TypeVar("L")
 class Lease(Generic[L]):
     """Within `async with`, the link's death raises its failure. Leaving the block gives the lease up."""
 
-    def __init__(self, link: L, dead_after: float, release: Callable[["Lease[L]"], None]) -> None:
-        self.link, self.dead_after, self._release = link, dead_after, release
+    def __init__(self, link: L, release: Callable[["Lease[L]"], None]) -> None:
+        self.link, self._release = link, release
         self.on_dead: Callable[[Failure], None] | None = None
+        # Called when the link has become late or suspect, or has recovered.
+        self.on_news: Callable[[], None] | None = None
         self._failure: Failure | None = None
 
     def release(self) -> None:
-        self.on_dead = None
+        self.on_dead = self.on_news = None
         self._release(self)
 
     def revoke(self, failure: Failure) -> None:

@@ -3,17 +3,18 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from jumpd.config.schema import Supervise
 from jumpd.core.address import Address, as_ip
-from jumpd.core.causes import STILL_RUNNING, Cause, Failure
+from jumpd.core.causes import STILL_RUNNING, Cause, Failure, Place
 from jumpd.core.liveness import LATE_AFTER, LONGEST_BACKOFF, LinkState, Liveness
 from jumpd.core.loss import LossWatch, Segments
 from jumpd.core.pacing import WindowPool
 from jumpd.core.text import span
 from jumpd.links.lease import Lease
-from jumpd.links.sharing import Sharing
 from jumpd.links.traffic import Traffic
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.multiplexer import Channel
@@ -27,6 +28,29 @@ from jumpd.ssh.session import Session
 
 # Each channel costs the bastion's sshd a descriptor, of 1,024 by default.
 MAX_CHANNELS = 900
+MAX_AGENTS = 4096
+
+
+@dataclass
+class Origin:
+    """What its dial showed."""
+
+    login_time: float = 0.0
+    # The address that answered, where jumpd made the TCP connection.
+    address: str | None = None
+    # An address that was tried first, though the name no longer has it.
+    replaces: str | None = None
+    # Whether a program on this machine took the connection, if that was looked for.
+    intercepted: bool | None = None
+
+
+class Timers(NamedTuple):
+    """What one holder asks of a link."""
+
+    ping_interval: float
+    # Infinite for a holder that judges for itself. That one may wait for as long as `patience`.
+    dead_after: float
+    patience: float
 
 
 class Link:
@@ -36,23 +60,29 @@ class Link:
         parent: "Link | None",
         session: Session,
         context: DialContext,
-        settings: Supervise,
+        origin: Origin,
+        idle: Supervise,
         clock: Clock,
         tasks: Tasks,
         windows: WindowPool,
     ) -> None:
         self.chain, self.hop, self.parent, self.session = chain, chain[-1], parent, session
         self._clock, self._tasks, self._stream = clock, tasks, session.transport.stream
-        self.root: Link = parent.root if parent else self
+        # The links that lead here, from the first hop's to this one.
+        self.way: tuple[Link, ...] = (*(parent.way if parent else ()), self)
+        self.root = self.way[0]
         # Private ranges overlap, so an address means something only with the hosts that lead to it.
         self.network: tuple[object, ...] = (
             *(parent.network if parent else ()),
             self.hop.spot,
             session.host_key,
         )
-        self.context, self.sharing = context.unattended(), Sharing(self.hop, context, session.agent_key)
+        self.context, self.origin = context.unattended(), origin
+        # Only a key from the caller's own agent is one that another caller might lack.
+        self._agent_key = session.agent_key if self.hop.login.agent is None else None
+        self._agents: set[str | None] = {None, context.agent}
         self.born, self.used_at = clock.real(), clock.now()
-        self.life = Liveness(self.used_at, settings.ping_interval)
+        self.life = Liveness(self.used_at, idle.ping_interval)
         self._loss = LossWatch(self.used_at)
         self.failure: Failure | None = None
         # It takes no new tunnels, and is closed when its last has ended.
@@ -63,9 +93,13 @@ class Link:
         self.changed, self.answered = Signal(), Signal()
         self.leases = self.tunnels = self.received = self._root_received = 0
         self.recovered_at = -math.inf
-        # Leases by their `dead_after`, so that a verdict costs the same for any number of them.
-        self._leases: dict[float, dict[Lease[Link], None]] = {}
-        self._dead_after = self._longest_wait = self._persists_for = settings.dead_after
+        # Leases by their timers, so that a verdict costs the same for any number of them.
+        self._leases: dict[Timers, dict[Lease[Link], None]] = {}
+        self._idle = Timers(idle.ping_interval, idle.dead_after, idle.dead_after)
+        self._persists_for = math.nan
+        self._inner: dict[Link, None] = {}
+        if parent:
+            parent._inner[self] = None
         self._slept, self._reachable, self._answers_keepalives = clock.slept, True, False
         self._published = (LinkState.UP, False)
         self._way_proven_for, self._way_counted_to = 0.0, self.used_at
@@ -128,50 +162,74 @@ class Link:
         what = f"{busy} busy tunnels share a link to {self.hop} that is losing packets, which slows them all."
         return f"{what} Raise `links` to give each its own, and keep limits.dials above it."
 
+    @property
+    def culprit(self) -> Place:
+        """The first hop on the way that is in trouble."""
+        if self.failure and self.failure.hop:
+            return self.failure.hop
+        return self.parent.culprit if self.parent and self.parent.late else self.hop.place
+
     def serves(self, context: DialContext) -> bool:
-        return self.sharing.has_key(context) and (self.parent is None or self.parent.serves(context))
+        """A link that logged in with an agent's key serves the callers whose own agent holds it too."""
+        has_key = self._agent_key is None or context.agent in self._agents
+        return has_key and (self.parent is None or self.parent.serves(context))
+
+    def admits(self, context: DialContext, offers: Callable[[bytes], bool]) -> bool:
+        """Could this caller have made the link's login with the keys that it `offers`?"""
+        if self._agent_key and offers(self._agent_key):
+            self._agents = (self._agents if len(self._agents) < MAX_AGENTS else {None}) | {context.agent}
+        return self.serves(context)
 
     # Leases.
 
     def lease(self, settings: Supervise, dead_after: float | None = None) -> "Lease[Link]":
-        lease = Lease(self, dead_after or settings.dead_after, self._release)
-        self._leases.setdefault(lease.dead_after, {})[lease] = None
+        dead_after = dead_after or settings.dead_after
+        patience = max(settings.dead_after, settings.resume) if dead_after == math.inf else dead_after
+        return self._lease(Timers(settings.ping_interval, dead_after, patience))
+
+    def _lease(self, timers: Timers) -> "Lease[Link]":
+        lease = Lease(self, partial(self._release, timers))
+        self._leases.setdefault(timers, {})[lease] = None
         self.leases += 1
-        self._expect(settings.ping_interval, 0.0 if dead_after == math.inf else lease.dead_after)
+        link: Link | None = self
+        while link and link.failure is None and timers.ping_interval < link.life.interval:
+            link.life.interval = timers.ping_interval
+            link._alarm.set_by(link._now())
+            link = link.parent
         if self.failure:
             lease.revoke(self.failure)
         return lease
 
-    def carry(self, stream: Stream, settings: Supervise, dead_after: float | None = None) -> None:
-        """Lease the link for as long as `stream` is open, and cut the stream if the link dies first.
-
-        An inner link's stream has an infinite `dead_after`, since that link judges for its own tunnels.
-        """
+    def carry(self, stream: Stream, settings: Supervise, *, held: bool, news: Callable[[], None]) -> None:
+        """Lease the link for a tunnel's stream, which ends with it. Unless `held`, silence ends it too."""
 
         def ended() -> None:
-            self.tunnels -= dead_after != math.inf
+            self.tunnels -= 1
             lease.release()
 
         if not stream.is_closed:
-            lease = self.lease(settings, dead_after)
-            lease.on_dead = stream.abort
-            self.tunnels += dead_after != math.inf
+            lease = self.lease(settings, math.inf if held else None)
+            lease.on_dead, lease.on_news = stream.abort, news
+            self.tunnels += 1
             stream.on_close.append(ended)
 
-    def _expect(self, interval: float, dead_after: float) -> None:
-        """Ping often enough, and keep the socket long enough, for the most demanding holder."""
-        self._longest_wait = max(self._longest_wait, dead_after)
-        if interval < self.life.interval and self.failure is None:
-            self.life.interval = interval
-            self._alarm.set_by(self._now())
-        if self.parent:
-            self.parent._expect(interval, dead_after)
+    def carry_link(self, stream: Stream) -> None:
+        """An inner link judges for its own tunnels."""
+        if not stream.is_closed:
+            lease = self._lease(Timers(math.inf, math.inf, 0.0))
+            lease.on_dead = stream.abort
+            stream.on_close.append(lease.release)
 
-    def _release(self, lease: "Lease[Link]") -> None:
-        if lease in (alike := self._leases.get(lease.dead_after, {})):
+    def _timers(self) -> list[Timers]:
+        """Those of its holders now, and of the links that it carries."""
+        own = [timers for timers in self._leases if timers.patience]
+        return own + [timers for link in self._inner for timers in link._timers()] or [self._idle]
+
+    def _release(self, timers: Timers, lease: "Lease[Link]") -> None:
+        if lease in (alike := self._leases.get(timers, {})):
             del alike[lease]
             if not alike:
-                del self._leases[lease.dead_after]
+                del self._leases[timers]
             self.leases, self.used_at = self.leases - 1, self._clock.now()
             if not self.leases and self.failure is None:
                 self.changed.fire()
@@ -193,6 +251,11 @@ class Link:
         elif not self.life.ping_queued:
             self.life.ping_queued = True
             self._tasks.spawn(self._ping_by_channel())
+
+    def ping_soon(self) -> None:
+        """After whatever is written in this turn of the loop. Many callers get one ping."""
+        self.life.ping_wanted()
+        self._alarm.set_by(self._now())
 
     async def _ping_by_channel(self) -> None:
         """It is counted here, where it is written, since its place in the stream says what delays it."""
@@ -232,6 +295,7 @@ class Link:
 
     def _check(self) -> None:
         now = self._now()
+        self.life.interval = min(timers.ping_interval for timers in self._timers())
         self._alarm.set(now + self.life.interval)  # So that no error below can end the supervision.
         self._read_acknowledgements(now)
         if self.life.ping_due(now):
@@ -240,11 +304,11 @@ class Link:
         self._publish(now)
         if self.tunnels > 1 and self.root._loss.losing:
             self._loss.shared(now, self.traffic.busy(now))
-        for dead_after, leases in list(self._leases.items()):
-            if verdict := self.blame(dead_after):
+        for timers, leases in list(self._leases.items()):
+            if verdict := self.blame(timers.dead_after):
                 for lease in list(leases):
                     lease.revoke(verdict)
-        if not self.leases and (verdict := self.blame(self._dead_after)):
+        if not self.leases and (verdict := self.blame(self._idle.dead_after)):
             self.close(verdict)
         if self.failure is None:
             self._alarm.set(self.life.next_look(now))
@@ -263,7 +327,8 @@ class Link:
             sample, self._reachable = counters.sample, not counters.sample.unanswered
             # The kernel gives up after 15 window probes, so those are spaced for the most patient holder.
             patient = sample.unanswered > sample.retransmissions or sample.silence > LONGEST_BACKOFF
-            seconds = self._longest_wait if patient else min(self._dead_after, Supervise.dead_after)
+            waits = [timers.patience for timers in self._timers()]
+            seconds = max(waits) if patient else min(*waits, Supervise.dead_after)
             if seconds != self._persists_for:
                 self._persists_for = seconds
                 self._stream.path.persist(seconds)
@@ -283,10 +348,16 @@ class Link:
             if (was[0] is LinkState.SUSPECT) != (suspect := self._published[0] is LinkState.SUSPECT):
                 log.info("link_suspect" if suspect else "link_recovered", link=chain_name(self.chain))
             self.changed.fire()
+            for lease in self._all_leases():
+                if lease.on_news:
+                    lease.on_news()
 
-    def blame(self, dead_after: float) -> Failure | None:
+    def _all_leases(self) -> "list[Lease[Link]]":
+        return [lease for leases in self._leases.values() for lease in leases]
+
+    def blame(self, dead_after: float, setting: str = "dead_after") -> Failure | None:
         """The first hop on the way that has been silent for `dead_after`, if there is one."""
-        if verdict := self.failure or (self.parent and self.parent.blame(dead_after)):
+        if verdict := self.failure or (self.parent and self.parent.blame(dead_after, setting)):
             return verdict
         now, life, parent = self._now(), self.life, self.parent
         proven_for = self._way_proven_for if parent else None
@@ -302,12 +373,16 @@ class Link:
             what += ", though its own data still arrives"
             advice = "Packets towards it are being lost, as when a VPN's MTU is too large"
         cause = Cause.TARGET_SILENT if self.hop.is_target else Cause.BASTION_SILENT
-        return Failure(cause, f"{what}. {advice}, or raise dead_after; {STILL_RUNNING}.")
+        advice = f"{advice}, or raise {setting}; {STILL_RUNNING}."
+        return Failure(cause, f"{what}.", advice, hop=self.hop.place, retryable=True, outage=True)
 
     def _lost(self, reason: str | None) -> None:
         how = "closed the link" if reason is None else f"ended the link ({reason:.200})"
         cause = Cause.TARGET_RESET if self.hop.is_target else Cause.BASTION_CLOSED
-        failure = Failure(cause, f"{self.hop} {how}. It may have restarted; {STILL_RUNNING}.")
+        advice = f"It may have restarted; {STILL_RUNNING}."
+        failure = Failure(
+            cause, f"{self.hop} {how}.", advice, hop=self.hop.place, retryable=True, outage=True
+        )
         self.close(self._stream.failure or failure.adding(self._stream.last_words()))
 
     def close(self, failure: Failure, *, politely: bool = False) -> None:
@@ -315,9 +390,11 @@ class Link:
             return
         self.failure = failure
         self._alarm.cancel()
+        if self.parent:
+            del self.parent._inner[self]
         self.changed.fire()
         self.session.transport.fail_channels(failure)
-        for lease in [lease for leases in self._leases.values() for lease in leases]:
+        for lease in self._all_leases():
             lease.revoke(failure)
         if politely:
             self.session.disconnect("jumpd no longer needs this link")

@@ -6,18 +6,16 @@ from random import Random
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from jumpd.config.schema import Supervise
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.dial_budget import DialBudget
-from jumpd.core.group_state import GroupState
 from jumpd.links.dialer import Dialer, DialHistory, Restraint
-from jumpd.links.group import LinkGroup
+from jumpd.links.group import GroupState, LinkGroup
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
+from jumpd.links.reconcile import Demand
 from jumpd.net.clock import Clock
 from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, Work, staggered
-from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import Chain, chain_name, for_any_invocation
 
 # Longer than most logins, so that a healthy first choice is the only one dialled.
@@ -38,8 +36,8 @@ class Pool:
         self._budgets: dict[tuple[object, ...], DialBudget] = {}
         self._restraints: WeakValueDictionary[Chain, Restraint] = WeakValueDictionary()
         self._swept = clock.now()
-        # Fires after a sleep or a change of network, once the groups have heard of it.
-        self.network_changed = Signal()
+        # Fires when there is a new link, and after a sleep or a change of network.
+        self.news = Signal()
         network_changed.subscribe(partial(self._network_changed, woke=False))
         clock.woke.subscribe(partial(self._network_changed, woke=True))
 
@@ -55,7 +53,7 @@ class Pool:
             restraint = self._restraints.setdefault(for_any_invocation(chain), Restraint())
             history = DialHistory(chain, budget, restraint)
             group = self.groups[chain] = LinkGroup(
-                history, parent, self.dialer, self._clock, self._tasks, self._rng
+                history, parent, self.dialer, self.news, self._clock, self._tasks, self._rng
             )
         return group
 
@@ -66,28 +64,29 @@ class Pool:
             kept = {chain[:length] for chain in needed for length in range(1, len(chain) + 1)}
             self.groups = {chain: group for chain, group in self.groups.items() if chain in kept}
             budgets = {group.history.budget for group in self.groups.values()}
+            # A bastion that has worked is remembered, since new tunnels wait only for such a one.
+            budgets.update([budget for budget in self._budgets.values() if budget.worked][-MAX_GROUPS:])
             self._budgets = {place: budget for place, budget in self._budgets.items() if budget in budgets}
 
-    async def lease(self, chains: Sequence[Chain], context: DialContext, settings: Supervise) -> Lease[Link]:
+    async def lease(self, chains: Sequence[Chain], demand: Demand) -> Lease[Link]:
         """A lease on a link along the best of the chains."""
 
         def acquire(chain: Chain) -> Work[Lease[Link]]:
-            return self.group(chain).acquire(context, settings)
+            return self.group(chain).acquire(demand)
 
-        return await self.first_of(chains, context, settings, acquire, Lease.release)
+        return await self.first_of(chains, demand, acquire, Lease.release)
 
     async def first_of(
         self,
         chains: Sequence[Chain],
-        context: DialContext,
-        settings: Supervise,
+        demand: Demand,
         reach: Callable[[Chain], Work[T]],
         discard: Callable[[T], None],
     ) -> T:
         """Race `reach` along the chains, the best first. The empty chain stands for `direct`."""
         groups = {chain: self.group(chain) for chain in chains if chain}
         for group in groups.values():
-            group.want(context, settings)
+            group.want(demand)
         if len(chains) == 1:
             return await reach(chains[0])
 
@@ -95,8 +94,8 @@ class Pool:
             return chain, await reach(chain)
 
         # A way that has only just recovered waits its turn, unless no other has a link to offer.
-        ready = {chain for chain, group in groups.items() if group.ready(context)}
-        troubled = {chain for chain, group in groups.items() if group.troubled(context)}
+        ready = {chain for chain, group in groups.items() if group.ready(demand.context)}
+        troubled = {chain for chain, group in groups.items() if group.troubled(demand.context)}
         order = sorted(
             chains, key=lambda chain: chain in troubled and bool(ready - troubled or chain not in ready)
         )
@@ -123,7 +122,7 @@ class Pool:
             return "it failed, or did not answer in time"
         if group.ready():
             return "it has only just recovered"
-        if group.life.state is GroupState.IDLE:
+        if group.state is GroupState.IDLE:
             return "it failed a short while ago"
         while group and not group.failure:
             group = group.parent
@@ -134,7 +133,11 @@ class Pool:
             budget.network_changed()
         for group in list(self.groups.values()):
             group.network_changed(woke=woke)
-        self.network_changed.fire()
+        self.news.fire()
+
+    @property
+    def links(self) -> list[Link]:
+        return [link for group in self.groups.values() for link in group.links]
 
     @property
     def held_open(self) -> bool:
@@ -170,4 +173,5 @@ def _all_failed(errors: dict[Chain, Exception]) -> Exception:
     others = ", ".join(f"{name} [{failure.cause}]" for name, failure in failures[1:])
     combined = failures[0][1].adding(f"The fallback failed too: {others}.")
     combined.retryable = any(failure.retryable for _, failure in failures)
+    combined.outage = any(failure.outage for _, failure in failures)
     return combined

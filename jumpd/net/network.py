@@ -1,18 +1,21 @@
 """The network as the rest of jumpd sees it: outgoing TCP connections, and word that it has changed."""
 
 import contextlib
+import errno
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from jumpd.core.address import Address
 from jumpd.core.causes import Failure
-from jumpd.net import sockets, tcp
+from jumpd.net import owners, sockets, tcp
 from jumpd.net.descriptors import TcpStream
 from jumpd.net.resets import reset_when_reachable
 from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream, TcpCounters
+from jumpd.net.tasks import in_own_thread
 
 # What the kernel may hold unsent on a link. The rest waits in the channels, where keystrokes can pass it.
 UNSENT_IN_KERNEL = 64 * 1024
@@ -29,6 +32,10 @@ class TcpOptions:
     bind: str | None = None
     # Told of the addresses that are about to be tried. It may refuse them by raising.
     resolved: Callable[[list[str]], Awaitable[None]] | None = None
+    # The address to try first, whatever the name's are now.
+    prefer: str | None = None
+    # How long the connection waits in a silence, if that is longer than `dead_after`.
+    patience: float = 0.0
 
 
 class Network(Protocol):
@@ -49,16 +56,25 @@ class SystemNetwork:
                 tcp.retry_promptly(sock, options.dead_after)
                 tcp.set_option(sock, "TCP_NOTSENT_LOWAT", UNSENT_IN_KERNEL)
             else:
-                tcp.keep_alive(sock, options.dead_after)
+                tcp.keep_alive(sock, options.dead_after, max(options.dead_after, options.patience))
             if options.bind:
                 sock.bind((options.bind, 0))
 
         candidates = await sockets.resolve(address, options.family)
         if options.resolved:
             await options.resolved([where[0] for _, where in candidates])
+        if options.prefer:
+            first = await sockets.resolve(Address(options.prefer, address.port))
+            candidates = first + [one for one in candidates if one not in first]
         kind = _LinkSocket if options.is_link else _TargetSocket
-        stream = kind(await sockets.connect(candidates, prepare), options.blame)
-        stream.path = _KernelPath(stream)
+        sock = await sockets.connect(candidates, prepare)
+        try:
+            ends = owners.Ends.of(sock)
+        except OSError:  # It has been reset already.
+            sock.close()
+            raise ConnectionResetError(errno.ECONNRESET, "reset at once") from None
+        stream = kind(sock, options.blame)
+        stream.path = _KernelPath(stream, ends)
         return stream
 
 
@@ -81,9 +97,15 @@ class _TargetSocket(TcpStream):
 
 
 class _KernelPath:
-    def __init__(self, stream: TcpStream) -> None:
+    def __init__(self, stream: TcpStream, ends: owners.Ends) -> None:
         self._stream, self._sock = stream, stream.sock
+        self._ends, self.peer_address = ends, ends.theirs.host
         stream.on_close.append(lambda: setattr(stream, "path", None))
+
+    async def intercepted(self) -> bool:
+        return not sockets.is_local(self.peer_address) and await in_own_thread(
+            partial(owners.answered_here, self._ends)
+        )
 
     def counters(self) -> TcpCounters | None:
         waiting, sample = tcp.unacknowledged(self._sock), tcp.sample(self._sock)

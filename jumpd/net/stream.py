@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from jumpd.core.causes import Failure
+from jumpd.core.causes import Failure, Place
 from jumpd.core.tcpwatch import TcpSample
 
 # What a stream accepts before anyone reads it: ample for the opening of any protocol.
@@ -29,8 +29,22 @@ class TcpCounters(NamedTuple):
     lost: int  # Segments that were sent again, or arrived out of order.
 
 
+class Stall(NamedTuple):
+    """What a stream leads to is silent. It is cut after `patience`."""
+
+    seconds: float
+    patience: float
+    # None for the target.
+    hop: Place | None = None
+
+
 class TcpPath(Protocol):
     """The kernel's side of a TCP connection that jumpd made."""
+
+    peer_address: str
+
+    async def intercepted(self) -> bool:
+        """Does a program on this machine answer in the peer's place?"""
 
     def counters(self) -> TcpCounters | None:
         """None where the system does not show them."""
@@ -54,6 +68,9 @@ class Stream(ABC):
     """
 
     path: TcpPath | None = None
+    stall: Stall | None = None
+    # Called when `stall` changes, or the state of the link that carries the stream.
+    on_news: Callable[[], None] | None = None
 
     def __init__(self) -> None:
         self.inbox = bytearray()
@@ -152,6 +169,15 @@ class Stream(ABC):
     @abstractmethod
     def _release(self) -> None: ...
 
+    def tell_news(self) -> None:
+        if self.on_news:
+            self.on_news()
+
+    def stalled(self, stall: Stall | None) -> None:
+        was, self.stall = self.stall, stall
+        if (was is None) != (stall is None):
+            self.tell_news()
+
     # For subclasses to report what happens.
 
     def _arrived(self, data: bytes) -> None:
@@ -178,7 +204,7 @@ class Stream(ABC):
     def _closed(self, failure: Failure | None) -> None:
         if self.is_closed:
             return
-        self.is_closed, self.failure = True, failure
+        self.is_closed, self.failure, self.on_news = True, failure, None
         for callback in list(self.on_close):
             callback()
         # Letting go of the reader frees a finished tunnel at once, with no cycle left to collect.

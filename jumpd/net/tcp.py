@@ -44,21 +44,22 @@ def retry_promptly(sock: socket.socket, patience: float) -> None:
         set_option(sock, "TCP_RTO_MAX_MS", int(min(max(1000, 80 * patience), 120000)))
 
 
-def keep_alive(sock: socket.socket, dead_after: float) -> None:
+def keep_alive(sock: socket.socket, dead_after: float, patience: float) -> None:
     """Make an idle socket ask for answers, so that TcpWatch has something to count.
 
     Where the counters can't be read, TcpWatch gives no verdict, so the kernel has to give up by itself.
     """
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    gap = int(min(max(1, dead_after // 20), 3600))
+    blind = sample(sock) is None or unacknowledged(sock) is None
+    gap = int(min(max(1, dead_after // 20, blind * (patience // MAX_KEEPALIVES + 1)), 3600))
     if not set_option(sock, "TCP_KEEPIDLE", gap):
         set_option(sock, "TCP_KEEPALIVE", gap)
     set_option(sock, "TCP_KEEPINTVL", gap)
-    if sample(sock) is None or unacknowledged(sock) is None:
-        set_option(sock, "TCP_KEEPCNT", min(max(2, int(dead_after / gap)), MAX_KEEPALIVES))
+    if blind:
+        set_option(sock, "TCP_KEEPCNT", min(max(2, int(patience / gap)), MAX_KEEPALIVES))
     else:
         set_option(sock, "TCP_KEEPCNT", MAX_KEEPALIVES)
-        retry_promptly(sock, dead_after)
+        retry_promptly(sock, patience)
 
 
 def _tcp_info(sock: socket.socket, size: int) -> Optional[bytes]:

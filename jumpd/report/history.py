@@ -3,8 +3,10 @@
 import dataclasses
 import json
 import os
+from datetime import datetime
+from typing import Any
 
-from jumpd.core.causes import Record
+from jumpd.core.causes import Outage, Record
 
 VERSION = 1
 MAX_FILE = 1 << 20
@@ -20,12 +22,20 @@ def line(record: Record) -> str:
     return json.dumps({"version": VERSION} | {name: getattr(record, name) for name in _TYPES}) + "\n"
 
 
+def _outage(said: dict[str, Any]) -> Outage:
+    began, ended = said["began_at"], said["ended_at"]
+    for moment in (began, ended or began):
+        datetime.fromisoformat(moment).astimezone()
+    return Outage(hop=str(said["hop"]), bastion=str(said["bastion"]), began_at=began, ended_at=ended or None)
+
+
 def parse(text: str | bytes) -> Record | None:
     """None for a torn line. Fields that a later version added are passed over."""
     try:
         fields = {key: value for key, value in json.loads(text).items() if key in _TYPES}
-        record = Record(**fields)
-    except (ValueError, TypeError, AttributeError, RecursionError):
+        outages = [_outage(one) for one in fields.pop("outages", ())]
+        record = Record(**fields, outages=outages)
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         return None
     client = fields.pop("client", None)
     fits = (isinstance(value, str if _TYPES[key] is str else (int, float)) for key, value in fields.items())

@@ -8,6 +8,7 @@ import dataclasses
 import fcntl
 import glob
 import os
+import re
 import time
 from collections.abc import Iterator
 
@@ -22,8 +23,8 @@ REFRESH = 60.0
 class Journal:
     """Its methods block on the disk, and raise OSError."""
 
-    def __init__(self, state: str, mode: str) -> None:
-        self._path = os.path.join(state, f"open-{os.urandom(4).hex()}.{mode}")
+    def __init__(self, state: str, daemon: str, mode: str) -> None:
+        self._path = os.path.join(state, f"open-{daemon}.{mode}")
         self._fd: int | None = None
 
     def write(self, records: list[Record]) -> None:
@@ -56,6 +57,11 @@ def dead_journals(state: str) -> Iterator[tuple[str, list[Record]]]:
                     path,
                     [dataclasses.replace(one, ended_at=died) for one in records if one.id not in ended],
                 )
+
+
+def daemon_of(path: str) -> list[str]:
+    """The name of the daemon whose journal this is, unless the file has been renamed."""
+    return re.findall(r"^open-([0-9a-f]{8})\.", os.path.basename(path))
 
 
 def abandoned(state: str) -> list[Record]:

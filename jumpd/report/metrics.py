@@ -2,14 +2,14 @@
 
 import platform
 from collections import Counter as Tally
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from jumpd import __version__
-from jumpd.core.causes import CUTS, Cause, Record
+from jumpd.core.causes import CUTS, Cause, Outage, Record
 from jumpd.core.probing import Answer
 from jumpd.core.routes import DIRECT, DYNAMIC
 
@@ -38,6 +38,11 @@ class _Collected(NamedTuple):
 
     def collect(self) -> list[Metric]:
         return self.families
+
+
+def _holding_up(tunnel: dict[str, Any]) -> str | None:
+    """The bastion that a held tunnel waits for."""
+    return tunnel["outages"][-1]["bastion"] if tunnel["state"] == "held" and tunnel.get("outages") else None
 
 
 class Metrics:
@@ -139,18 +144,20 @@ class Metrics:
             self.resumes.labels("failed").inc()
         if record.bastion:
             totals = _Totals(record.bytes_up, record.bytes_down, record.held_seconds)
-            self._count(record.bastion, self._counted.pop(record.id, _Totals()), totals)
+            self._count(record.bastion, self._counted.pop(record.id, _Totals()), totals, record.outages)
         if record.cause in CUTS:
-            bastion = record.bastion or (record.route if record.route in self._bastions else UNKNOWN)
+            bastion = record.blamed or (record.route if record.route in self._bastions else UNKNOWN)
             self._cuts.labels(bastion, record.cause).inc()
             self._last_cut.labels(bastion).set_to_current_time()
 
-    def _count(self, bastion: str, before: _Totals, now: _Totals) -> _Totals:
+    def _count(self, bastion: str, before: _Totals, now: _Totals, outages: Sequence[Outage] = ()) -> _Totals:
         """Add what is new of one tunnel's totals, and return how much has been counted."""
         now = _Totals(*map(max, before, now))
         self._bytes.labels(bastion, "up").inc(now.bytes_up - before.bytes_up)
         self._bytes.labels(bastion, "down").inc(now.bytes_down - before.bytes_down)
-        self._held.labels(bastion).inc(now.held_seconds - before.held_seconds)
+        self._held.labels(outages[-1]["bastion"] if outages else bastion).inc(
+            now.held_seconds - before.held_seconds
+        )
         return now
 
     def _collect_tunnels(self, tunnels: list[dict[str, Any]]) -> Metric:
@@ -159,8 +166,10 @@ class Metrics:
         for tunnel in placed:
             before = self._counted.get(tunnel["id"], _Totals())
             if (totals := _Totals(*(tunnel[field] for field in _Totals._fields))) != before:
-                self._counted[tunnel["id"]] = self._count(tunnel["bastion"], before, totals)
-        tally = Tally((tunnel["bastion"], tunnel["state"]) for tunnel in placed)
+                self._counted[tunnel["id"]] = self._count(
+                    tunnel["bastion"], before, totals, tunnel.get("outages", ())
+                )
+        tally = Tally((_holding_up(tunnel) or tunnel["bastion"], tunnel["state"]) for tunnel in placed)
         family = GaugeMetricFamily("jumpd_bastion_tunnels", "Tunnels, by state.", labels=["bastion", "state"])
         for bastion in sorted({*self._bastions, DIRECT, *(bastion for bastion, _ in tally)}):
             for state in TUNNEL_STATES:

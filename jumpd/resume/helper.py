@@ -16,19 +16,20 @@ from jumpd.resume.protocol import (
     DATA,
     EOF,
     LEASE_MARGIN,
+    MAX_STREAMS,
+    PING,
     TOO_MANY,
     Announcement,
     Flow,
     Order,
     Parser,
     ProtocolError,
-    beat_interval,
     end,
     read_hello,
     ready,
+    stall,
 )
 
-MAX_STREAMS = 1000
 # Each direction of a stream may buffer an equal share of the pool, within these bounds.
 POOL = 16 << 20
 LEAST_SHARE, MOST_SHARE = 32 << 10, 4 << 20
@@ -37,6 +38,8 @@ HELLO_WITHIN = 30.0
 IDLE_EXIT = 10.0
 LINGER = 300.0
 SWEEP = 0.2
+# What has arrived is acknowledged within this long, however little it is.
+ACK_WITHIN = 2.0
 
 
 class System(abc.ABC):
@@ -73,7 +76,6 @@ class Attachment:
         self.stream: Optional[HeldStream] = None
         self.outbox = bytearray()
         self.opened = self.helper.system.now()
-        self.link = ""
         self._parser = Parser()
         helper.attachments[self] = None
         self.flush()
@@ -95,8 +97,6 @@ class Attachment:
         data = self.sock.recv(CHUNK)
         if not data:
             self.close()
-        elif self.stream:
-            self.stream.heard = self.helper.heard[self.link] = self.helper.system.now()
         for kind, payload in self._parser.feed(data):
             if self.stream:
                 self.stream.take(kind, payload)
@@ -106,7 +106,9 @@ class Attachment:
     def _hello(self, kind: int, payload: bytes) -> None:
         helper = self.helper
         hello = read_hello(kind, payload, helper.announcement.secret)
-        self.link = hello.link
+        for name in hello.drop:
+            if name in helper.streams:
+                helper.streams[name].abandon()
         if hello.order and hello.stream not in helper.streams:
             HeldStream(helper, hello.stream, hello.order)
         if hello.stream not in helper.streams:
@@ -135,7 +137,7 @@ class Attachment:
             self.sock.close()
             stream, self.stream = self.stream, None
             if stream:
-                stream.detached(self.link)
+                stream.detached()
 
 
 class HeldStream:
@@ -145,23 +147,22 @@ class HeldStream:
         if len(helper.streams) >= MAX_STREAMS:
             raise ProtocolError(TOO_MANY)
         self.helper, self.system, self.name = helper, helper.system, name
-        self.hold, self.dead_after = order.hold, order.dead_after
+        self.hold = order.hold
         self.sock: Optional[socket.socket] = None
         self.attachment: Optional[Attachment] = None
         self.flow = Flow()
         self.to_target = bytearray()
         self.outcome: Optional[Tuple[str, str]] = None
-        self.watch = TcpWatch(self.dead_after)
+        self.watch = TcpWatch(order.dead_after, order.patience)
         self.attempt = -1
         # `due` is when `sweep` next has anything to do.
-        self.heard = self.look_at = self.due = self.system.now()
-        self.beat = beat_interval(self.hold or self.dead_after)
-        self.told_ready = self.told_outcome = self.shut = self.unwritable = False
+        self.detached_at = self.look_at = self.due = self.system.now()
+        self.told_ready = self.told_outcome = self.told_stall = self.shut = self.unwritable = False
         # jumpd takes the acknowledgement of its EOF for delivery, so that waits until `to_target` is empty.
         self.eof_waiting = False
         self.closed_at: Optional[float] = None
         # A name lookup can't be given a timeout, so the sweep keeps it for the whole attempt.
-        self.connect_by = self.heard + order.timeout
+        self.connect_by = self.due + order.timeout
         self.system.connect(order, self._connected)
         helper.streams[name] = self
 
@@ -187,13 +188,15 @@ class HeldStream:
             old.stream = None
             old.close()
         attachment.stream = self
-        self.told_ready = self.told_outcome = self.eof_waiting = False
-        self.heard = self.system.now()
+        self.told_ready = self.told_outcome = self.told_stall = self.eof_waiting = False
         self._wake()
 
     def take(self, kind: int, payload: bytes) -> None:
         if kind == CLOSE:
             self._close(whole=payload == b"whole")
+        elif kind == PING:
+            if self.attachment and self.told_ready and not self.attachment.outbox:
+                self.attachment.outbox += self.flow.ack()
         elif kind == EOF and self.to_target and not self.flow.at_eof:
             self.eof_waiting = True
         else:
@@ -201,15 +204,17 @@ class HeldStream:
             if kind == DATA and not self.unwritable:
                 self.to_target += payload
 
-    def detached(self, link: str) -> None:
-        self.attachment, self.heard = None, max(self.heard, self.helper.heard.get(link, 0))
+    def detached(self) -> None:
+        """The hold begins only now. While sshd keeps the link, jumpd may merely be asleep."""
+        self.attachment, self.detached_at = None, self.system.now()
         self._wake()
-        if not self.hold and not self.closed_at:
-            self._abandoned()
+        if not self.hold:
+            self.abandon()
 
-    def _abandoned(self) -> None:
+    def abandon(self) -> None:
         """An upload that has arrived whole is still delivered, as sshd would deliver it."""
-        self._close(whole=self.flow.at_eof or self.eof_waiting)
+        if not self.closed_at:
+            self._close(whole=self.flow.at_eof or self.eof_waiting)
 
     def _close(self, whole: bool) -> None:
         self.closed_at = self.system.now()
@@ -324,16 +329,10 @@ class HeldStream:
                 self.drop(gently=not self.to_target)
                 return
         else:
-            self.due = now + (self.beat / 2 if attachment else self.hold)
-            if self.hold:
-                # jumpd waits at least `dead_after` for a link that stands, and any stream's bytes count.
-                self.heard = max(self.heard, self.helper.heard.get(attachment.link, 0) if attachment else 0)
-                lease = max(self.hold, self.dead_after) if attachment else self.hold
-                expires = self.heard + lease + min(self.beat + 1, LEASE_MARGIN)
-                if now >= expires:
-                    self._abandoned()
-                    return
-                self.due = min(self.due, expires)
+            self.due = now + ACK_WITHIN if attachment else self.detached_at + self.hold + LEASE_MARGIN
+            if now >= self.due:
+                self.abandon()
+                return
         if not (self.sock or self.outcome):
             self.due = min(self.due, self.connect_by)
             if now >= self.connect_by:
@@ -347,11 +346,12 @@ class HeldStream:
         if self.sock:
             self.due = min(self.due, self.look_at)
         if attachment and attachment is self.attachment and self.told_ready and not attachment.outbox:
-            beat_due = now - self.helper.told.get(attachment.link, 0) >= self.beat / 2
-            if beat_due:
-                self.helper.told[attachment.link] = now
-            if beat_due or self.flow.unreported:
+            if self.told_stall != bool(self.watch.silence):
+                self.told_stall = not self.told_stall
+                attachment.outbox += stall(self.watch.silence)
+            if self.flow.unreported:
                 attachment.outbox += self.flow.ack()
+            if attachment.outbox:
                 self.advance()
 
 
@@ -360,9 +360,6 @@ class Helper:
         self.system, self.announcement = system, announcement
         self.streams: Dict[str, HeldStream] = {}
         self.attachments: Dict[Attachment, None] = {}
-        # When each of jumpd's links last brought anything, and when it was last sent an ACK for its own sake.
-        self.heard: Dict[str, float] = {}
-        self.told: Dict[str, float] = {}
         # False once the link that started the helper has closed.
         self.linked = True
         self.sweep_at = self._used_at = system.now()
@@ -387,10 +384,6 @@ class Helper:
             if now >= stream.due:
                 stream.sweep(now)
             due = min(due, stream.due)
-        links = {attachment.link for attachment in self.attachments}
-        self.heard, self.told = (
-            {k: at for k, at in old.items() if k in links} for old in (self.heard, self.told)
-        )
         for attachment in [
             one for one in self.attachments if not one.stream and now - one.opened > HELLO_WITHIN
         ]:

@@ -3,9 +3,11 @@
 import asyncio
 import functools
 import re
+from collections import deque
 from importlib import resources
 from random import Random
 from typing import NoReturn
+from weakref import WeakKeyDictionary
 
 from jumpd.core.causes import Failure
 from jumpd.core.liveness import ProvenTimer
@@ -16,13 +18,15 @@ from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream
 from jumpd.net.tasks import Tasks, first
 from jumpd.resume.protocol import Announcement, ProtocolError, find_announcement
-from jumpd.resume.session import HelperSession, login_wanted
-from jumpd.ssh.hop import Chain, chain_name
+from jumpd.resume.session import HelperSession
 from jumpd.ssh.session import ChannelRefused
 
 PARTS = ("core/tcpwatch.py", "net/tcp.py", "resume/protocol.py", "resume/helper.py", "resume/remote.py")
 START_WITHIN = 10.0
-RETRY_AFTER = 300.0
+# A start that failed is tried again after this many times what it took, so it costs tunnels little.
+RETRY_FACTOR = 30
+SOONEST_RETRY = 2.0
+MAX_ABANDONED = 64
 NOISE_KEPT = 4096
 # What the command prints first. A shell that echoes the command shows the two words apart.
 READING = b"jumpd reads\n"
@@ -50,37 +54,24 @@ def command() -> str:
 
 class Launcher:
     def __init__(self, pool: Pool, clock: Clock, tasks: Tasks, rng: Random) -> None:
-        self._pool, self._clock, self._tasks, self._rng = pool, clock, tasks, rng
+        self._pool, self._clock, self._tasks = pool, clock, tasks
+        # Helpers know their daemon by this name, and free what those of `dead` daemons still hold.
+        self.name = rng.randbytes(4).hex()
+        self.dead: deque[str] = deque(maxlen=64)
         self._sessions: list[HelperSession] = []
-        self._starting: dict[tuple[Link, tuple[Chain, ...]], asyncio.Task[HelperSession | Exception]] = {}
-        self._unavailable: dict[Chain, tuple[float, str]] = {}
+        self._starting: dict[Link, asyncio.Task[Exception | None]] = {}
+        # For each link, or each target with no link of its own: until when no helper is tried there, and why.
+        self.unavailable: WeakKeyDictionary[object, tuple[float, str]] = WeakKeyDictionary()
+        pool.news.subscribe(self._tell_abandoned)
 
-    def check(self, chain: Chain) -> None:
-        until, why = self._unavailable.get(chain, (0.0, ""))
+    def check(self, place: object) -> None:
+        until, why = self.unavailable.get(place, (0.0, ""))
         if why and self._clock.now() < until:
             raise Unavailable(why)
 
-    def give_up(self, chain: Chain, why: str, seconds: float = RETRY_AFTER) -> Unavailable:
-        now = self._clock.now()
-        self._unavailable = {key: entry for key, entry in self._unavailable.items() if entry[0] > now}
-        self._unavailable[chain] = now + seconds, why
+    def give_up(self, place: object, why: str, seconds: float) -> Unavailable:
+        self.unavailable[place] = self._clock.now() + seconds, why
         return Unavailable(why)
-
-    def forget_failures(self, chain: Chain) -> None:
-        """Someone has logged in anew, so what stood in the way may have been mended."""
-        self._unavailable = {
-            key: entry for key, entry in self._unavailable.items() if key[: len(chain)] != chain
-        }
-
-    def target_awaiting_login(self, name: str) -> list[Chain]:
-        """The chain of that name, if it leads to a helper's target and is stuck for want of a login.
-
-        A target is logged in to with `target_login`, so its name read as a bastion's gives another link.
-        """
-        for chain, group in self._pool.groups.items():
-            if group.hop.is_target and chain_name(chain) == name and login_wanted(group):
-                return [chain]
-        return []
 
     def dismiss(self, session: HelperSession) -> None:
         """Give it no new tunnels. It leaves when it has none."""
@@ -88,40 +79,56 @@ class Launcher:
         if session in self._sessions:
             self._sessions.remove(session)
 
-    async def session(self, link: Link, ways: tuple[Chain, ...]) -> HelperSession:
-        """The session on this link whose tunnels may come back by these ways."""
-        self.check(link.chain)
-        self._sessions = [session for session in self._sessions if session.holds or session.usable]
-        for session in self._sessions:
-            if session.link is link and session.usable and session.ways == ways:
-                return session
-        if (link, ways) not in self._starting:
-            self._starting[link, ways] = self._tasks.spawn(self._start(link, ways))
-        result = await asyncio.shield(self._starting[link, ways])
-        if isinstance(result, Exception):
-            raise result
-        return result
+    async def session(self, link: Link) -> HelperSession:
+        """A session on this link that has room for a tunnel."""
+        while True:
+            self.check(link)
+            for session in self._sessions:
+                if session.link is link and session.usable and not session.full:
+                    return session
+            if link not in self._starting:
+                self._starting[link] = self._tasks.spawn(self._start(link))
+            if error := await asyncio.shield(self._starting[link]):
+                raise error
 
-    async def _start(self, link: Link, ways: tuple[Chain, ...]) -> HelperSession | Exception:
+    def _tell_abandoned(self) -> None:
+        for session in self._sessions:
+            if session.abandoned and not session.telling:
+                for link in self._pool.links:
+                    if link.session.host_key == session.host_key and not (link.late or link.failure):
+                        session.telling = True
+                        self._tasks.spawn(session.tell_abandoned(link))
+                        break
+
+    async def _start(self, link: Link) -> Exception | None:
+        began = self._clock.now()
         try:
             helper, process = await first(
                 self._run(link), self._too_slow(link), discard=lambda ran: ran[1].abort()
             )
+            if process.is_closed:
+                raise process.failure or Unavailable("it left as soon as it had started")
         except Unavailable as error:
-            return self.give_up(link.chain, str(error))
+            return self.give_up(
+                link, str(error), max(SOONEST_RETRY, RETRY_FACTOR * (self._clock.now() - began))
+            )
         except Failure as failure:  # The callers report it.
             return failure
         finally:
-            del self._starting[link, ways]
-        session = HelperSession(helper, process, link, ways, self._pool, self._clock, self._tasks, self._rng)
-        self._sessions.append(session)
-        return session
+            del self._starting[link]
+        session = HelperSession(helper, process, link, self._clock)
+        session.on_abandoned.subscribe(self._tell_abandoned)
+        spent = [one for one in self._sessions if one.abandoned and not (one.streams or one.usable)]
+        live = [one for one in self._sessions if one.streams or one.usable]
+        self._sessions = [*spent[-MAX_ABANDONED:], *live, session]
+        return None
 
     async def _too_slow(self, link: Link) -> NoReturn:
         timer = ProvenTimer(self._clock.now())
         while timer.elapsed(self._clock.now(), link.life.proven_until) <= START_WITHIN:
             await self._clock.wait(link.answered)
-        raise Unavailable(f"it did not start within {START_WITHIN:.0f} s; check for a forced command")
+        advice = "check for slow start-up files of the account's shell, or a forced command"
+        raise Unavailable(f"it did not start within {START_WITHIN:.0f} s; {advice}")
 
     async def _run(self, link: Link) -> tuple[Announcement, Stream]:
         try:
@@ -130,7 +137,7 @@ class Launcher:
             raise Unavailable("the host lets this account run no command") from None
         changed = Signal()
         process.on_change = changed.fire
-        unsent = source()
+        unsent = source() + " ".join([self.name, *self.dead]).encode() + b"\n"
         try:
             while not (helper := find_announcement(bytes(process.inbox))):
                 # A start-up file may have put a shell in Python's place, which would run the source.
@@ -141,7 +148,8 @@ class Launcher:
                     said = " ".join(
                         (process.stderr or bytes(process.inbox)).decode("utf-8", "replace").split()
                     )
-                    why = f"it needs python3 and no forced command; the host said: {said[-200:]!r}"
+                    needs = "it needs python3, 3.6 or later, and no forced command"
+                    why = f"{needs}; the host said: {said[-200:]!r}"
                     raise process.failure or Unavailable(why)
                 del process.inbox[:-NOISE_KEPT]
                 process.resume()

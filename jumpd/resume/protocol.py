@@ -6,9 +6,11 @@ attachment carries frames: a kind, a four-byte length and a payload.
     jumpd                                helper
                                     <-   once, on stdout: the socket's path, a secret and a proof
     HELLO {secret, stream, attempt,
-           link, received, open?}   ->
+           received, order, drop}   ->
                                     <-   READY (received, proof), or END {reason}
     DATA, EOF, ACK                 <->   DATA, EOF, ACK
+    PING                            ->   which an ACK answers
+                                    <-   STALL (seconds): the target is silent, or with zero, is back
                                     <-   END {reason}: the target's side is over
     CLOSE (whole or not)            ->
 
@@ -23,17 +25,18 @@ import hmac
 import json
 import re
 import struct
-from typing import Dict, List, NamedTuple, Optional, Tuple
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 _ANNOUNCEMENT = b"jumpd-helper 1 "
-HELLO, READY, DATA, EOF, ACK, END, CLOSE = range(1, 8)
+HELLO, READY, DATA, EOF, ACK, END, CLOSE, PING, STALL = range(1, 10)
 MAX_PAYLOAD = 128 * 1024
 # No window is smaller than twice this, so a sender never waits for an acknowledgement held back.
 ACK_AFTER = 16 * 1024
-# The helper gives a stream up this long after its hold has run out, at most.
-LEASE_MARGIN = 6.0
+# The helper keeps a stream this much longer than its hold, for jumpd's last try.
+LEASE_MARGIN = 15.0
 # The helper looks this often whether its socket has been removed, and makes it again.
 SOCKET_CHECK = 1.0
+MAX_STREAMS = 1000
 TOO_MANY = "too many tunnels"
 
 _OFFSET = struct.Struct(">Q")
@@ -49,17 +52,14 @@ def frame(kind: int, payload: bytes = b"") -> bytes:
     return _HEADER.pack(kind, len(payload)) + payload
 
 
-def beat_interval(timeout: float) -> float:
-    """Each end sends an ACK on each link this often, so that each can tell when the other is gone."""
-    return min(5.0, timeout / 5)
-
-
 class Announcement(NamedTuple):
     """What the helper prints once it is listening."""
 
     path: str
     secret: str
     proof: str
+    # How many streams its descriptors allow.
+    room: int = MAX_STREAMS
 
     def encode(self) -> bytes:
         # The shell's start-up files may have left a line unfinished.
@@ -68,13 +68,12 @@ class Announcement(NamedTuple):
 
 def find_announcement(output: bytes) -> Optional[Announcement]:
     found = re.search(b"\n" + _ANNOUNCEMENT + b"(.*)\n", output)
+    if not found:
+        return None
     try:
-        return (
-            Announcement(*(str(json.loads(found[1].decode())[key]) for key in Announcement._fields))
-            if found
-            else None
-        )
-    except (ValueError, KeyError, TypeError):
+        said = json.loads(found[1].decode())
+        return Announcement(str(said["path"]), str(said["secret"]), str(said["proof"]), int(said["room"]))
+    except (ValueError, KeyError, TypeError, OverflowError):
         raise ProtocolError("a garbled announcement") from None
 
 
@@ -86,19 +85,21 @@ class Order(NamedTuple):
     hold: float
     dead_after: float
     timeout: float
+    patience: float
 
 
 class Hello(NamedTuple):
     stream: str
     attempt: int
-    link: str
     received: int
-    order: Optional[Order]
+    order: Optional[Order] = None
+    # Streams that jumpd gave up while it could not say so.
+    drop: Sequence[str] = ()
 
     def encode(self, secret: str) -> bytes:
-        fields: Dict[str, object] = dict(zip(self._fields[:-1], self), secret=secret)
-        if self.order:
-            fields["open"] = self.order._asdict()
+        fields: Dict[str, object] = dict(
+            self._asdict(), secret=secret, order=self.order and self.order._asdict()
+        )
         return frame(HELLO, json.dumps(fields).encode())
 
 
@@ -107,13 +108,12 @@ def read_hello(kind: int, payload: bytes, secret: str) -> Hello:
         said = json.loads(payload.decode())
         if kind != HELLO or not hmac.compare_digest(said["secret"], secret):
             raise ProtocolError("a wrong secret")
-        order, new = None, said.get("open")
+        order, new = None, said.get("order")
         if new is not None:
             times = (float(new[key]) for key in Order._fields[2:])
             order = Order(str(new["host"]), int(new["port"]), *times)
-        return Hello(
-            str(said["stream"]), int(said["attempt"]), str(said.get("link")), int(said["received"]), order
-        )
+        drop = [str(name) for name in said.get("drop", ())]
+        return Hello(str(said["stream"]), int(said["attempt"]), int(said["received"]), order, drop)
     except (ValueError, KeyError, TypeError, OverflowError, RuntimeError):
         raise ProtocolError("a malformed greeting") from None
 
@@ -129,6 +129,16 @@ def read_ready(kind: int, payload: bytes, proof: str) -> int:
     if not hmac.compare_digest(payload[_OFFSET.size :], proof.encode()):
         raise ProtocolError("another program is on its socket")
     return int(_OFFSET.unpack_from(payload)[0])
+
+
+def stall(seconds: float) -> bytes:
+    return frame(STALL, _OFFSET.pack(int(seconds * 1000)))
+
+
+def read_stall(payload: bytes) -> float:
+    if len(payload) != _OFFSET.size:
+        raise ProtocolError("a frame out of place")
+    return min(float(_OFFSET.unpack(payload)[0]) / 1000, 86400.0)
 
 
 def end(reason: str, detail: str) -> bytes:
@@ -154,7 +164,7 @@ class Parser:
         frames = []
         while len(buffer) >= _HEADER.size:
             kind, size = _HEADER.unpack_from(buffer)
-            if not HELLO <= kind <= CLOSE or size > MAX_PAYLOAD:
+            if not HELLO <= kind <= STALL or size > MAX_PAYLOAD:
                 raise ProtocolError("a malformed frame")
             end = _HEADER.size + size
             if len(buffer) < end:

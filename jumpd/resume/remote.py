@@ -4,6 +4,7 @@ It listens on a Unix socket in a private folder. With no tunnel left, it removes
 """
 
 import contextlib
+import glob
 import os
 import resource
 import selectors
@@ -19,10 +20,14 @@ from typing import Callable, List, Optional, Union
 
 from jumpd.core.tcpwatch import TcpSample
 from jumpd.net.tcp import Resets, keep_alive, reset_on_close, sample, unacknowledged
-from jumpd.resume.helper import MAX_STREAMS, Helper, System
-from jumpd.resume.protocol import SOCKET_CHECK, Announcement, Order
+from jumpd.resume.helper import Helper, System
+from jumpd.resume.protocol import MAX_STREAMS, SOCKET_CHECK, Announcement, Order
 
 TOUCH_EVERY = 3600.0
+# A file of this name beside a helper's socket says that its daemon has died.
+ORPHANED = "orphaned"
+# Each stream takes two descriptors, and these are kept for everything else.
+SPARE_DESCRIPTORS = 64
 
 
 class Process(System):
@@ -32,7 +37,9 @@ class Process(System):
         self._handed: List[Callable[[], None]] = []
         self._resets = Resets()
         self._woken, self._waker = socket.socketpair()
-        self.helper = Helper(self, Announcement(path, os.urandom(16).hex(), os.urandom(16).hex()))
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        room = MAX_STREAMS if limit < 0 else max(1, min(MAX_STREAMS, (limit - SPARE_DESCRIPTORS) // 2))
+        self.helper = Helper(self, Announcement(path, os.urandom(16).hex(), os.urandom(16).hex(), room))
         self._listener = self._listen()
         self.watch(self._woken, True, False, self._wake)
         self.watch(0, True, False, self._stdin_ready)
@@ -63,7 +70,7 @@ class Process(System):
                 result = socket.create_connection((host, order.port), order.timeout)
                 result.setblocking(False)
                 result.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                keep_alive(result, order.dead_after)
+                keep_alive(result, order.dead_after, order.patience)
                 reset_on_close(result)
             except (OSError, ValueError, OverflowError) as error:
                 result = getattr(error, "strerror", None) or str(error)
@@ -125,6 +132,12 @@ class Process(System):
         except OSError:
             time.sleep(0.01)  # Out of descriptors: don't spin.
             return
+        if os.path.lexists(os.path.join(os.path.dirname(self._path), ORPHANED)):
+            self.helper.linked = False
+            for stream in list(self.helper.streams.values()):
+                stream.abandon()
+            sock.close()
+            return
         sock.setblocking(False)
         self.helper.accept(sock)
 
@@ -152,7 +165,21 @@ class Process(System):
                 self._resets.sweep(now)
 
 
+def dismiss(parent: str, daemon: str) -> None:
+    """End the holds of this account's helpers for a daemon that has died, and wait until they have."""
+    for folder in glob.glob(os.path.join(glob.escape(parent), "jumpd-" + glob.escape(daemon) + "-*")):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
+            info = os.lstat(folder)
+            if info.st_uid == os.geteuid() and stat.S_ISDIR(info.st_mode):
+                os.close(os.open(os.path.join(folder, ORPHANED), os.O_CREAT | os.O_WRONLY))
+                sock.settimeout(1)
+                sock.connect(os.path.join(folder, "socket"))
+                sock.recv(1)
+
+
 def main() -> None:
+    # A line after the source names the daemon, and then those before it that have died.
+    daemon, *dead = sys.stdin.buffer.readline().decode().split()
     os.umask(0o077)
     os.chdir("/")
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -163,7 +190,10 @@ def main() -> None:
     bytes(2 << 20)  # Freeing this stops glibc from shrinking and regrowing the heap at each large read.
     threading.stack_size(512 << 10)
     short = len(tempfile.gettempdir()) < 70  # A socket's path is limited to about 100 bytes.
-    folder = tempfile.mkdtemp(prefix="jumpd-", dir=None if short else "/tmp")
+    parent = tempfile.gettempdir() if short else "/tmp"
+    for name in dead:
+        dismiss(parent, name)
+    folder = tempfile.mkdtemp(prefix="jumpd-" + daemon + "-", dir=parent)
     process = None
     try:
         process = Process(os.path.join(folder, "socket"))

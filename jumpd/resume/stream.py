@@ -2,16 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import Callable
 
 from jumpd.config.schema import Supervise
 from jumpd.core.address import Address
-from jumpd.core.causes import STILL_RUNNING, Cause, Failure, connect_failure
+from jumpd.core.causes import STILL_RUNNING, Cause, Failure, connect_failure, target_silent
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.net.clock import Clock
 from jumpd.net.signal import Signal
-from jumpd.net.stream import Stream
+from jumpd.net.stream import Stall, Stream
 from jumpd.resume import protocol
 from jumpd.resume.protocol import Announcement, Flow, Hello, Order, Parser, ProtocolError, frame
 
@@ -52,11 +51,9 @@ class ResumableStream(Stream):
         self, name: str, helper: Announcement, link: Link, target: Address, settings: Supervise, clock: Clock
     ) -> None:
         super().__init__()
-        self._name, self._helper, self._target, self._clock = name, helper, target, clock
+        self.name, self._helper, self._target, self._clock = name, helper, target, clock
         # The link that last carried the stream.
         self.link, self.settings = link, settings
-        # Turning `resume` on must never cut a tunnel sooner than leaving it off would.
-        self.timeout = max(settings.resume, settings.dead_after)
         self.attachment: Attachment | None = None
         # The helper has connected to the target, so from here on the stream can be resumed.
         self.established = False
@@ -65,8 +62,10 @@ class ResumableStream(Stream):
         # Fires when it is attached, detached or closed.
         self.changed = Signal()
         self.on_close.append(self.changed.fire)
-        # Words the failure when the helper turns out not to have the stream. The session knows more.
-        self.on_gone: Callable[[str], Failure] = self.helper_failure
+        self.changed.subscribe(self.tell_news)
+        # Whether the helper can be taken to know that the stream has closed.
+        self.told = True
+        self._detached_at = math.inf
         self._flow = Flow()
         self._attempts = 0
         self._loop = asyncio.get_running_loop()
@@ -90,13 +89,19 @@ class ResumableStream(Stream):
         self._attempts += 1
         order, settings = None, self.settings
         if self._attempts == 1:
+            patience = settings.target_patience
             host = "" if link.hop.is_target else self._target.host
             order = Order(
-                host, self._target.port, settings.resume, settings.dead_after, settings.connect_timeout
+                host,
+                self._target.port,
+                settings.resume,
+                settings.dead_after,
+                settings.connect_timeout,
+                patience,
             )
-        hello = Hello(self._name, self._attempts, str(link.born), self._flow.received, order)
+        hello = Hello(self.name, self._attempts, self._flow.received, order)
         channel.write(hello.encode(self._helper.secret))
-        link.carry(channel, settings, self.timeout)
+        link.carry(channel, settings, held=bool(settings.resume), news=self.tell_news)
         channel.attach(attachment)
         self.changed.fire()
 
@@ -111,6 +116,7 @@ class ResumableStream(Stream):
 
     def lose(self, attachment: Attachment) -> None:
         self._detach()
+        self._detached_at = min(self._detached_at, self._clock.real() - attachment.link.real_silence)
         failure = attachment.channel.failure or self.helper_failure("closed the tunnel unasked")
         if self.established and self.settings.resume and failure.cause not in (Cause.CLOSED, Cause.SHUTDOWN):
             self.changed.fire()
@@ -130,6 +136,7 @@ class ResumableStream(Stream):
                 else:
                     self._flow.rewind(protocol.read_ready(kind, payload, self._helper.proof))
                     attachment.ready, self.link, self.established = True, attachment.link, True
+                    self.stall, self._detached_at = None, math.inf
                     self.acknowledge()
                     self.changed.fire()
         except ProtocolError as error:
@@ -137,6 +144,10 @@ class ResumableStream(Stream):
         self._demand_changed()
 
     def _receive(self, kind: int, payload: bytes) -> None:
+        if kind == protocol.STALL:
+            seconds = protocol.read_stall(payload)
+            self.stalled(Stall(seconds, self.settings.target_patience) if seconds else None)
+            return
         self._flow.receive(kind, payload)
         if kind == protocol.DATA and not self._closing:
             self._arrived(payload)
@@ -152,22 +163,30 @@ class ResumableStream(Stream):
         elif reason == "unconnected":
             self.abort(connect_failure(target, detail, str(hop)))
         elif reason == "reset":
-            what = f"{target} reset the connection from {hop}."
-            self.abort(
-                Failure(Cause.TARGET_RESET, f"{what} It may have rebooted; check the command's state.")
+            what, advice = (
+                f"{target} reset the connection from {hop}.",
+                "It may have rebooted; check the command's state.",
             )
+            self.abort(Failure(Cause.TARGET_RESET, what, advice))
         elif reason == "silent":
-            what = f"{target} has not answered {hop} for {span(self.settings.dead_after)}."
-            advice = f"Check that host and its network, or raise dead_after; {STILL_RUNNING}."
-            self.abort(Failure(Cause.TARGET_SILENT, f"{what} {advice}"))
+            what = f"{target} has not answered {hop} for {span(self.settings.target_patience)}."
+            self.abort(target_silent(what, self.settings.target_setting))
         elif detail == protocol.TOO_MANY:
-            self.abort(Failure(Cause.OVERLOADED, f"The helper on {hop} is full. Open fewer tunnels."))
+            self.abort(Failure(Cause.OVERLOADED, f"The helper on {hop} is full.", "Open fewer tunnels."))
         else:
-            self.abort(self.on_gone(f"no longer holds this tunnel ({detail})"))
+            self.abort(self.gone(f"no longer holds this tunnel ({detail})"))
+
+    def gone(self, what: str, advice: str = "") -> Failure:
+        """The helper does not have the stream. After a long sleep, that is because its hold has run out."""
+        away = max(self._clock.real() - self._detached_at, self.link.real_silence)
+        if self.established and away > self.settings.resume > 0:
+            what = f"{self.link.hop} was away for {span(away)}, and its helper has let the tunnel go."
+            return Failure(Cause.RESUME_FAILED, what, f"Raise `resume`; {STILL_RUNNING}.")
+        return self.helper_failure(what).adding(advice)
 
     def helper_failure(self, what: str) -> Failure:
         return Failure(
-            Cause.RESUME_FAILED, f"The helper on {self.link.hop} {what}. Start again; {STILL_RUNNING}."
+            Cause.RESUME_FAILED, f"The helper on {self.link.hop} {what}.", f"Start again; {STILL_RUNNING}."
         )
 
     # To the helper.
@@ -176,12 +195,12 @@ class ResumableStream(Stream):
     def owes_acknowledgement(self) -> bool:
         return self._flow.unreported > 0
 
-    def acknowledge(self) -> bool:
+    def acknowledge(self, *, ping: bool = False) -> bool:
         """False if there is no channel, or if other frames still wait in it."""
         if not (self.attachment and self.attachment.ready) or self.attachment.channel.unsent:
             return False
         self._grant()
-        self.attachment.channel.write(self._flow.ack())
+        self.attachment.channel.write(self._flow.ack() + frame(protocol.PING) * ping)
         return True
 
     def _grant(self) -> None:
@@ -245,6 +264,9 @@ class ResumableStream(Stream):
 
     def _release(self) -> None:
         self._flow.forget()  # A cut tunnel may wait minutes for the cycle collector.
+        link = self.attachment.link if self.attachment else None
+        self.told = not self._attempts or (link is not None and link.failure is None and not link.late)
+        self.changed.unsubscribe(self.tell_news)
         if channel := self._detach():
             channel.write(frame(protocol.CLOSE, b"whole" if self._whole else b""))
             channel.close()

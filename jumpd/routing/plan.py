@@ -39,16 +39,20 @@ class Plan:
     # The way is the host's own, and not one of jumpd's. If only ssh can take it, `ways` is empty.
     is_own: bool = False
     context: DialContext = field(default_factory=DialContext, compare=False)
+    # This try is jumpd's own repeat, which the caller's ssh would not have made.
+    again: bool = False
 
     @classmethod
     def of(cls, config: Config, route: Route) -> "Plan":
         return cls(route.label, route.ways, config.supervise.over(route.overrides), route.target_login)
 
-    def under(self, defaults: TunnelOptions, options: TunnelOptions) -> "Plan":
-        if not (overrides := {**defaults.overrides, **options.overrides}):
-            return self
-        login = replace(self.target_login, user=overrides.pop("target_user", self.target_login.user))
-        return replace(self, settings=self.settings.over(overrides), target_login=login)
+    def under(self, *layers: TunnelOptions) -> "Plan":
+        """With these options laid over it, the most specific last."""
+        plan = self
+        for overrides in (dict(layer.overrides) for layer in layers if layer.overrides):
+            login = replace(plan.target_login, user=overrides.pop("target_user", plan.target_login.user))
+            plan = replace(plan, settings=plan.settings.over(overrides), target_login=login)
+        return plan
 
 
 def named_plan(config: Config, via: str) -> Plan:

@@ -23,7 +23,7 @@ from jumpd.core.routes import (
     parse_proxy_jump,
 )
 from jumpd.routing import proxy
-from jumpd.routing.plan import Plan
+from jumpd.routing.plan import Plan, named_plan
 from jumpd.routing.settings import HostSettings
 from jumpd.routing.ssh_config import Answer, SshConfig, aliases_of
 from jumpd.ssh.context import DialContext
@@ -114,10 +114,7 @@ class Resolver:
             elif len(hops) == 1 and not pending:
                 raise Failure(Cause.BAD_REQUEST, f"{hop} is jumpd's own listener. Name the real bastion.")
             elif hop.user.startswith("via="):
-                plan = config.route_named(hop.user[4:])
-                chain = await self.chain(
-                    plan.ways[0] if plan else parse_hops(hop.user[4:]), context, (*pending, name)
-                )
+                chain = await self.chain(named_plan(config, hop.user[4:]).ways[0], context, (*pending, name))
         return chain
 
     async def target(self, target: Address, plan: Plan) -> Hop:

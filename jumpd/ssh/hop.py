@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from jumpd.core.address import Address
+from jumpd.core.causes import Place
 from jumpd.ssh.context import Invocation
 
 # Each wrong answer is a failure to fail2ban, and a second push is the person's own decision.
@@ -95,6 +96,10 @@ class Hop:
     def __str__(self) -> str:
         where = self.address.host if self.address.port == 22 else str(self.address)
         return self.name if self.name.endswith((where, str(self.address))) else f"{self.name} ({where})"
+
+    @property
+    def place(self) -> Place:
+        return Place(self.name, self.bastion)
 
     @property
     def spot(self) -> str:

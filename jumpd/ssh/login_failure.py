@@ -84,11 +84,11 @@ class LoginFacts:
             until = f"for {span(timer.allowance)}" if timed_out else "until the connection closed,"
             what = f"{hop} held the login {until} after it said {quoted(self.banner)}."
             advice = f"Run `{login_command(self.chain)}` in a terminal, and do what it asks."
-            return Failure(Cause.LOGIN_REQUIRED, f"{what} {advice}", retryable=True)
+            return Failure(Cause.LOGIN_REQUIRED, what, advice, retryable=True)
         if self._was_refused(error, timer):
             return self.needs_person() if self.wanted else self._refusal(error)
-        what = self._silence(timer) if timed_out else self._breakage(error)
-        return Failure(Cause.BASTION_UNREACHABLE, f"{hop} {what}{self._said}", retryable=True)
+        what, advice = self._silence(timer) if timed_out else self._breakage(error)
+        return Failure(Cause.BASTION_UNREACHABLE, f"{hop} {what}", advice + self._said, retryable=True)
 
     def _proxy_failure(self, error: Exception, timer: LoginTimer) -> Failure:
         """No SSH server was heard, so the sentence blames none. The dialer adds the command's last words."""
@@ -96,9 +96,8 @@ class LoginFacts:
         for cause, words in _PROXY_REFUSALS.items():
             if words.search(self.proxy_said):
                 what = f"{command} failed in a login of its own: {quoted(self.proxy_said)}."
-                return Failure(
-                    cause, f"{what} Mend that, and run `{login_command(self.chain)}`.", retryable=True
-                )
+                advice = f"Mend that, and run `{login_command(self.chain)}`."
+                return Failure(cause, what, advice, retryable=True)
         if self.wanted:
             return self.needs_person()
         if isinstance(error, TimeoutError):
@@ -106,7 +105,7 @@ class LoginFacts:
             advice = "If it is only slow, raise connect_timeout under [supervise] in jumpd's config."
         else:
             what, advice = f"{command} reached no SSH server.", "Try it in a shell."
-        return Failure(Cause.BASTION_UNREACHABLE, f"{what} {advice}{self._said}", retryable=True)
+        return Failure(Cause.BASTION_UNREACHABLE, what, advice + self._said, retryable=True)
 
     def _was_refused(self, error: Exception, timer: LoginTimer) -> bool:
         """Silence or a lost connection is no verdict on a key, and must not start the wait against bans."""
@@ -134,46 +133,43 @@ class LoginFacts:
         after = f", after it had refused {_named(self.refused)}" if self.refused else ""
         return f"while it was offered {self.offering}{after}" if self.offering else f"during the login{after}"
 
-    def _silence(self, timer: LoginTimer) -> str:
+    def _silence(self, timer: LoginTimer) -> tuple[str, str]:
+        """What was seen, and the advice."""
         if timer.over_limit:
-            return (
-                f"was still answering, but had not finished the login within {span(timer.limit)}, which is "
-                f"{TIMEOUTS_PER_LOGIN} times connect_timeout. Raise that, or give it fewer keys to check."
-            )
+            limit = f"{span(timer.limit)}, which is {TIMEOUTS_PER_LOGIN} times connect_timeout"
+            what = f"was still answering, but had not finished the login within {limit}."
+            return what, "Raise that, or give it fewer keys to check."
         if timer.paused:
-            return f"gave no answer for {span(timer.allowance)} {self._stage}. Check your network."
+            return f"gave no answer for {span(timer.allowance)} {self._stage}.", "Check your network."
         suspect = "your network" if self.version else "that its sshd is running"
-        return (
-            f"gave no answer for {timer.allowance:g} s {self._stage}. "
-            f"Check {suspect}, or raise connect_timeout if it is only slow."
-        )
+        advice = f"Check {suspect}, or raise connect_timeout if it is only slow."
+        return f"gave no answer for {timer.allowance:g} s {self._stage}.", advice
 
-    def _breakage(self, error: Exception) -> str:
+    def _breakage(self, error: Exception) -> tuple[str, str]:
         if (goodbye := self.handshake.goodbye) is not None:
-            return f"ended the SSH handshake with {quoted(goodbye)}."
+            return f"ended the SSH handshake with {quoted(goodbye)}.", ""
         if not isinstance(error, asyncssh.ConnectionLost | OSError):
-            advice = "Tell its owner" if self.version else "Check that this port is its sshd"
-            return f"broke the SSH protocol {self._stage}: {error!s:.200}. {advice}."
+            advice = "Tell its owner." if self.version else "Check that this port is its sshd."
+            return f"broke the SSH protocol {self._stage}: {error!s:.200}.", advice
         if self.verified:
-            return f"closed the connection {self._stage}. It may have restarted; try again."
+            return f"closed the connection {self._stage}.", "It may have restarted; try again."
         if self.preamble.strip() and not re.match("Exceeded MaxStartups|Not allowed at", self.preamble):
-            return "did not answer as an SSH server does. Check that this port is its sshd."
-        return "closed the connection before the login. Its sshd may be starting, full or blocking us."
+            return "did not answer as an SSH server does.", "Check that this port is its sshd."
+        return "closed the connection before the login.", "Its sshd may be starting, full or blocking us."
 
     def needs_person(self) -> Failure:
-        hop, run = self.chain[-1], f"Run `{login_command(self.chain)}` in a terminal."
+        hop, advice = self.chain[-1], f"Run `{login_command(self.chain)}` in a terminal."
         if self.accepted:
-            what = f"{hop} accepted {_named(self.accepted)}, and needs {self.wanted} for {hop.user}. {run}"
+            what = f"{hop} accepted {_named(self.accepted)}, and needs {self.wanted} for {hop.user}."
             if self.wanted == ITS_PROMPT and not self.challenge_begun:
-                what += " If it never asks anything, set unattended = true in its [bastions] table."
+                advice += " If it never asks anything, set unattended = true in its [bastions] table."
         elif self.refused:
-            what = (
-                f"{hop} refused {_named(self.refused)} for {hop.user}. If a key should do, check the user "
-                f"and identity_files. Otherwise it needs {self.wanted}. {run}"
-            )
+            what = f"{hop} refused {_named(self.refused)} for {hop.user}."
+            check = "If a key should do, check the user and identity_files."
+            advice = f"{check} Otherwise it needs {self.wanted}. {advice}"
         else:
-            what = f"{hop} needs {self.wanted} for {hop.user}. {run}"
-        return Failure(Cause.LOGIN_REQUIRED, what + self._notes, retryable=True)
+            what = f"{hop} needs {self.wanted} for {hop.user}."
+        return Failure(Cause.LOGIN_REQUIRED, what, advice + self._notes, retryable=True)
 
     def _refusal(self, error: Exception) -> Failure:
         hop, methods = self.chain[-1], self.handshake.methods
@@ -207,5 +203,5 @@ class LoginFacts:
         gssapi = any(method.startswith("gssapi") for method in methods or ())
         keywords = (keyword for keyword in hop.login.lacking if gssapi or not keyword.startswith("GSSAPI"))
         lacking = "".join(f" jumpd can't honour {keyword}." for keyword in keywords)
-        message = f"{hop} {what} for {hop.user}{hung_up}. {advice}{self._notes}{lacking}"
-        return Failure(Cause.AUTH_FAILED, message, retryable=True)
+        evidence = f"{hop} {what} for {hop.user}{hung_up}."
+        return Failure(Cause.AUTH_FAILED, evidence, advice + self._notes + lacking, retryable=True)

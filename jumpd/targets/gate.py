@@ -18,6 +18,7 @@ from jumpd.core.admission import Admission
 from jumpd.core.backoff import BAN_WINDOW
 from jumpd.core.causes import Cause, Failure, Unanswered, connect_failure
 from jumpd.core.liveness import ProvenTimer
+from jumpd.core.patience import LAST_TRY
 from jumpd.core.probing import SPARE_PORT, Answer, Reason, TargetWatch
 from jumpd.core.text import span
 from jumpd.links.link import Link
@@ -43,9 +44,9 @@ class _Open:
     task: "asyncio.Task[None] | None" = None
     began: float = 0.0
 
-    def can_stand_for_probe(self, link: Link, now: float) -> bool:
+    def can_stand_for_probe(self, link: Link, now: float, age: float = FRESH_OPEN) -> bool:
         """A caller's open asks the same question as a probe, until its SYNs have backed off."""
-        return self.link is link and not self.probed and now - self.began < FRESH_OPEN
+        return self.link is link and not self.probed and now - self.began < age
 
 
 @dataclass(eq=False)
@@ -55,6 +56,7 @@ class _Waiter:
     since: float
     timer: ProvenTimer
     result: "asyncio.Future[Stream]"
+    asked: bool
 
 
 class TargetGate:
@@ -75,11 +77,19 @@ class TargetGate:
         return bool(self._waiters or self._opens or self.tunnels)
 
     async def open(
-        self, link: Link | None, timeout: float, start: Callable[[], Work[Stream]] | None = None
+        self,
+        link: Link | None,
+        timeout: float,
+        start: Callable[[], Work[Stream]] | None = None,
+        *,
+        again: bool = False,
     ) -> Stream:
-        """Without `start`, a plain forward. The link's own silence is for the caller's lease to judge."""
+        """Without `start`, a plain forward. `again` marks jumpd's own repeat of a try.
+
+        The link's own silence is for the caller's lease to judge.
+        """
         now = self.used_at = self._clock.now()
-        waiter = _Waiter(_Open(link, start), timeout, now, ProvenTimer(now), asyncio.Future())
+        waiter = _Waiter(_Open(link, start), timeout, now, ProvenTimer(now), asyncio.Future(), not again)
         waiter.open.waiter = waiter
         self._queue[waiter] = self._waiters[waiter] = None
         if link:
@@ -95,12 +105,17 @@ class TargetGate:
 
     def probe(self, link: Link, reason: Reason, probed: Callable[[Answer], None]) -> None:
         now = self._clock.now()
-        if self._has_room(now):
+        if self._has_room(now, asked=False):
             self.watch.probe_sent(now, reason)
             self._start(_Open(link, None, probed=probed))
         elif fresh := next((one for one in self._opens if one.can_stand_for_probe(link, now)), None):
             self.watch.probe_sent(now, reason)
             fresh.probed = probed
+
+    def last_try(self, link: Link) -> None:
+        """An old probe's SYNs are too far apart by now to show that the target is back."""
+        if not any(one.can_stand_for_probe(link, self._clock.now(), LAST_TRY) for one in self._opens):
+            self._start(_Open(link, None))
 
     def probe_spare_port(self, link: Link, probed: Callable[[Answer], None]) -> None:
         async def ask() -> None:
@@ -119,16 +134,19 @@ class TargetGate:
         if self.admission.login_ended(stream):
             self._advance()
 
-    def _has_room(self, now: float) -> bool:
+    def _has_room(self, now: float, *, asked: bool) -> bool:
         # An open on a link that has gone quiet has probably not reached the bastion.
         lost = {link for link in {one.link for one in self._opens} if link and link.suspect}
         opens = [one for one in self._opens if one.link not in lost]
-        return self.admission.has_room(now, len(opens), sum(one.waiter is not None for one in opens))
+        awaited = sum(one.waiter is not None for one in opens)
+        return self.admission.has_room(now, len(opens), awaited, asked=asked)
 
     def _advance(self) -> None:
         now = self._clock.now()
-        while self._queue and self._has_room(now):
-            waiter = next(iter(self._queue))
+        while self._queue and self._has_room(now, asked=True):
+            for_all = self._has_room(now, asked=False)
+            if not (waiter := next((one for one in self._queue if one.asked or for_all), None)):
+                return
             del self._queue[waiter]
             if not waiter.result.done():
                 waiter.timer = ProvenTimer(now)
@@ -136,6 +154,7 @@ class TargetGate:
 
     def _start(self, one: _Open) -> None:
         self._opens[one], one.began = None, self._clock.now()
+        self.admission.sent(one.began)
         one.task = self._tasks.spawn(self._run(one))
 
     async def _run(self, one: _Open) -> None:
@@ -257,16 +276,24 @@ class Gates:
         """`share` is the part of the limit that this caller may fill."""
         key, now = (link and link.network, target), self._clock.now()
         if key not in self._gates:
-            if now - self._swept > SWEEP:
-                self._swept = now
-                self._gates = {
-                    k: one for k, one in self._gates.items() if one.busy or now - one.used_at <= BAN_WINDOW
-                }
-            if len(self._gates) >= share * MAX_GATES:
-                what = f"jumpd is tracking {len(self._gates)} targets. Try again in 10 minutes."
-                raise Failure(Cause.OVERLOADED, what)
+            if now - self._swept > SWEEP or len(self._gates) >= share * MAX_GATES:
+                self._sweep(now, share)
             self._gates[key] = TargetGate(target, self._clock, self._tasks)
         return self._gates[key]
 
+    def _sweep(self, now: float, share: float) -> None:
+        """When the table is full, the older half of the idle gates gives way, those of SSH targets last."""
+        self._swept, full = now, len(self._gates) >= share * MAX_GATES
+        idle = [(key, gate) for key, gate in self._gates.items() if not gate.busy]
+        idle.sort(key=lambda item: (item[1].admission.banner_at, item[1].used_at))
+        for number, (key, gate) in enumerate(idle):
+            if now - gate.used_at > BAN_WINDOW or (full and number <= len(idle) // 2):
+                del self._gates[key]
+        if len(self._gates) >= share * MAX_GATES:
+            raise Failure(
+                Cause.OVERLOADED, f"jumpd is busy with {len(self._gates)} targets.", "Try again later."
+            )
+
     async def open_forward(self, link: Link, target: Address, settings: Supervise) -> Stream:
+        """To an inner hop. The dial budget has spaced these already."""
         return await self.gate(link, target).open(link, settings.connect_timeout)

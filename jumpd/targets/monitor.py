@@ -5,12 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from jumpd.core.causes import STILL_RUNNING, Cause, Failure
+from jumpd.config.schema import Supervise
+from jumpd.core.causes import target_silent
+from jumpd.core.liveness import ProvenTimer
+from jumpd.core.patience import LAST_TRY
 from jumpd.core.probing import OWED_SILENCE, Answer
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.net.clock import Alarm, Clock
-from jumpd.net.stream import Stream
+from jumpd.net.stream import Stall, Stream
 from jumpd.report.log import log
 from jumpd.report.metrics import Metrics
 from jumpd.targets.gate import TargetGate
@@ -26,12 +29,14 @@ TellPerson = Callable[[str, str, Callable[[], None] | None], None]
 class Probed:
     client: Stream
     link: Link
-    dead_after: float
+    settings: Supervise
     tell_person: TellPerson | None
     # The target was convicted while idle, and a person was told instead of being cut off.
     spared: bool = False
     # When a client first wrote after that.
     typed_at: float | None = None
+    # It runs once `resume` has run out, for the last try.
+    last_try: ProvenTimer | None = None
 
 
 class TargetMonitor:
@@ -48,7 +53,7 @@ class TargetMonitor:
         self._convicted = False
 
     def add(self, upstream: Stream, tunnel: Probed) -> None:
-        kind = tunnel.link, tunnel.dead_after
+        kind = tunnel.link, tunnel.settings.dead_after
 
         def remove() -> None:
             del self.probed[upstream]
@@ -95,21 +100,26 @@ class TargetMonitor:
         log.info("probe", target=str(self._gate.target), result=answer.value)
 
     def _cut(self, now: float, proven: float) -> None:
-        target, silence = self._gate.target, span(now - self._watch.last_life)
+        target, silence = self._gate.target, now - self._watch.last_life
         for upstream, tunnel in list(self.probed.items()):
+            dead_after, patience = tunnel.settings.dead_after, tunnel.settings.target_patience
             # A client that is not reading may have all the rest of its stream waiting at the bastion.
-            if tunnel.client.full or not self._watch.convicts(now, tunnel.dead_after, proven):
+            if tunnel.client.full or not self._watch.convicts(now, dead_after, proven):
                 continue
-            what = f"{target} has been silent for {silence}, and {tunnel.link.hop} can't connect to it"
-            advice = f"Check that host and its network, or raise dead_after; {STILL_RUNNING}."
-            cut = partial(upstream.abort, Failure(Cause.TARGET_SILENT, f"{what}. {advice}"))
+            if not tunnel.spared:
+                upstream.stalled(Stall(silence, patience))
+            if patience > dead_after:
+                if silence >= patience and not (tunnel.last_try or tunnel.link.late):
+                    tunnel.last_try = ProvenTimer(now)
+                    self._gate.last_try(tunnel.link)
+                if not tunnel.last_try or tunnel.last_try.elapsed(now, proven) < LAST_TRY:
+                    continue
+            what = f"{target} has been silent for {span(silence)}, and {tunnel.link.hop} can't connect to it"
+            cut = partial(upstream.abort, target_silent(f"{what}.", tunnel.settings.target_setting))
             if tunnel.spared:
                 if self._watch.owed and tunnel.typed_at is None:
                     tunnel.typed_at = now
-                if (
-                    tunnel.typed_at is not None
-                    and proven - tunnel.typed_at >= OWED_SILENCE * tunnel.dead_after
-                ):
+                if tunnel.typed_at is not None and proven - tunnel.typed_at >= OWED_SILENCE * dead_after:
                     cut()
             elif tunnel.tell_person and not self._watch.owed:
                 tunnel.spared = True
@@ -118,10 +128,11 @@ class TargetMonitor:
                 cut()
 
     def _acquit(self) -> None:
-        for tunnel in self.probed.values():
+        for upstream, tunnel in self.probed.items():
+            upstream.stalled(None)
             if tunnel.spared and tunnel.tell_person:
-                tunnel.spared, tunnel.typed_at = False, None
                 tunnel.tell_person(f"{self._gate.target} answers again", "resumed", None)
+            tunnel.spared, tunnel.typed_at, tunnel.last_try = False, None, None
 
 
 class Monitors:

@@ -7,6 +7,7 @@ from jumpd.core import banner
 from jumpd.core.address import Address
 from jumpd.core.banner_replay import BannerReplay, ReplayState, Side
 from jumpd.core.causes import NOTICEABLE, Cause, Failure
+from jumpd.core.retries import Retries
 from jumpd.core.text import counted, span
 from jumpd.links.link import Link
 from jumpd.net.clock import Clock
@@ -19,9 +20,23 @@ from jumpd.targets.gate import TargetGate
 class Opening:
     """One client's opening, over as many connections to the target as it takes."""
 
-    def __init__(self, client: Stream, timeout: float, deadline: float, clock: Clock, rng: Random) -> None:
-        self._client, self._clock, self._rng = client, clock, rng
-        self._replay = BannerReplay(clock.now(), timeout, deadline)
+    def __init__(
+        self,
+        client: Stream,
+        timeout: float,
+        retries: Retries,
+        waiting: Callable[[Failure], None],
+        clock: Clock,
+        rng: Random,
+    ) -> None:
+        self._client, self._retries, self._waiting, self._clock, self._rng = (
+            client,
+            retries,
+            waiting,
+            clock,
+            rng,
+        )
+        self._replay = BannerReplay(clock.now(), timeout, retries.began + retries.wait)
         self._changed = Signal()
 
     async def send(self, upstream: Stream, gate: TargetGate, link: Callable[[], Link | None]) -> int | None:
@@ -44,9 +59,12 @@ class Opening:
                 await self._dropped(upstream, gate)
                 return None
             if state is ReplayState.TIMED_OUT:
-                raise self._silent(gate.target, replay.waited, ", or raise connect_timeout")
+                silent = self._silent(gate.target, replay.waited, ", or raise connect_timeout")
+                if now >= self._retries.deadline(silent):
+                    raise silent
+                self._waiting(silent)
             signals = [self._changed]
-            if state is ReplayState.AWAITING_BANNER:
+            if state is not ReplayState.UNDECIDED:
                 if unsent := bytes(client.inbox[sent:]):
                     upstream.write(unsent)
                     sent += len(unsent)
@@ -58,19 +76,21 @@ class Opening:
         replay, waited, carrier = self._replay, self._clock.now() - self._replay.began, link()
         if replay.drops:
             return self._dropped_too_often(target)
-        waiting = replay.state is ReplayState.AWAITING_BANNER and waited >= NOTICEABLE
+        waiting = (
+            replay.state in (ReplayState.AWAITING_BANNER, ReplayState.TIMED_OUT) and waited >= NOTICEABLE
+        )
         return self._silent(target, waited, "") if waiting and not (carrier and carrier.late) else None
 
     def _silent(self, target: Address, waited: float, more: str) -> Failure:
         what = f"{target} accepted the connection but sent no SSH banner in {span(waited)}."
         advice = f"Check that its sshd is running and is not overloaded{more}."
-        return Failure(Cause.TARGET_NO_BANNER, f"{what} {advice}")
+        return Failure(Cause.TARGET_NO_BANNER, what, advice, outage=True)
 
     def _dropped_too_often(self, target: Address) -> Failure:
         replay = self._replay
         tally = f"{counted(replay.drops, 'connection')} in {span(self._clock.now() - replay.began)}"
         advice = "Its sshd may be starting, past MaxStartups, or penalising the bastion."
-        return Failure(Cause.TARGET_NO_BANNER, f"{target} dropped {tally} before its SSH banner. {advice}")
+        return Failure(Cause.TARGET_NO_BANNER, f"{target} dropped {tally} before its SSH banner.", advice)
 
     async def _dropped(self, upstream: Stream, gate: TargetGate) -> None:
         now, replay, said_full = self._clock.now(), self._replay, banner.is_maxstartups_drop(upstream.inbox)

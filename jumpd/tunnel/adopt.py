@@ -10,6 +10,7 @@ from dataclasses import replace
 from jumpd.core.address import Address, as_reached, parse_target
 from jumpd.core.causes import Cause, Failure
 from jumpd.links.pool import Pool
+from jumpd.links.reconcile import Demand
 from jumpd.routing.own_way import OwnWay
 from jumpd.routing.plan import Plan, TunnelOptions, make_plan
 from jumpd.routing.resolve import Resolver
@@ -73,12 +74,14 @@ class Adopter:
                 raise LeftToSsh(f"[{failure.cause}] {failure.message}") from None
             if isinstance(failure, UnconfirmedKey) and plan.context.ask:
                 raise LeftToSsh("a bastion's host key is new, and ssh asks about that itself") from None
-            if not plan.settings.wait:  # Otherwise the tunnel goes on trying.
+            if not (
+                plan.settings.wait or (plan.settings.resume and failure.outage)
+            ):  # Otherwise the tunnel goes on trying.
                 return replace(request, options=TunnelOptions(plan.label), refusal=failure)
         return replace(request, options=options, context=plan.context)
 
     async def _log_in(self, plan: Plan) -> None:
         (chain,) = (await self.resolver.ways(plan)).chains
         if chain and not self._pool.group(chain).ready(plan.context):
-            lease = await self._pool.lease([chain], plan.context, plan.settings)
+            lease = await self._pool.lease([chain], Demand(plan.context, plan.settings))
             asyncio.get_running_loop().call_later(HANDOVER, lease.release)

@@ -1,6 +1,7 @@
 """Gets a stream to a target: along the route's best way, and patiently if asked."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
@@ -8,18 +9,19 @@ from jumpd.access.principal import GUEST_SHARE
 from jumpd.config.schema import NO_HOLD_ON_DIRECT
 from jumpd.core.address import Address
 from jumpd.core.causes import NOT_CONNECTED, Cause, Failure
+from jumpd.core.dial_budget import Need
 from jumpd.core.retries import WAIT_GAP, Retries
-from jumpd.core.text import span
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
+from jumpd.links.reconcile import Demand
 from jumpd.net.clock import Clock
 from jumpd.net.tasks import first
 from jumpd.resume.launcher import Unavailable
 from jumpd.routing.plan import Plan
 from jumpd.routing.resolve import Resolver, Ways
 from jumpd.ssh.hop import Chain, chain_name, login_command
-from jumpd.tunnel.connectors import Connection, DirectConnector, ForwardConnector, HelperConnector
+from jumpd.tunnel.connectors import Connection, DirectConnector, ForwardConnector, HelperConnector, demand_of
 
 # How many links one open may be pending on, as each in turn stops answering.
 MAX_MOVES = 4
@@ -37,6 +39,13 @@ class _Reached(NamedTuple):
             self.lease.release()
         if self.connection:
             self.connection.stream.abort()
+
+
+class _Job(NamedTuple):
+    plan: Plan
+    target: Address
+    retries: Retries
+    waiting: Callable[[Failure], None]
 
 
 class Opener:
@@ -57,87 +66,77 @@ class Opener:
         self,
         plan: Plan,
         target: Address,
-        deadline: float,
-        progress: Callable[[str], None] = lambda text: None,
+        retries: Retries,
+        waiting: Callable[[Failure], None] = lambda failure: None,
     ) -> Connection:
-        """Until `deadline`, what a booting host would show is tried again. Each try has its own timeouts."""
-        retries, shown = Retries(deadline, plan.settings.wait), None
+        """`waiting` is told of each failure that is waited out."""
+        try:
+            return await self._persist(_Job(plan, target, retries, waiting), None, MAX_MOVES)
+        except Failure as failure:
+            failure = retries.last_word(failure)
+            if plan.implicit and failure.cause in NOT_CONNECTED:
+                failure = failure.adding(
+                    "No bastion is configured: pass --via, or add [[routes]] to the config."
+                )
+            raise failure from None
+
+    async def _persist(self, job: _Job, beside: Link | None, moves: int) -> Connection:
+        """Try until the job's retries say no more. Each try has its own timeouts.
+
+        An open can't be taken back, so it stays pending on a link that stops answering, while this loop runs
+        once more `beside` that link.
+        """
+        plan, clock = job.plan, self._clock
         while True:
-            began = self._clock.now()
+            while beside and not (beside.late and moves):
+                await clock.wait(beside.changed)
+            began = clock.now()
             try:
                 ways = await self._resolver.ways(plan)
-                reached = await self._reach(plan, target, ways.chains)
-                connection = await self._open(plan, target, ways.chains, reached, MAX_MOVES)
-            except Failure as error:
-                now = self._clock.now()
-                failure, pause = retries.after(error, began, now, self._rng.random())
-                if pause is None:
-                    if plan.implicit and failure.cause in NOT_CONNECTED:
-                        failure = failure.adding(
-                            "No bastion is configured: pass --via, or add [[routes]] to the config."
-                        )
-                    raise failure from None
-                if pause and failure.cause != shown:
-                    shown = failure.cause
-                    progress(f"waiting up to {span(deadline - now)}: {failure.evidence}")
-                await self._clock.sleep(pause)
-            else:
-                connection.passed_over = self._passed_over(ways, connection)
-                return connection
+                # A slow name lookup would stall a fresh link to the same bastion just as well.
+                chains = [
+                    one for one in ways.chains if not (beside and beside.resolving and one == beside.chain)
+                ]
+                reached = await self._reach(plan, job.target, chains) if chains else _Reached()
+                if connection := reached.connection:
+                    return self._noted(connection, ways)
+                if reached.lease and reached.lease.link is not beside:
+                    async with reached.lease as link:
+                        here = self._last_leg_or_relogin(plan, job.target, link, ways)
+                        return await first(here, self._persist(job, link, moves - 1), discard=_abort)
+                reached.discard()
+                pause = None if chains else WAIT_GAP
+            except Failure as failure:
+                pause = job.retries.pause(failure, began, clock.now(), self._rng.random())
+                if pause is None and not (beside and not beside.suspect):
+                    raise
+                if pause:
+                    job.waiting(failure)
+                    # The last try is the caller's own again, so that it is not held back.
+                    last = clock.now() + plan.settings.connect_timeout >= job.retries.deadline(failure)
+                    plan = replace(
+                        plan,
+                        again=not (failure.outage and last) and failure.cause is not Cause.BASTION_SILENT,
+                    )
+                pause = WAIT_GAP if pause is None else pause
+            await clock.wait(self._pool.news, until=clock.now() + (pause or 0))
 
     async def _reach(self, plan: Plan, target: Address, chains: list[Chain]) -> _Reached:
         """Race the ways, the best first, until one has a link that answers."""
 
         async def reach(chain: Chain) -> _Reached:
             if not chain:
-                return _Reached(connection=await self._last_leg(plan, target, chains, None))
-            return _Reached(await groups[chain].acquire(plan.context, plan.settings))
+                return _Reached(connection=await self._last_leg(plan, target, None))
+            return _Reached(await groups[chain].acquire(demand))
 
-        groups = {
-            chain: self._pool.group(chain, GUEST_SHARE if plan.guest else 1.0) for chain in chains if chain
-        }
-        return await self._pool.first_of(chains, plan.context, plan.settings, reach, _Reached.discard)
+        demand, share = demand_of(plan), GUEST_SHARE if plan.guest else 1.0
+        groups = {chain: self._pool.group(chain, share) for chain in chains if chain}
+        return await self._pool.first_of(chains, demand, reach, _Reached.discard)
 
-    async def _open(
-        self, plan: Plan, target: Address, chains: list[Chain], reached: _Reached, moves: int
-    ) -> Connection:
-        """Should the link stop answering while the open is pending, another is tried beside it."""
-        if reached.lease is None:
-            assert reached.connection is not None
-            return reached.connection
-        async with reached.lease as link:
-            here = self._last_leg_or_relogin(plan, target, chains, link)
-            if not moves:
-                return await here
-            elsewhere = self._open_elsewhere(plan, target, chains, link, moves - 1)
-            return await first(here, elsewhere, discard=lambda connection: connection.stream.abort())
-
-    async def _open_elsewhere(
-        self, plan: Plan, target: Address, chains: list[Chain], link: Link, moves: int
-    ) -> Connection:
-        while True:
-            # A slow name lookup would stall a fresh link to the same bastion just as well.
-            others = [chain for chain in chains if chain != link.chain or not link.resolving]
-            if not (link.late and others):
-                await self._clock.wait(link.changed)
-                continue
-            try:
-                reached = await self._reach(plan, target, others)
-            except Failure:
-                if link.suspect:
-                    raise
-                await self._clock.sleep(WAIT_GAP)
-                continue
-            if reached.lease is None or reached.lease.link is not link:
-                return await self._open(plan, target, chains, reached, moves)
-            reached.discard()
-
-    async def _last_leg_or_relogin(
-        self, plan: Plan, target: Address, chains: list[Chain], link: Link
-    ) -> Connection:
+    async def _last_leg_or_relogin(self, plan: Plan, target: Address, link: Link, ways: Ways) -> Connection:
         """sshd reads its rules at the login, so a caller who is refused twice gets a fresh one."""
         try:
-            return await self._last_leg(plan, target, chains, link)
+            return self._noted(await self._last_leg(plan, target, link), ways)
         except Failure as failure:
             if failure.cause is not Cause.FORWARD_PROHIBITED:
                 raise
@@ -146,28 +145,30 @@ class Opener:
                 link.prohibited.add(target)
             if group.history.needs_person or group.history.needs_touch:
                 raise failure.adding(f"After a change there, run `{login_command(link.chain)}`.") from None
-            if plan.guest or not (again and group.has_spare_dial()):
+            if plan.guest or not again or self._pool.dialer.delay(group.history, Need.SPARE) > 0:
                 raise
             try:
-                lease = await group.acquire(plan.context.unattended(), plan.settings, unlike=link)
+                lease = await group.acquire(
+                    Demand(plan.context.unattended(), plan.settings, Need.SPARE, [link])
+                )
             except Failure:
                 raise failure from None
         link.retired = True
         async with lease as fresh:
             fresh.prohibited.add(target)
-            return await self._last_leg(plan, target, chains, fresh)
+            return self._noted(await self._last_leg(plan, target, fresh), ways)
 
-    async def _last_leg(
-        self, plan: Plan, target: Address, chains: list[Chain], link: Link | None
-    ) -> Connection:
+    async def _last_leg(self, plan: Plan, target: Address, link: Link | None) -> Connection:
         """Choose the connector. Where the helper can't run, the tunnel is plain and says so."""
         settings, no_helper = plan.settings, None
         if settings.helper_on == "target" or (settings.helper_on and link):
             try:
-                return await self._helper.open(plan, target, link, chains)
+                return await self._helper.open(plan, target, link)
             except Unavailable as error:
                 host = link.hop if link and settings.helper_on == "bastion" else target.host
-                no_helper = f"no helper on {host}, so tunnels are plain and can't resume: {error}"
+                no_helper = (
+                    f"no helper on {host}, so tunnels are plain and can't resume after a reset: {error}"
+                )
         elif settings.resume:
             no_helper = NO_HOLD_ON_DIRECT
         connection = await (
@@ -176,9 +177,17 @@ class Opener:
         connection.no_helper = no_helper
         return connection
 
-    def _passed_over(self, ways: Ways, connection: Connection) -> list[str]:
+    def _noted(self, connection: Connection, ways: Ways) -> Connection:
+        """With the reason why each way that the route prefers was not taken."""
         taken = connection.bastion.chain if connection.bastion else ()
         position = ways.chains.index(taken)
         reasons = [(name, why) for before, name, why in ways.unusable if before <= position]
         reasons += [(chain_name(chain), self._pool.why_not(chain)) for chain in ways.chains[:position]]
-        return [f"passed over {name} and took {chain_name(taken)}: {why}" for name, why in reasons]
+        connection.passed_over = [
+            f"passed over {name} and took {chain_name(taken)}: {why}" for name, why in reasons
+        ]
+        return connection
+
+
+def _abort(connection: Connection) -> None:
+    connection.stream.abort()

@@ -1,26 +1,31 @@
 """The three ways from the last hop to a target: direct, a plain forward, and through the helper."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from jumpd.access.principal import GUEST_SHARE, check_guest_addresses
 from jumpd.core.address import Address
-from jumpd.core.causes import NOT_CONNECTED, STILL_RUNNING, Cause, Failure, connect_failure
+from jumpd.core.causes import NOT_CONNECTED, Cause, Failure, connect_failure, target_silent
+from jumpd.core.dial_budget import Need
+from jumpd.core.routes import DIRECT
 from jumpd.core.tcpwatch import TcpWatch
 from jumpd.core.text import span
+from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
+from jumpd.links.reconcile import Demand
 from jumpd.net import sockets
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.network import Network, TcpOptions
-from jumpd.net.stream import Stream
+from jumpd.net.stream import Stall, Stream
 from jumpd.resume.launcher import Launcher, Unavailable
-from jumpd.resume.session import Hold
+from jumpd.resume.session import HelperSession
+from jumpd.resume.stream import ResumableStream
 from jumpd.routing.plan import Plan
 from jumpd.routing.resolve import Resolver
-from jumpd.ssh.hop import Chain
 from jumpd.ssh.session import ChannelRefused
 from jumpd.targets.gate import Gates, TargetGate
 from jumpd.targets.permission import Permissions, Unconfirmed
@@ -39,7 +44,9 @@ class Connection:
     guard: str
     # The link to the last bastion, as the stream was opened.
     bastion: Link | None = None
-    hold: Hold | None = None
+    # The helper that holds it, and the same stream as one that can move.
+    helper: HelperSession | None = None
+    resumable: ResumableStream | None = None
     # Why there is no helper, though one was asked for.
     no_helper: str | None = None
     # Why each way that the route prefers was not taken.
@@ -48,7 +55,21 @@ class Connection:
     @property
     def link(self) -> Link | None:
         """The link that carries the stream now. A helper's stream may have moved."""
-        return self.hold.stream.link if self.hold else self.bastion
+        return self.resumable.link if self.resumable else self.bastion
+
+    @property
+    def carrier(self) -> Link | None:
+        """That link, unless the stream has lost it."""
+        return None if self.resumable and not self.resumable.attached else self.link
+
+    @property
+    def label(self) -> str:
+        """Its last bastion, as the metrics label it."""
+        return self.bastion.hop.bastion if self.bastion else DIRECT
+
+
+def demand_of(plan: Plan) -> Demand:
+    return Demand(plan.context, plan.settings, Need.RETRY if plan.again else Need.ASKED)
 
 
 def _share(plan: Plan) -> float:
@@ -61,12 +82,8 @@ class DirectConnector:
     def __init__(
         self, network: Network, gates: Gates, clock: Clock, serves_only_owner: Callable[[int], bool]
     ) -> None:
-        self._network, self._gates, self._clock, self._serves_only_owner = (
-            network,
-            gates,
-            clock,
-            serves_only_owner,
-        )
+        self._network, self._gates, self._clock = network, gates, clock
+        self._serves_only_owner = serves_only_owner
 
     async def open(self, plan: Plan, target: Address) -> Connection:
         gate = self._gates.gate(None, target, _share(plan))
@@ -84,34 +101,31 @@ class DirectConnector:
             )
 
     async def connect(self, plan: Plan, target: Address) -> Stream:
-        def silent(evidence: str) -> Failure:
-            advice = f"Check that host and your network, or raise dead_after; {STILL_RUNNING}."
-            return Failure(Cause.TARGET_SILENT, f"{target} {evidence}. {advice}")
+        settings, watch = plan.settings, TcpWatch(plan.settings.dead_after, plan.settings.patience)
 
         def blame(error: OSError) -> Failure:
             if not isinstance(error, ConnectionError):
-                return silent(f"is lost: {sockets.reason(error)}")
+                return target_silent(f"{target} is lost: {sockets.reason(error)}.", settings.patience_setting)
             advice = "It may have rebooted; check the command's state."
-            return Failure(Cause.TARGET_RESET, f"{target} reset the connection. {advice}")
+            return Failure(Cause.TARGET_RESET, f"{target} reset the connection.", advice)
 
         def look() -> None:
             if counters := stream.path and stream.path.counters():
-                if watch.dead(self._clock.now(), counters.sample):
-                    stream.hang_up(
-                        silent(f"has not answered for {span(max(counters.sample.silence, dead_after))}")
-                    )
+                dead = watch.dead(self._clock.now(), counters.sample)
+                stream.stalled(Stall(watch.silence, settings.patience) if watch.silence else None)
+                if dead:
+                    what = f"{target} has not answered for {span(max(watch.silence, settings.patience))}."
+                    stream.hang_up(target_silent(what, settings.patience_setting))
                 else:
                     alarm.set(self._clock.now() + watch.next_look)
 
-        dead_after, check = (
-            plan.settings.dead_after,
-            partial(self.check_guest, plan, target) if plan.guest else None,
-        )
+        check = partial(self.check_guest, plan, target) if plan.guest else None
+        options = TcpOptions(settings.dead_after, blame, resolved=check, patience=settings.patience)
         try:
-            stream = await self._network.connect(target, TcpOptions(dead_after, blame, resolved=check))
+            stream = await self._network.connect(target, options)
         except OSError as error:
             raise connect_failure(target, sockets.reason(error), "this machine") from None
-        watch, alarm = TcpWatch(dead_after), Alarm(self._clock, look)
+        alarm = Alarm(self._clock, look)
         alarm.set(self._clock.now() + watch.next_look)
         stream.on_close.append(alarm.cancel)
         return stream
@@ -125,8 +139,9 @@ class ForwardConnector:
 
     async def open(self, plan: Plan, target: Address, link: Link) -> Connection:
         gate = self._gates.gate(link, target, _share(plan))
-        stream = await gate.open(link, plan.settings.connect_timeout)
-        link.carry(stream, plan.settings)
+        settings = plan.settings
+        stream = await gate.open(link, settings.connect_timeout, again=plan.again)
+        link.carry(stream, settings, held=settings.patience > settings.dead_after, news=stream.tell_news)
         return Connection(stream, gate, "none", link)
 
 
@@ -145,26 +160,19 @@ class HelperConnector:
         self._resolver, self._pool, self._gates, self._launcher = resolver, pool, gates, launcher
         self._direct, self._permissions = direct, Permissions(clock)
 
-    async def open(
-        self, plan: Plan, target: Address, link: Link | None, chains: Sequence[Chain]
-    ) -> Connection:
-        """`link` leads to the last bastion, if there is one. `chains` are the route's ways."""
+    async def open(self, plan: Plan, target: Address, link: Link | None) -> Connection:
+        """`link` leads to the last bastion, if there is one."""
         gate = self._gates.gate(link, target, _share(plan))
         try:
-            if plan.settings.helper_on == "target":
-                hold = await self._on_target(plan, gate, link, chains)
-            else:
-                assert link is not None
-                ways = tuple(chain for chain in chains if chain and chain[-1].address == link.hop.address)
-                hold = await self._through(plan, gate, link, ways)
+            if link and plan.settings.helper_on == "bastion":
+                return await self._through(plan, gate, link, link)
+            async with await self._log_in_to_target(plan, gate, link) as inner:
+                return await self._through(plan, gate, inner, link)
         except Unconfirmed as error:
             raise Unavailable(str(error)) from None
-        return Connection(hold.stream, gate, "helper", link, hold)
 
-    async def _on_target(
-        self, plan: Plan, gate: TargetGate, link: Link | None, chains: Sequence[Chain]
-    ) -> Hold:
-        target, login = gate.target, plan.target_login
+    async def _log_in_to_target(self, plan: Plan, gate: TargetGate, link: Link | None) -> Lease[Link]:
+        target = gate.target
         if plan.guest and not link:
             raise Unavailable("jumpd logs in to no direct host for a guest")
         try:
@@ -175,48 +183,47 @@ class HelperConnector:
             # The helper could reach a port that can't be reached from outside, so that is tried first.
             start = None if link else partial(self._direct.connect, plan, target)
             await self._permissions.confirm(link, gate, plan.settings, start)
-            if gate.admission.speaks_ssh and hop.address.port == 22 and login.port is None:
+            if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
-        chain = (*(link.chain if link else ()), hop)
-        self._launcher.check(chain)
+        self._launcher.check(gate)
         try:
-            lease = await self._pool.lease([chain], plan.context, plan.settings)
+            return await self._pool.lease([(*(link.chain if link else ()), hop)], demand_of(plan))
         except Failure as failure:
-            if (link and link.failure) or (failure.cause in NOT_CONNECTED and hop.address == target):
+            unreached = failure.cause in NOT_CONNECTED
+            if (link and (link.failure or link.late)) or (unreached and hop.address == target):
                 raise (link and link.failure) or failure from None
             why = (
                 f"the login there failed [{failure.cause}]: {failure.evidence.rstrip('.')}; see target_login"
             )
-            if failure.cause in NOT_CONNECTED:
-                raise self._launcher.give_up(chain, why, NO_LOGIN_FOR) from None
-            raise Unavailable(why) from None
-        async with lease as inner:
-            return await self._through(plan, gate, inner, tuple((*way, hop) for way in chains))
+            raise self._launcher.give_up(gate, why, NO_LOGIN_FOR * unreached) from None
 
-    async def _through(self, plan: Plan, gate: TargetGate, link: Link, ways: tuple[Chain, ...]) -> Hold:
+    async def _through(self, plan: Plan, gate: TargetGate, link: Link, bastion: Link | None) -> Connection:
         launcher = self._launcher
-        holds: list[Hold] = []
+        opened: list[Connection] = []
 
         async def start() -> Stream:
             # An idle helper may exit just as we come, and then another is started.
             for last_try in (False, True):
-                session = await launcher.session(link, ways)
+                session = await launcher.session(link)
                 try:
-                    channel = await link.open_unix(session.helper.path)
-                    holds.append(await session.open(channel, link, gate.target, plan.settings, plan.context))
-                    return holds[0].stream
+                    stream = await session.open(link, gate.target, plan.settings)
+                    opened.append(Connection(stream, gate, "helper", bastion, session, stream))
+                    return stream
                 except ChannelRefused:
                     launcher.dismiss(session)
                 except Failure as failure:
-                    if failure.cause is not Cause.RESUME_FAILED or last_try:
+                    if failure.cause is not Cause.RESUME_FAILED:
                         raise
                     launcher.dismiss(session)
+                    if last_try:
+                        raise Unavailable(failure.evidence) from None
+            # sshd reads its rules at the login, so this link will never allow it.
             advice = "check AllowStreamLocalForwarding, AllowTcpForwarding and PermitOpen"
-            raise launcher.give_up(link.chain, f"sshd does not forward to its socket; {advice}")
+            raise launcher.give_up(link, f"sshd does not forward to its socket; {advice}", math.inf)
 
         # The helper's start is not the target's time.
-        await launcher.session(link, ways)
+        await launcher.session(link)
         if not await self._permissions.forwards_anywhere(link):
             await self._permissions.confirm(link, gate, plan.settings)
         await gate.open(link, plan.settings.connect_timeout, start)
-        return holds[0]
+        return opened[0]

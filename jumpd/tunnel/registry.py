@@ -4,14 +4,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from random import Random
 from typing import Any
 
 from jumpd.access.principal import GUEST_SHARE, check_guest_name
 from jumpd.config.schema import Config
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure, Outcome, Record
-from jumpd.net.clock import Alarm, Clock, timestamp
+from jumpd.net.clock import Alarm, timestamp
 from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, Work
 from jumpd.report.log import log, warn_once
@@ -21,8 +20,9 @@ from jumpd.ssh.context import DialContext
 from jumpd.targets.monitor import Monitors, TellPerson
 from jumpd.tunnel.connect import Opener
 from jumpd.tunnel.hold_log import HoldLog
+from jumpd.tunnel.redial import Holder
 from jumpd.tunnel.request import Client, Request
-from jumpd.tunnel.tunnel import Tunnel
+from jumpd.tunnel.tunnel import Services, Tunnel
 
 SWEEP = 1.0
 NO_TARGET = "(no target)"
@@ -35,15 +35,14 @@ class Tunnels:
         self,
         config: Callable[[], Config],
         opener: Opener,
+        holder: Holder,
         save: Callable[[Record], Work[None]],
         metrics: Metrics,
-        clock: Clock,
-        rng: Random,
     ) -> None:
+        clock, rng = holder.clock, holder.rng
         self.config, self.clock = config, clock
-        self._opener, self._save, self._metrics, self._rng = opener, save, metrics, rng
-        self._monitors = Monitors(clock, metrics)
-        self._hold_log = HoldLog(clock)
+        self._save, self._metrics, self._rng = save, metrics, rng
+        self._services = Services(opener, holder, Monitors(clock, metrics), HoldLog(clock), metrics)
         self.tasks = Tasks()
         # Under `jumpd run`, its OPTIONS, and its folder and environment for clients that bring none.
         self.defaults, self.context = TunnelOptions(), DialContext()
@@ -76,16 +75,7 @@ class Tunnels:
         if refusal := self.refusal or self._over_limit(request) or self.bad_config:
             request = replace(request, refusal=refusal)
         client.unshown, client.tell_person = self.announce, client.tell_person or self.tell_person
-        tunnel = Tunnel(
-            request,
-            client,
-            self._opener,
-            self._monitors,
-            self._hold_log,
-            self._metrics,
-            self.clock,
-            self._rng,
-        )
+        tunnel = Tunnel(request, client, self._services)
         self._open[tunnel], tunnel.on_open = None, self.changed.fire
         self.changed.fire()
         self._guests += request.principal.guest

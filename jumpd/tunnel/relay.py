@@ -49,6 +49,12 @@ class _Down(_Pump):
     other: _Up
     # Told of each of the target's turns in the conversation, until it returns False.
     on_turn: Callable[[bytes], bool] | None = None
+    on_eof: Callable[[], None] | None = None
+
+    def eof(self) -> None:
+        if self.on_eof:
+            self.on_eof()
+        super().eof()
 
     def data(self, data: bytes) -> None:
         self.monitor.heard = True

@@ -4,23 +4,24 @@ import asyncio
 import contextlib
 import itertools
 import math
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from jumpd.core import banner
 from jumpd.core.address import Address, as_reached, parse_target
 from jumpd.core.admission import LOGIN_TURNS
-from jumpd.core.causes import CUTS, Cause, Failure, Outcome, Record
+from jumpd.core.causes import CUTS, ORDINARY, Cause, Failure, Outage, Outcome, Record
 from jumpd.core.liveness import LinkState
-from jumpd.core.routes import DIRECT
+from jumpd.core.patience import Patience
+from jumpd.core.retries import Retries
 from jumpd.core.text import printable, span
 from jumpd.core.tunnel_state import LINGER, Departure, TunnelLife, TunnelState
 from jumpd.links.link import Link
 from jumpd.net import sockets
-from jumpd.net.clock import Alarm, Clock, timestamp
+from jumpd.net.clock import Alarm, timestamp
 from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream
 from jumpd.net.tasks import first
@@ -31,30 +32,33 @@ from jumpd.targets.monitor import Monitors, Probed, TargetMonitor
 from jumpd.targets.replay import Opening
 from jumpd.tunnel.connect import Opener
 from jumpd.tunnel.connectors import Connection
+from jumpd.tunnel.hold import Hold
 from jumpd.tunnel.hold_log import HoldLog
+from jumpd.tunnel.redial import Holder
 from jumpd.tunnel.relay import Relay
 from jumpd.tunnel.request import Client, Request
 
 # More bytes than an idle ssh sends in the time that it takes to cut a link.
 KEEPALIVES = 1024
+# A target that hangs up this soon after a resume had done so during the hold.
+JUST_RESUMED = 2.0
+
+
+class Services(NamedTuple):
+    """What all tunnels work with."""
+
+    opener: Opener
+    holder: Holder
+    monitors: Monitors
+    hold_log: HoldLog
+    metrics: Metrics
 
 
 class Tunnel:
-    def __init__(
-        self,
-        request: Request,
-        client: Client,
-        opener: Opener,
-        monitors: Monitors,
-        hold_log: HoldLog,
-        metrics: Metrics,
-        clock: Clock,
-        rng: Random,
-    ) -> None:
-        self.id = rng.randbytes(4).hex()
-        self.request, self.client, self.life = request, client, TunnelLife()
-        self._opener, self._monitors, self._hold_log = opener, monitors, hold_log
-        self._metrics, self._clock, self._rng = metrics, clock, rng
+    def __init__(self, request: Request, client: Client, services: Services) -> None:
+        self._services, self._clock = services, (clock := services.holder.clock)
+        self.id = services.holder.rng.randbytes(4).hex()
+        self.request, self.client, self.life, self._patience = request, client, TunnelLife(), Patience()
         self._target = printable(f"{request.host}:{request.port}", 100)
         self._route = printable(request.options.via or "", 100)
         self._bastion = ""
@@ -66,6 +70,9 @@ class Tunnel:
         self._monitor: TargetMonitor | None = None
         self._linger: Alarm | None = None
         self._unsent = 0
+        # What it waits for while it opens, and a hint on how it ended.
+        self._waits_for: Failure | None = None
+        self._hint = ""
         self.on_open: Callable[[], None] = lambda: None
         # Until the target has spoken: what to blame if the client gives up.
         self._unanswered: Callable[[], Failure | None] | None = None
@@ -86,6 +93,8 @@ class Tunnel:
                 self.end(Failure.internal(error).outcome)
         await self._until_ended()
         assert self.life.outcome is not None
+        if hop := self.life.outcome.hop:
+            self._patience.blame(hop, self._clock.real() if self.connection else self._began)
         record = self.record(self.life.outcome)
         upstream = self.connection.stream if self.connection else None
         if upstream and not (record.ordinary and self._relay and self.client.stream.is_closed):
@@ -114,9 +123,29 @@ class Tunnel:
         if self.client.admit:
             await self.client.admit()
         plan = self.plan = plan_for(target)
-        self._route, deadline = plan.label, self._clock.now() + plan.settings.wait
-        connection = await self._connect(plan, target, deadline)
-        self._metrics.tunnel_opened(self._bastion, self._clock.real() - self._began)
+        self._route, settings = plan.label, plan.settings
+        retries = Retries(self._clock.now(), settings.wait, settings.open_patience)
+        waiting = partial(self._waiting, retries)
+
+        async def connect() -> Connection:
+            if self.client.stream.is_closed:
+                raise Failure(Cause.CLIENT_GONE, "The client left before the tunnel was open.")
+            connection = self.connection = await self._services.opener.connect(plan, target, retries, waiting)
+            self.life.opened()
+            self._bastion, self._waits_for = connection.label, None
+            self._patience.cleared(self._clock.real())
+            Hold(
+                self._services.holder,
+                self._patience,
+                connection,
+                plan,
+                partial(plan_for, target),
+                self._report,
+            )
+            return connection
+
+        connection = await connect()
+        self._services.metrics.tunnel_opened(self._bastion, self._clock.real() - self._began)
         log.info(
             "tunnel_opened",
             tunnel=self.id,
@@ -127,26 +156,25 @@ class Tunnel:
         self._tell_of_way(connection)
         self.on_open()
         self.client.opened()
-        opening = Opening(self.client.stream, plan.settings.connect_timeout, deadline, self._clock, self._rng)
+        rng = self._services.holder.rng
+        opening = Opening(self.client.stream, settings.connect_timeout, retries, waiting, self._clock, rng)
         self._unanswered = partial(opening.unanswered, target, self._link)
         while (sent := await opening.send(connection.stream, connection.gate, self._link)) is None:
             self.connection = None
             self.life.reopening()
-            connection = await self._connect(plan, target, deadline)
-        self._unanswered = None
+            connection = await connect()
+        self._unanswered = self._waits_for = None
         self._start_relay(plan, connection, sent)
 
-    async def _connect(self, plan: Plan, target: Address, deadline: float) -> Connection:
-        if self.client.stream.is_closed:
-            raise Failure(Cause.CLIENT_GONE, "The client left before the tunnel was open.")
-        connection = self.connection = await self._opener.connect(
-            plan, target, deadline, lambda text: self.client.notice(text, event="progress")
-        )
-        self.life.opened()
-        self._bastion = connection.bastion.hop.bastion if connection.bastion else DIRECT
-        if connection.hold:
-            connection.hold.report = self._report
-        return connection
+    def _waiting(self, retries: Retries, failure: Failure) -> None:
+        """`wait` was asked for, so it is only progress. An outage is news."""
+        if failure.hop and failure.outage:
+            self._patience.blame(failure.hop, self._clock.real() if self._patience.outages else self._began)
+        if not (self._waits_for and self._waits_for.cause is failure.cause):
+            left = span(max(0.0, retries.deadline(failure) - self._clock.now()))
+            event = "waiting" if failure.outage and retries.patience > retries.wait else "progress"
+            self.client.notice(f"waiting up to {left}: {failure.evidence.rstrip('.')}", event=event)
+        self._waits_for = failure
 
     def _tell_of_way(self, connection: Connection) -> None:
         for note in connection.passed_over:
@@ -157,7 +185,7 @@ class Tunnel:
 
     def _start_relay(self, plan: Plan, connection: Connection, already_up: int) -> None:
         upstream, gate, client = connection.stream, connection.gate, self.client.stream
-        self._monitor = monitor = self._monitors.join(gate, upstream)
+        self._monitor = monitor = self._services.monitors.join(gate, upstream)
         self._relay = relay = Relay(client, upstream, monitor)
         turns = itertools.count(1)
 
@@ -168,10 +196,8 @@ class Tunnel:
             if is_ssh and number == 1:
                 gate.admission.banner_seen(now)
                 if connection.guard == "none" and connection.link and plan.settings.probe:
-                    probed = Probed(
-                        client, connection.link, plan.settings.dead_after, self.client.tell_person
-                    )
-                    self._monitors.probe_for(monitor, upstream, probed)
+                    probed = Probed(client, connection.link, plan.settings, self.client.tell_person)
+                    self._services.monitors.probe_for(monitor, upstream, probed)
             logging_in = is_ssh and number < LOGIN_TURNS and not upstream.is_closed
             gate.admission.login_moved(now, upstream) if logging_in else gate.login_ended(upstream)
             return logging_in
@@ -179,18 +205,30 @@ class Tunnel:
         upstream.on_close.append(self._upstream_closed)
         if upstream.is_closed:
             self._upstream_closed()
+        relay.down.on_eof = self._target_hung_up
         relay.start(already_up, turn)
 
+    def _target_hung_up(self) -> None:
+        """sshd leaves the hanging up to its client, unless it has given that client up."""
+        patience, connection = self._patience, self.connection
+        if (
+            patience.resumes
+            and connection
+            and connection.gate.admission.speaks_ssh
+            and not self.client_finished
+        ):
+            ended = patience.outages[-1].ended
+            if ended is None or self._clock.real() - ended < JUST_RESUMED:
+                advice = "If its sshd has ClientAliveInterval, raise ClientAliveCountMax there."
+                self._hint = f"{self._target} hung up during the hold. {advice}"
+                self.client.notice(self._hint)
+
     def _report(self, event: str, text: str) -> None:
-        hold = self.connection.hold if self.connection else None
-        if event == "held" and hold and hold.since is not None:
-            self.life.held(hold.since)
-        elif event == "resumed":
-            self.life.resumed(self._clock.real())
-            self._metrics.resumes.labels("resumed").inc()
+        if event == "resumed":
+            self._services.metrics.resumes.labels("resumed").inc()
             if self._linger:
                 self._linger.set(self._clock.now() + LINGER)
-        self._hold_log.write(event, self.id, self._target, text)
+        self._services.hold_log.write(event, self.id, self._target, text)
         self.client.notice(f"{self._target}: {text}", event=event)
 
     # The end.
@@ -220,8 +258,7 @@ class Tunnel:
     @property
     def held(self) -> bool:
         """It has bytes to deliver once it is resumed, and the hold has a deadline of its own."""
-        hold = self.connection and self.connection.hold
-        return bool(hold and hold.since is not None and self.delivering)
+        return self._patience.held and self.delivering
 
     @property
     def client_finished(self) -> bool:
@@ -273,9 +310,8 @@ class Tunnel:
         self._check_ended()
 
     def _stuck(self, upstream: Stream) -> None:
-        hold = self.connection.hold if self.connection else None
         moved, self._unsent = upstream.unsent < self._unsent, upstream.unsent
-        if self._linger and (moved or (hold and hold.since is not None)):  # A hold has its own deadline.
+        if self._linger and (moved or self._patience.held):  # A hold has its own deadline.
             self._linger.set(self._clock.now() + LINGER)
             return
         what = f"{self._target} did not take the client's last bytes within {span(LINGER)}."
@@ -321,18 +357,32 @@ class Tunnel:
             target=self._target,
             route=self._route,
             cause=outcome.cause.value,
-            message=printable(outcome.message, 2000),
+            message=printable((outcome.cause in ORDINARY and self._hint) or outcome.message, 2000),
             ended_at=timestamp(),
             bytes_up=self.bytes_up,
             bytes_down=self.bytes_down,
             duration_seconds=round(real - self._began, 3),
-            resumes=self.life.resumes,
+            resumes=self._patience.resumes,
             silent_seconds=self.life.silent_for,
-            held_seconds=round(self.life.time_held(real), 3),
+            held_seconds=round(self._patience.time_held(real), 3),
             bastion=self._bastion,
-            advice=no_helper or (link and link.advice) or "",
+            advice=self._hint or no_helper or (link and link.advice) or "",
             client=self.request.program or self.client.program,
+            outages=self.outages,
         )
+
+    @property
+    def outages(self) -> list[Outage]:
+        epoch = time.time() - self._clock.real()
+        return [
+            Outage(
+                hop=printable(one.place.name),
+                bastion=one.place.bastion,
+                began_at=timestamp(epoch + one.began),
+                ended_at=None if one.ended is None else timestamp(epoch + one.ended),
+            )
+            for one in self._patience.outages
+        ]
 
     # For `status`.
 
@@ -350,21 +400,25 @@ class Tunnel:
     def describe(self) -> dict[str, Any]:
         connection, real = self.connection, self._clock.real()
         probed = connection and self._monitor and self._monitor.guards(connection.stream)
-        hold = connection.hold if connection and self.life.state is TunnelState.HELD else None
+        held = self._patience.held and self.life.state is TunnelState.OPEN
         notes = [*connection.passed_over, connection.no_helper] if connection else []
+        notes += [f"waiting: {self._waits_for.evidence}"] if self._waits_for else []
         return {
             "id": self.id,
             "target": self._target,
             "route": self._route,
             "bastion": self._bastion,
             "guard": "probe" if probed else connection.guard if connection else "none",
-            "state": self.life.state.value,
+            "state": "held" if held else self.life.state.value,
             "source": self.request.source,
             "client": self.request.program or self.client.program,
             "age_seconds": round(real - self._began, 3),
             "bytes_up": self.bytes_up,
             "bytes_down": self.bytes_down,
-            "held_seconds": round(self.life.time_held(real), 3),
-            "hold_left_seconds": round(max(0.0, hold.time_left(real)), 1) if hold else None,
+            "held_seconds": round(self._patience.time_held(real), 3),
+            "hold_left_seconds": round(max(0.0, self._patience.deadline - self._clock.now()), 1)
+            if held
+            else None,
+            "outages": self.outages,
             "note": printable("; ".join(filter(None, notes)), 2000) or None,
         }

@@ -16,6 +16,7 @@ from jumpd.ssh.client import Client
 from jumpd.targets.gate import Gates
 from jumpd.tunnel.connect import Opener
 from jumpd.tunnel.connectors import DirectConnector, ForwardConnector, HelperConnector
+from jumpd.tunnel.redial import Holder
 
 
 def wire(
@@ -28,11 +29,12 @@ def wire(
     clock: Clock,
     tasks: Tasks,
     rng: Random,
-) -> tuple[Opener, Pool, Launcher]:
+) -> tuple[Opener, Holder, Launcher]:
     gates = Gates(clock, tasks)
     dialer = Dialer(network, ssh, gates.open_forward, config, clock, tasks, metrics)
     pool = Pool(dialer, network.changed, clock, tasks, rng)
     launcher = Launcher(pool, clock, tasks, rng)
     direct = DirectConnector(network, gates, clock, serves_only_owner)
     helper = HelperConnector(resolver, pool, gates, launcher, direct, clock)
-    return Opener(resolver, pool, direct, ForwardConnector(gates), helper, clock, rng), pool, launcher
+    opener = Opener(resolver, pool, direct, ForwardConnector(gates), helper, clock, rng)
+    return opener, Holder(resolver, pool, clock, tasks, rng), launcher

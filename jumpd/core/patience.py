@@ -1,0 +1,92 @@
+"""One tunnel's outages, and how long it waits in them.
+
+    CARRIED ── its link is suspect or lost ──> LINK_AWAY ── a link carries it again ──> CARRIED
+       └────── what is behind it is silent ──> STALLED ──── that answers again ───────> CARRIED
+
+Either trouble can also give way to the other. Deadlines are in the time in which jumpd ran, since a sleep
+is no outage. What is reported is in real time.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from jumpd.core.causes import Place
+from jumpd.core.liveness import LONGEST_BACKOFF, SUSPECT_MARGIN
+
+MAX_OUTAGES = 100
+# A last try gets this long, and twice what the last login took.
+LAST_TRY = 2.0
+
+
+class Trouble(Enum):
+    CARRIED = auto()
+    LINK_AWAY = auto()
+    STALLED = auto()
+
+
+@dataclass
+class Span:
+    place: Place
+    began: float
+    ended: float | None = None
+
+
+class Patience:
+    def __init__(self) -> None:
+        self.state = Trouble.CARRIED
+        self.outages: deque[Span] = deque(maxlen=MAX_OUTAGES)
+        self.resumes = 0
+        # The last sign of life before this trouble, and how long the tunnel waits from then. Zero is no hold.
+        self.since = self.allowed = 0.0
+        self._real_since = self._held_before = 0.0
+
+    @property
+    def held(self) -> bool:
+        return self.state is not Trouble.CARRIED and self.allowed > 0
+
+    @property
+    def deadline(self) -> float:
+        return self.since + self.allowed
+
+    def time_held(self, real: float) -> float:
+        return self._held_before + (real - self._real_since if self.held else 0.0)
+
+    def blame(self, place: Place, real: float) -> None:
+        """From that time on, this is where the fault is."""
+        if self.outages and (last := self.outages[-1]).ended is None:
+            if last.place == place:
+                return
+            real = last.ended = max(real, last.began)
+        self.outages.append(Span(place, real))
+
+    def cleared(self, real: float) -> None:
+        if self.outages and self.outages[-1].ended is None:
+            self.outages[-1].ended = real
+
+    def troubled(
+        self, trouble: Trouble, place: Place, since: float, real_since: float, allowed: float
+    ) -> None:
+        if trouble in (self.state, Trouble.CARRIED):
+            raise ValueError(f"{trouble.name} is no new trouble for a tunnel that is {self.state.name}")
+        if not self.held:
+            self._real_since = real_since
+        self.state, self.since, self.allowed = trouble, since, allowed
+        self.blame(place, real_since)
+
+    def recovered(self, now: float, real: float) -> float:
+        """Returns how long it was held."""
+        if self.state is Trouble.CARRIED:
+            raise ValueError("the tunnel was in no trouble")
+        lasted = self.time_held(real) - self._held_before
+        self.cleared(real)
+        if not self.held and now - self.since < SUSPECT_MARGIN:
+            self.outages.pop()  # It was only in doubt after a sleep.
+        self.resumes += self.held
+        self.state, self._held_before = Trouble.CARRIED, self._held_before + lasted
+        return lasted
+
+
+def backoff_allowance(silence: float, dead_after: float) -> float:
+    """How long a silent link may need once the path is known to work, as both ends have backed off."""
+    return max(dead_after, min(2 * silence, LONGEST_BACKOFF + SUSPECT_MARGIN))

@@ -1,0 +1,153 @@
+"""What a link group does next for each caller who waits: grant a link, fail, dial, or look again later.
+
+It only reads. A first link, a further one, a redial and a login from another terminal are all demands.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from jumpd.config.schema import Supervise
+from jumpd.core.causes import REFUSALS, Cause, Failure
+from jumpd.core.dial_budget import WINDOW, Need
+from jumpd.core.text import span
+from jumpd.links.link import Link
+from jumpd.ssh.context import DialContext
+from jumpd.ssh.hop import Hop
+from jumpd.ssh.known_hosts import UnconfirmedKey
+
+# A dial that began this shortly before a caller came counts as that caller's own try.
+SAME_TRY = 0.25
+# How long a tunnel waits for a further link under `links`, before it takes a busy one.
+FURTHER_LINK_WAIT = 2.0
+# How often a link that is in doubt is asked for its verdict.
+DOUBT_CHECK = 0.25
+
+
+class Demand(NamedTuple):
+    """What a caller needs."""
+
+    context: DialContext
+    settings: Supervise
+    need: Need = Need.ASKED
+    # The links that won't do, and the address to try first.
+    unlike: Collection[Link] = ()
+    prefer: str | None = None
+
+
+@dataclass(eq=False)
+class Waiter:
+    demand: Demand
+    since: float
+    # The latest dial that it has waited for, and the last failure that was not its last word.
+    dial: "Dial | None" = None
+    earlier: Failure | None = None
+
+
+@dataclass(eq=False)
+class Dial:
+    owner: Waiter
+    began: float
+    # It adds to a link that answers.
+    further: bool = False
+    # When it last got further. Infinite while it keeps deadlines of its own, or a person has the next move.
+    progress_at: float = -math.inf
+    sent: bool = False
+    connected: bool = False
+    failure: Failure | None = None
+
+
+class Facts(NamedTuple):
+    """A group, as one caller finds it."""
+
+    hop: Hop
+    # The links that could take this caller, oldest first.
+    links: Sequence[Link]
+    dial: Dial | None
+    # When the dial budget has room for this caller's need.
+    turn_at: float
+    # The last dial's failure, if no login has followed it.
+    failure: Failure | None = None
+    needs_person: bool = False
+    needs_touch: bool = False
+
+
+class Action(Enum):
+    DIAL = auto()
+    DIAL_FURTHER = auto()
+    # Time on a link that is in doubt does not count against connect_timeout.
+    WAIT_ON_LINK = auto()
+
+
+def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action | float:
+    """The link to grant, the failure to raise, something to do, or the time to look again."""
+    demand, settings, dial = waiter.demand, waiter.demand.settings, facts.dial
+    tried = waiter.dial is not None and waiter.dial.failure is not None
+    troubles_someone = facts.needs_person or facts.needs_touch
+    if answering := [link for link in facts.links if not link.late]:
+        link = min(answering[: settings.links], key=lambda link: link.leases)
+        if link.leases and len(facts.links) < settings.links and not (tried or troubles_someone):
+            if dial and now < dial.began + FURTHER_LINK_WAIT:
+                return dial.began + FURTHER_LINK_WAIT
+            if not dial and now >= facts.turn_at:
+                return Action.DIAL_FURTHER
+        return link
+    failure = waiter.dial.failure if waiter.dial and _settles(waiter.dial, waiter, now) else None
+    if facts.links and not all(link.suspect for link in facts.links):
+        return facts.links[0].blame(settings.dead_after) or Action.WAIT_ON_LINK
+    # Where no new link can be had, a caller's best hope is the silent one.
+    barred = failure.cause in REFUSALS if failure else facts.needs_person
+    if facts.links and barred and demand.need is Need.ASKED and not demand.context.force:
+        verdict = facts.links[0].blame(settings.dead_after)
+        if failure or not (verdict and demand.context.ask):
+            return verdict or Action.WAIT_ON_LINK
+    if failure:
+        return failure
+    if demand.need is Need.SPARE and troubles_someone:
+        return _unreachable(facts, "a new login there needs a person")
+    if dial and not _worth_restarting(dial, demand, facts, now):
+        if dial.owner is waiter and dial.connected:
+            return math.inf
+        deadline = max(waiter.since, dial.progress_at) + settings.connect_timeout + 2 * SAME_TRY
+        why = f"no answer within {span(settings.connect_timeout)} (connect_timeout)"
+        return deadline if now < deadline else waiter.earlier or _unreachable(facts, why)
+    if now >= facts.turn_at:
+        return Action.DIAL
+    # A caller waits its turn at a bastion that works. At one that fails, it hears why at once.
+    hopeful = facts.failure is None or demand.context.force
+    if facts.turn_at - waiter.since <= settings.connect_timeout + WINDOW * hopeful:
+        return facts.turn_at
+    pause = f"The next try is in {span(facts.turn_at - now)}, to keep within limits.dials."
+    if facts.failure:
+        return facts.failure.adding(pause)
+    what = f"Too many different logins to {facts.hop} are wanted at once."
+    return Failure(Cause.OVERLOADED, what, pause, retryable=True)
+
+
+def _settles(dial: Dial, waiter: Waiter, now: float) -> bool:
+    """Would this caller's own dial have failed just as that one did?"""
+    failure, theirs, ours = dial.failure, dial.owner.demand, waiter.demand
+    if failure is None or dial.further or theirs.context.agent != ours.context.agent:
+        return False
+    if isinstance(failure, UnconfirmedKey):
+        return dial.owner is waiter or ours.context.for_ssh
+    if failure.cause is Cause.LOGIN_REQUIRED:
+        return bool(theirs.context.ask or not ours.context.ask or dial.connected)
+    if failure.cause is not Cause.BASTION_UNREACHABLE or not failure.retryable:
+        return True
+    as_patient = theirs.settings.connect_timeout >= ours.settings.connect_timeout
+    recent = dial.began >= waiter.since - SAME_TRY and as_patient and theirs.need is not Need.SPARE
+    return recent or dial.owner is waiter or now - waiter.since >= ours.settings.connect_timeout
+
+
+def _worth_restarting(dial: Dial, demand: Demand, facts: Facts, now: float) -> bool:
+    """A last try can't wait for the next SYN of a dial that has backed off."""
+    backed_off = dial.sent and not dial.connected and dial.owner.demand.need is not Need.LAST_TRY
+    return demand.need is Need.LAST_TRY and backed_off and now >= facts.turn_at
+
+
+def _unreachable(facts: Facts, why: str) -> Failure:
+    what = f"{facts.hop} can't be reached: {why}."
+    return Failure(Cause.BASTION_UNREACHABLE, what, "Check your network or VPN.", retryable=True)

@@ -1,0 +1,151 @@
+"""A tunnel's patience at work: it notes each outage, says so, looks for another link, and cuts in the end.
+
+`core/patience.py` keeps the state. A silent target is cut by whoever watches it, who has the evidence.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from jumpd.core.backoff import outage_delay
+from jumpd.core.causes import REFUSALS, STILL_RUNNING, Cause, Failure, Place
+from jumpd.core.patience import Patience, Trouble
+from jumpd.core.text import span
+from jumpd.links.link import Link
+from jumpd.links.reconcile import DOUBT_CHECK
+from jumpd.routing.plan import Plan
+from jumpd.ssh.hop import chain_name
+from jumpd.tunnel.connectors import Connection
+from jumpd.tunnel.redial import Holder, Redial
+
+# More than gets through in packets too small to be lost.
+PROGRESS = 4096
+
+
+class Hold:
+    def __init__(
+        self,
+        holder: Holder,
+        patience: Patience,
+        connection: Connection,
+        plan: Plan,
+        replan: Callable[[], Plan],
+        report: Callable[[str, str], None],
+    ) -> None:
+        """`report` gets `held`, `login_needed` or `resumed`, and the words for it."""
+        self._holder, self._clock, self._patience, self._connection = (
+            holder,
+            holder.clock,
+            patience,
+            connection,
+        )
+        self._plan, self._settings, self._replan, self._report = plan, plan.settings, replan, report
+        self._task: asyncio.Task[None] | None = None
+        # The last hold, if it ended on a new link: its start, its end, and how many bytes had moved.
+        self._moved: tuple[float, float, int] | None = None
+        self._began_on: Link | None = None
+        connection.stream.on_news = self._review
+        connection.stream.on_close.append(self._stop)
+        self._review()
+
+    def _review(self) -> None:
+        stream, link, resumable = self._connection.stream, self._connection.link, self._connection.resumable
+        was, lost = self._patience.state, resumable is not None and not resumable.attached
+        if link and (lost or link.suspect or (was is Trouble.LINK_AWAY and link.late)):
+            state = Trouble.LINK_AWAY
+        else:
+            state = Trouble.STALLED if stream.stall else Trouble.CARRIED
+        if state is not was and not stream.is_closed:
+            self._stop()
+            if link and state is Trouble.LINK_AWAY:
+                self._link_away(link)
+            elif stall := stream.stall:
+                place = stall.hop or Place(str(self._connection.gate.target), self._connection.label)
+                allowed = stall.patience if stall.patience > self._settings.dead_after else 0.0
+                self._begin(state, place, f"{place.name} is not answering", stall.seconds, 0.0, allowed)
+            else:
+                self._recovered(link)
+
+    def _stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            self._task = None
+
+    def _begin(
+        self, state: Trouble, place: Place, what: str, silence: float, slept: float, allowed: float
+    ) -> None:
+        now, announced = self._clock.now(), self._patience.held
+        self._patience.troubled(state, place, now - silence, self._clock.real() - silence - slept, allowed)
+        if allowed and not announced:
+            self._report("held", f"{what}; holding the tunnel for up to {span(max(0, allowed - silence))}")
+
+    def _link_away(self, link: Link) -> None:
+        settings, resumable, place = self._settings, self._connection.resumable, link.culprit
+        silence = link.life.silence(self._clock.now())
+        if resumable and settings.resume:
+            allowed = settings.resume if link.failure else max(settings.resume, settings.dead_after)
+        else:
+            allowed = settings.patience if settings.patience > settings.dead_after else 0.0
+        what = f"the link to {place.name} is lost" if link.failure else f"{place.name} is not answering"
+        self._begin(Trouble.LINK_AWAY, place, what, silence, link.life.slept, allowed)
+        # Where large packets are lost, each new link works until data is sent. That must come to an end.
+        relapsed = False
+        if resumable and self._moved and link.failure is None:
+            began, ended, moved = self._moved
+            if relapsed := link.life.proven_until < ended and resumable.moved - moved < PROGRESS:
+                self._patience.since = began
+        if allowed:
+            self._began_on, self._task = (
+                link,
+                self._holder.tasks.spawn(self._outlast(link, relapsed=relapsed)),
+            )
+
+    def _recovered(self, link: Link | None) -> None:
+        patience, now, resumable = self._patience, self._clock.now(), self._connection.resumable
+        held, moved = patience.held, patience.state is Trouble.LINK_AWAY and link is not self._began_on
+        lasted = patience.recovered(now, self._clock.real())
+        self._moved = (patience.since, now, resumable.moved) if resumable and held and moved else None
+        if held:
+            self._report(
+                "resumed",
+                f"resumed{f' through {chain_name(link.chain)}' if link else ''} after {span(lasted)}",
+            )
+        if link and self._moved:
+            # The ping follows the data that is sent again, so its reply shows that data gets through.
+            link.ping_soon()
+
+    async def _outlast(self, old: Link, *, relapsed: bool) -> None:
+        """Runs until the tunnel is carried again, or cuts it."""
+        clock, patience, stream = self._clock, self._patience, self._connection.stream
+        redial = Redial(self._holder, self._connection, old, self._plan, self._replan)
+        began, told, last = clock.now(), False, False
+        while not last and not (relapsed and clock.now() >= patience.deadline):
+            last = clock.now() >= patience.deadline
+            try:
+                await redial.attempt(redial.last_try if last else patience.deadline - clock.now(), last=last)
+            except Failure as failure:
+                if failure.hop and failure.outage and failure.hop in (link.hop.place for link in old.way):
+                    patience.blame(failure.hop, clock.real())
+                if failure.cause in REFUSALS and self._connection.resumable and not told:
+                    told = True
+                    self._report("login_needed", failure.message)
+            if not last:
+                pause = outage_delay(clock.now() - began, self._holder.rng.random())
+                await clock.wait(self._holder.pool.news, until=min(clock.now() + pause, patience.deadline))
+        # A link that still stands has the last word, since its peer may only be backing off.
+        while (link := self._connection.carrier) and not link.blame(self._settings.dead_after):
+            await clock.sleep(DOUBT_CHECK)
+        stream.abort(self._ran_out(old, redial.obstacle, relapsed=relapsed))
+
+    def _ran_out(self, old: Link, obstacle: Failure | None, *, relapsed: bool) -> Failure:
+        if not self._connection.resumable and (verdict := old.blame(self._settings.dead_after, "`resume`")):
+            return verdict
+        place = self._patience.outages[-1].place
+        what = f"{place.name} did not come back within {span(self._patience.allowed)}, and {STILL_RUNNING}."
+        advice = "Check your network or VPN, or raise `resume`."
+        if relapsed:
+            advice = "Each new link stalled, as when a VPN's MTU is too large. Check that, or raise `resume`."
+        elif obstacle and obstacle.cause in REFUSALS:
+            why = "needed a person" if obstacle.cause is Cause.LOGIN_REQUIRED else "was refused"
+            advice = f"The login {why}; to have longer to mend that, raise `resume`."
+        advice += f" The last try: {obstacle.message}" if obstacle else ""
+        return Failure(Cause.RESUME_FAILED, what, advice, hop=place, outage=True)

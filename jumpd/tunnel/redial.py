@@ -1,0 +1,131 @@
+"""A held tunnel's tries for another link. Each is a fresh ssh, by today's config."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from random import Random
+from typing import NamedTuple
+
+from jumpd.core.causes import STILL_RUNNING, Cause, Failure
+from jumpd.core.dial_budget import Need
+from jumpd.core.patience import LAST_TRY, backoff_allowance
+from jumpd.links.dialer import Intercepted
+from jumpd.links.link import Link
+from jumpd.links.pool import Pool
+from jumpd.links.reconcile import Demand
+from jumpd.net.clock import Clock
+from jumpd.net.tasks import Tasks, first
+from jumpd.routing.plan import Plan
+from jumpd.routing.resolve import Resolver
+from jumpd.ssh.hop import Chain
+from jumpd.ssh.session import ChannelRefused
+from jumpd.tunnel.connectors import Connection
+
+MAX_INTERCEPTED = 3
+
+
+class Holder(NamedTuple):
+    """What all holds work with."""
+
+    resolver: Resolver
+    pool: Pool
+    clock: Clock
+    tasks: Tasks
+    rng: Random
+
+
+class Redial:
+    def __init__(
+        self, holder: Holder, connection: Connection, old: Link, plan: Plan, replan: Callable[[], Plan]
+    ) -> None:
+        self._holder, self._clock, self._connection, self._old = holder, holder.clock, connection, old
+        # The terminal belongs to the client by now, so a prompt must come from `jumpd login`.
+        self._plan, self._replan = replace(plan, context=plan.context.unattended()), replan
+        self._turns, self._intercepted = itertools.count(), 0
+        # Links that led to another machine than the helper's.
+        self._astray: list[Link] = []
+        self.obstacle: Failure | None = None
+        self.last_try = LAST_TRY + 2 * sum(link.origin.login_time for link in old.way)
+
+    async def attempt(self, within: float, *, last: bool) -> None:
+        """Get a link `within` that time, and make use of it for as long as it answers. Raises Failure."""
+        need = Need.LAST_TRY if last else Need.RETRY if self._connection.resumable else Need.SPARE
+        self._astray = [link for link in self._astray if link.failure is None]
+        demand = Demand(self._plan.context, self._plan.settings, need, self._astray, self._old.origin.address)
+        try:
+            async with self._clock.timeout(within):
+                lease = await self._holder.pool.lease(await self._ways(), demand)
+            async with lease as link:
+                self._intercepted = 0
+                await first(self._use(link), self._until_suspect(link))
+        except TimeoutError:
+            return
+        except Failure as failure:
+            self.obstacle = failure
+            self._check_loop(failure)
+            raise
+
+    async def _ways(self) -> list[Chain]:
+        """The route's ways to the helper's host, or else the way that the tunnel came by."""
+        chains, hop = [], self._old.hop
+        if self._connection.resumable:
+            with contextlib.suppress(Failure):  # The config no longer has a way there.
+                plan = replace(self._replan(), context=self._plan.context)
+                chains = (await self._holder.resolver.ways(plan)).chains
+        if hop.is_target:
+            return [(*chain, hop) for chain in chains] or [self._old.chain]
+        ways = [chain for chain in chains if chain and chain[-1].address == hop.address]
+        if (
+            not ways and next(self._turns) % 2
+        ):  # The name has another address now, and the host may have moved.
+            ways = [chain for chain in chains if chain and chain[-1].name == hop.name]
+        return ways or [self._old.chain]
+
+    async def _until_suspect(self, link: Link) -> None:
+        while not link.suspect:
+            await self._clock.wait(link.changed)
+
+    async def _use(self, link: Link) -> None:
+        helper, stream, old = self._connection.helper, self._connection.resumable, self._old
+        if not (helper and stream):
+            await self._outlive(link)
+            return
+        try:
+            await helper.rejoin(stream, link)
+        except ChannelRefused:
+            same_hop = link.hop.address == old.hop.address
+            same_host = same_hop and old.origin.address in (link.origin.address, link.origin.replaces)
+            # Behind a load balancer this may be another machine, so an old link has the last word.
+            if same_host and not stream.attached:
+                what = "is gone, and the connection with it: it was killed, or that host has rebooted"
+                advice = "" if old.hop.is_target else 'To survive a bastion\'s reboot, set helper = "target".'
+                stream.abort(stream.gone(what, advice))
+            elif same_hop and not same_host:
+                self._astray.append(link)
+            raise Failure(
+                Cause.RESUME_FAILED, f"The helper was not on the machine that answers as {link.hop}."
+            ) from None
+
+    async def _outlive(self, link: Link) -> None:
+        """The path works, so the old link is dead unless it answers once TCP's back-off is over."""
+        old, dead_after = self._old, self._plan.settings.dead_after
+        if link is not old and link.root.origin.address == old.root.origin.address:
+            await self._clock.sleep(backoff_allowance(old.life.silence(self._clock.now()), dead_after))
+            while not (verdict := old.blame(dead_after)):
+                await self._clock.wait(link.answered)
+            advice = (
+                f"A new link works, so the old one is lost; only a helper survives that, and {STILL_RUNNING}."
+            )
+            self._connection.stream.abort(
+                Failure(verdict.cause, verdict.evidence, advice, hop=verdict.hop, outage=True)
+            )
+
+    def _check_loop(self, failure: Failure) -> None:
+        """Under sshuttle, a redial is sent into the very tunnel that waits for it."""
+        self._intercepted += isinstance(failure, Intercepted) and self._old.root.origin.intercepted is False
+        if self._intercepted >= MAX_INTERCEPTED:
+            what = f"For {self._old.root.hop}, this machine answers the redials itself, and sends no banner."
+            cure = "If a program such as sshuttle sends them into this tunnel, exclude that address"
+            advice = f"{cure}; {STILL_RUNNING}."
+            self._connection.stream.abort(Failure(Cause.RESUME_FAILED, what, advice))
