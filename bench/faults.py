@@ -5,6 +5,7 @@ import fcntl
 import os
 import re
 import select
+import shlex
 import subprocess
 import threading
 import time
@@ -23,6 +24,8 @@ SETTLE = 3
 # How long the remote command stays silent once the fault is over: more than the default dead_after.
 AFTERMATH = 25
 RESUME = "90s"
+# After this long, a link's own dial no longer counts towards the dial budget.
+DIAL_WINDOW = 31
 # More than the windows and buffers on the way can hold.
 UPLOAD = 32 << 20
 TUNED = ["-oServerAliveInterval=5", "-oServerAliveCountMax=4"]
@@ -36,17 +39,25 @@ class Fault(NamedTuple):
     title: str
     strike: Callable
     helper: str = "bastion"
-    # What the clients are doing when it strikes: "waiting", "printing" or "uploading".
+    # What the clients are doing when it strikes: "waiting", "printing", "uploading" or "pausing".
     work: str = "waiting"
     delay_ms: int = 0
     # "shared" by the clients, "none", or "limited": one for each client, behind `ufw limit`.
     bastion: str = "shared"
+    bastion_config: str = ""
+    resume: str = RESUME
+    # How long the clients have been at work when it strikes.
+    settle: int = SETTLE
+
+
+def silence(link, seconds):
+    link.silence()
+    time.sleep(seconds)
+    link.restore()
 
 
 def outage(seconds, network):
-    network.link.silence()
-    time.sleep(seconds)
-    network.link.restore()
+    silence(network.link, seconds)
 
 
 def sshd_away(seconds, network):
@@ -76,6 +87,23 @@ FAULTS = {
     "limited": Fault("rate-limited bastion, sshd away for 5 s", partial(sshd_away, 5), bastion="limited"),
     "direct60": without_bastion("outage of 60 s", partial(outage, 60)),
     "direct-address": without_bastion("new client address", lambda net: net.change_client_address()),
+    # Rows start in turn and then run together. No client hangs in these, so they end while those above wait.
+    "away": Fault(
+        "sshd away for 14 s, with `resume` at 30 s",
+        partial(sshd_away, 14),
+        resume="30s",
+        settle=DIAL_WINDOW + 1,
+    ),
+    "long-sleep": Fault(
+        "client sleeps for 45 s, with `resume` at 30 s", lambda net: net.sleep_client(45), resume="30s"
+    ),
+    "between": Fault("outage of 30 s between two connections", partial(outage, 30), work="pausing"),
+    "no-helper": Fault(
+        "outage of 28 s where the helper can't run",
+        partial(outage, 28),
+        bastion_config="AllowStreamLocalForwarding no",
+    ),
+    "leg28": Fault("target away for 28 s", lambda net: silence(net.last_leg(), 28)),
 }
 
 
@@ -104,12 +132,24 @@ class Upload:
         self._reader.stdin.close()
 
 
+class Pause:
+    """A local command between two connections, which ends a second after the fault has begun."""
+
+    def __init__(self, lab):
+        self._over = lab.folder("pause") / "over"
+        self.command = f"echo pause-started; until [ -e {self._over} ]; do sleep 0.5; done; sleep 1"
+
+    def go_on(self):
+        self._over.touch()
+
+
 class Client:
     def __init__(self, lab, fault, bastion, target, command, program, way):
         self.upload = Upload(lab) if fault.work == "uploading" else None
+        self.pause = Pause(lab) if fault.work == "pausing" else None
         config = route_through(bastion) if bastion else '[[routes]]\ntargets = "*"\nvia = "direct"\n'
         if way == "with resume":
-            config += f'resume = "{RESUME}"\nhelper = "{fault.helper}"\n'
+            config += f'resume = "{fault.resume}"\nhelper = "{fault.helper}"\n'
             config += f'target_login = {{ user = "{lab.user}" }}\n' if fault.helper == "target" else ""
         # A daemon to each client, or one client's traffic would be evidence for another's tunnel.
         jumpd = lab.jumpd(config) if way.startswith("with") else None
@@ -123,7 +163,12 @@ class Client:
         first = ""
         if upload := self.upload:
             first = f'provisioner "file" {{\nsource = "{upload.source}"\ndestination = "{upload.pipe}"\n}}'
-        hcl = remote_exec(target, command, through, extra_provisioners=first)
+        if self.pause:
+            first = 'provisioner "remote-exec" { inline = ["true"] }\n'
+            first += f'provisioner "local-exec" {{ command = "{self.pause.command}" }}'
+        # A connection that is made during the fault gets Terraform's own default time for its retries.
+        retries = {"timeout": "5m"} if self.pause else {}
+        hcl = remote_exec(target, command, through, extra_provisioners=first, **retries)
         running = lab.terraform(hcl).apply(wait=False)
         self.process, self.output = running.process, running.output
 
@@ -133,17 +178,31 @@ class Client:
             command, source = f"cat > {upload.pipe}; {command}", upload.source
         with path.open("w") as output, open(source) as stdin:
             streams = {"stdin": stdin, "stdout": output, "stderr": output}
-            self.process = lab.ssh(target, command, through=through, options=options, wait=False, **streams)
+            if self.pause:
+                ssh = shlex.join(lab.ssh_argv(target, through=through, options=options))
+                script = f"{ssh} true || exit; {self.pause.command}; exec {ssh} {shlex.quote(command)}"
+                self.process = lab.client.spawn(["sh", "-c", script], **streams)
+            else:
+                self.process = lab.ssh(
+                    target, command, through=through, options=options, wait=False, **streams
+                )
         self.output = path.read_text
 
     def started(self):
+        if self.pause:
+            return bool(re.search(r"(?m)(^|: )pause-started$", self.output()))
         return self.upload.started() if self.upload else "command-started" in self.output()
 
 
 def build_network(lab, fault):
     """Returns the network, its target, and the bastion of each column."""
     count = {"shared": 1, "none": 0, "limited": len(COLUMNS)}[fault.bastion]
-    network = lab.network(bastions=count, targets=min(count, 1), delay_ms=fault.delay_ms)
+    network = lab.network(
+        bastions=count,
+        targets=min(count, 1),
+        delay_ms=fault.delay_ms,
+        bastion={"config": fault.bastion_config},
+    )
     if fault.bastion == "none":
         return network, network.direct_target(), [None] * len(COLUMNS)
     if fault.bastion == "shared":
@@ -179,11 +238,14 @@ def row(fault, cap, starting):
                 for bastion, column in zip(bastions, COLUMNS, strict=True)
             ]
             wait_for(lambda: all(client.started() for client in clients), 90, "the clients")
-        time.sleep(SETTLE)
+        time.sleep(fault.settle)
         for client in clients:
             assert client.process.poll() is None, f"a client ended before the fault:\n{client.output()}"
         struck = time.monotonic()
         outcomes = [threads.submit(outcome, client, struck, cap) for client in clients]
+        for client in clients:
+            if client.pause:
+                client.pause.go_on()
         fault.strike(network)
         for client in clients:
             if client.upload:

@@ -79,22 +79,23 @@ class Terraform:
             done = self.run("init", f"-plugin-dir={Path(self.program).parent}")
             assert done.returncode == 0, done.stdout
 
-    def run(self, *args, wait=True, timeout=120):
-        running = Running(self, args, self.dir / f"output-{next(self._runs)}")
+    def run(self, *args, wait=True, timeout=120, under=()):
+        """`under` is the start of the command line, such as that of a `jumpd run`."""
+        running = Running(self, [*under, self.program, *args], self.dir / f"output-{next(self._runs)}")
         return running.wait(timeout) if wait else running
 
-    def apply(self, *args, wait=True, timeout=120):
-        return self.run("apply", "-auto-approve", "-no-color", *args, wait=wait, timeout=timeout)
+    def apply(self, *args, **how):
+        return self.run("apply", "-auto-approve", "-no-color", *args, **how)
 
 
 class Running:
     """A command under way. It writes to a file, so nobody has to keep a pipe drained."""
 
-    def __init__(self, project, args, path):
+    def __init__(self, project, argv, path):
         self._path = path
         with path.open("w") as output:
             self.process = project.host.spawn(
-                [project.program, *args], env=project.env, cwd=project.dir, stdout=output, stderr=output
+                argv, env=project.env, cwd=project.dir, stdout=output, stderr=output
             )
 
     def output(self):

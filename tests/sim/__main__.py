@@ -1,4 +1,4 @@
-"""`python -m tests.sim [--seeds N] [--first N] [--seed N]`"""
+"""`python -m tests.sim [--seeds N] [--first N] [--seed N] [--jobs N]`"""
 
 import argparse
 import multiprocessing
@@ -11,7 +11,7 @@ from .scenario import draw
 
 
 def _check(seed):
-    return seed, play(draw(seed), seed)[1]
+    return seed, play(draw(seed))[1]
 
 
 def main():
@@ -19,21 +19,22 @@ def main():
     parser.add_argument("--seeds", type=int, default=10_000, help="how many to run")
     parser.add_argument("--first", type=int, default=0, help="the seed to start from")
     parser.add_argument("--seed", type=int, help="replay this one, and print its timeline")
+    parser.add_argument("--jobs", type=int, help="how many processes; one for each core by default")
     options = parser.parse_args()
     if options.seed is not None:
-        world, problems = play(draw(options.seed), options.seed)
-        print(report(world, options.seed, problems))
+        world, problems = play(draw(options.seed))
+        print(report(world, problems))
         return bool(problems)
     began, seeds, failed = time.monotonic(), range(options.first, options.first + options.seeds), []
-    with multiprocessing.Pool() as pool:
+    with multiprocessing.Pool(options.jobs) as pool:
         for seed, problems in pool.imap(_check, seeds, 20):
             if problems:
                 failed.append(seed)
                 scenario = draw(seed)
                 print(f"seed {seed} ({scenario.way}, {scenario.fault}): {problems[0]}", flush=True)
     if failed:
-        world, problems = play(draw(failed[0]), failed[0])
-        print(f"\n{report(world, failed[0], problems)}\n")
+        world, problems = play(draw(failed[0]))
+        print(f"\n{report(world, problems)}\nreplay with: python -m tests.sim --seed {failed[0]}\n")
     faults = ", ".join(
         f"{fault} {count}" for fault, count in sorted(Counter(draw(seed).fault for seed in seeds).items())
     )

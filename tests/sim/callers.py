@@ -128,12 +128,16 @@ class Caller(Client):
         self.ours.other, theirs.other, self.ours.loop, theirs.loop = theirs, self.ours, loop, loop
         super().__init__(theirs)
         self.talker = self.far = self.record = self.began = self.opened_at = self.ended_at = None
+        # When it heard the target's first word, when it had no more to say, and when it read the end.
+        self.talking_at = self.finished_at = self.eof_at = None
+        # The process from which the target saw it come.
+        self.came_from = None
         self.notices, self.arrivals = [], []
         self.ours.on_change = self._await_banner
         self.finishing = False
 
     def opened(self):
-        self.opened_at, self.opened_awake = self._loop.real, self._loop.time()
+        self.opened_at = self._loop.real
         self.ours.write(b"%s%d\n" % (b"SSH-2.0-" if self.spec.ssh else b"hello ", self.number))
 
     def _await_banner(self):
@@ -142,20 +146,34 @@ class Caller(Client):
             self.talker = Talker(self.ours, self._loop.call_later, self.number, self.spec.up)
             self.talking_at = self._loop.real
             self.talker.on_data = lambda: self.arrivals.append(self._loop.real)
+            self.talker.on_eof = lambda: setattr(self, "eof_at", self._loop.real)
             self.ours.attach(self.talker)
             if self.finishing:
                 self.talker.finish()
 
     def finish(self):
-        self.finishing = True
-        if self.talker:
-            self.talker.finish()
+        if not self.finishing:
+            self.finishing, self.finished_at = True, self._loop.real
+            if self.talker:
+                self.talker.finish()
+
+    def leave(self):
+        self.finish()
+        if self.spec.hangs_up:
+            self.stream.hang_up()
+
+    @property
+    def whole(self):
+        """It read the end after it had finished, and each side has all that the other sent."""
+        near, far = self.talker, self.far
+        ended = self.finishing and self.eof_at and self.eof_at >= self.finished_at
+        return bool(ended and (near.received, far.received) == (far.sent, near.sent))
 
     def notice(self, text, *, event=""):
         self.notices.append((self._loop.real, event, text))
 
     async def conclude(self, record):
-        self.record, self.ended_at, self.ended_awake = record, self._loop.real, self._loop.time()
+        self.record, self.ended_at = record, self._loop.real
         self._note(f"caller {self.number} is told: {record.sentence()}")
         await super().conclude(record)
         self.ours.abort()
@@ -197,6 +215,7 @@ class Service:
 
     def _serve(self, sock, caller):
         assert caller.far is None, "a caller was connected to its target twice"
+        caller.came_from = sock.peer.process
         if not caller.spec.ssh:
             sock.write(b"!")
         caller.far = talker = Talker(sock, self._host.later, caller.number, caller.spec.down, caller.spec.ssh)

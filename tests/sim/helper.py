@@ -5,6 +5,7 @@ import math
 import os
 from selectors import EVENT_READ, EVENT_WRITE
 
+from jumpd.core.address import as_ip
 from jumpd.resume.helper import Helper, System
 from jumpd.resume.launcher import READING, source
 from jumpd.resume.protocol import Announcement
@@ -85,7 +86,7 @@ class _Socket:
 class HelperProcess(Process, System):
     def __init__(self, sshd, stdio, name):
         super().__init__()
-        self._sshd, self._host, self._stdio, self._loop = sshd, sshd.host, stdio, sshd.host.loop
+        self._sshd, self.host, self._stdio, self._loop = sshd, sshd.host, stdio, sshd.host.loop
         self.helper = Helper(self, Announcement(f"/tmp/{name}", f"secret of {name}", f"proof of {name}"))
         self.running, self._timer_at = True, math.inf
         self._channels = []
@@ -95,11 +96,12 @@ class HelperProcess(Process, System):
         self.soon(0.02, lambda: stdio.write(READING))
 
     def _read_source(self):
-        count = len(self._stdio.inbox)
-        self._source_left -= count
+        """The source is followed by one line."""
+        self._source_left -= len(self._stdio.inbox)
+        whole = self._source_left < 0 and self._stdio.inbox.endswith(b"\n")
         self._stdio.inbox.clear()
         self._stdio.resume()
-        if count and not self._source_left:
+        if whole:
             self.soon(0.03, lambda: self._stdio.write(self.helper.announcement.encode()))
 
     def _accept(self, channel):
@@ -145,6 +147,12 @@ class HelperProcess(Process, System):
         sock.poll_soon()
 
     def connect(self, order, done):
+        if order.host and not as_ip(order.host):
+            self.soon(self._sshd.lookup, lambda: self._connect(order, done))
+        else:
+            self._connect(order, done)
+
+    def _connect(self, order, done):
         def connected(error):
             if not settled:
                 settled.append(True)
@@ -156,7 +164,7 @@ class HelperProcess(Process, System):
                 self.soon(0, lambda: done(os.strerror(error) if error else _Socket(self, stream)))
 
         settled = []
-        stream = self._host.connect(order.host or self._host.address, order.port, self, connected)
+        stream = self.host.connect(order.host or self.host.address, order.port, self, connected)
         self._loop.later(order.timeout, connected, errno.ETIMEDOUT)
 
     def sample(self, sock):

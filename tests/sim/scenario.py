@@ -1,53 +1,55 @@
 """What one seed stands for."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from random import Random
 
 from .callers import Load
 
-# The fault begins this long after the start. Most callers are under way by then.
-STRIKE = 7.0
+# The fault begins this long after the start, or else once the first dials have left the budget's 31 s.
+STRIKE, LATE_STRIKE = 7.0, 34.0
 FOR_GOOD = math.inf
 IDLE = Load()
 
 WAYS = ("one hop",) * 4 + ("chain", "chain", "proxy", "proxy", "fallback", "direct")
+
+HARMLESS = ("none", "slowdown", "loss")
+OUTAGES = ("outage", "outage up", "outage down")
+ON_FIRST_BASTION = ("sshd away", "reboot", "frozen sshd", "replaced")
+ON_HELPER = ("frozen helper", "killed helper")
+ON_LAST_LEG = ("last leg", "blink")
+ON_CLIENT = ("sleep", "new address", "moved")
 FAULTS = (
     *(
-        "none",
-        "slowdown",
-        "outage",
-        "outage",
-        "outage up",
-        "outage down",
+        *HARMLESS,
+        *OUTAGES,
+        *ON_FIRST_BASTION,
+        *ON_HELPER,
+        *ON_LAST_LEG,
+        *ON_CLIENT,
         "mtu",
         "flapping",
-        "sleep",
-        "sleep",
-    ),
-    *(
-        "new address",
         "reset",
-        "sshd away",
-        "frozen sshd",
-        "reboot",
-        "frozen helper",
-        "killed helper",
-        "last leg",
     ),
+    *("outage", "outage", "sleep", "sshd away", "reset"),
 )
 
 
 @dataclass(frozen=True)
 class CallerSpec:
     start: float = 0.0
-    dead_after: float = 20.0
+    # The caller passes only those of these four settings that it sets.
+    dead_after: float | None = None
     resume: float = 0.0
     helper: str | None = None
     wait: float = 0.0
     ssh: bool = True
     up: Load = IDLE
     down: Load = IDLE
+    # It finishes this long after its start, if that is before the others do.
+    stay: float = FOR_GOOD
+    # It then goes without waiting for the end of the stream.
+    hangs_up: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,63 +59,142 @@ class Scenario:
     # In bytes a second.
     rate: float = 2.5e6
     fault: str = "none"
+    strike: float = STRIKE
     length: float = 0.0
     callers: tuple[CallerSpec, ...] = (CallerSpec(),)
-    links: int = 1
+    # For flapping: seconds down, and seconds up.
+    flaps: tuple[float, float] = (5.0, 2.0)
+    # For loss: the share of packets.
+    loss: float = 0.01
+
+    # The config sets only those of these two that the scenario sets.
+    links: int | None = None
+    link_idle: float | None = None
+    # When the config is reloaded with a change that concerns no caller.
+    reload_at: float | None = None
+
+    # Each host's port 22 is under `ufw limit`.
+    ufw: bool = True
+    # The first bastion's name has two addresses, which are two machines with one host key.
+    twins: bool = False
     answers_keepalives: bool = True
     login_pause: float = 0.0
     bastion_drops: int = 0
     target_drops: int = 0
-    # For flapping: seconds down, and seconds up.
-    flaps: tuple[float, float] = field(default=(5.0, 2.0), repr=False)
-    # How long the callers go on once the fault is over.
+    # If this is set, callers give the target's name, and a bastion takes this long to look it up.
+    lookup: float = 0.0
+    # What keeps the helper from running: every sshd refuses channels of the kind "exec" or "unix".
+    forbids: str | None = None
+    # The target's sshd refuses jumpd's own login for this long after the start.
+    key_late: float = 0.0
+
+    # How long the callers go on once the fault is over and the last of them has come.
     aftermath: float = 4.0
+    # Links are left to idle out, and lost ones to sshd's own timers.
+    to_the_end: bool = False
+    # For the daemon's own random choices, and for which packets are lost.
+    seed: int = 0
+
+    @property
+    def finish(self):
+        """When the callers finish. If the fault never ends, they stay until jumpd must have told them."""
+        last = max(spec.start for spec in self.callers)
+        if self.length != FOR_GOOD:
+            return max(self.strike + self.length, last) + self.aftermath
+        longest = max(max(spec.dead_after or 20, spec.resume, spec.wait) for spec in self.callers)
+        return max(self.strike, last) + longest + 30
 
 
-def _caller(rng, way, rate, fault, late):
-    resume = rng.choice([0, 0, 0, 30, 60] if "helper" not in fault else [0, 30, 60])
-    helper = rng.choice([None, None, "target"] if resume else [None] * 4 + ["bastion"])
-    if way == "direct" and resume:
-        helper = "target"
-    bulk = Load(bulk=int(min(rate * rng.uniform(1, 12), 1 << 20)), bulk_at=STRIKE + rng.uniform(-1.5, 0.5))
-    up = rng.choice([Load(), Load(gap=2.0), Load(gap=2.0), Load(gap=0.6), bulk])
-    down = rng.choice([Load(), Load(), Load(gap=1.0), bulk if rng.random() < 0.5 else Load(gap=0.7)])
-    start = STRIKE + rng.uniform(-0.3, 8) if late else rng.choice([0.0, rng.uniform(0, 1)])
-    wait = rng.choice([0, 0, 20]) if late else 0
-    return CallerSpec(start, rng.choice([8, 12, 20, 20]), resume, helper, wait, rng.random() < 0.7, up, down)
+def _length(rng, fault):
+    if fault.startswith(("outage", "frozen")) or fault in ON_LAST_LEG:
+        return rng.choice(
+            [rng.uniform(0.5, 8), rng.uniform(2, 35), rng.uniform(18, 29), rng.uniform(30, 89), FOR_GOOD]
+        )
+    return {
+        "slowdown": rng.uniform(8, 25),
+        "loss": rng.uniform(8, 25),
+        "mtu": FOR_GOOD,
+        "flapping": rng.uniform(15, 40),
+        "sleep": rng.choice([3, 20, 45, rng.uniform(1, 100), rng.uniform(1, 100), rng.choice([600, 1200])]),
+        "moved": rng.uniform(1, 40),
+        "sshd away": rng.choice([0.5, 5, 14, rng.uniform(1, 45)]),
+        "reboot": rng.choice([1, 10, 25]),
+        "replaced": rng.uniform(2, 28),
+    }.get(fault, 0.0)
+
+
+def _settings(rng, way, fault):
+    resume = rng.choice(
+        [0, 0, 30, 30, 60, 90] if fault in (*ON_HELPER, "replaced") else [0] * 4 + [30, 30, 60, 90]
+    )
+    on_target = 0.6 if way == "direct" or fault == "replaced" else 0.3
+    helper = "target" if resume and rng.random() < on_target else None
+    if not resume and way != "direct" and rng.random() < 0.2:
+        helper = "bastion"
+    return {"resume": resume, "helper": helper, "dead_after": rng.choice([None] * 10 + [8, 12])}
+
+
+def _caller(rng, start, settings, bulk):
+    up = rng.choice([IDLE, IDLE, Load(gap=2.0), Load(gap=2.0), Load(gap=2.0), Load(gap=0.6), bulk])
+    down = rng.choice([IDLE] * 5 + [Load(gap=1.0), Load(gap=3.0), bulk])
+    stay = rng.choice([FOR_GOOD] * 4 + [rng.uniform(0, 5), rng.uniform(5, 20)])
+    hangs_up = stay != FOR_GOOD and rng.random() < 0.25
+    return CallerSpec(
+        start, **settings, ssh=rng.random() < 0.7, up=up, down=down, stay=stay, hangs_up=hangs_up
+    )
+
+
+def _callers(rng, way, rate, fault, strike, length):
+    """Some are under way at the fault, and others come during it or after it."""
+    shared = _settings(rng, way, fault)
+
+    def settings():
+        """Most callers belong to one job, and have its settings."""
+        return shared if rng.random() < 0.6 else _settings(rng, way, fault)
+
+    callers = []
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        bulk = Load(bulk=int(min(rate * rng.uniform(1, 8), 1 << 20)), bulk_at=strike + rng.uniform(-1.5, 0.5))
+        callers.append(_caller(rng, rng.choice([0.0, rng.uniform(0, 1)]), settings(), bulk))
+    lasts = 10 if length == FOR_GOOD else length
+    for _ in range(rng.choice([0, 1, 1, 2])):
+        after = rng.choice([rng.uniform(-0.5, 3), rng.uniform(0, lasts), lasts + rng.uniform(0, 10)])
+        late = settings() | {"wait": rng.choice([0] * 5 + [30])}
+        callers.append(_caller(rng, strike + after, late, Load(bulk=100_000, bulk_at=0.5)))
+    if fault == "mtu":
+        callers.append(CallerSpec(up=Load(bulk=200_000, bulk_at=strike + 0.5)))
+    return tuple(callers)
 
 
 def draw(seed):
     rng = Random(seed)
     way, fault, rate = rng.choice(WAYS), rng.choice(FAULTS), rng.choice([125e3, 2.5e6, 2.5e6, 12e6])
-    if way == "direct" and fault in ("sshd away", "frozen sshd", "reboot", "last leg"):
+    if way == "direct" and fault in (*ON_FIRST_BASTION, *ON_LAST_LEG):
         fault = "outage"
-    length = {
-        "none": 0.0,
-        "slowdown": rng.uniform(8, 25),
-        "mtu": FOR_GOOD,
-        "flapping": rng.uniform(15, 40),
-        "sleep": rng.choice([3, 20, 60, rng.uniform(1, 100), 600]),
-        "sshd away": rng.choice([0.5, 5, 12]),
-        "reboot": rng.choice([1, 10]),
-    }.get(fault, 0.0)
-    if fault.startswith(("outage", "frozen", "last")):
-        length = rng.choice([rng.uniform(0.5, 8), rng.uniform(2, 35), FOR_GOOD])
-    callers = [_caller(rng, way, rate, fault, late=False) for _ in range(rng.choice([1, 1, 2, 3]))]
-    callers += [_caller(rng, way, rate, fault, late=True) for _ in range(rng.choice([0, 0, 1, 2]))]
-    if fault == "mtu":
-        callers.append(CallerSpec(up=Load(bulk=200_000, bulk_at=STRIKE + 0.5)))
+    if fault == "replaced":
+        way = "one hop"
+    strike, length = rng.choice([STRIKE, STRIKE, LATE_STRIKE]), _length(rng, fault)
     return Scenario(
         way=way,
         rtt=rng.choice([0.004, 0.02, 0.05, 0.15]),
         rate=rate,
         fault=fault,
+        strike=strike,
         length=length,
-        callers=tuple(callers),
-        links=rng.choice([1] * 5 + [3]),
+        callers=_callers(rng, way, rate, fault, strike, length),
+        flaps=(rng.uniform(2, 5), rng.uniform(2, 3)),
+        loss=rng.choice([0.005, 0.02]),
+        links=rng.choice([None] * 5 + [3]),
+        reload_at=rng.choice([None] * 5 + [strike + rng.uniform(-5, 10)]),
+        ufw=rng.random() < 0.5,
+        twins=way == "one hop" and fault not in ON_FIRST_BASTION and rng.random() < 0.25,
         answers_keepalives=rng.random() > 0.1,
         login_pause=rng.choice([0.0] * 5 + [0.3]),
         bastion_drops=rng.choice([0] * 12 + [1]),
-        target_drops=rng.choice([0] * 5 + [3]),
-        flaps=(rng.uniform(2, 5), rng.uniform(2, 3)),
+        target_drops=rng.choice([0] * 7 + [3]),
+        lookup=rng.choice([0.0] * 4 + [0.05, 0.6]),
+        forbids=rng.choice([None] * 6 + ["exec", "unix"]),
+        key_late=rng.choice([0.0] * 5 + [rng.uniform(1, 6)]),
+        to_the_end=rng.random() < 0.01,
+        seed=seed,
     )

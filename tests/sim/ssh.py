@@ -5,6 +5,7 @@ import errno
 import os
 import struct
 
+from jumpd.core.address import as_ip
 from jumpd.core.causes import Cause, Failure, connect_failure
 from jumpd.net.multiplexer import Channel, Multiplexer
 from jumpd.net.signal import Signal
@@ -14,6 +15,7 @@ from .tcp import Process
 
 LOGIN, PING, PONG, OPEN, CONFIRM, REFUSE, DATA, GRANT, EOF, CLOSE = range(10)
 LOGIN_ROUND_TRIPS = 5
+DENIED = b"denied"
 _HEADER = struct.Struct(">BII")
 
 
@@ -71,7 +73,7 @@ class SimChannel(Channel):
 class Connection(Multiplexer):
     def __init__(self, stream):
         super().__init__(stream)
-        self.numbered, self._buffer = {}, bytearray()
+        self.numbered, self._buffer, self.blocked = {}, bytearray(), False
 
     def send(self, kind, number=0, payload=b""):
         self.write(_HEADER.pack(kind, number, len(payload)) + payload)
@@ -80,7 +82,7 @@ class Connection(Multiplexer):
         self.meter.arrived(len(data))
         buffer = self._buffer
         buffer += data
-        while len(buffer) >= _HEADER.size and not self.stream.is_closed:
+        while len(buffer) >= _HEADER.size and not (self.stream.is_closed or self.blocked):
             kind, number, size = _HEADER.unpack_from(buffer)
             if len(buffer) < (end := _HEADER.size + size):
                 break
@@ -168,7 +170,10 @@ class Session(Connection):
         return channel
 
     async def execute(self, command):
-        return (await self._open("exec"))[0]
+        channel, refusal = await self._open("exec")
+        if refusal and not self.stream.is_closed:
+            raise ChannelRefused
+        return channel
 
 
 class Client:
@@ -205,6 +210,8 @@ class _Login:
                 raise stream.failure or Failure(Cause.BASTION_UNREACHABLE, what, retryable=True)
             if step == 2:
                 key_exchanged()
+        if session.host_key == DENIED:
+            raise Failure(Cause.AUTH_FAILED, f"{self._hop} refused the key.", retryable=True)
         return session
 
 
@@ -214,7 +221,14 @@ class Sshd:
         self.answers_keepalives, self.login_pause = True, 0.0
         # How many more connections it drops unread, as past MaxStartups.
         self.drops = 0
-        self.unix_sockets, self.logins = {}, 0
+        self.host_key = host.address.encode()
+        # The kind of channel that it refuses, if any: "exec" or "unix".
+        self.forbids = None
+        # It refuses every login until this time.
+        self.has_key_at = 0.0
+        # How long the lookup of a name takes on its host.
+        self.lookup = 0.0
+        self.unix_sockets, self.logins, self.refusals = {}, 0, 0
         self.start()
 
     def start(self):
@@ -240,6 +254,7 @@ class _Server(Connection):
         super().__init__(sock)
         self._sshd, self._process = sshd, sshd.process
         sock.send_buffer = 256 * 1024
+        sock.keep_alive_by_default()
         sock.attach(self)
 
     def write(self, data):
@@ -249,7 +264,7 @@ class _Server(Connection):
             super().write(data)
 
     def _has_room(self):
-        return not (self.stream.full or self._process.frozen)
+        return not (self.stream.full or self._process.frozen or self.blocked)
 
     def closed(self):
         self.fail_channels(None)
@@ -257,13 +272,35 @@ class _Server(Connection):
     def control(self, kind, number, payload):
         sshd = self._sshd
         if kind == LOGIN:
-            sshd.logins += number == LOGIN_ROUND_TRIPS
-            sshd.host.later(sshd.login_pause, lambda: self.send(LOGIN, 0, sshd.host.address.encode()))
+            last = number == LOGIN_ROUND_TRIPS
+            denied = last and sshd.host.loop.real < sshd.has_key_at
+            sshd.logins += last and not denied
+            sshd.refusals += denied
+            sshd.host.later(
+                sshd.login_pause, lambda: self.send(LOGIN, 0, DENIED if denied else sshd.host_key)
+            )
         elif kind == PING and sshd.answers_keepalives:
             self.send(PONG, number)
         elif kind == OPEN:
             window, what, *where = payload.decode().split()
-            self._open(number, int(window), what, where)
+            if what == "tcp" and not as_ip(where[0]):
+                self._look_up(lambda: self._open(number, int(window), what, where))
+            else:
+                self._open(number, int(window), what, where)
+
+    def _look_up(self, then):
+        """sshd resolves with a blocking call, so this connection stands still meanwhile."""
+
+        def found():
+            if self._process.frozen:
+                self._process.on_thaw.append(found)
+            elif not self.stream.is_closed:
+                self.blocked = False
+                then()
+                self.data(b"")
+
+        self.blocked = True
+        self._sshd.host.later(self._sshd.lookup, found)
 
     def _open(self, number, window, what, where):
         def confirm():
@@ -281,7 +318,9 @@ class _Server(Connection):
                 splice(confirm(), sock)
 
         sshd = self._sshd
-        if what == "exec":
+        if what == sshd.forbids:
+            self.send(REFUSE, number, b"administratively prohibited")
+        elif what == "exec":
             sshd.start_helper(sshd, confirm())
         elif what == "unix" and where[0] in sshd.unix_sockets:
             sshd.unix_sockets[where[0]](confirm())

@@ -14,6 +14,10 @@ from jumpd.net.stream import Stream, TcpCounters
 HEADER = 60
 LONGEST_RTO = 120.0
 RETRIES = 15
+KEEPALIVE_AFTER, KEEPALIVE_GAP = 7200.0, 75.0
+KEEPALIVE_GIVES_UP = KEEPALIVE_AFTER + 9 * KEEPALIVE_GAP
+# How long a host asks its network for a neighbour before it says that there is no route.
+ARP_GIVES_UP = 3.0
 
 
 class Line:
@@ -23,6 +27,10 @@ class Line:
         self.loop, self.delay, self.rate = loop, delay, rate
         # Packets of over this size are dropped. Zero drops all.
         self.mtu = math.inf
+        # Says whether the next packet is lost by chance.
+        self.loses = None
+        # While it drops all, the sender's network says that there is no route to the host.
+        self.unreachable = False
         self._free_at = 0.0
 
     @property
@@ -31,6 +39,8 @@ class Line:
         return int(min(max(self.rate * 0.02, 4096), 32768))
 
     def send(self, size, deliver, *args):
+        if self.loses and self.loses():
+            return
         now = self.loop.real
         queued = max(0.0, self._free_at - now)
         if size <= self.mtu and queued * self.rate <= max(32768, self.rate * 0.2, 2 * self.rate * self.delay):
@@ -70,6 +80,10 @@ class Host:
         # For each address: the line out, the line back, and the host there.
         self.routes = {}
         self.on_syn = lambda source, port: True
+        # When it began each connection, and to which address.
+        self.dials = []
+        # When its TCP first gave a connection up for silence.
+        self.gave_up = math.inf
 
     def later(self, delay, callback):
         self.loop.later(delay, callback)
@@ -81,7 +95,11 @@ class Host:
         """`done` gets an errno, or 0."""
         out, back, host = self.routes[address]
         sock = Socket(self, out, process)
+        sock.peer_address = host.address
         sock.connecting(done, lambda: out.send(HEADER, host.take_syn, sock, port, back))
+        self.dials.append((self.loop.real, host.address))
+        if out.unreachable:
+            self.later(ARP_GIVES_UP, lambda: out.unreachable and sock.no_route())
         return sock
 
     def take_syn(self, theirs, port, back):
@@ -139,6 +157,10 @@ class Socket(Stream):
                 self._syn()
             self.host.later(pause, lambda: self._send_syn(2 * pause))
 
+    def no_route(self):
+        if self._done and not self._dead:
+            self._broke(errno.EHOSTUNREACH)
+
     def take_syn_ack(self):
         if self._deaf or self._established:
             return
@@ -156,6 +178,22 @@ class Socket(Stream):
                 self.unanswered += 1
                 self._send(self._next, b"", probe=True)
             self.host.later(gap, lambda: self.keep_alive(gap))
+
+    def keep_alive_by_default(self):
+        """As sshd's TCPKeepAlive: after two hours of silence, nine probes that are 75 s apart."""
+        if self._dead:
+            return
+        silence = self.loop.real - self._heard
+        if silence >= KEEPALIVE_GIVES_UP:
+            self.time_out()
+            return
+        if silence >= KEEPALIVE_AFTER:
+            self._send(self._next, b"", probe=True)
+        self.host.later(max(KEEPALIVE_GAP, KEEPALIVE_AFTER - silence), self.keep_alive_by_default)
+
+    def time_out(self):
+        self.host.gave_up = min(self.host.gave_up, self.loop.real)
+        self._broke(errno.ETIMEDOUT)
 
     # Sending.
 
@@ -204,7 +242,7 @@ class Socket(Stream):
             return
         self.unanswered, self._backoff = self.unanswered + 1, min(self._backoff + 1, 30)
         if self.unanswered > self.retries:
-            self._broke(errno.ETIMEDOUT)
+            self.time_out()
             return
         if self._next == self._acked:
             self._send(self._next, b"", probe=True)
@@ -379,6 +417,9 @@ class Socket(Stream):
 
     def persist(self, seconds):
         self.longest_rto, self.retries = min(max(1.0, 0.08 * seconds), LONGEST_RTO), math.inf
+
+    async def intercepted(self):
+        return False
 
     def acknowledge_now(self):
         pass

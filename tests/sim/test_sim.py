@@ -10,6 +10,7 @@ from jumpd.core.liveness import Liveness
 from jumpd.core.pacing import WINDOW, WindowPool
 
 from .callers import Load
+from .rare import RARE
 from .runs import play, report
 from .scenario import FOR_GOOD, STRIKE, CallerSpec, Scenario, draw
 
@@ -75,17 +76,9 @@ def test_data_flows_within_two_seconds_of_waking_or_of_a_new_address(way, fault,
     assert caller.record.duration_seconds > length and caller.record.held_seconds > length - 1
 
 
-RARE_SEEDS = {
-    "a plain tunnel outlives an outage though a resumed download then fills the line": 4773,
-    "a probe's link stays open after its own tunnels have ended": 8231,
-    "a slow upload is not cut at a bastion that ignores keepalives": 8490,
-    "a ProxyCommand whose SYN lands late earns no ban": 9607,
-}
-
-
-@pytest.mark.parametrize("seed", RARE_SEEDS.values(), ids=RARE_SEEDS)
-def test_rare_seeds(seed):
-    keeps_promises(draw(seed), seed)
+@pytest.mark.parametrize("scenario", RARE.values(), ids=RARE)
+def test_rare_scenarios(scenario):
+    keeps_promises(scenario, scenario.seed)
 
 
 def test_a_long_hold_logs_its_start_and_its_end_and_not_each_try():

@@ -1,22 +1,22 @@
-"""Builds a scenario's hosts and daemon, strikes the fault, and runs until all is quiet."""
+"""The run with jumpd: its daemon on the stage, until all is quiet."""
 
 import asyncio
 import contextlib
 import errno
 import functools
-import math
 import os
-from collections import defaultdict
+from dataclasses import replace
 from random import Random
 
 import structlog
 
 from jumpd.config.schema import Bastion, Config, Route, Supervise
+from jumpd.core.pacing import WINDOW_POOL
 from jumpd.core.patterns import Pattern
-from jumpd.core.routes import parse_hops
+from jumpd.core.routes import DYNAMIC, parse_hops
 from jumpd.net.clock import Clock
 from jumpd.net.signal import Signal
-from jumpd.net.tasks import Tasks
+from jumpd.net.tasks import Tasks, staggered
 from jumpd.report import log
 from jumpd.report.metrics import Metrics
 from jumpd.routing.plan import TunnelOptions
@@ -27,41 +27,43 @@ from jumpd.tunnel.request import Request
 from jumpd.tunnel.wiring import wire
 
 from . import ssh
-from .callers import PORT, Caller, Service
-from .helper import HelperProcess
-from .loop import Loop
-from .scenario import FOR_GOOD, STRIKE
-from .tcp import Host, Line, Process
+from .stage import Stage
+from .tcp import KEEPALIVE_GAP, KEEPALIVE_GIVES_UP
 
-TARGET = "10.0.0.5"
 VIA = {"one hop": ["a"], "chain": ["a,b"], "proxy": ["a"], "fallback": ["a", "b"], "direct": ["direct"]}
-UFW_HITS, UFW_SECONDS = 6, 30
-# Every tunnel must have ended this long after its caller finished.
-HORIZON = 400.0
-# A helper that holds nothing learns of a lost link when sshd's TCP gives up on it.
-SSHD_GIVES_UP = 1500.0
+# The second of a name's addresses is tried this long after the first.
+STAGGER = 0.25
+# How long the daemon is left to itself after its last tunnel, unless the scenario runs to the end.
+LEFT_ALONE = 3.0
+# By then any link has idled out, and sshd's keepalive has ended any that was lost.
+ALL_QUIET = Supervise().link_idle + KEEPALIVE_GIVES_UP + KEEPALIVE_GAP
 
 _metrics = functools.cache(lambda: Metrics(dict))
 
 
-class _Laptop(Host):
-    """Its kernel's timers stop while it sleeps."""
-
-    def later(self, delay, callback):
-        self.loop.call_later(delay, callback)
-
-
 class _Network:
-    def __init__(self, laptop):
-        self._laptop, self._process, self.changed = laptop, Process(), Signal()
-        self.sockets = self._process.sockets
+    def __init__(self, stage):
+        self._laptop, self._process, self._addresses = stage.laptop, stage.client, stage.addresses
+        self.sockets, self.changed = self._process.sockets, Signal()
 
     async def connect(self, address, options):
+        hosts = self._addresses(address.host)
         if options.resolved:
-            await options.resolved([address.host])
+            await options.resolved(hosts)
+        if options.prefer:
+            hosts = [options.prefer, *(host for host in hosts if host != options.prefer)]
+        attempts = [functools.partial(self._connect, host, address.port, options) for host in hosts]
+        if len(attempts) == 1:
+            return await attempts[0]()
+        try:
+            return await staggered(attempts, STAGGER, discard=lambda sock: sock.abort())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _connect(self, host, port, options):
         result = asyncio.Future()
         sock = self._laptop.connect(
-            *address, self._process, lambda error: result.done() or result.set_result(error)
+            host, port, self._process, lambda error: result.done() or result.set_result(error)
         )
         try:
             if error := await result:
@@ -84,59 +86,17 @@ class _Network:
         return sock
 
 
-class World:
-    def __init__(self, scenario, seed):
-        self.scenario, self._seed = scenario, seed
-        self.loop = loop = Loop()
-        self.began, self.struck = loop.real, loop.real + STRIKE
-        self._undo = lambda: None
-        self.timeline, self.helpers, self.bans = [], [], []
-        self.laptop, self.target = _Laptop(loop, "laptop"), Host(loop, TARGET)
-        self.bastions = [Host(loop, "192.0.2.1"), Host(loop, "192.0.2.2")]
-        self.up, self.down = (Line(loop, scenario.rtt / 2, scenario.rate) for _ in range(2))
-        self.leg = Line(loop, 0.0005), Line(loop, 0.0005)
-        for host in (*self.bastions, self.target):
-            self.laptop.link_to(host, self.up, self.down)
-            self._guard(host)
-        for host in self.bastions:
-            host.link_to(self.target, *self.leg)
-        self.bastions[0].link_to(self.bastions[1], Line(loop, 0.002), Line(loop, 0.002))
-        self.target.link_to(self.target, Line(loop, 0.0), Line(loop, 0.0))
-        self.sshds = [ssh.Sshd(host, self._start_helper) for host in (*self.bastions, self.target)]
-        for sshd in self.sshds:
-            sshd.answers_keepalives, sshd.login_pause = scenario.answers_keepalives, scenario.login_pause
-        self.sshds[0].drops = scenario.bastion_drops
-        self.callers = [Caller(number, spec, loop, self.note) for number, spec in enumerate(scenario.callers)]
-        self.service = Service(self.target, self.callers)
-        self.service.drops = scenario.target_drops
+class World(Stage):
+    def __init__(self, scenario, seed=None):
+        super().__init__(scenario)
+        self._seed = scenario.seed if seed is None else seed
 
-    def note(self, text):
-        self.timeline.append((self.loop.real - self.began, text))
-
-    def _guard(self, host):
-        """As `ufw limit ssh`: the sixth connection in 30 s is rejected, and rejected ones count too."""
-        hits = defaultdict(list)
-
-        def admit(source, port):
-            if port == 22:
-                hits[source].append(self.loop.real)
-                if sum(self.loop.real - at < UFW_SECONDS for at in hits[source]) >= UFW_HITS:
-                    self.bans.append(host.address)
-                    self.note(f"{host.address} blocks us")
-            return port != 22 or host.address not in self.bans
-
-        host.on_syn = admit
-
-    def _start_helper(self, sshd, stdio):
-        self.helpers.append(HelperProcess(sshd, stdio, f"helper{len(self.helpers)}"))
-
-    def _start_daemon(self):
-        scenario, rng = self.scenario, Random(self._seed)
+    def _first_config(self):
+        scenario = self.scenario
+        command = "nc %h %p" if scenario.way == "proxy" else None
         bastions = {
-            name: Bastion(
-                name, host.address, "ops", proxy_command="nc %h %p" if scenario.way == "proxy" else None
-            )
-            for name, host in zip("ab", self.bastions, strict=True)
+            name: Bastion(name, host, "ops", proxy_command=command)
+            for name, host in (("a", self.first_hop), ("b", self.bastions[1].address))
         }
         route = Route(
             "route",
@@ -144,13 +104,21 @@ class World:
             targets=(Pattern.parse("*"),),
             target_login=Bastion(user="app", port=22),
         )
-        settings = Supervise(link_idle=3.0, links=scenario.links)
-        config = Config("", ssh_config=False, supervise=settings, bastions=bastions, routes=(route,))
-        self.clock, self.network, self.tasks = Clock(lambda: self.loop.real), _Network(self.laptop), Tasks()
-        self.config, self.resolver = config, Resolver(lambda: config, lambda: None)
-        client = ssh.Client(self.network, self.clock)
-        opener, self.pool, _ = wire(
-            lambda: config,
+        settings = Supervise().over(_given(scenario, "links", "link_idle"))
+        return Config("", ssh_config=False, supervise=settings, bastions=bastions, routes=(route,))
+
+    def _start_daemon(self):
+        def config():
+            return self.config
+
+        async def save(record):
+            pass
+
+        self.config, rng = self._first_config(), Random(self._seed)
+        self.clock, self.network, self.tasks = Clock(lambda: self.loop.real), _Network(self), Tasks()
+        self.resolver, client = Resolver(config, lambda: None), ssh.Client(self.network, self.clock)
+        opener, holder, _ = wire(
+            config,
             self.resolver,
             self.network,
             client,
@@ -160,109 +128,29 @@ class World:
             self.tasks,
             rng,
         )
+        self.pool, self.tunnels = holder.pool, Tunnels(config, opener, holder, save, _metrics())
+        self.invite_callers()
+        if self.scenario.reload_at:
+            self.at_time(self.scenario.reload_at, self._reload, Bastion("unrelated", "192.0.2.9"))
 
-        async def save(record):
-            pass
+    def _reload(self, bastion):
+        """As the daemon applies a config in which this bastion is new or has changed."""
+        self.note(f"the config is reloaded, with {bastion.name} at {bastion.host}")
+        before = self.config
+        self.config = replace(before, bastions={**before.bastions, bastion.name: bastion})
+        self.pool.forget({bastion.name} & set(before.bastions))
 
-        self.tunnels = Tunnels(lambda: config, opener, save, _metrics(), self.clock, rng)
-        context = DialContext({"PATH": "/nowhere"})
-        for caller in self.callers:
-            self.loop.call_later(caller.spec.start, self.call, caller, context)
+    def _point_at(self, address):
+        self._reload(replace(self.config.bastions["a"], host=address))
 
-    def call(self, caller, context, via=None):
-        spec = caller.spec
-        caller.began, caller.began_awake = self.loop.real, self.loop.time()
-        overrides = {
-            "dead_after": spec.dead_after,
-            "resume": spec.resume,
-            "helper": spec.helper,
-            "wait": spec.wait,
-        }
-        port = PORT if spec.ssh else PORT + 1
-        self.note(f"caller {caller.number} connects")
-        self.tunnels.start(Request(TARGET, port, "sim", TunnelOptions(via, overrides), context), caller)
+    def _address_changed(self):
+        self.network.changed.fire()
 
-    # Faults. Each returns what ends it.
-
-    def _cut(self, *lines, mtu=0):
-        for line in lines:
-            line.mtu = mtu
-        return lambda: self._cut(*lines, mtu=math.inf)
-
-    def _flap(self, until):
-        down, up = self.scenario.flaps
-        if self.loop.real + down <= until:
-            self.loop.later(down, self._cut(self.up, self.down))
-            self.loop.later(down + up, self._flap, until)
-
-    def _set_rate(self, rate):
-        self.up.rate = self.down.rate = rate
-        return lambda: self._set_rate(self.scenario.rate)
-
-    def _sleep(self, asleep):
-        self.loop.asleep, self.laptop.up = asleep, not asleep
-        return lambda: self._sleep(False)
-
-    def _new_address(self):
-        self.laptop.epoch += 1
-        self.loop.call_later(0.1, self.network.changed.fire)
-
-    def _move(self):
-        """From one network to another, with none in between."""
-        restore = self._cut(self.up, self.down)
-        return lambda: (restore(), self._new_address())
-
-    def _reset(self):
-        for sock in list(self.network.sockets):
-            sock.take_reset()
-            if sock.peer:
-                sock.peer.take_reset()
-
-    def _stop_sshd(self, *, reboot):
-        sshd = self.sshds[0]
-        sshd.host.up = not reboot
-        sshd.kill(quietly=reboot)
-        for helper in self.helpers if reboot else ():
-            if helper._host is sshd.host:
-                helper.kill(quietly=True)
-
-        def start():
-            sshd.host.up = True
-            sshd.start()
-
-        return start
-
-    def _freeze(self, processes):
-        for process in processes:
-            process.frozen = True
-        return lambda: [process.thaw() for process in processes]
-
-    def _strike(self):
-        scenario = self.scenario
-        faults = {
-            "none": lambda: None,
-            "slowdown": lambda: self._set_rate(32e3),
-            "outage": lambda: self._cut(self.up, self.down),
-            "outage up": lambda: self._cut(self.up),
-            "outage down": lambda: self._cut(self.down),
-            "mtu": lambda: self._cut(self.up, mtu=1400),
-            "flapping": lambda: self._flap(self.loop.real + scenario.length),
-            "sleep": lambda: self._sleep(True),
-            "new address": self._new_address,
-            "moved": self._move,
-            "reset": self._reset,
-            "sshd away": lambda: self._stop_sshd(reboot=False),
-            "reboot": lambda: self._stop_sshd(reboot=True),
-            "frozen sshd": lambda: self._freeze([self.sshds[0].process]),
-            "frozen helper": lambda: self._freeze(list(self.helpers)),
-            "killed helper": lambda: [helper.kill() for helper in self.helpers] and None,
-            "last leg": lambda: self._cut(*self.leg),
-        }
-        self.note(f"FAULT: {scenario.fault}, for {scenario.length:.1f} s")
-        undo = faults[scenario.fault]()
-        self._undo = undo or (lambda: None)
-        if undo and scenario.length != FOR_GOOD:
-            self.loop.later(scenario.length, lambda: (self.note("the fault is over"), undo()))
+    def call(self, caller, context=None, via=None):
+        super().call(caller)
+        options = TunnelOptions(via, _given(caller.spec, "dead_after", "resume", "helper", "wait"))
+        context = context or DialContext({"PATH": "/nowhere"})
+        self.tunnels.start(Request(*self.destination(caller), "sim", options, context), caller)
 
     # The run.
 
@@ -287,26 +175,29 @@ class World:
             structlog.configure(**before)
 
     def run(self):
-        scenario, loop = self.scenario, self.loop
+        loop = self.loop
         with self.started():
-            loop.later(STRIKE, self._strike)
-            last_start = self.began + max(spec.start for spec in scenario.callers)
-            # With a fault that never ends, the callers stay until jumpd must have told them.
-            longest = max(max(spec.dead_after, spec.resume) for spec in scenario.callers) + 20
-            over = self.struck + (longest if scenario.length == FOR_GOOD else scenario.length)
-            loop.run_until(self._all_told, max(over, last_start) + scenario.aftermath)
-            self.finished = loop.real
-            self.note("the callers finish")
-            if scenario.fault == "last leg":  # Only SSH targets are probed, so the rest would wait for ever.
+            self.play()
+            if self.scenario.fault.startswith("frozen"):
                 loop.later(0, self._undo)
-            for caller in self.callers:
-                loop.call_soon(caller.finish)
-            loop.run_until(self._all_told, loop.real + HORIZON)
-            if scenario.fault.startswith("frozen"):
-                loop.later(0, self._undo)
-            self.quiet = loop.run_until(self._is_quiet, loop.real + longest + SSHD_GIVES_UP)
+            if not self.scenario.to_the_end:
+                loop.run_until(self._is_quiet, loop.real + LEFT_ALONE)
+                loop.call_soon(self._hasten_the_end)
+            hold = max(spec.resume for spec in self.scenario.callers)
+            self.quiet = loop.run_until(self._is_quiet, loop.real + ALL_QUIET + hold) and self._is_empty()
 
-    def _all_told(self):
+    def _hasten_the_end(self):
+        """Idle links and lost ones take many minutes to go, which would be most of the cost of a run."""
+        self.pool.forget({*self.config.bastions, DYNAMIC})
+        self.loop.later(LEFT_ALONE, self._end_lost_links)
+
+    def _end_lost_links(self):
+        for sshd in self.sshds:
+            for sock in list(sshd.process.sockets):
+                if sock.peer and sock.peer not in sock.peer.process.sockets:
+                    sock.time_out()
+
+    def _all_ended(self):
         return all(caller.record for caller in self.callers)
 
     def _is_quiet(self):
@@ -317,3 +208,12 @@ class World:
             or any(helper.running for helper in self.helpers)
             or self.clock._heartbeat
         )
+
+    def _is_empty(self):
+        links = any(group.links for group in self.pool.groups.values())
+        return not links and self.pool.dialer.windows.free == WINDOW_POOL
+
+
+def _given(source, *names):
+    """The settings that a scenario or a caller sets. All others are left to their defaults."""
+    return {name: value for name in names if (value := getattr(source, name))}

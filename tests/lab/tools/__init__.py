@@ -43,6 +43,7 @@ CONDA = {
     "postgres": ("postgres", ["postgresql", "terraform-provider-postgresql"]),
     "terraform111": ("terraform", ["terraform=1.11"]),
     "paramiko212": ("python", ["python=3.11", "paramiko=2.12"]),
+    "python35": ("python3.5", ["python=3.5"]),
     "python36": ("python3.6", ["python=3.6"]),
 }
 

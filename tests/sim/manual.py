@@ -1,0 +1,36 @@
+"""The manual's numbers. None is read from jumpd's code, and none may be changed to let a run pass."""
+
+# The defaults of `dead_after`, `connect_timeout` and `keepalive_interval`.
+DEAD_AFTER, CONNECT_TIMEOUT, PING = 20, 8, 1
+# A silent link "is cut within `dead_after` + 1 s".
+CUT_WITHIN = 1
+# "A wait ends with a last try, made when its time is up, so a cut comes up to 10 s after D."
+LAST_TRY = 10
+# A silent target, and a new tunnel, are waited for "at most 100 s".
+LONGEST_WAIT = 100
+# Without `resume`, silence can outlast an outage: "to twice the outage under a ProxyCommand or on the
+# last leg, and otherwise by 3 s".
+OWN_BACK_OFF = 3
+# A link has "twice its silence so far, which is what TCP's back-off may need", and "at most 122 s".
+LONGEST_BACK_OFF = 122
+# "A tunnel may come back up to 15 s after its bastion, or 30 s after an outage of minutes."
+COMES_BACK, COMES_BACK_AFTER_MINUTES, MINUTES = 15, 30, 120
+# A link is suspect when a ping is "2 s overdue, so after at most 3 s of silence".
+OVERDUE, SUSPECT = 2, 3
+# jumpd's own dials "keep to `limits.dials` (5) in any 31 s for each bastion".
+DIALS, DIAL_WINDOW = 5, 31
+# "After a failed dial the next comes 1 s later."
+QUICK_RETRY = 1
+# "An opening that sshd drops is replayed for 30 s."
+REPLAY = 30
+# After a refused login, "jumpd tries at 0, 20, 60 and 240 s".
+SECOND_LOGIN = 20
+# The allowance for a name's lookup is "30 s of silence".
+LOOKUP = 30
+# The allowance for an upload with no acknowledgements to see is "11 s for 256 KiB".
+UNSEEN_UPLOAD = 11
+# The verdict on a target needs "a probe unanswered for 16 s", and comes "within 25 s" if the client is
+# still writing. "These times scale with `dead_after`."
+PROBE_UNANSWERED, PROBE_VERDICT = 16 / DEAD_AFTER, 25 / DEAD_AFTER
+# fail2ban bans at this many connections with no login.
+FAIL2BAN = 5

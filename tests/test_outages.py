@@ -1,0 +1,151 @@
+"""Each outage is on record with its start, its end and the hop at fault, and every report blames that hop."""
+
+import json
+import re
+import time
+from datetime import datetime
+
+from tests.lab import echo, wait_for
+from tests.lab.controls import Piped, comes_true, stdio_tunnel
+from tests.lab.office import INSIDE
+from tests.lab.trips import bastion
+from tests.scenes import route
+
+HOLDING = "holding the tunnel"
+TWO_HOPS = "outer,inner"
+
+
+def outages(jumpd):
+    return json.loads(jumpd.run("why", "--json", check=True).stdout).get("outages", [])
+
+
+def outage_lines(text, hop):
+    return [line for line in text.splitlines() if re.search(r"\boutage\b", line) and hop in line]
+
+
+def ssh_under_run(lab, net, jumpd, *options):
+    """A `jumpd run` whose command is an ssh to the target's `cat`, and the path of its report."""
+    report = lab.dir / "report.json"
+    run = [jumpd.program, "run", "--capture", INSIDE, "--report", report, *options, "--"]
+    return Piped(lab, net.client, [*run, *lab.ssh_argv(net.targets[0], "cat")], jumpd.env).working(), report
+
+
+def two_hops(lab, start):
+    net = lab.network(bastions=2, chain=True)
+    hops = bastion(net.bastions[0], "outer") + bastion(net.bastions[1], "inner")
+    config = f'supervise.dead_after = 2\nroutes = [{{ targets = "*", via = "{TWO_HOPS}", resume = "6s" }}]\n'
+    return net, lab.jumpd(config + hops, start=start)
+
+
+def blamed(*texts):
+    """The hops that these texts name, other than in spelling out the whole route."""
+    return sorted(set(re.findall(r"\b(outer|inner)\b", "\n".join(texts).replace(TWO_HOPS, ""))))
+
+
+def test_notices_metrics_and_why_blame_the_first_of_two_hops(lab):
+    net, jumpd = two_hops(lab, start=True)
+    client = stdio_tunnel(lab, lab.server(echo, net.targets[0].host), jumpd).working()
+
+    def counted(metric, **labels):
+        return [hop for hop in ("outer", "inner") if jumpd.metric(metric, bastion=hop, **labels)]
+
+    net.link_to(0).silence()
+    wait_for(lambda: HOLDING in client.said(), what="the notice")
+    held = counted("jumpd_bastion_tunnels", state="held")
+    record = jumpd.wait_cause("resume_failed", 20)
+    found = json.loads(jumpd.run("why", "--json", "--via", "outer", check=True).stdout)["tunnels"]
+    seen = {
+        "notice": blamed(*(line for line in client.said().splitlines() if HOLDING in line)),
+        "held tunnels": held,
+        "held seconds": counted("jumpd_bastion_held_seconds_total"),
+        "cuts": counted("jumpd_bastion_cuts_total"),
+        "outages": [outage["hop"] for outage in outages(jumpd)],
+        "why --via": ["outer"] * (record["id"] in [one["id"] for one in found]),
+    }
+    assert seen == {where: ["outer"] for where in seen}
+
+
+def test_a_runs_summary_blames_the_first_of_two_hops(lab):
+    net, jumpd = two_hops(lab, start=False)
+    run, report = ssh_under_run(lab, net, jumpd)
+    net.link_to(0).silence()
+    assert run.process.wait(30) != 0
+    written = json.loads(report.read_text())
+    seen = {
+        "cut": blamed(*(tunnel["message"] for tunnel in written["tunnels"])),
+        "summary": blamed(*outage_lines(run.said(), "")),
+        "report": [outage["hop"] for outage in written.get("outages", [])],
+    }
+    assert seen == {where: ["outer"] for where in seen}, run.said()
+
+
+def brief_outage(link, client):
+    """Silence the link until the client is told of a hold. Returns when that began, ended, and was over."""
+    holds, resumes = client.said().count(HOLDING), client.said().count("resumed")
+    link.silence()
+    silenced = time.time()
+    wait_for(lambda: client.said().count(HOLDING) > holds, what="the hold")
+    restored = time.time()
+    link.restore()
+    client.working()
+    wait_for(lambda: client.said().count("resumed") > resumes, what="the resume")
+    return silenced, restored, time.time()
+
+
+def matches(outage, times):
+    """An outage begins at the last sign of life, up to a ping before the fault. Times may be rounded."""
+    silenced, restored, over = times
+    began, ended = (datetime.fromisoformat(outage[key]).timestamp() for key in ("began_at", "ended_at"))
+    return silenced - 2 <= began <= restored and restored - 1 <= ended <= over + 1
+
+
+def test_why_the_summary_and_the_report_list_both_outages_of_a_run(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(bastion(net.bastions[0], "gateway"), start=False)
+    run, report = ssh_under_run(lab, net, jumpd, "--via", "gateway", "--resume", "90s")
+    times = [brief_outage(net.link, run) for _ in range(2)]
+    assert run.finish() == 0
+    written = json.loads(report.read_text())
+    [tunnel] = written["tunnels"]
+
+    def described(listed):
+        pairs = zip(sorted(listed, key=lambda outage: outage["began_at"]), times * 2, strict=False)
+        return [(outage["hop"], outage["tunnels"], matches(outage, when)) for outage, when in pairs]
+
+    seen = {
+        "report": described(written.get("outages", [])),
+        "why --json": described(outages(jumpd)),
+        "summary": len(outage_lines(run.said(), "gateway")),
+        "why": len(outage_lines(jumpd.run("why", check=True).stdout, "gateway")),
+    }
+    both = [("gateway", [tunnel["id"]], True)] * 2
+    assert seen == {"report": both, "why --json": both, "summary": 2, "why": 2}, run.said()
+
+
+def test_one_outage_lists_all_of_its_open_tunnels_and_has_no_end_until_it_is_over(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(bastion(net.bastions[0], "gateway"))
+    server = lab.server(echo, net.targets[0].host)
+    options = ["--via", "gateway", "--resume", "90s"]
+    clients = [stdio_tunnel(lab, server, jumpd, *options).working() for _ in range(2)]
+    ids = sorted(tunnel["id"] for tunnel in jumpd.status()["tunnels"])
+
+    def listed():
+        return [(one["hop"], sorted(one["tunnels"]), bool(one["ended_at"])) for one in outages(jumpd)]
+
+    net.link.silence()
+    wait_for(lambda: all(HOLDING in client.said() for client in clients), what="the holds")
+    during = listed()
+    net.link.restore()
+    wait_for(lambda: all("resumed" in client.said() for client in clients), 20, "the resumes")
+    assert (during, listed()) == ([("gateway", ids, False)], [("gateway", ids, True)])
+
+
+def test_a_silent_targets_outage_is_its_own_and_not_the_bastions(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], dead_after=2) + 'resume = "90s"\n')
+    server = lab.server(echo, net.targets[0].host)
+    stdio_tunnel(lab, server, jumpd).working()
+    net.last_leg().silence()
+    comes_true(lambda: outages(jumpd), 10)
+    assert [outage["hop"] for outage in outages(jumpd)] == [f"{server.address}:{server.port}"]

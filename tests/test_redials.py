@@ -1,0 +1,176 @@
+"""A redial is a fresh ssh that comes in time, and the dial budget holds back only jumpd's own dials.
+
+Plain ssh dies with its connection, so after a reset the control is a new ssh.
+"""
+
+import re
+import time
+
+import pytest
+
+from tests.lab import echo, keygen, netcat, wait_for
+from tests.lab.controls import UserConfig, stdio_tunnel, wait_held
+from tests.lab.trips import bastion
+from tests.scenes import failure, route
+
+slow = pytest.mark.slow
+# The manual's bound on how long after its bastion a held tunnel comes back.
+BACK_WITHIN = 15
+
+
+def alias(name, server, *more):
+    return "\n".join([f"Host {name}", f"HostName {server.address}", f"Port {server.port}", *more, ""])
+
+
+def held_echo(lab, net, jumpd, *options):
+    """The server, and a working tunnel to it."""
+    server = lab.server(echo, net.targets[0].host)
+    return server, stdio_tunnel(lab, server, jumpd, *options).working()
+
+
+@slow
+def test_a_hold_of_30_s_outlasts_an_sshd_that_is_away_for_14_s(lab):
+    net = lab.network()
+    net.link_to().limit_connections()
+    _, client = held_echo(lab, net, lab.jumpd(route(net.bastions[0], resume="30s")))
+    time.sleep(32)  # The first dial leaves the budget's window, so that all of the budget is there to spend.
+    net.bastions[0].stop_listener()
+    net.link.reset()
+    time.sleep(14)
+    net.bastions[0].start()
+    assert (client.answers(BACK_WITHIN), net.link_to().blocked()) == (True, 0), client.said()
+
+
+@pytest.mark.parametrize("links", ["first", "second"])
+def test_eight_aliases_with_their_own_keys_on_one_bastion_all_connect(lab, links):
+    keys = [keygen(lab.dir / f"key{number}") for number in range(8)]
+    cable, target = lab.proxy(lab.sshd(authorized=keys)), lab.sshd()
+    text = "ConnectTimeout 10\n" + "".join(
+        alias(f"gw{number}", cable, f"IdentityFile {key.path}")
+        + alias(f"app{number}", target, f"ProxyJump gw{number}")
+        for number, key in enumerate(keys)
+    )
+    user = UserConfig(lab, text, cable, target)
+    user.add_block()
+
+    def failures(config):
+        clients = [user.cat(config, f"app{number}") for number in range(len(keys))]
+        failed = [client.said() for client in clients if not client.answers(20)]
+        for client in clients:
+            client.finish()
+        return failed
+
+    assert failures(user.plain) == []
+    if links == "second":
+        assert failures(user.adopted) == []
+        cable.reset()
+        wait_for(lambda: len(user.jumpd.events("link_down")) == len(keys), what="the idle links to close")
+    assert failures(user.adopted) == []
+    assert user.jumpd.why(), "the block left these hosts to ssh"
+
+
+def put_stranger_in_place(lab, net, jumpd, old_link):
+    """Another sshd takes the bastion's address, as when a VPN is down."""
+    stranger = lab.sshd(net.bastions[0].host, start=False)
+    net.bastions[0].stop_listener()
+    stranger.start()
+    net.link.reset() if old_link == "reset" else net.link.drop_flows()
+    wait_held(jumpd)
+    return stranger
+
+
+@pytest.mark.parametrize("old_link", ["reset", "silent"])
+def test_during_a_hold_a_new_tunnel_names_the_changed_key(lab, old_link):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], resume="8h"))
+    server, _ = held_echo(lab, net, jumpd)
+    put_stranger_in_place(lab, net, jumpd, old_link)
+    control = stdio_tunnel(lab, server, net.bastions[0])
+    assert control.finish() == 255 and "IDENTIFICATION HAS CHANGED" in control.said()
+    assert "[host_key_rejected]" in failure(jumpd, server.address, server.port)
+
+
+@slow
+def test_a_hold_ends_at_the_next_redial_after_75_s_of_another_sshd(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], resume="8h"))
+    server, client = held_echo(lab, net, jumpd)
+    stranger = put_stranger_in_place(lab, net, jumpd, "silent")
+    time.sleep(75)
+    [cause] = re.findall(r"\[(\w+)\]:", failure(jumpd, server.address, server.port))
+    stranger.kill()
+    net.bastions[0].start()
+    stdio_tunnel(lab, server, net.bastions[0]).working()
+    assert (cause, client.answers(BACK_WITHIN), stranger.logins()) == ("host_key_rejected", True, 0)
+
+
+@pytest.mark.parametrize("command", ["knocks on a port", "pushes a key"])
+def test_a_redial_runs_the_bastions_match_exec(lab, command):
+    sshd, server = lab.sshd(), lab.server(echo)
+    cable = lab.proxy(sshd)
+    if command == "knocks on a port":
+        door = lab.server(lambda sock: cable.restore())
+        let_in, shut_out = f"{netcat.COMMAND} {door.address} {door.port}", cable.refuse
+    else:
+        let_in, shut_out = f"cp {lab.key.pub_path} {sshd.authorized_keys}", sshd.authorized_keys.unlink
+    user = UserConfig(lab, f'Match originalhost gw exec "{let_in}"\n{alias("gw", cable)}', cable)
+    shut_out()
+    assert user.cat(user.plain, "gw").working().finish() == 0
+    shut_out()
+    client = stdio_tunnel(lab, server, user.jumpd, "--via", "gw", "--resume", "8h").working()
+    shut_out()
+    cable.reset()
+    assert client.answers(BACK_WITHIN), client.said()
+
+
+def test_a_hold_moves_to_the_bastion_that_a_reload_names(lab):
+    net = lab.network(bastions=2)
+    dead, replacement = net.bastions
+    jumpd = lab.jumpd(bastion(dead))
+    _, client = held_echo(lab, net, jumpd, "--via", "b", "--helper", "target", "--resume", "8h")
+    net.power_off(dead)
+    wait_held(jumpd)
+    jumpd.write_config(bastion(replacement))
+    jumpd.run("reload", check=True)
+    assert client.answers(BACK_WITHIN), client.said()
+
+
+def two_machines_with_one_host_key(lab):
+    net = lab.network(bastions=2, bastion={"start": False})
+    first, second = net.bastions
+    second.host_keys = first.host_keys
+    for sshd in net.bastions:
+        # The lab's hosts share a file system, and one machine must not see the other's helper.
+        sshd.host.run(["mount", "-t", "tmpfs", "tmpfs", sshd.tmp], check=True)
+        sshd.start()
+    return net, lab.jumpd(bastion(first, host="gw.test"))
+
+
+def test_a_hold_goes_back_to_the_helpers_own_address_first(lab):
+    net, jumpd = two_machines_with_one_host_key(lab)
+    other, own = net.bastions
+    net.client.set_hosts({"gw.test": own.address})
+    _, client = held_echo(lab, net, jumpd, "--via", "b", "--resume", "8h")
+    net.client.set_hosts({"gw.test": [other.address, own.address]})
+    net.link.reset()
+    assert client.answers(BACK_WITHIN), client.said()
+
+
+def test_a_hold_looks_the_name_up_again_if_the_old_address_fails(lab):
+    net, jumpd = two_machines_with_one_host_key(lab)
+    old, new = net.bastions
+    net.client.set_hosts({"gw.test": old.address})
+    _, client = held_echo(lab, net, jumpd, "--via", "b", "--helper", "target", "--resume", "8h")
+    net.client.set_hosts({"gw.test": new.address})
+    old.kill()
+    assert client.answers(BACK_WITHIN), client.said()
+
+
+def test_a_malformed_hop_in_a_via_login_is_a_bad_request(lab):
+    gateway, server, config = lab.sshd(), lab.server(echo), lab.dir / "ssh_config"
+    config.touch()
+    jumpd = lab.jumpd(f'ssh_config = "{config}"')
+    config.write_text(
+        alias("listener", jumpd.listener(), "User via=one++two") + alias("gw", gateway, "ProxyJump listener")
+    )
+    assert "[bad_request]" in failure(jumpd, server.address, server.port, "--via", "gw")
