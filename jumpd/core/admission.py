@@ -29,7 +29,7 @@ CROWDED_FOR = 60.0
 class Admission:
     def __init__(self, *, speaks_ssh: bool) -> None:
         self.speaks_ssh = speaks_ssh
-        self.banner_at = self._sent_at = self._answered_at = self._dropped_at = -math.inf
+        self.banner_at = self._sent_at = self.answered_at = self._dropped_at = -math.inf
         # When each login in progress last moved.
         self._logins: dict[Hashable, float] = {}
 
@@ -40,7 +40,7 @@ class Admission:
 
     def answered(self, now: float) -> None:
         """The target accepted a connection, or refused one."""
-        self._answered_at = now
+        self.answered_at = now
 
     def banner_seen(self, now: float) -> None:
         self.speaks_ssh, self.banner_at = True, now
@@ -61,7 +61,7 @@ class Admission:
     # What follows.
 
     def _silent(self, now: float) -> bool:
-        return now - self._answered_at > ANSWERING_FOR
+        return now - self.answered_at > ANSWERING_FOR
 
     @property
     def _next_try(self) -> float:

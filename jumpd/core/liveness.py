@@ -135,7 +135,7 @@ class Liveness:
 
     def data_arrived(self, now: float, count: float = math.inf) -> None:
         self.last_arrival = now
-        if not self._pings or now - max(self._pings[0].sent_at, self.proven_until) < LATE_AFTER:
+        if not self._pings:
             self._heard(now)
         elif not self.upload_stalled(now):
             ours_is_queued = now - self._pings[0].sent_at < self._queue_delay(now)
@@ -238,7 +238,8 @@ class Liveness:
         return self._pings[0].sent_at if self._pings else math.inf
 
     def silence(self, now: float) -> float:
-        return now - self.last_life
+        """A peer that acknowledges nothing is not listening, whatever it still sends."""
+        return max(now - self.last_life, self._unacknowledged_for(now))
 
     def _unacknowledged_for(self, now: float) -> float:
         return 0.0 if self._unacknowledged_since is None else now - self._unacknowledged_since
@@ -256,7 +257,8 @@ class Liveness:
     def _congestion(self) -> float:
         """On a full line the round trip grows, and so does TCP's pause before it resends a segment."""
         queued = max(self.last_life - self.oldest_ping, self.rtt - self.least_rtt if self.rtt else 0.0)
-        return min(3 * queued, LONGEST_CONGESTION) if self._doubted_at is None else 0.0
+        settled = self._doubted_at is None and self._path_returned is None
+        return min(3 * queued, LONGEST_CONGESTION) if settled else 0.0
 
     def _doubt_margin(self) -> float:
         return min(DOUBT_MARGIN + 2 * self.least_rtt, SUSPECT_MARGIN)
@@ -271,7 +273,9 @@ class Liveness:
         if self._doubted_at is not None:
             unanswered = min(overdue, now - self._doubted_at)
             return LinkState.SUSPECT if unanswered >= self._doubt_margin() else LinkState.LATE
-        return LinkState.LATE if overdue >= LATE_AFTER - 1e-3 else LinkState.UP
+        # After an outage, acknowledgements come back well before the peer's own data may.
+        late = overdue >= LATE_AFTER - 1e-3 or self._path_returned is not None
+        return LinkState.LATE if late else LinkState.UP
 
     def late(self, now: float) -> bool:
         return self.state(now) is not LinkState.UP

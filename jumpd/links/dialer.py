@@ -292,6 +292,8 @@ class Dialer:
                 "Check your network, and try again.",
             )
             failure = Failure(Cause.BASTION_UNREACHABLE, what, advice, retryable=True)
+        if request.parent and request.parent.late and failure.cause is Cause.BASTION_UNREACHABLE:
+            failure.hop, failure.outage = request.parent.culprit, True
         if stream and hop.proxy and failure.cause is Cause.BASTION_UNREACHABLE:
             await self._clock.sleep(0.05)  # Its stdout may close a moment before its last words.
             failure = failure.adding(stream.last_words())

@@ -59,7 +59,7 @@ class LinkGroup:
         self.failure: Failure | None = None
         # Each waiter's result. A redial in the background has none.
         self._waiters: dict[Waiter, asyncio.Future[Lease[Link]] | None] = {}
-        self._dialing: tuple[DialRequest, asyncio.Task[None]] | None = None
+        self._dials: dict[DialRequest, asyncio.Task[None]] = {}
         self._restarts = 0
         # The latest caller, for whom a redial is made. None after a logout.
         self._wanted: Demand | None = None
@@ -75,11 +75,16 @@ class LinkGroup:
         self._single_use = bool(invocation and not invocation.lasting)
 
     @property
+    def _dialing(self) -> DialRequest | None:
+        """The dial for those who have no link. Further links are dialled beside it."""
+        return next((request for request in self._dials if not request.dial.further), None)
+
+    @property
     def state(self) -> GroupState:
         if self.links:
             suspect = all(link.state is LinkState.SUSPECT for link in self.links)
             return GroupState.SUSPECT if suspect else GroupState.UP
-        if self._dialing and self._dialing[0].dial.sent:
+        if self._dialing and self._dialing.dial.sent:
             return GroupState.DIALING
         if self.failure is None:
             return GroupState.IDLE
@@ -133,11 +138,13 @@ class LinkGroup:
             now = self._clock.now()
             for link in [link for link in self.links if link.failure]:
                 self._closed(link, now)
+            if (dialing := self._dialing) and dialing.parent and dialing.parent.suspect:
+                self._restart_dial(dialing)
             due = [self._review_redial(now), *(self._serve(waiter, now) for waiter in list(self._waiters))]
             if not self._waiters:
                 self._news.unsubscribe(self._review)
-                if self._dialing and not (self._dialing[0].dial.sent and self._wanted):
-                    self._cancel_dial()
+                for request in [one for one in self._dials if not (one.dial.sent and self._wanted)]:
+                    self._cancel_dial(request)
             due += [self._close_if_idle(link, now) for link in self.links if not link.leases]
             if (state := self.state) is GroupState.UP:
                 self.hold_down.well(now)
@@ -155,11 +162,12 @@ class LinkGroup:
         facts = Facts(
             self.hop,
             [link for link in self._takers(demand.context) if link not in demand.unlike],
-            self._dialing[0].dial if self._dialing else None,
+            self._dialing.dial if self._dialing else None,
             now + self._dialer.delay(history, demand.need),
             history.failure,
             history.needs_person,
             history.needs_touch,
+            [request.dial for request in self._dials if request.dial.further],
         )
         step = decide(waiter, facts, now)
         if isinstance(step, Link | Failure):
@@ -176,13 +184,14 @@ class LinkGroup:
         if step is Action.WAIT_ON_LINK:
             waiter.since = now
             return now + DOUBT_CHECK
+        dial = facts.dial
         if isinstance(step, Action):
-            self._start_dial(Dial(waiter, now, further=step is Action.DIAL_FURTHER))
+            self._start_dial(dial := Dial(waiter, now, further=step is Action.DIAL_FURTHER))
             step = now
-        if self._dialing:
+        if dial and dial is not waiter.dial:
             alike = waiter.dial and waiter.dial.owner.demand.context.agent == demand.context.agent
             waiter.earlier = (alike and waiter.dial and waiter.dial.failure) or waiter.earlier
-            waiter.dial = self._dialing[0].dial
+            waiter.dial = dial
         return step
 
     def _closed(self, link: Link, now: float) -> None:
@@ -244,10 +253,11 @@ class LinkGroup:
     # Dialling.
 
     def _start_dial(self, dial: Dial) -> None:
-        self._cancel_dial()
+        if self._dialing and not dial.further:
+            self._cancel_dial(self._dialing)
         entry = self.history.budget.began(self._clock.real())
         request = DialRequest(dial, entry, Prompter() if dial.further else self.prompter, self._review)
-        self._dialing = request, self._tasks.spawn(self._run(request))
+        self._dials[request] = self._tasks.spawn(self._run(request))
 
     async def _run(self, request: DialRequest) -> None:
         dial, demand, lease = request.dial, request.dial.owner.demand, None
@@ -260,7 +270,7 @@ class LinkGroup:
                 lease = await self.parent.acquire(
                     Demand(context, demand.settings, demand.need), dial.owner.since
                 )
-                request.parent, dial.progress_at = lease.link, self._clock.now()
+                request.parent, dial.progress_at, lease.on_news = lease.link, self._clock.now(), self._review
             others = (link for link in self._takers() if link.parent is request.parent and not link.suspect)
             request.candidates = [link for link in others if not link.serves(demand.context)]
             link = await self._dialer.dial(self.history, request, lease)
@@ -278,7 +288,7 @@ class LinkGroup:
                 self.links.append(link)
                 link.changed.subscribe(self._review)
         finally:
-            if self._dialing and self._dialing[0] is request:
+            if request in self._dials:
                 self._end_dial(request)
                 self._restarts = 0
                 self._review()
@@ -286,14 +296,22 @@ class LinkGroup:
                     self._news.fire()
 
     def _end_dial(self, request: DialRequest) -> None:
-        self._dialing, request.prompter.prompting = None, False
+        del self._dials[request]
+        request.prompter.prompting = False
         if not request.dial.sent:
             self.history.budget.never_sent(request.entry)
 
-    def _cancel_dial(self) -> None:
-        if self._dialing:
-            self._dialing[1].cancel()
-            self._end_dial(self._dialing[0])
+    def _cancel_dial(self, request: DialRequest) -> None:
+        self._dials[request].cancel()
+        self._end_dial(request)
+
+    def _restart_dial(self, request: DialRequest) -> None:
+        """The path that it took is no longer the one that a new ssh would take."""
+        if request.dial.sent and not self.prompter.prompting and self._restarts < MAX_RESTARTS:
+            self._restarts += 1
+            self._cancel_dial(request)
+            for waiter in self._waiters:
+                waiter.since = self._clock.now()
 
     # What happens to it.
 
@@ -311,16 +329,12 @@ class LinkGroup:
     def network_changed(self, *, woke: bool) -> None:
         """Whatever was tried on the old network is tried again at once."""
         now = self._redial_at = self._clock.now()
-        request = self._dialing[0] if self._dialing else None
-        if request and request.dial.sent and not self.prompter.prompting and self._restarts < MAX_RESTARTS:
+        if request := self._dialing:
             stream, old = request.stream, now - request.dial.began > (0 if woke else SAME_TRY)
             # A ProxyCommand hides its socket. Its first run is spared, since it may itself bring up a VPN.
             unseen = self.hop.proxy and self.history.budget.worked and request.dial.progress_at < math.inf
             if (stream.path and stream.path.moved()) if stream and not unseen else old:
-                self._restarts += 1
-                self._cancel_dial()
-                for waiter in self._waiters:
-                    waiter.since = now
+                self._restart_dial(request)
         for link in list(self.links) if not woke else ():
             link.network_changed()
         self._review()
@@ -361,6 +375,6 @@ class LinkGroup:
             row(GroupState.SUSPECT if link.state is LinkState.SUSPECT else GroupState.UP, link)
             for link in self.links
         ]
-        if self._dialing and rows:
+        if self._dials and rows:
             rows.append(row(GroupState.DIALING))
         return rows or ([] if self.state is GroupState.IDLE else [row(self.state)])

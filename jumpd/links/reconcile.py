@@ -12,6 +12,7 @@ from typing import NamedTuple
 from jumpd.config.schema import Supervise
 from jumpd.core.causes import REFUSALS, Cause, Failure
 from jumpd.core.dial_budget import WINDOW, Need
+from jumpd.core.liveness import LinkState
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.ssh.context import DialContext
@@ -65,6 +66,7 @@ class Facts(NamedTuple):
     hop: Hop
     # The links that could take this caller, oldest first.
     links: Sequence[Link]
+    # The dial that is under way for those who have no link.
     dial: Dial | None
     # When the dial budget has room for this caller's need.
     turn_at: float
@@ -72,6 +74,7 @@ class Facts(NamedTuple):
     failure: Failure | None = None
     needs_person: bool = False
     needs_touch: bool = False
+    further: Sequence[Dial] = ()
 
 
 class Action(Enum):
@@ -84,18 +87,19 @@ class Action(Enum):
 def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action | float:
     """The link to grant, the failure to raise, something to do, or the time to look again."""
     demand, settings, dial = waiter.demand, waiter.demand.settings, facts.dial
-    tried = waiter.dial is not None and waiter.dial.failure is not None
     troubles_someone = facts.needs_person or facts.needs_touch
     if answering := [link for link in facts.links if not link.late]:
         link = min(answering[: settings.links], key=lambda link: link.leases)
-        if link.leases and len(facts.links) < settings.links and not (tried or troubles_someone):
-            if dial and now < dial.began + FURTHER_LINK_WAIT:
-                return dial.began + FURTHER_LINK_WAIT
-            if not dial and now >= facts.turn_at:
+        if link.leases and not (troubles_someone or (waiter.dial and waiter.dial.failure)):
+            wanted = len(facts.links) + len(facts.further) < settings.links
+            if wanted and not (waiter.dial and waiter.dial.further) and now >= facts.turn_at:
                 return Action.DIAL_FURTHER
+            if facts.further and now < (until := facts.further[0].began + FURTHER_LINK_WAIT):
+                return until
         return link
     failure = waiter.dial.failure if waiter.dial and _settles(waiter.dial, waiter, now) else None
-    if facts.links and not all(link.suspect for link in facts.links):
+    # Another caller's slow name lookup is worth a second login, unless that troubles someone.
+    if any(not link.suspect if troubles_someone else link.state is LinkState.LATE for link in facts.links):
         return facts.links[0].blame(settings.dead_after) or Action.WAIT_ON_LINK
     # Where no new link can be had, a caller's best hope is the silent one.
     barred = failure.cause in REFUSALS if failure else facts.needs_person
@@ -137,9 +141,10 @@ def _settles(dial: Dial, waiter: Waiter, now: float) -> bool:
         return bool(theirs.context.ask or not ours.context.ask or dial.connected)
     if failure.cause is not Cause.BASTION_UNREACHABLE or not failure.retryable:
         return True
+    # A host that drops one connection, as sshd does past MaxStartups, may well take the next.
     as_patient = theirs.settings.connect_timeout >= ours.settings.connect_timeout
-    recent = dial.began >= waiter.since - SAME_TRY and as_patient and theirs.need is not Need.SPARE
-    return recent or dial.owner is waiter or now - waiter.since >= ours.settings.connect_timeout
+    second = waiter.earlier is not None and as_patient and theirs.need is not Need.SPARE
+    return dial.owner is waiter or second or now - waiter.since >= ours.settings.connect_timeout - SAME_TRY
 
 
 def _worth_restarting(dial: Dial, demand: Demand, facts: Facts, now: float) -> bool:

@@ -21,6 +21,8 @@ class HelperSession:
     def __init__(self, helper: Announcement, process: Stream, link: Link, clock: Clock) -> None:
         self.helper, self.process, self.link, self._clock = helper, process, link, clock
         self.host_key = link.session.host_key
+        # A tunnel has gone through it.
+        self.served = False
         self._names = itertools.count(1)
         self.streams: dict[ResumableStream, None] = {}
         # The streams that ended while the helper could not be told. It would keep them for their whole hold.
@@ -57,6 +59,7 @@ class HelperSession:
         except BaseException:
             stream.abort()
             raise
+        self.served = True
         return stream
 
     async def rejoin(self, stream: ResumableStream, link: Link) -> None:

@@ -175,6 +175,8 @@ class TargetGate:
         now, answer = self._clock.now(), _answer_in(error)
         if answer is Answer.REFUSED:
             self._answered(now)
+        elif isinstance(error, Unanswered) and self.admission.answered_at > -math.inf:
+            error.outage = True  # "No route to host" can also be a firewall's refusal, but not of this port.
         if one.probed:
             self.watch.probe_ended(now, answer)
             if one.link and one.link.failure:

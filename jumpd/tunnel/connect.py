@@ -103,7 +103,9 @@ class Opener:
                 if reached.lease and reached.lease.link is not beside:
                     async with reached.lease as link:
                         here = self._last_leg_or_relogin(plan, job.target, link, ways)
-                        return await first(here, self._persist(job, link, moves - 1), discard=_abort)
+                        # Only the first move stands for a connection that plain ssh would have made.
+                        moved = job._replace(plan=replace(job.plan, again=bool(beside)))
+                        return await first(here, self._persist(moved, link, moves - 1), discard=_abort)
                 reached.discard()
                 pause = None if chains else WAIT_GAP
             except Failure as failure:

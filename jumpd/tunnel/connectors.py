@@ -211,6 +211,8 @@ class HelperConnector:
                     return stream
                 except ChannelRefused:
                     launcher.dismiss(session)
+                    if not session.served:
+                        break
                 except Failure as failure:
                     if failure.cause is not Cause.RESUME_FAILED:
                         raise

@@ -160,7 +160,7 @@ class HelperProcess(Process, System):
                     stream.abort()
                 else:
                     stream.keep_alive(max(1, order.dead_after // 20))
-                    stream.persist(order.dead_after)
+                    stream.persist(order.patience)
                 self.soon(0, lambda: done(os.strerror(error) if error else _Socket(self, stream)))
 
         settled = []

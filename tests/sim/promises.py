@@ -214,7 +214,7 @@ class _Case:
         # "Evidence ends a wait at once: a reset with no helper, a helper that is gone."
         if fault == "killed helper" or (fault in ("reset", "sshd away") and not self.movable):
             return since + self._about()
-        if fault == "new address" and not self.movable:
+        if fault == "new address" and not self.movable and self.way != "direct":
             return since + self.dead_after + margin + self._allowances()
         if fault == "mtu":
             # A cut comes "after the first is lost", and a caller that has finished sends no more.
@@ -225,6 +225,8 @@ class _Case:
             # Only for an SSH client that is still writing does the verdict not wait for the probes' budget.
             if not (spec.ssh and spec.up.gap and spec.stay == NEVER):
                 return NEVER
+            # The times scale with `dead_after`, but the wait for the client's next write does not.
+            since += spec.up.gap * (1 - self.dead_after / manual.DEAD_AFTER)
             margin = max(margin, (manual.PROBE_VERDICT - 1) * self.dead_after)
         elif fault == "outage up" and self.way == "direct" and not self.helped:
             # A socket that hears its peer is dead only once "one segment has been resent" for that long.
@@ -240,8 +242,10 @@ class _Case:
         """What the manual lets put off a verdict, of all that could apply in this scenario."""
         scenario, allowed = self.scenario, 0.0
         if self.fault == "frozen sshd":
-            # Its kernel still moves what was queued, which is life, and an open by name may be pending.
-            allowed += self._backlog() + bool(scenario.lookup) * max(0, manual.LOOKUP - self.dead_after)
+            # Its kernel still moves what was queued, which is life.
+            allowed += self._backlog()
+        if scenario.lookup and (self.fault == "frozen sshd" or self.way == "proxy"):
+            allowed += max(0, manual.LOOKUP - self.dead_after)
         unseen = self.way in ("proxy", "chain") or self.on_target
         if unseen and self.fault in ("outage up", "mtu") and any(spec.up.bulk for spec in scenario.callers):
             allowed += manual.UNSEEN_UPLOAD
@@ -265,10 +269,14 @@ class _Case:
     # New tunnels.
 
     def _waits_to_open(self):
-        """For how long. "A bastion that has never been reached is not waited for"."""
+        """For how long. Of hosts that have never been reached, "only a silent target is waited for"."""
         before = min(self.caller.began, self.world.struck)
-        reached = any((caller.opened_at or NEVER) < before for caller in self.world.callers)
-        waits = reached or self.fault in ON_LAST_LEG or self.way == "direct"
+        if self.fault == "blink":
+            alike = [one for one in self.world.callers if one.spec.ssh == self.spec.ssh]
+            reached = any((one.opened_at or NEVER) < before for one in alike)
+        else:
+            reached = any(at + self.scenario.rtt < before for at in self.world.sshds[0].logins)
+        waits = reached or self.fault == "last leg" or self.way == "direct"
         return min(self.spec.resume, manual.LONGEST_WAIT) * waits
 
     def _may_fail_to_open(self):

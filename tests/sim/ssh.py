@@ -228,7 +228,7 @@ class Sshd:
         self.has_key_at = 0.0
         # How long the lookup of a name takes on its host.
         self.lookup = 0.0
-        self.unix_sockets, self.logins, self.refusals = {}, 0, 0
+        self.unix_sockets, self.logins, self.refusals = {}, [], 0
         self.start()
 
     def start(self):
@@ -274,7 +274,7 @@ class _Server(Connection):
         if kind == LOGIN:
             last = number == LOGIN_ROUND_TRIPS
             denied = last and sshd.host.loop.real < sshd.has_key_at
-            sshd.logins += last and not denied
+            sshd.logins += [sshd.host.loop.real] * (last and not denied)
             sshd.refusals += denied
             sshd.host.later(
                 sshd.login_pause, lambda: self.send(LOGIN, 0, DENIED if denied else sshd.host_key)

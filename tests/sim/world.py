@@ -72,7 +72,7 @@ class _Network:
             sock.abort()
             raise
         sock.blame, sock.path, sock.send_buffer = options.blame, sock, 64 * 1024
-        sock.persist(options.dead_after)
+        sock.persist(max(options.dead_after, options.patience))
         if not options.is_link:
             sock.keep_alive(max(1, options.dead_after // 20))
         if sock.is_closed:
