@@ -27,6 +27,7 @@ class Need(Enum):
 @dataclass(eq=False)
 class Entry:
     began: float
+    need: Need
     # When the bastion can last have counted it. None while its SYN may still land.
     counted: float | None = None
     answered: bool = False
@@ -44,8 +45,8 @@ class DialBudget:
 
     # What happened.
 
-    def began(self, now: float) -> Entry:
-        self._dials.append(dial := Entry(now))
+    def began(self, now: float, need: Need) -> Entry:
+        self._dials.append(dial := Entry(now, need))
         return dial
 
     def answered(self, dial: Entry, now: float) -> None:
@@ -80,13 +81,16 @@ class DialBudget:
     def delay(self, now: float, limit: int, need: Need, *, binds_all: bool = False) -> float:
         """Seconds until the next dial may begin."""
         self._dials = [dial for dial in self._dials if dial.counted is None or now - dial.counted < WINDOW]
-        if need is Need.ASKED and not (self.failing or binds_all):
+        retried = any(dial.need in (Need.RETRY, Need.LAST_TRY) for dial in self._dials)
+        if need is Need.ASKED and not (self.failing or retried or binds_all):
             return 0.0
         ready, room = now, max(1, limit - 2) if need is Need.SPARE else limit
-        if len(self._dials) >= room:
-            counted = sorted(now if dial.counted is None else dial.counted for dial in self._dials)
+        counted = sorted(now if dial.counted is None else dial.counted for dial in self._dials)
+        if len(counted) >= room:
             ready = counted[-room] + WINDOW
         if self._failures and self._dials and need is not Need.LAST_TRY:
-            gap = self.gap(limit) if self._failures > 1 else min(self.gap(limit), QUICK_RETRY)
-            ready = max(ready, self._dials[-1].began + gap)
+            gap, last = self.gap(limit), self._dials[-1].began
+            ready = max(ready, last + (gap if self._failures > 1 else min(gap, QUICK_RETRY)))
+            if len(counted) == room - 1:  # The last one goes halfway to when there is room again.
+                ready = max(ready, (last + counted[0] + WINDOW) / 2)
         return ready - now

@@ -222,6 +222,10 @@ class Liveness:
         return due if due > now else now + min(self.interval, LATE_AFTER) / 4
 
     @property
+    def doubted(self) -> bool:
+        return self._doubted_at is not None
+
+    @property
     def confirmed(self) -> int:
         return self._confirmed
 

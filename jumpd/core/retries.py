@@ -6,8 +6,8 @@ from jumpd.core.text import span
 # How often a target is asked again. Dials to a bastion are spaced further by its budget.
 WAIT_GAP = 0.75
 MAX_LINKS_LOST = 2
-# A try sends its last SYN this long before it fails, so it shows nothing of that time.
-UNSEEN = 1.0
+# How long after its patience a new tunnel's last try may end.
+LAST_TRY_ENDS = 9.5
 
 
 class Retries:
@@ -15,6 +15,8 @@ class Retries:
         """`wait` is for a host that is booting, and `patience` for an outage."""
         self.began, self.wait, self.patience = now, wait, patience
         self._links_lost = 0
+        # The latest failure that was waited out.
+        self.failure: Failure | None = None
 
     def deadline(self, failure: Failure) -> float:
         return self.began + max(self.wait * failure.retryable, self.patience * failure.outage)
@@ -28,8 +30,10 @@ class Retries:
             self._links_lost += 1
             if self._links_lost <= MAX_LINKS_LOST:
                 return 0.0
-        if now >= self.deadline(failure) + (UNSEEN if self.patience and failure.outage else 0):
+        # A try that began in an outage may miss its end, so the last one begins when the time is up.
+        if (began if self.patience and failure.outage else now) >= self.deadline(failure):
             return None
+        self.failure = failure
         return max(0.01, began + WAIT_GAP * (0.7 + 0.3 * chance) - now)
 
     def last_word(self, failure: Failure) -> Failure:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Optional
 
 NOTICEABLE = 2.0
 ANSWER_WITHIN = 1.0
+LEAST_RTO = 0.2
 
 
 class TcpSample(NamedTuple):
@@ -22,7 +23,7 @@ class TcpWatch:
         """With more `patience` than `dead_after`, one more try must also go unanswered."""
         self._dead_after, self._patience = dead_after, max(dead_after, patience)
         self._owed_since: Optional[float] = None
-        self._stalled_since, self._retransmissions = 0.0, 0
+        self._stalled_since, self._retransmissions, self._looked_at = 0.0, 0, 0.0
         # The count of tries when the time ran out, and when one more was first seen.
         self._tries_by_then: Optional[int] = None
         self._last_try_at: Optional[float] = None
@@ -31,8 +32,9 @@ class TcpWatch:
 
     def dead(self, now: float, sample: TcpSample) -> bool:
         if not 0 < self._retransmissions <= sample.retransmissions:
-            self._stalled_since = now
-        self._retransmissions = sample.retransmissions
+            # The resends that there have been since the last look took at least this long.
+            self._stalled_since = max(self._looked_at, now - LEAST_RTO * (2**sample.retransmissions - 1))
+        self._retransmissions, self._looked_at = sample.retransmissions, now
         # The kernel's count wraps round in a long silence, so only a word from the peer clears the debt.
         if self._owed_since is not None and sample.silence < now - self._owed_since:
             self._owed_since = None
@@ -57,6 +59,6 @@ class TcpWatch:
 
     @property
     def next_look(self) -> float:
-        if self._owed_since is None:
+        if self._owed_since is None and not self._retransmissions:
             return self._dead_after / 5
         return 1.0 if self._dead_after + NOTICEABLE < self.silence < self._patience - 1 else 0.2

@@ -135,7 +135,7 @@ class Dialer:
     async def check(self, history: DialHistory, parent: Link | None, demand: Demand) -> Failure | None:
         """Connect, read the banner and leave. Returns why that did not work."""
         clock, changed, settings = self._clock, Signal(), demand.settings
-        entry, now = history.budget.began(clock.real()), clock.now()
+        entry, now = history.budget.began(clock.real(), Need.SPARE), clock.now()
         request, entry.stale = DialRequest(Dial(Waiter(demand, now), now), entry, parent=parent), True
         try:
             async with parent.lease(settings) if parent else contextlib.nullcontext():

@@ -255,7 +255,7 @@ class LinkGroup:
     def _start_dial(self, dial: Dial) -> None:
         if self._dialing and not dial.further:
             self._cancel_dial(self._dialing)
-        entry = self.history.budget.began(self._clock.real())
+        entry = self.history.budget.began(self._clock.real(), dial.owner.demand.need)
         request = DialRequest(dial, entry, Prompter() if dial.further else self.prompter, self._review)
         self._dials[request] = self._tasks.spawn(self._run(request))
 
@@ -329,7 +329,7 @@ class LinkGroup:
     def network_changed(self, *, woke: bool) -> None:
         """Whatever was tried on the old network is tried again at once."""
         now = self._redial_at = self._clock.now()
-        if request := self._dialing:
+        for request in list(self._dials):
             stream, old = request.stream, now - request.dial.began > (0 if woke else SAME_TRY)
             # A ProxyCommand hides its socket. Its first run is spared, since it may itself bring up a VPN.
             unseen = self.hop.proxy and self.history.budget.worked and request.dial.progress_at < math.inf

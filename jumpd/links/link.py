@@ -137,8 +137,9 @@ class Link:
     @property
     def resolving(self) -> bool:
         """Its silence may only be a slow name lookup, which would stall a fresh link just as well."""
-        resolving = self._reachable and self.life.resolving(self._now())
-        return resolving or bool(self.parent and self.parent.resolving)
+        if self.parent and self.parent.state is LinkState.SUSPECT:
+            return self.parent.resolving
+        return self._reachable and not self.life.doubted and self.life.resolving(self._now())
 
     @property
     def suspect(self) -> bool:

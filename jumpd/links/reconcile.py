@@ -12,7 +12,6 @@ from typing import NamedTuple
 from jumpd.config.schema import Supervise
 from jumpd.core.causes import REFUSALS, Cause, Failure
 from jumpd.core.dial_budget import WINDOW, Need
-from jumpd.core.liveness import LinkState
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.ssh.context import DialContext
@@ -23,6 +22,8 @@ from jumpd.ssh.known_hosts import UnconfirmedKey
 SAME_TRY = 0.25
 # How long a tunnel waits for a further link under `links`, before it takes a busy one.
 FURTHER_LINK_WAIT = 2.0
+# How much silence a new tunnel bears before it tries for a link of its own.
+SILENCE_WAITED = 3.0
 # How often a link that is in doubt is asked for its verdict.
 DOUBT_CHECK = 0.25
 
@@ -98,8 +99,9 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
                 return until
         return link
     failure = waiter.dial.failure if waiter.dial and _settles(waiter.dial, waiter, now) else None
-    # Another caller's slow name lookup is worth a second login, unless that troubles someone.
-    if any(not link.suspect if troubles_someone else link.state is LinkState.LATE for link in facts.links):
+    # Silence that has an excuse, such as another caller's name lookup, is still worth a second login.
+    hopeful = [link for link in facts.links if troubles_someone or link.life.silence(now) < SILENCE_WAITED]
+    if not all(link.suspect for link in hopeful):
         return facts.links[0].blame(settings.dead_after) or Action.WAIT_ON_LINK
     # Where no new link can be had, a caller's best hope is the silent one.
     barred = failure.cause in REFUSALS if failure else facts.needs_person
@@ -120,8 +122,8 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     if now >= facts.turn_at:
         return Action.DIAL
     # A caller waits its turn at a bastion that works. At one that fails, it hears why at once.
-    hopeful = facts.failure is None or demand.context.force
-    if facts.turn_at - waiter.since <= settings.connect_timeout + WINDOW * hopeful:
+    works = facts.failure is None or demand.context.force
+    if facts.turn_at - waiter.since <= settings.connect_timeout + WINDOW * works:
         return facts.turn_at
     pause = f"The next try is in {span(facts.turn_at - now)}, to keep within limits.dials."
     if facts.failure:
@@ -149,7 +151,8 @@ def _settles(dial: Dial, waiter: Waiter, now: float) -> bool:
 
 def _worth_restarting(dial: Dial, demand: Demand, facts: Facts, now: float) -> bool:
     """A last try can't wait for the next SYN of a dial that has backed off."""
-    backed_off = dial.sent and not dial.connected and dial.owner.demand.need is not Need.LAST_TRY
+    connecting = not dial.connected and (dial.sent or dial.progress_at == math.inf)
+    backed_off = connecting and dial.owner.demand.need is not Need.LAST_TRY
     return demand.need is Need.LAST_TRY and backed_off and now >= facts.turn_at
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from jumpd.access.principal import GUEST_SHARE
 from jumpd.config.schema import NO_HOLD_ON_DIRECT
 from jumpd.core.address import Address
 from jumpd.core.causes import NOT_CONNECTED, Cause, Failure
 from jumpd.core.dial_budget import Need
-from jumpd.core.retries import WAIT_GAP, Retries
+from jumpd.core.retries import LAST_TRY_ENDS, WAIT_GAP, Retries
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
@@ -38,7 +38,7 @@ class _Reached(NamedTuple):
         if self.lease:
             self.lease.release()
         if self.connection:
-            self.connection.stream.abort()
+            self.connection.abort()
 
 
 class _Job(NamedTuple):
@@ -71,7 +71,11 @@ class Opener:
     ) -> Connection:
         """`waiting` is told of each failure that is waited out."""
         try:
-            return await self._persist(_Job(plan, target, retries, waiting), None, MAX_MOVES)
+            tries = self._persist(_Job(plan, target, retries, waiting), None, MAX_MOVES)
+            # A person who is typing a code is not hurried.
+            if retries.patience > retries.wait and not plan.context.ask:
+                tries = first(tries, self._out_of_time(retries), discard=Connection.abort)
+            return await tries
         except Failure as failure:
             failure = retries.last_word(failure)
             if plan.implicit and failure.cause in NOT_CONNECTED:
@@ -79,6 +83,12 @@ class Opener:
                     "No bastion is configured: pass --via, or add [[routes]] to the config."
                 )
             raise failure from None
+
+    async def _out_of_time(self, retries: Retries) -> NoReturn:
+        await self._clock.sleep(retries.patience + LAST_TRY_ENDS)
+        while not (retries.failure and retries.failure.outage):
+            await self._clock.sleep(WAIT_GAP)
+        raise retries.failure
 
     async def _persist(self, job: _Job, beside: Link | None, moves: int) -> Connection:
         """Try until the job's retries say no more. Each try has its own timeouts.
@@ -105,7 +115,9 @@ class Opener:
                         here = self._last_leg_or_relogin(plan, job.target, link, ways)
                         # Only the first move stands for a connection that plain ssh would have made.
                         moved = job._replace(plan=replace(job.plan, again=bool(beside)))
-                        return await first(here, self._persist(moved, link, moves - 1), discard=_abort)
+                        return await first(
+                            here, self._persist(moved, link, moves - 1), discard=Connection.abort
+                        )
                 reached.discard()
                 pause = None if chains else WAIT_GAP
             except Failure as failure:
@@ -116,10 +128,7 @@ class Opener:
                     job.waiting(failure)
                     # The last try is the caller's own again, so that it is not held back.
                     last = clock.now() + plan.settings.connect_timeout >= job.retries.deadline(failure)
-                    plan = replace(
-                        plan,
-                        again=not (failure.outage and last) and failure.cause is not Cause.BASTION_SILENT,
-                    )
+                    plan = replace(plan, again=not (failure.outage and last))
                 pause = WAIT_GAP if pause is None else pause
             await clock.wait(self._pool.news, until=clock.now() + (pause or 0))
 
@@ -189,7 +198,3 @@ class Opener:
             f"passed over {name} and took {chain_name(taken)}: {why}" for name, why in reasons
         ]
         return connection
-
-
-def _abort(connection: Connection) -> None:
-    connection.stream.abort()

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NoReturn
 
 from jumpd.access.principal import GUEST_SHARE, check_guest_addresses
 from jumpd.core.address import Address
@@ -21,6 +22,7 @@ from jumpd.net import sockets
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.network import Network, TcpOptions
 from jumpd.net.stream import Stall, Stream
+from jumpd.net.tasks import first
 from jumpd.resume.launcher import Launcher, Unavailable
 from jumpd.resume.session import HelperSession
 from jumpd.resume.stream import ResumableStream
@@ -66,6 +68,9 @@ class Connection:
     def label(self) -> str:
         """Its last bastion, as the metrics label it."""
         return self.bastion.hop.bastion if self.bastion else DIRECT
+
+    def abort(self) -> None:
+        self.stream.abort()
 
 
 def demand_of(plan: Plan) -> Demand:
@@ -158,7 +163,7 @@ class HelperConnector:
         clock: Clock,
     ) -> None:
         self._resolver, self._pool, self._gates, self._launcher = resolver, pool, gates, launcher
-        self._direct, self._permissions = direct, Permissions(clock)
+        self._direct, self._permissions, self._clock = direct, Permissions(clock), clock
 
     async def open(self, plan: Plan, target: Address, link: Link | None) -> Connection:
         """`link` leads to the last bastion, if there is one."""
@@ -167,9 +172,18 @@ class HelperConnector:
             if link and plan.settings.helper_on == "bastion":
                 return await self._through(plan, gate, link, link)
             async with await self._log_in_to_target(plan, gate, link) as inner:
-                return await self._through(plan, gate, inner, link)
+                through = self._through(plan, gate, inner, link)
+                if link or not plan.settings.resume:
+                    return await through
+                return await first(through, self._stops_answering(inner), discard=Connection.abort)
         except Unconfirmed as error:
             raise Unavailable(str(error)) from None
+
+    async def _stops_answering(self, link: Link) -> NoReturn:
+        """The open is then tried again, on a new link."""
+        while not link.suspect:
+            await self._clock.wait(link.changed)
+        raise connect_failure(link.hop.address, "its link timed out", "this machine")
 
     async def _log_in_to_target(self, plan: Plan, gate: TargetGate, link: Link | None) -> Lease[Link]:
         target = gate.target

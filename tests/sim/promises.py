@@ -96,13 +96,16 @@ class _Case:
 
     def _finished(self):
         caller, world = self.caller, self.world
-        reachable = self._reachable_again() if self._opens_in_fault(manual.COMES_BACK) else 0
-        if late := self._later_than_plain("talking_at", max(caller.began, reachable) + self._retries()):
-            yield f"it opened {late:.1f} s too late"
         flows = 0
         if self._open_in_fault():
             back_off = min(2 * self.length, manual.LONGEST_BACK_OFF)
             flows = world.over + (self._comes_back() if self.movable else back_off)
+        reachable = self._reachable_again() if self._opens_in_fault(manual.COMES_BACK) else 0
+        # A tunnel that opened just before the fault may still be waiting for its first byte.
+        if reachable and caller.opened_at < world.struck + self.in_flight:
+            reachable = max(reachable, flows)
+        if late := self._later_than_plain("talking_at", max(caller.began, reachable) + self._retries()):
+            yield f"it opened {late:.1f} s too late"
         if late := self._later_than_plain("eof_at", max(caller.finished_at, caller.talking_at, flows)):
             yield f"it ended {late:.1f} s too late"
 
@@ -214,8 +217,13 @@ class _Case:
         # "Evidence ends a wait at once: a reset with no helper, a helper that is gone."
         if fault == "killed helper" or (fault in ("reset", "sshd away") and not self.movable):
             return since + self._about()
-        if fault == "new address" and not self.movable and self.way != "direct":
-            return since + self.dead_after + margin + self._allowances()
+        if fault in ("new address", "moved") and not self.movable and self.held and self.way != "direct":
+            # "A silent link is given up once a new one to the same address works", after its allowance.
+            silence = self.length + (manual.COMES_BACK if self.length else manual.SUSPECT)
+            allowance = max(self.dead_after, min(2 * silence, manual.LONGEST_BACK_OFF))
+            early = since + silence + allowance + self._about() + self._allowances()
+            late = since + self.patience + margin + self._allowances()
+            return max(early, late) if self.length or self.scenario.twins else early
         if fault == "mtu":
             # A cut comes "after the first is lost", and a caller that has finished sends no more.
             since = self.caller.talking_at + spec.up.bulk_at
@@ -287,8 +295,8 @@ class _Case:
         if self.fault in DIALS_WORK or self._has_fallback():
             return False
         left = self.world.over - max(self.caller.began, self.world.struck)
-        # The gaps between SYNs double from 1 s.
-        in_time = self.fault not in LINK_LOST and 2 * left + 1 < manual.CONNECT_TIMEOUT
+        # The gaps between SYNs double from 1 s. "No route to host" ends them.
+        in_time = self.fault not in (*LINK_LOST, "blink") and 2 * left + 1 < manual.CONNECT_TIMEOUT
         return not (
             in_time or left + manual.PING < self._waits_to_open() or left + manual.COMES_BACK < self.spec.wait
         )
@@ -326,7 +334,7 @@ class _Case:
     def _backlog(self):
         """Tunnels that share a link wait behind each other's bulk, for as long as the line takes over it."""
         bulk = sum(spec.up.bulk + spec.down.bulk for spec in self.scenario.callers)
-        return bulk and bulk / self.scenario.rate + self.length * (self.fault == "slowdown")
+        return bulk and bulk / self.scenario.rate + (self.length if self.fault == "slowdown" else 0)
 
     def _lookups(self):
         """They also wait behind each other's lookups."""
@@ -337,7 +345,13 @@ class _Case:
         return manual.QUICK_RETRY * scenario.bastion_drops + manual.REPLAY * bool(scenario.target_drops)
 
     def _comes_back(self):
-        return manual.COMES_BACK if self.length < manual.MINUTES else manual.COMES_BACK_AFTER_MINUTES
+        world = self.world
+        if self.length >= manual.MINUTES:
+            return manual.COMES_BACK_AFTER_MINUTES
+        # It is "later if logins just before the fault have used the budget", all but the first redial.
+        before = [at for at, _ in world.laptop.dials if at < world.struck][1 - manual.DIALS :]
+        spent_until = before[0] + manual.DIAL_WINDOW if len(before) == manual.DIALS - 1 else 0
+        return max(manual.COMES_BACK, spent_until - world.over)
 
     def _reachable_again(self):
         return self.world.over + (manual.SUSPECT if self.fault in DIALS_WORK else self._comes_back())

@@ -164,7 +164,7 @@ class Stage:
         return lambda: (restore(), self._new_address())
 
     def _reset(self):
-        for sock in list(self.client.sockets):
+        for sock in [sock for sock in self.client.sockets if sock.established]:
             sock.take_reset()
             if sock.peer:
                 sock.peer.take_reset()

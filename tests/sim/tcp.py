@@ -128,7 +128,7 @@ class Socket(Stream):
         self.error, self.on_established = 0, None
         # The kernel sizes the receive buffer to the line.
         self._buffer = max(512 * 1024, int(6 * line.rate * line.delay))
-        self._established = self._dead = self._fin = self._closing = self._was_full = False
+        self.established = self._dead = self._fin = self._closing = self._was_full = False
         # Outbound. `_out` starts at `_acked`, and a FIN takes the number after the last byte.
         self._out, self._acked, self._next, self._limit = bytearray(), 0, 0, self._buffer
         self._cwnd, self._threshold, self._recover, self._duplicates = 4 * line.segment, math.inf, 0, 0
@@ -162,12 +162,12 @@ class Socket(Stream):
             self._broke(errno.EHOSTUNREACH)
 
     def take_syn_ack(self):
-        if self._deaf or self._established:
+        if self._deaf or self.established:
             return
         if self._dead:
             self.line.send(HEADER, self.peer.take_reset)
             return
-        done, self._done, self._established = self._done, None, True
+        done, self._done, self.established = self._done, None, True
         self._send(self._next, b"")
         done(0)
         self._pump()
@@ -215,11 +215,11 @@ class Socket(Stream):
     def _pump(self):
         end = self._acked + len(self._out) + self._fin
         while (
-            self._established and self._next < min(end, self._limit) and self._next - self._acked < self._cwnd
+            self.established and self._next < min(end, self._limit) and self._next - self._acked < self._cwnd
         ):
             self._next += self._send_from(self._next, self._limit - self._next)
             self._timed = self._timed or (self._next, self.loop.real)
-        if self._established and self._acked < end and self._rto_at == math.inf:
+        if self.established and self._acked < end and self._rto_at == math.inf:
             self._arm()
 
     def _arm(self):
@@ -271,10 +271,10 @@ class Socket(Stream):
         self._heard = self.loop.real
         if self._next == self._acked:
             self.unanswered = 0
-        if not self._established:
+        if not self.established:
             if self._done:
                 return
-            self._established = True
+            self.established = True
             self._when_running(self.on_established)
         self._take_ack(acked, limit, duplicate=not (data or fin or probe))
         if data or fin:
@@ -364,7 +364,7 @@ class Socket(Stream):
         if not self._dead:
             self._dead = True
             self.process.sockets.pop(self, None)
-            if reset and self._established and not self._deaf:
+            if reset and self.established and not self._deaf:
                 self.line.send(HEADER, self.peer.take_reset)
 
     # As a Stream.
