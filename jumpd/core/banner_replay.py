@@ -21,6 +21,8 @@ CLIENT_GRACE = 1.0
 # A target that says it is full is tried for this long after the last client got in.
 CROWD_TIMEOUT = 30.0
 LONGEST_REPLAY = 300.0
+# These are made however long they take, since an outage may have used up the time.
+LEAST_REPLAYS = 3
 
 
 class ReplayState(StrEnum):
@@ -95,7 +97,7 @@ class BannerReplay:
         self.drops += 1
         timeout = max(self._timeout, CROWD_TIMEOUT) if said_full else self._timeout
         deadline = min(max(self.began, banner_at) + timeout, self.began + LONGEST_REPLAY)
-        if now >= max(deadline, self._deadline):
+        if now >= max(deadline, self._deadline) and self.drops > LEAST_REPLAYS:
             return None
         # Half of the pause is left to chance, so that a crowd spreads out.
         return min(1.5, 0.1 * 2.0 ** min(self.drops, 4)) * (1 + chance) / 2

@@ -91,6 +91,7 @@ class DialBudget:
         if self._failures and self._dials and need is not Need.LAST_TRY:
             gap, last = self.gap(limit), self._dials[-1].began
             ready = max(ready, last + (gap if self._failures > 1 else min(gap, QUICK_RETRY)))
-            if len(counted) == room - 1:  # The last one goes halfway to when there is room again.
+            # Unless a caller takes it, the last one goes halfway to when there is room again.
+            if len(counted) == room - 1 and need is not Need.ASKED:
                 ready = max(ready, (last + counted[0] + WINDOW) / 2)
         return ready - now

@@ -1,7 +1,7 @@
 """Is a link alive? Pings, what counts as life, and how much may be sent unconfirmed.
 
     UP ── a ping is 1 s overdue ──> LATE ── 2 s overdue ──> SUSPECT ── dead_after ──> cut
-     ^──────────────────────── any sign of life ───────────────┘
+     ^───────────────────────── a ping's reply ────────────────┘
 
 Life is a ping's reply, or progress that explains why it is late. Each direction needs its own:
 
@@ -78,6 +78,8 @@ class Liveness:
         self._last_ping = -math.inf
         # A ping is about to be written, and no data may pass it.
         self.ping_queued = False
+        # After an outage one direction may work long before the other, so only a reply clears this.
+        self.was_suspect = False
         self._doubted_at: float | None = None
         self._lookups: deque[float] = deque()
         self._budget = FIRST_BUDGET
@@ -113,7 +115,7 @@ class Liveness:
             ping = self._pings.popleft()
         self.rtt = rtt = max(now - ping.sent_at, 1e-6)
         self.least_rtt = min(self.least_rtt, rtt)
-        self.proven_until = ping.sent_at
+        self.proven_until, self.was_suspect = ping.sent_at, False
         self._confirmed = ping.payload_sent
         if self._doubted_at is not None and ping.sent_at >= self._doubted_at:
             self._doubted_at = None
@@ -261,7 +263,7 @@ class Liveness:
     def _congestion(self) -> float:
         """On a full line the round trip grows, and so does TCP's pause before it resends a segment."""
         queued = max(self.last_life - self.oldest_ping, self.rtt - self.least_rtt if self.rtt else 0.0)
-        settled = self._doubted_at is None and self._path_returned is None
+        settled = self._doubted_at is None and not self.was_suspect
         return min(3 * queued, LONGEST_CONGESTION) if settled else 0.0
 
     def _doubt_margin(self) -> float:
@@ -277,9 +279,7 @@ class Liveness:
         if self._doubted_at is not None:
             unanswered = min(overdue, now - self._doubted_at)
             return LinkState.SUSPECT if unanswered >= self._doubt_margin() else LinkState.LATE
-        # After an outage, acknowledgements come back well before the peer's own data may.
-        late = overdue >= LATE_AFTER - 1e-3 or self._path_returned is not None
-        return LinkState.LATE if late else LinkState.UP
+        return LinkState.LATE if overdue >= LATE_AFTER - 1e-3 or self.was_suspect else LinkState.UP
 
     def late(self, now: float) -> bool:
         return self.state(now) is not LinkState.UP

@@ -6,8 +6,6 @@ from jumpd.core.text import span
 # How often a target is asked again. Dials to a bastion are spaced further by its budget.
 WAIT_GAP = 0.75
 MAX_LINKS_LOST = 2
-# How long after its patience a new tunnel's last try may end.
-LAST_TRY_ENDS = 9.5
 
 
 class Retries:
@@ -15,11 +13,12 @@ class Retries:
         """`wait` is for a host that is booting, and `patience` for an outage."""
         self.began, self.wait, self.patience = now, wait, patience
         self._links_lost = 0
-        # The latest failure that was waited out.
-        self.failure: Failure | None = None
 
     def deadline(self, failure: Failure) -> float:
         return self.began + max(self.wait * failure.retryable, self.patience * failure.outage)
+
+    def time_left(self, now: float) -> float:
+        return self.began + max(self.wait, self.patience) - now
 
     def pause(self, failure: Failure, began: float, now: float, chance: float) -> float | None:
         """The time until the next try, if there is one. The one that failed `began` then."""
@@ -33,7 +32,6 @@ class Retries:
         # A try that began in an outage may miss its end, so the last one begins when the time is up.
         if (began if self.patience and failure.outage else now) >= self.deadline(failure):
             return None
-        self.failure = failure
         return max(0.01, began + WAIT_GAP * (0.7 + 0.3 * chance) - now)
 
     def last_word(self, failure: Failure) -> Failure:

@@ -343,6 +343,7 @@ class Link:
 
     def _publish(self, now: float) -> None:
         was, self._published = self._published, (self.state, self.suspect)
+        self.life.was_suspect |= self.state is LinkState.SUSPECT
         if was != self._published and self.failure is None:
             if self._published[0] is LinkState.UP:
                 self.recovered_at = now

@@ -92,7 +92,7 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     if answering := [link for link in facts.links if not link.late]:
         link = min(answering[: settings.links], key=lambda link: link.leases)
         if link.leases and not (troubles_someone or (waiter.dial and waiter.dial.failure)):
-            wanted = len(facts.links) + len(facts.further) < settings.links
+            wanted = demand.need is Need.ASKED and len(facts.links) + len(facts.further) < settings.links
             if wanted and not (waiter.dial and waiter.dial.further) and now >= facts.turn_at:
                 return Action.DIAL_FURTHER
             if facts.further and now < (until := facts.further[0].began + FURTHER_LINK_WAIT):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from jumpd.config.schema import Bastion, Config, Overrides, Route, Supervise
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure
+from jumpd.core.dial_budget import Need
 from jumpd.core.patterns import Pattern
 from jumpd.core.routes import DIRECT, Hops, parse_hops
 from jumpd.core.selection import Rule, Selection
@@ -40,7 +41,7 @@ class Plan:
     is_own: bool = False
     context: DialContext = field(default_factory=DialContext, compare=False)
     # This try is jumpd's own repeat, which the caller's ssh would not have made.
-    again: bool = False
+    need: Need = Need.ASKED
 
     @classmethod
     def of(cls, config: Config, route: Route) -> "Plan":

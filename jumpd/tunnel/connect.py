@@ -1,16 +1,17 @@
 """Gets a stream to a target: along the route's best way, and patiently if asked."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from random import Random
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from jumpd.access.principal import GUEST_SHARE
 from jumpd.config.schema import NO_HOLD_ON_DIRECT
 from jumpd.core.address import Address
 from jumpd.core.causes import NOT_CONNECTED, Cause, Failure
 from jumpd.core.dial_budget import Need
-from jumpd.core.retries import LAST_TRY_ENDS, WAIT_GAP, Retries
+from jumpd.core.retries import WAIT_GAP, Retries
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
@@ -71,11 +72,14 @@ class Opener:
     ) -> Connection:
         """`waiting` is told of each failure that is waited out."""
         try:
-            tries = self._persist(_Job(plan, target, retries, waiting), None, MAX_MOVES)
-            # A person who is typing a code is not hurried.
-            if retries.patience > retries.wait and not plan.context.ask:
-                tries = first(tries, self._out_of_time(retries), discard=Connection.abort)
-            return await tries
+            job, left = _Job(plan, target, retries, waiting), retries.time_left(self._clock.now())
+            # The last try is made when the time is up, but a person who is typing a code is not disturbed.
+            if retries.patience and left > 0 and not plan.context.ask:
+                with contextlib.suppress(TimeoutError):
+                    async with self._clock.timeout(left):
+                        return await self._persist(job, None, MAX_MOVES)
+                job = job._replace(plan=replace(plan, need=Need.LAST_TRY))
+            return await self._persist(job, None, MAX_MOVES)
         except Failure as failure:
             failure = retries.last_word(failure)
             if plan.implicit and failure.cause in NOT_CONNECTED:
@@ -83,12 +87,6 @@ class Opener:
                     "No bastion is configured: pass --via, or add [[routes]] to the config."
                 )
             raise failure from None
-
-    async def _out_of_time(self, retries: Retries) -> NoReturn:
-        await self._clock.sleep(retries.patience + LAST_TRY_ENDS)
-        while not (retries.failure and retries.failure.outage):
-            await self._clock.sleep(WAIT_GAP)
-        raise retries.failure
 
     async def _persist(self, job: _Job, beside: Link | None, moves: int) -> Connection:
         """Try until the job's retries say no more. Each try has its own timeouts.
@@ -114,7 +112,9 @@ class Opener:
                     async with reached.lease as link:
                         here = self._last_leg_or_relogin(plan, job.target, link, ways)
                         # Only the first move stands for a connection that plain ssh would have made.
-                        moved = job._replace(plan=replace(job.plan, again=bool(beside)))
+                        moved = job._replace(
+                            plan=replace(job.plan, need=Need.RETRY if beside else Need.ASKED)
+                        )
                         return await first(
                             here, self._persist(moved, link, moves - 1), discard=Connection.abort
                         )
@@ -126,9 +126,7 @@ class Opener:
                     raise
                 if pause:
                     job.waiting(failure)
-                    # The last try is the caller's own again, so that it is not held back.
-                    last = clock.now() + plan.settings.connect_timeout >= job.retries.deadline(failure)
-                    plan = replace(plan, again=not (failure.outage and last))
+                    plan = replace(plan, need=Need.RETRY)
                 pause = WAIT_GAP if pause is None else pause
             await clock.wait(self._pool.news, until=clock.now() + (pause or 0))
 

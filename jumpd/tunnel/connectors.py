@@ -74,7 +74,7 @@ class Connection:
 
 
 def demand_of(plan: Plan) -> Demand:
-    return Demand(plan.context, plan.settings, Need.RETRY if plan.again else Need.ASKED)
+    return Demand(plan.context, plan.settings, plan.need)
 
 
 def _share(plan: Plan) -> float:
@@ -145,7 +145,7 @@ class ForwardConnector:
     async def open(self, plan: Plan, target: Address, link: Link) -> Connection:
         gate = self._gates.gate(link, target, _share(plan))
         settings = plan.settings
-        stream = await gate.open(link, settings.connect_timeout, again=plan.again)
+        stream = await gate.open(link, settings.connect_timeout, again=plan.need is Need.RETRY)
         link.carry(stream, settings, held=settings.patience > settings.dead_after, news=stream.tell_news)
         return Connection(stream, gate, "none", link)
 

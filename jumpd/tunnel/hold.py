@@ -91,7 +91,7 @@ class Hold:
         relapsed = False
         if resumable and self._moved and link.failure is None:
             began, ended, moved = self._moved
-            if relapsed := link.life.proven_until < ended and resumable.moved - moved < PROGRESS:
+            if relapsed := link.life.proven_until < ended + 0.5 and resumable.moved - moved < PROGRESS:
                 self._patience.since = began
         if allowed:
             self._began_on, self._task = (
@@ -117,24 +117,27 @@ class Hold:
         """Runs until the tunnel is carried again, or cuts it."""
         clock, patience, stream = self._clock, self._patience, self._connection.stream
         redial = Redial(self._holder, self._connection, old, self._plan, self._replan)
-        began, told, last = clock.now(), False, False
-        while not last and not (relapsed and clock.now() >= patience.deadline):
-            last = clock.now() >= patience.deadline
+        began, told, spent = clock.now(), False, relapsed
+        # A link that still stands has the last word, since its peer may only be backing off.
+        while (left := patience.deadline - clock.now()) > 0 or not spent or self._stands():
+            last, spent = left <= 0 and not spent, spent or left <= 0
             try:
-                await redial.attempt(redial.last_try if last else patience.deadline - clock.now(), last=last)
+                if left > 0 or not relapsed:
+                    await redial.attempt(left if left > 0 else redial.last_try, last=last)
             except Failure as failure:
                 if failure.hop and failure.outage and failure.hop in (link.hop.place for link in old.way):
                     patience.blame(failure.hop, clock.real())
                 if failure.cause in REFUSALS and self._connection.resumable and not told:
                     told = True
                     self._report("login_needed", failure.message)
-            if not last:
-                pause = outage_delay(clock.now() - began, self._holder.rng.random())
-                await clock.wait(self._holder.pool.news, until=min(clock.now() + pause, patience.deadline))
-        # A link that still stands has the last word, since its peer may only be backing off.
-        while (link := self._connection.carrier) and not link.blame(self._settings.dead_after):
-            await clock.sleep(DOUBT_CHECK)
+            pause = outage_delay(clock.now() - began, self._holder.rng.random())
+            until = max(patience.deadline, clock.now() + DOUBT_CHECK * spent)
+            await clock.wait(self._holder.pool.news, until=min(clock.now() + pause, until))
         stream.abort(self._ran_out(old, redial.obstacle, relapsed=relapsed))
+
+    def _stands(self) -> bool:
+        link = self._connection.carrier
+        return link is not None and not link.blame(self._settings.dead_after)
 
     def _ran_out(self, old: Link, obstacle: Failure | None, *, relapsed: bool) -> Failure:
         if not self._connection.resumable and (verdict := old.blame(self._settings.dead_after, "`resume`")):

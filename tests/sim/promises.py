@@ -60,7 +60,11 @@ class _Case:
         self.asks_helper = spec.helper == "target" or bool(
             (spec.helper or spec.resume) and self.way != "direct"
         )
-        self.helped = isinstance(caller.came_from, HelperProcess) if caller.far else self.asks_helper
+        self.helped = (
+            isinstance(caller.came_from, HelperProcess)
+            if caller.far
+            else self.asks_helper and not scenario.forbids
+        )
         self.on_target = self.helped and spec.helper == "target"
         # The last leg is part of the link of a tunnel whose helper is on the target.
         self.target_silent = self.fault in ON_LAST_LEG and not self.on_target
@@ -217,9 +221,15 @@ class _Case:
         # "Evidence ends a wait at once: a reset with no helper, a helper that is gone."
         if fault == "killed helper" or (fault in ("reset", "sshd away") and not self.movable):
             return since + self._about()
-        if fault in ("new address", "moved") and not self.movable and self.held and self.way != "direct":
+        if (
+            fault in ("new address", "moved", "mtu")
+            and self.held
+            and not self.movable
+            and self.way != "direct"
+        ):
             # "A silent link is given up once a new one to the same address works", after its allowance.
             silence = self.length + (manual.COMES_BACK if self.length else manual.SUSPECT)
+            silence = min(silence, self.patience + margin)
             allowance = max(self.dead_after, min(2 * silence, manual.LONGEST_BACK_OFF))
             early = since + silence + allowance + self._about() + self._allowances()
             late = since + self.patience + margin + self._allowances()
@@ -276,9 +286,9 @@ class _Case:
 
     # New tunnels.
 
-    def _waits_to_open(self):
+    def _waits_to_open(self, reached_by=None):
         """For how long. Of hosts that have never been reached, "only a silent target is waited for"."""
-        before = min(self.caller.began, self.world.struck)
+        before = reached_by or min(self.caller.began, self.world.struck)
         if self.fault == "blink":
             alike = [one for one in self.world.callers if one.spec.ssh == self.spec.ssh]
             reached = any((one.opened_at or NEVER) < before for one in alike)
@@ -314,7 +324,7 @@ class _Case:
             return NEVER
         # The link turns suspect, the caller waits for the next dial, and that dial times out.
         one_try = manual.SUSPECT + 2 * manual.CONNECT_TIMEOUT
-        longest = max(self.spec.wait + one_try, self._waits_to_open() + manual.LAST_TRY)
+        longest = max(self.spec.wait + one_try, self._waits_to_open(self.world.over) + manual.LAST_TRY)
         return max(self.caller.began, self.world.struck) + longest + self._allowances() + self._about()
 
     # About as soon.
