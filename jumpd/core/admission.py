@@ -9,6 +9,8 @@ logging in (MaxStartups), so new SSH connections take turns.
 import math
 from collections.abc import Hashable
 
+from jumpd.core.dial_budget import Need
+
 WHILE_SILENT = 2
 # The least time between further opens to a silent target. At this pace, sshd's penalties don't add up.
 SSH_GAP = 8.0
@@ -73,9 +75,10 @@ class Admission:
         pause = CROWDED_PAUSE if now - self._dropped_at < CROWDED_FOR else LOGIN_PAUSE
         return [at + pause for at in self._logins.values() if at + pause > now]
 
-    def has_room(self, now: float, outstanding: int, awaited: int, *, asked: bool) -> bool:
+    def has_room(self, now: float, outstanding: int, awaited: int, need: Need) -> bool:
         """Of the `outstanding` opens, `awaited` still have a client, who will log in."""
-        if self._silent(now) and outstanding >= WHILE_SILENT and not (asked and now >= self._next_try):
+        further = need is Need.ASKED or (need is Need.LAST_TRY and outstanding == WHILE_SILENT)
+        if self._silent(now) and outstanding >= WHILE_SILENT and not (further and now >= self._next_try):
             return False
         if self.speaks_ssh:
             return awaited + len(self._login_ends(now)) < LOGGING_IN

@@ -25,7 +25,7 @@ TARGET_QUEUE = 0.008
 PINGS_PER_ROUND = 4
 PEAK_HALF_LIFE = 30.0
 # In bytes a second. An upload slower than this makes no queue worth a pace.
-LEAST_PACE = 16 * KIB
+LEAST_PACE = 64 * KIB
 # How far sending may run ahead of its pace, or behind it, since timers are coarse.
 PACE_SLACK = 0.002
 

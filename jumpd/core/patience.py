@@ -15,8 +15,8 @@ from jumpd.core.causes import Place
 from jumpd.core.liveness import LONGEST_BACKOFF, SUSPECT_MARGIN
 
 MAX_OUTAGES = 100
-# A last try gets this long, and twice what the last login took.
-LAST_TRY = 2.0
+# A last try gets this long, and twice what the last login took, up to the second.
+LAST_TRY, LONGEST_LAST_TRY = 2.0, 9.0
 
 
 class Trouble(Enum):

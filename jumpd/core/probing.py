@@ -88,7 +88,7 @@ class TargetWatch:
         self._last_write = -math.inf
         self._in_flight: Reason | None = None
         self._timer: ProvenTimer | None = None
-        self._not_before = -math.inf
+        self._not_before = self._accused_at = -math.inf
         # New connections can't tell us anything, so the tunnels' guard is `none`.
         self.blind = False
         # Only the spare port answers, so that is the one to ask.
@@ -119,7 +119,11 @@ class TargetWatch:
 
     def probe_sent(self, now: float, reason: Reason) -> None:
         self._in_flight = reason
-        self._timer = self._timer or ProvenTimer(now)
+        self._accuse(now)
+
+    def _accuse(self, now: float) -> None:
+        if self._timer is None:
+            self._timer, self._accused_at = ProvenTimer(now), now
 
     def probe_ended(self, now: float, answer: Answer) -> None:
         if answer is Answer.CONNECTED:
@@ -135,7 +139,7 @@ class TargetWatch:
 
     def spare_sent(self, now: float) -> None:
         self._spare_in_flight = True
-        self._timer = self._timer or ProvenTimer(now)
+        self._accuse(now)
 
     def spare_ended(self, now: float, answer: Answer) -> None:
         self._spare_in_flight = False
@@ -190,6 +194,10 @@ class TargetWatch:
     @property
     def accused(self) -> bool:
         return self._timer is not None
+
+    def away_for(self, now: float) -> float:
+        """Since the first write or probe that it left unanswered. Before that it was only idle."""
+        return now - min(self._accused_at, self._first_write if self.owed and self._first_write else math.inf)
 
     def convicts(self, now: float, dead_after: float, proven_until: float) -> bool:
         if self._timer is None or self.blind:

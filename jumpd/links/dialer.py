@@ -136,7 +136,10 @@ class Dialer:
         """Connect, read the banner and leave. Returns why that did not work."""
         clock, changed, settings = self._clock, Signal(), demand.settings
         entry, now = history.budget.began(clock.real(), Need.SPARE), clock.now()
-        request, entry.stale = DialRequest(Dial(Waiter(demand, now), now), entry, parent=parent), True
+        request, entry.stale = (
+            DialRequest(Dial(Waiter(demand, now), now, Need.SPARE), entry, parent=parent),
+            True,
+        )
         try:
             async with parent.lease(settings) if parent else contextlib.nullcontext():
                 stream = await self._reach(history, request, lambda *_: None)

@@ -163,7 +163,7 @@ class LinkGroup:
             self.hop,
             [link for link in self._takers(demand.context) if link not in demand.unlike],
             self._dialing.dial if self._dialing else None,
-            now + self._dialer.delay(history, demand.need),
+            now + self._dialer.delay(history, waiter.need),
             history.failure,
             history.needs_person,
             history.needs_touch,
@@ -186,8 +186,8 @@ class LinkGroup:
             return now + DOUBT_CHECK
         dial = facts.dial
         if isinstance(step, Action):
-            self._start_dial(dial := Dial(waiter, now, further=step is Action.DIAL_FURTHER))
-            step = now
+            self._start_dial(dial := Dial(waiter, now, waiter.need, further=step is Action.DIAL_FURTHER))
+            step, waiter.dialled = now, True
         if dial and dial is not waiter.dial:
             alike = waiter.dial and waiter.dial.owner.demand.context.agent == demand.context.agent
             waiter.earlier = (alike and waiter.dial and waiter.dial.failure) or waiter.earlier
@@ -255,7 +255,7 @@ class LinkGroup:
     def _start_dial(self, dial: Dial) -> None:
         if self._dialing and not dial.further:
             self._cancel_dial(self._dialing)
-        entry = self.history.budget.began(self._clock.real(), dial.owner.demand.need)
+        entry = self.history.budget.began(self._clock.real(), dial.need)
         request = DialRequest(dial, entry, Prompter() if dial.further else self.prompter, self._review)
         self._dials[request] = self._tasks.spawn(self._run(request))
 
@@ -268,7 +268,7 @@ class LinkGroup:
                 ask = prompter.ask if prompter.attended else None
                 context = replace(demand.context, ask=ask, notify=prompter.tell, force=prompter.force)
                 lease = await self.parent.acquire(
-                    Demand(context, demand.settings, demand.need), dial.owner.since
+                    Demand(context, demand.settings, dial.need), dial.owner.since
                 )
                 request.parent, dial.progress_at, lease.on_news = lease.link, self._clock.now(), self._review
             others = (link for link in self._takers() if link.parent is request.parent and not link.suspect)

@@ -46,12 +46,19 @@ class Waiter:
     # The latest dial that it has waited for, and the last failure that was not its last word.
     dial: "Dial | None" = None
     earlier: Failure | None = None
+    dialled: bool = False
+
+    @property
+    def need(self) -> Need:
+        """A caller's own ssh would have connected only once."""
+        return Need.RETRY if self.dialled and self.demand.need is Need.ASKED else self.demand.need
 
 
 @dataclass(eq=False)
 class Dial:
     owner: Waiter
     began: float
+    need: Need
     # It adds to a link that answers.
     further: bool = False
     # When it last got further. Infinite while it keeps deadlines of its own, or a person has the next move.
@@ -92,17 +99,17 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     if answering := [link for link in facts.links if not link.late]:
         link = min(answering[: settings.links], key=lambda link: link.leases)
         if link.leases and not (troubles_someone or (waiter.dial and waiter.dial.failure)):
-            wanted = demand.need is Need.ASKED and len(facts.links) + len(facts.further) < settings.links
-            if wanted and not (waiter.dial and waiter.dial.further) and now >= facts.turn_at:
+            wanted = waiter.need is Need.ASKED and len(facts.links) + len(facts.further) < settings.links
+            if wanted and now >= facts.turn_at:
                 return Action.DIAL_FURTHER
             if facts.further and now < (until := facts.further[0].began + FURTHER_LINK_WAIT):
                 return until
         return link
     failure = waiter.dial.failure if waiter.dial and _settles(waiter.dial, waiter, now) else None
     # Silence that has an excuse, such as another caller's name lookup, is still worth a second login.
-    hopeful = [link for link in facts.links if troubles_someone or link.life.silence(now) < SILENCE_WAITED]
-    if not all(link.suspect for link in hopeful):
-        return facts.links[0].blame(settings.dead_after) or Action.WAIT_ON_LINK
+    for link in facts.links:
+        if not link.suspect and (troubles_someone or link.life.silence(now) < SILENCE_WAITED):
+            return link.blame(settings.dead_after) or Action.WAIT_ON_LINK
     # Where no new link can be had, a caller's best hope is the silent one.
     barred = failure.cause in REFUSALS if failure else facts.needs_person
     if facts.links and barred and demand.need is Need.ASKED and not demand.context.force:
@@ -145,14 +152,14 @@ def _settles(dial: Dial, waiter: Waiter, now: float) -> bool:
         return True
     # A host that drops one connection, as sshd does past MaxStartups, may well take the next.
     as_patient = theirs.settings.connect_timeout >= ours.settings.connect_timeout
-    second = waiter.earlier is not None and as_patient and theirs.need is not Need.SPARE
+    second = waiter.earlier is not None and as_patient and dial.need is not Need.SPARE
     return dial.owner is waiter or second or now - waiter.since >= ours.settings.connect_timeout - SAME_TRY
 
 
 def _worth_restarting(dial: Dial, demand: Demand, facts: Facts, now: float) -> bool:
     """A last try can't wait for the next SYN of a dial that has backed off."""
     connecting = not dial.connected and (dial.sent or dial.progress_at == math.inf)
-    backed_off = connecting and dial.owner.demand.need is not Need.LAST_TRY
+    backed_off = connecting and dial.need is not Need.LAST_TRY
     return demand.need is Need.LAST_TRY and backed_off and now >= facts.turn_at
 
 

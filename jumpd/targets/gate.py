@@ -17,6 +17,7 @@ from jumpd.core.address import Address
 from jumpd.core.admission import Admission
 from jumpd.core.backoff import BAN_WINDOW
 from jumpd.core.causes import Cause, Failure, Unanswered, connect_failure
+from jumpd.core.dial_budget import Need
 from jumpd.core.liveness import ProvenTimer
 from jumpd.core.patience import LAST_TRY
 from jumpd.core.probing import SPARE_PORT, Answer, Reason, TargetWatch
@@ -56,7 +57,7 @@ class _Waiter:
     since: float
     timer: ProvenTimer
     result: "asyncio.Future[Stream]"
-    asked: bool
+    need: Need
 
 
 class TargetGate:
@@ -82,14 +83,13 @@ class TargetGate:
         timeout: float,
         start: Callable[[], Work[Stream]] | None = None,
         *,
-        again: bool = False,
+        need: Need = Need.ASKED,
     ) -> Stream:
-        """Without `start`, a plain forward. `again` marks jumpd's own repeat of a try.
-
-        The link's own silence is for the caller's lease to judge.
-        """
+        """Without `start`, a plain forward. The link's own silence is for the caller's lease to judge."""
         now = self.used_at = self._clock.now()
-        waiter = _Waiter(_Open(link, start), timeout, now, ProvenTimer(now), asyncio.Future(), not again)
+        waiter = _Waiter(
+            _Open(link, start), timeout, now, ProvenTimer(now), asyncio.Future(), need is not Need.RETRY
+        )
         waiter.open.waiter = waiter
         self._queue[waiter] = self._waiters[waiter] = None
         if link:
@@ -105,7 +105,7 @@ class TargetGate:
 
     def probe(self, link: Link, reason: Reason, probed: Callable[[Answer], None]) -> None:
         now = self._clock.now()
-        if self._has_room(now, asked=False):
+        if self._has_room(now, Need.SPARE):
             self.watch.probe_sent(now, reason)
             self._start(_Open(link, None, probed=probed))
         elif fresh := next((one for one in self._opens if one.can_stand_for_probe(link, now)), None):
@@ -134,18 +134,17 @@ class TargetGate:
         if self.admission.login_ended(stream):
             self._advance()
 
-    def _has_room(self, now: float, *, asked: bool) -> bool:
+    def _has_room(self, now: float, need: Need) -> bool:
         # An open on a link that has gone quiet has probably not reached the bastion.
         lost = {link for link in {one.link for one in self._opens} if link and link.suspect}
         opens = [one for one in self._opens if one.link not in lost]
         awaited = sum(one.waiter is not None for one in opens)
-        return self.admission.has_room(now, len(opens), awaited, asked=asked)
+        return self.admission.has_room(now, len(opens), awaited, need)
 
     def _advance(self) -> None:
         now = self._clock.now()
-        while self._queue and self._has_room(now, asked=True):
-            for_all = self._has_room(now, asked=False)
-            if not (waiter := next((one for one in self._queue if one.asked or for_all), None)):
+        while self._queue and (needs := [need for need in Need if self._has_room(now, need)]):
+            if not (waiter := next((one for one in self._queue if one.need in needs), None)):
                 return
             del self._queue[waiter]
             if not waiter.result.done():

@@ -101,15 +101,16 @@ class TargetMonitor:
 
     def _cut(self, now: float, proven: float) -> None:
         target, silence = self._gate.target, now - self._watch.last_life
+        away = self._watch.away_for(now)
         for upstream, tunnel in list(self.probed.items()):
             dead_after, patience = tunnel.settings.dead_after, tunnel.settings.target_patience
             # A client that is not reading may have all the rest of its stream waiting at the bastion.
             if tunnel.client.full or not self._watch.convicts(now, dead_after, proven):
                 continue
             if not tunnel.spared:
-                upstream.stalled(Stall(silence, patience))
+                upstream.stalled(Stall(away, patience))
             if patience > dead_after:
-                if silence >= patience and not (tunnel.last_try or tunnel.link.late):
+                if away >= patience and not (tunnel.last_try or tunnel.link.late):
                     tunnel.last_try = ProvenTimer(now)
                     self._gate.last_try(tunnel.link)
                 if not tunnel.last_try or tunnel.last_try.elapsed(now, proven) < LAST_TRY:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakSet
 
-from jumpd.config.schema import Supervise
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure, connect_failure
 from jumpd.core.liveness import ProvenTimer
@@ -21,6 +20,7 @@ from jumpd.net.clock import Clock
 from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream
 from jumpd.net.tasks import Work, first
+from jumpd.routing.plan import Plan
 from jumpd.targets.gate import TargetGate
 from jumpd.targets.replay import read_banner
 
@@ -78,11 +78,11 @@ class Permissions:
         self,
         link: Link | None,
         gate: TargetGate,
-        settings: Supervise,
+        plan: Plan,
         start: Callable[[], Work[Stream]] | None = None,
     ) -> None:
         """Raises the Failure with which a plain tunnel would have ended. With no link, `start` connects."""
-        target, timeout = self._targets.setdefault(gate, _Target()), settings.connect_timeout
+        target, timeout = self._targets.setdefault(gate, _Target()), plan.settings.connect_timeout
         while not (
             target.reached
             and (link is None or link in target.reached_by or await self.forwards_anywhere(link))
@@ -92,7 +92,7 @@ class Permissions:
                 continue
             question = target.questions[link] = _Question(timeout)
             try:
-                await self._ask(link, gate, timeout, start)
+                await self._ask(link, gate, plan, start)
             except Failure as failure:
                 question.failure = failure
                 raise
@@ -104,12 +104,12 @@ class Permissions:
                 target.reached_by.add(link)
 
     async def _ask(
-        self, link: Link | None, gate: TargetGate, timeout: float, start: Callable[[], Work[Stream]] | None
+        self, link: Link | None, gate: TargetGate, plan: Plan, start: Callable[[], Work[Stream]] | None
     ) -> None:
         budget = gate.watch.budget
         if gate.admission.speaks_ssh and not budget.allows(self._clock.now(), Reason.PERMISSION):
             raise Unconfirmed(f"asking again whether {gate.target} may be reached could earn a ban there")
-        stream = await gate.open(link, timeout, start)
+        stream = await gate.open(link, plan.settings.connect_timeout, start, need=plan.need)
         try:
             await read_banner(stream, gate, BANNER_WITHIN + ((link and link.life.rtt) or 0), self._clock)
         finally:

@@ -126,7 +126,7 @@ class Opener:
                     raise
                 if pause:
                     job.waiting(failure)
-                    plan = replace(plan, need=Need.RETRY)
+                plan = replace(plan, need=Need.RETRY)
                 pause = WAIT_GAP if pause is None else pause
             await clock.wait(self._pool.news, until=clock.now() + (pause or 0))
 

@@ -9,8 +9,7 @@ from typing import NoReturn
 
 from jumpd.access.principal import GUEST_SHARE, check_guest_addresses
 from jumpd.core.address import Address
-from jumpd.core.causes import NOT_CONNECTED, Cause, Failure, connect_failure, target_silent
-from jumpd.core.dial_budget import Need
+from jumpd.core.causes import NOT_CONNECTED, REFUSALS, Cause, Failure, connect_failure, target_silent
 from jumpd.core.routes import DIRECT
 from jumpd.core.tcpwatch import TcpWatch
 from jumpd.core.text import span
@@ -145,7 +144,7 @@ class ForwardConnector:
     async def open(self, plan: Plan, target: Address, link: Link) -> Connection:
         gate = self._gates.gate(link, target, _share(plan))
         settings = plan.settings
-        stream = await gate.open(link, settings.connect_timeout, again=plan.need is Need.RETRY)
+        stream = await gate.open(link, settings.connect_timeout, need=plan.need)
         link.carry(stream, settings, held=settings.patience > settings.dead_after, news=stream.tell_news)
         return Connection(stream, gate, "none", link)
 
@@ -196,7 +195,7 @@ class HelperConnector:
         if hop.address != target:
             # The helper could reach a port that can't be reached from outside, so that is tried first.
             start = None if link else partial(self._direct.connect, plan, target)
-            await self._permissions.confirm(link, gate, plan.settings, start)
+            await self._permissions.confirm(link, gate, plan, start)
             if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
         self._launcher.check(gate)
@@ -204,7 +203,8 @@ class HelperConnector:
             return await self._pool.lease([(*(link.chain if link else ()), hop)], demand_of(plan))
         except Failure as failure:
             unreached = failure.cause in NOT_CONNECTED
-            if (link and (link.failure or link.late)) or (unreached and hop.address == target):
+            way_failed = link and (link.failure or link.late) and failure.cause not in REFUSALS
+            if way_failed or (unreached and hop.address == target):
                 raise (link and link.failure) or failure from None
             why = (
                 f"the login there failed [{failure.cause}]: {failure.evidence.rstrip('.')}; see target_login"
@@ -240,6 +240,6 @@ class HelperConnector:
         # The helper's start is not the target's time.
         await launcher.session(link)
         if not await self._permissions.forwards_anywhere(link):
-            await self._permissions.confirm(link, gate, plan.settings)
+            await self._permissions.confirm(link, gate, plan)
         await gate.open(link, plan.settings.connect_timeout, start)
         return opened[0]

@@ -117,13 +117,14 @@ class Hold:
         """Runs until the tunnel is carried again, or cuts it."""
         clock, patience, stream = self._clock, self._patience, self._connection.stream
         redial = Redial(self._holder, self._connection, old, self._plan, self._replan)
-        began, told, spent = clock.now(), False, relapsed
-        # A link that still stands has the last word, since its peer may only be backing off.
-        while (left := patience.deadline - clock.now()) > 0 or not spent or self._stands():
-            last, spent = left <= 0 and not spent, spent or left <= 0
+        began, told, spent = clock.now(), False, False
+        # After the last try, a link that still stands has the last word: its peer may only be backing off.
+        while (left := patience.deadline - clock.now()) > 0 or not (
+            relapsed or (spent and not self._stands())
+        ):
+            last, spent = left <= 0 and not spent, left <= 0
             try:
-                if left > 0 or not relapsed:
-                    await redial.attempt(left if left > 0 else redial.last_try, last=last)
+                await redial.attempt(left if left > 0 else redial.last_try, last=last)
             except Failure as failure:
                 if failure.hop and failure.outage and failure.hop in (link.hop.place for link in old.way):
                     patience.blame(failure.hop, clock.real())

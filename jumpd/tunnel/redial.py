@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure
 from jumpd.core.dial_budget import Need
-from jumpd.core.patience import LAST_TRY, backoff_allowance
+from jumpd.core.patience import LAST_TRY, LONGEST_LAST_TRY, backoff_allowance
 from jumpd.links.dialer import Intercepted
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
@@ -46,7 +46,7 @@ class Redial:
         # Links that led to another machine than the helper's.
         self._astray: list[Link] = []
         self.obstacle: Failure | None = None
-        self.last_try = LAST_TRY + 2 * sum(link.origin.login_time for link in old.way)
+        self.last_try = min(LAST_TRY + 2 * sum(link.origin.login_time for link in old.way), LONGEST_LAST_TRY)
 
     async def attempt(self, within: float, *, last: bool) -> None:
         """Get a link `within` that time, and make use of it for as long as it answers. Raises Failure."""

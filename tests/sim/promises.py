@@ -259,13 +259,17 @@ class _Case:
     def _allowances(self):
         """What the manual lets put off a verdict, of all that could apply in this scenario."""
         scenario, allowed = self.scenario, 0.0
-        if self.fault == "frozen sshd":
-            # Its kernel still moves what was queued, which is life.
+        if self.fault == "frozen sshd" or self.target_silent:
+            # What was queued at the bastion still moves, which is life.
             allowed += self._backlog()
         if scenario.lookup and (self.fault == "frozen sshd" or self.way == "proxy"):
             allowed += max(0, manual.LOOKUP - self.dead_after)
         unseen = self.way in ("proxy", "chain") or self.on_target
-        if unseen and self.fault in ("outage up", "mtu") and any(spec.up.bulk for spec in scenario.callers):
+        if (
+            unseen
+            and self.fault in ("outage up", "mtu", "new address")
+            and any(spec.up.bulk for spec in scenario.callers)
+        ):
             allowed += manual.UNSEEN_UPLOAD
         return allowed
 
@@ -324,7 +328,7 @@ class _Case:
             return NEVER
         # The link turns suspect, the caller waits for the next dial, and that dial times out.
         one_try = manual.SUSPECT + 2 * manual.CONNECT_TIMEOUT
-        longest = max(self.spec.wait + one_try, self._waits_to_open(self.world.over) + manual.LAST_TRY)
+        longest = max(self.spec.wait, self._waits_to_open(self.world.over)) + one_try
         return max(self.caller.began, self.world.struck) + longest + self._allowances() + self._about()
 
     # About as soon.
@@ -339,7 +343,10 @@ class _Case:
     def _about(self):
         scenario = self.scenario
         logins = ROUND_TRIPS * (scenario.rtt + scenario.login_pause / 2)
-        return ABOUT + logins + self._backlog() + self._lookups() + BAD_LUCK * (self.fault == "loss")
+        further = manual.FURTHER_LINK * bool(scenario.links)
+        return (
+            ABOUT + logins + further + self._backlog() + self._lookups() + BAD_LUCK * (self.fault == "loss")
+        )
 
     def _backlog(self):
         """Tunnels that share a link wait behind each other's bulk, for as long as the line takes over it."""
@@ -358,9 +365,10 @@ class _Case:
         world = self.world
         if self.length >= manual.MINUTES:
             return manual.COMES_BACK_AFTER_MINUTES
-        # It is "later if logins just before the fault have used the budget", all but the first redial.
-        before = [at for at, _ in world.laptop.dials if at < world.struck][1 - manual.DIALS :]
-        spent_until = before[0] + manual.DIAL_WINDOW if len(before) == manual.DIALS - 1 else 0
+        # It is "later if callers have just used the budget", all of it but the first redial.
+        used = [at for at, _ in world.laptop.dials if world.struck - manual.DIAL_WINDOW < at < world.struck]
+        used += [caller.began for caller in world.callers if world.struck <= caller.began < world.over]
+        spent_until = min(used) + manual.DIAL_WINDOW if len(used) >= manual.DIALS - 1 else 0
         return max(manual.COMES_BACK, spent_until - world.over)
 
     def _reachable_again(self):
