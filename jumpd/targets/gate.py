@@ -87,9 +87,7 @@ class TargetGate:
     ) -> Stream:
         """Without `start`, a plain forward. The link's own silence is for the caller's lease to judge."""
         now = self.used_at = self._clock.now()
-        waiter = _Waiter(
-            _Open(link, start), timeout, now, ProvenTimer(now), asyncio.Future(), need is not Need.RETRY
-        )
+        waiter = _Waiter(_Open(link, start), timeout, now, ProvenTimer(now), asyncio.Future(), need)
         waiter.open.waiter = waiter
         self._queue[waiter] = self._waiters[waiter] = None
         if link:
