@@ -8,7 +8,6 @@ import time
 
 import pytest
 
-from jumpd.core.dial_budget import DialBudget
 from tests.lab import echo, echoes, keygen, wait_for
 from tests.lab.sleep import asleep
 from tests.lab.terminal import at_terminal
@@ -95,18 +94,6 @@ def test_a_sleep_counts_in_ages_and_one_past_the_hold_names_resume(lab):
     assert open_["age_seconds"] > 6 and open_["held_seconds"] > 6
     assert jumpd.wait_cause("resume_failed")["duration_seconds"] > 6
     assert float(re.search(r"after (\S+) s", wait_event(jumpd, "tunnel_resumed")["message"])[1]) >= 6
-
-
-def test_a_dial_that_a_change_of_network_cuts_short_does_not_delay_the_next():
-    budget = DialBudget()
-    budget.ended(first := budget.began(0), worked=True)
-    budget.answered(first, 0)
-    pending = budget.began(3)
-    budget.network_changed()
-    budget.ended(pending, worked=False)
-    assert (budget.delay(4, 5), budget.spent(4)) == (0, 2)
-    budget.ended(budget.began(4), worked=False)
-    assert budget.delay(4, 5) == 8
 
 
 def test_a_crowd_of_held_tunnels_shares_a_log_line_that_names_each(lab):

@@ -40,7 +40,10 @@ class Supervise:
     dead_after_wins: bool = False
 
     def over(self, overrides: Overrides) -> "Supervise":
-        wins = "dead_after" in overrides or (self.dead_after_wins and "resume" not in overrides)
+        if "resume" in overrides:  # A copy of the example config spells out the default beside it.
+            wins = overrides.get("dead_after", Supervise.dead_after) != Supervise.dead_after
+        else:
+            wins = self.dead_after_wins or "dead_after" in overrides
         return replace(self, **overrides, dead_after_wins=wins) if overrides else self
 
     @property

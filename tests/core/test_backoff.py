@@ -1,14 +1,14 @@
 """Redials, the restraint on logins and the return to a preferred way, on a scripted clock."""
 
-from jumpd.core.backoff import LoginBackoff, redial_delay
+from jumpd.core.backoff import LoginBackoff, outage_delay
 from jumpd.core.hold_down import HoldDown
 
 KEY, OTHER = {b"key"}, {b"other"}
 
 
-def test_redials_double_with_jitter_up_to_a_cap():
-    assert [redial_delay(failures, 1) for failures in (0, 1, 2, 6, 10_000)] == [0.5, 1, 2, 30, 30]
-    assert redial_delay(2, 0) == 1
+def test_the_pause_between_tries_grows_with_the_outage_up_to_a_cap():
+    assert [outage_delay(lasted, 1) for lasted in (0, 80, 10_000)] == [0.1, 10.1, 30]
+    assert outage_delay(10_000, 0) == 15
 
 
 def test_callers_who_never_stop_stay_under_fail2ban():

@@ -120,7 +120,7 @@ def test_no_redial_outlives_a_logout():
         world.at(40, lambda: (world.network.changed.fire(), world.clock.woke.fire()))
         world.at(40.2, lambda: world.log_out(now=True))
         world.until(45)
-        assert world.sshds[0].logins == 1
+        assert len(world.sshds[0].logins) == 1
 
 
 def test_a_link_whose_login_was_under_way_at_a_logout_closes_with_its_last_tunnel(monkeypatch):
@@ -143,19 +143,19 @@ def test_an_open_that_is_pending_at_a_logout_goes_on_if_its_route_has_another_wa
 
 
 def test_callers_who_wait_on_two_silent_links_do_not_wake_each_other(monkeypatch):
-    waits, wait_on = [], LinkGroup._wait_on
+    waits, serve = [], LinkGroup._serve
 
-    async def counted(*arguments):
+    def counted(*arguments):
         waits.append(None)
-        assert len(waits) < 100
-        await wait_on(*arguments)
+        assert len(waits) < 1000
+        return serve(*arguments)
 
     async def ask(*_):
         return "123456"
 
     monkeypatch.setattr(ssh.Session, "agent_key", b"key")
     monkeypatch.setattr(ssh._Login, "needed_person", True)
-    monkeypatch.setattr(LinkGroup, "_wait_on", counted)
+    monkeypatch.setattr(LinkGroup, "_serve", counted)
     with script(*[LATER] * 4) as world:
 
         def call(number):
@@ -171,3 +171,15 @@ def test_callers_who_wait_on_two_silent_links_do_not_wake_each_other(monkeypatch
         world.at(0, lambda: (call(2), call(3)))
         world.until(40)
         assert waits and all(caller.record for caller in world.callers)
+
+
+def test_a_callers_timers_leave_with_it(monkeypatch):
+    monkeypatch.setattr(ssh._Login, "needed_person", True)
+    with script(CallerSpec(dead_after=0.5, stay=2), CallerSpec(start=20)) as world:
+        restore = world.at(10, lambda: world._cut(world.up, world.down))
+        (only,) = world.links
+        assert only.life.interval == 1
+        world.at(14, restore)
+        world.at(22, world.callers[1].finish)
+        world.until(25)
+        assert (world.callers[1].record.cause, world.links) == ("finished", [only])

@@ -5,40 +5,38 @@ from dataclasses import replace
 
 import pytest
 
+from jumpd.config.schema import Supervise
+from jumpd.core.causes import Cause, Failure
 from jumpd.core.dial_budget import DialBudget
 from jumpd.core.liveness import Liveness
 from jumpd.core.pacing import WINDOW, WindowPool
+from jumpd.tunnel.connect import Opener
 
 from .callers import Load
+from .loop import Loop
 from .rare import RARE
-from .runs import play, report
-from .scenario import FOR_GOOD, STRIKE, CallerSpec, Scenario, draw
+from .runs import keeps_promises, play
+from .scenario import FOR_GOOD, LATE_STRIKE, STRIKE, CallerSpec, Scenario, draw
 
 HOUR = 3600
 TYPING, PRINTING = Load(gap=0.3), Load(gap=1.0)
 
 
-def keeps_promises(scenario, seed=0):
-    world, problems = play(scenario, seed)
-    assert not problems, report(world, seed, problems)
-    return world
-
-
 @pytest.mark.parametrize("first", range(0, 250, 50))
 def test_seeds(first):
     for seed in range(first, first + 50):
-        keeps_promises(draw(seed), seed)
+        keeps_promises(draw(seed))
 
 
 def test_a_seed_replays_exactly():
     for seed in range(10):
-        one, again = (play(draw(seed), seed)[0].timeline for _ in range(2))
+        one, again = (play(draw(seed))[0].timeline for _ in range(2))
         assert one == again and len(one) > 4
 
 
 def first_failure(faults, words):
     seeds = (seed for seed in range(3000) if draw(seed).fault in faults)
-    return next(seed for seed in seeds if any(words in problem for problem in play(draw(seed), seed)[1]))
+    return next(seed for seed in seeds if any(words in problem for problem in play(draw(seed))[1]))
 
 
 def test_it_finds_the_one_way_stall(monkeypatch):
@@ -46,7 +44,35 @@ def test_it_finds_the_one_way_stall(monkeypatch):
     print("found at seed", first_failure(["mtu"], "it hangs"))
 
 
-def test_it_finds_the_redial_storm(monkeypatch):
+def test_it_finds_that_late_callers_are_refused(monkeypatch):
+    connect = Opener.connect
+
+    async def refuse_late(self, *arguments):
+        if self._clock.real() - Loop().real > LATE_STRIKE:
+            raise Failure(Cause.BASTION_UNREACHABLE, "It is too late.")
+        return await connect(self, *arguments)
+
+    monkeypatch.setattr(Opener, "connect", refuse_late)
+    print("found at seed", first_failure(["outage", "reset"], "should have opened"))
+
+
+def test_it_finds_a_cut_at_20_seconds_with_no_helper(monkeypatch):
+    monkeypatch.setattr(Supervise, "patience", property(lambda self: self.dead_after))
+    print("found at seed", first_failure(["outage"], "should have survived, as plain ssh did"))
+
+
+def test_it_finds_redials_that_spend_the_budget(monkeypatch):
+    delay = DialBudget.delay
+
+    def at_once_while_there_is_room(self, *arguments, **options):
+        self._failures = 0
+        return delay(self, *arguments, **options)
+
+    monkeypatch.setattr(DialBudget, "delay", at_once_while_there_is_room)
+    print("found at seed", first_failure(["sshd away"], "too late"))
+
+
+def test_it_finds_a_ban_from_ufw_limit(monkeypatch):
     monkeypatch.setattr(DialBudget, "delay", lambda *_, **__: 0.0)
     print("found at seed", first_failure(["sshd away"], "blocked us"))
 
@@ -78,7 +104,7 @@ def test_data_flows_within_two_seconds_of_waking_or_of_a_new_address(way, fault,
 
 @pytest.mark.parametrize("scenario", RARE.values(), ids=RARE)
 def test_rare_scenarios(scenario):
-    keeps_promises(scenario, scenario.seed)
+    keeps_promises(scenario)
 
 
 def test_a_long_hold_logs_its_start_and_its_end_and_not_each_try():
@@ -87,14 +113,11 @@ def test_a_long_hold_logs_its_start_and_its_end_and_not_each_try():
 
 
 @pytest.mark.parametrize("hold", [60, HOUR, pytest.param(24 * HOUR, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("fault", ["outage", "sleep"])
-def test_a_hold_that_runs_out_names_resume_and_its_helper_leaves(fault, hold):
-    world = keeps_promises(
-        laptop("one hop", fault, FOR_GOOD if fault == "outage" else hold + 100, resume=hold)
-    )
+def test_a_hold_that_runs_out_names_resume_and_its_helper_leaves(hold):
+    world = keeps_promises(laptop("one hop", "outage", FOR_GOOD, resume=hold))
     (caller,), (helper,) = world.callers, world.helpers
     assert "`resume`" in caller.record.message and "reboot" not in caller.record.message
-    assert hold - 6 < helper.left_at - world.struck < hold + 20
+    assert hold - 6 < helper.left_at - world.bastions[0].gave_up < hold + 20
 
 
 def test_a_bastion_under_ufw_limit_is_resumed_through_and_never_blocks():
@@ -103,10 +126,39 @@ def test_a_bastion_under_ufw_limit_is_resumed_through_and_never_blocks():
     assert [caller.record.cause for caller in world.callers] == ["finished"] * 7
 
 
-def test_links_spreads_tunnels_within_the_dial_budget():
-    world = keeps_promises(Scenario(links=3, callers=(CallerSpec(),) * 6))
-    assert world.sshds[0].logins == 3
-    assert keeps_promises(Scenario(links=8, callers=(CallerSpec(),) * 8)).sshds[0].logins == 4
+@pytest.mark.parametrize("links", [3, 8])
+def test_links_gives_as_many_as_it_asks_for(links):
+    world = keeps_promises(Scenario(links=links, ufw=False, callers=(CallerSpec(),) * 8))
+    assert len(world.sshds[0].logins) == links
+
+
+WORKER = CallerSpec(resume=90, up=Load(gap=2.0))
+SURVIVED = {
+    "an outage between two tunnels": Scenario(
+        fault="outage", length=30, callers=(replace(WORKER, stay=2), replace(WORKER, start=STRIKE + 1))
+    ),
+    "an outage with no helper": Scenario(fault="outage", length=28, forbids="unix", callers=(WORKER,)),
+    "an outage with no key for the target": Scenario(
+        fault="outage", length=28, key_late=HOUR, callers=(replace(WORKER, helper="target"),)
+    ),
+    "a target that blinks": Scenario(fault="blink", length=28, callers=(WORKER,)),
+    "an idle target that blinks, with no helper": Scenario(
+        fault="blink", length=26, forbids="unix", callers=(CallerSpec(resume=30),)
+    ),
+    "an sshd that is away for half of the hold": Scenario(
+        fault="sshd away", strike=LATE_STRIKE, length=14, callers=(replace(WORKER, resume=30),)
+    ),
+    "a sleep longer than the hold": Scenario(fault="sleep", length=45, callers=(replace(WORKER, resume=30),)),
+    "a reset at a name with two machines": Scenario(fault="reset", twins=True, callers=(WORKER,)),
+    "a bastion that is replaced": Scenario(
+        fault="replaced", length=10, callers=(replace(WORKER, helper="target"),)
+    ),
+}
+
+
+@pytest.mark.parametrize("scenario", SURVIVED.values(), ids=SURVIVED)
+def test_with_resume_every_caller_finishes_through(scenario):
+    assert {caller.record.cause for caller in keeps_promises(scenario).callers} == {"finished"}
 
 
 def test_a_window_grows_to_fill_a_long_line(monkeypatch):

@@ -1,0 +1,47 @@
+"""How many connections a target is sent, and how many targets are remembered."""
+
+import pytest
+
+from jumpd.core.address import Address
+from jumpd.core.admission import Admission
+from jumpd.core.causes import Cause, Failure
+from jumpd.core.dial_budget import Need
+from jumpd.net.clock import Clock
+from jumpd.net.tasks import Tasks
+from jumpd.targets import gate
+
+from ..sim.loop import Loop
+
+
+@pytest.mark.parametrize(
+    ("need", "most"), [(Need.SPARE, 2), (Need.RETRY, 2), (Need.LAST_TRY, 3), (Need.ASKED, 20)]
+)
+def test_only_callers_keep_adding_to_the_opens_at_a_silent_target(need, most):
+    admission = Admission(speaks_ssh=True)
+    assert sum(admission.has_room(100, outstanding, 0, need) for outstanding in range(20)) == most
+
+
+@pytest.mark.parametrize(("speaks_ssh", "gap"), [(True, 8), (False, 0.25)])
+def test_callers_opens_at_a_silent_target_are_spaced(speaks_ssh, gap):
+    admission = Admission(speaks_ssh=speaks_ssh)
+    admission.sent(100)
+    assert [admission.has_room(100 + after, 2, 0, Need.ASKED) for after in (gap - 0.1, gap)] == [False, True]
+
+
+def test_after_a_port_scan_idle_targets_give_way_and_busy_ones_do_not(monkeypatch):
+    def scan():
+        gates = gate.Gates(Clock(lambda: loop.real), Tasks())
+        (busy := gates.gate(None, Address("10.0.0.1", 22))).tunnels = 1
+        for port in range(1000, 1300):
+            gates.gate(None, Address("10.0.0.2", port))
+        seen.append(gates.gate(None, Address("10.0.0.1", 22)) is busy)
+        with pytest.raises(Failure) as refusal:
+            for port in range(2000, 2300):
+                gates.gate(None, Address("10.0.0.2", port)).tunnels = 1
+        seen.append(refusal.value.cause)
+
+    monkeypatch.setattr(gate, "MAX_GATES", 100)
+    loop, seen = Loop(), []
+    loop.call_soon(scan)
+    loop.run_until(lambda: seen, loop.real + 1)
+    assert (seen, loop.errors) == ([True, Cause.OVERLOADED], [])

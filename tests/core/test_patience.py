@@ -1,0 +1,106 @@
+"""How long a tunnel waits, open or new, on a scripted clock."""
+
+import pytest
+
+from jumpd.config.schema import Supervise
+from jumpd.core.causes import Cause, Failure, Place
+from jumpd.core.patience import Patience, Trouble, backoff_allowance
+from jumpd.core.retries import Retries
+
+FIRST, SECOND = Place("a", "a"), Place("b", "b")
+SILENT = Failure(Cause.BASTION_UNREACHABLE, "It is silent.", retryable=True, outage=True)
+REFUSED = Failure(Cause.TARGET_REFUSED, "It refused.", retryable=True)
+DENIED = Failure(Cause.AUTH_FAILED, "It refused the key.")
+
+
+def spans(patience):
+    return [(one.place, one.began, one.ended) for one in patience.outages]
+
+
+def test_a_hold_runs_from_the_last_sign_of_life_and_is_recorded():
+    patience = Patience()
+    patience.troubled(Trouble.LINK_AWAY, FIRST, 10, 10, 90)
+    assert (patience.held, patience.deadline, patience.time_held(13)) == (True, 100, 3)
+    assert patience.recovered(40, 40) == 30
+    assert (patience.state, patience.resumes, spans(patience)) == (Trouble.CARRIED, 1, [(FIRST, 10, 40)])
+
+
+def test_a_sleep_counts_in_the_record_and_not_against_the_deadline():
+    patience = Patience()
+    patience.troubled(Trouble.LINK_AWAY, FIRST, 10, 10, 30)
+    assert (patience.recovered(12, 3612), patience.resumes) == (3602, 1)
+
+
+def test_an_outage_with_no_hold_is_recorded_and_is_no_resume():
+    patience = Patience()
+    patience.troubled(Trouble.LINK_AWAY, FIRST, 10, 10, 0)
+    assert not patience.held
+    patience.recovered(18, 18)
+    assert (patience.resumes, patience.time_held(20), spans(patience)) == (0, 0, [(FIRST, 10, 18)])
+
+
+def test_an_outage_that_moves_to_another_hop_is_two():
+    patience = Patience()
+    patience.troubled(Trouble.LINK_AWAY, FIRST, 10, 10, 90)
+    patience.troubled(Trouble.STALLED, SECOND, 25, 25, 90)
+    assert spans(patience) == [(FIRST, 10, 25), (SECOND, 25, None)]
+    assert patience.time_held(30) == 20
+
+
+def test_an_event_that_the_state_does_not_allow_is_an_error():
+    patience = Patience()
+    with pytest.raises(ValueError):
+        patience.recovered(0, 0)
+    patience.troubled(Trouble.STALLED, FIRST, 0, 0, 30)
+    with pytest.raises(ValueError):
+        patience.troubled(Trouble.STALLED, FIRST, 1, 1, 30)
+
+
+@pytest.mark.parametrize(("silence", "allowed"), [(3, 20), (30, 60), (3600, 122)])
+def test_a_link_gets_twice_its_silence_once_the_path_works(silence, allowed):
+    assert backoff_allowance(silence, 20) == allowed
+
+
+@pytest.mark.parametrize(
+    ("layers", "waits"),
+    [
+        ([{}], 20),
+        ([{"resume": 90}], 90),
+        ([{"resume": 5}], 20),
+        ([{"resume": 90, "dead_after": 8}], 8),
+        ([{"resume": 90, "dead_after": 20}], 90),
+        ([{"dead_after": 8}, {"resume": 90}], 90),
+        ([{"resume": 90}, {"dead_after": 20}], 20),
+    ],
+)
+def test_resume_decides_unless_dead_after_is_set_more_specifically(layers, waits):
+    settings = Supervise()
+    for overrides in layers:
+        settings = settings.over(overrides)
+    assert settings.patience == waits
+
+
+@pytest.mark.parametrize(
+    ("wait", "patience", "failure", "tries_again"),
+    [
+        (0, 0, SILENT, False),
+        (0, 90, SILENT, True),
+        (0, 90, REFUSED, False),
+        (60, 0, REFUSED, True),
+        (60, 90, DENIED, False),
+    ],
+)
+def test_resume_waits_for_an_outage_and_wait_for_a_boot(wait, patience, failure, tries_again):
+    assert (Retries(0, wait, patience).pause(failure, 0, 8, 0.5) is not None) == tries_again
+
+
+def test_a_new_tunnels_last_try_begins_when_its_time_is_up():
+    retries = Retries(0, patience=30)
+    assert retries.pause(SILENT, 29, 37, 0.5) is not None
+    assert retries.pause(SILENT, 30, 38, 0.5) is None
+    assert "30 s, as `resume` allows" in retries.last_word(SILENT).message
+
+
+def test_a_link_that_closes_under_an_open_is_replaced_twice():
+    retries, closed = Retries(0), Failure(Cause.BASTION_CLOSED, "It closed the link.")
+    assert [retries.pause(closed, 0, 0, 0.5) for _ in range(3)] == [0, 0, None]

@@ -1,0 +1,93 @@
+"""What a link group does for a caller, given its links, its dial and the time."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+
+from jumpd.config.schema import Supervise
+from jumpd.core.causes import Cause, Failure
+from jumpd.core.dial_budget import Need
+from jumpd.links.reconcile import Action, Demand, Dial, Facts, Waiter, decide
+from jumpd.ssh.context import DialContext
+
+DROPPED = Failure(Cause.BASTION_UNREACHABLE, "It did not finish the login.", retryable=True)
+DENIED = Failure(Cause.AUTH_FAILED, "It refused the key.")
+
+
+@dataclass(eq=False)
+class Link:
+    silence: float = 0.0
+    leases: int = 0
+
+    def __post_init__(self):
+        self.late, self.suspect = self.silence >= 2, self.silence >= 3
+        self.life = SimpleNamespace(silence=lambda now: self.silence)
+
+    def blame(self, dead_after):
+        return Failure(Cause.BASTION_SILENT, "It is silent.") if self.silence >= dead_after else None
+
+
+def caller(need=Need.ASKED, **settings):
+    return Waiter(Demand(DialContext({}), Supervise(**settings), need), since=0)
+
+
+def facts(*links, dial=None, turn_at=0, **more):
+    return Facts("gate", links, dial, turn_at, **more)
+
+
+def dial_of(waiter, **state):
+    return Dial(waiter, 0, waiter.need, sent=True, **state)
+
+
+def test_a_link_that_answers_is_granted_and_none_is_dialled_for():
+    silent, well = Link(5), Link(leases=200)
+    assert decide(caller(), facts(silent, well), 0) is well
+    assert decide(caller(), facts(), 0) is Action.DIAL
+
+
+@pytest.mark.parametrize(("silence", "step"), [(2, Action.WAIT_ON_LINK), (3, Action.DIAL)])
+def test_a_late_link_is_waited_for_and_a_suspect_one_is_not(silence, step):
+    assert decide(caller(), facts(Link(silence)), 0) is step
+
+
+def test_a_silent_link_is_waited_for_if_a_new_one_would_need_a_person():
+    assert decide(caller(), facts(Link(19), needs_person=True), 0) is Action.WAIT_ON_LINK
+    assert decide(caller(), facts(Link(20), needs_person=True), 0).cause is Cause.BASTION_SILENT
+
+
+def test_callers_share_one_dial_for_as_long_as_their_own_timeout():
+    shared = facts(dial=dial_of(caller()))
+    assert 3 <= decide(caller(connect_timeout=3), shared, 0) < 4
+    assert decide(caller(connect_timeout=3), shared, 4).cause is Cause.BASTION_UNREACHABLE
+
+
+@pytest.mark.parametrize(("failure", "step"), [(DENIED, DENIED), (DROPPED, Action.DIAL)])
+def test_anothers_refusal_is_final_and_a_dropped_connection_is_not(failure, step):
+    owner, other = caller(), caller()
+    owner.dial = other.dial = dial_of(owner, failure=failure)
+    assert (decide(owner, facts(), 0.1), decide(other, facts(), 0.1)) == (failure, step)
+
+
+def test_a_caller_waits_for_its_turn_unless_that_is_far_off_at_a_failing_bastion():
+    assert decide(caller(), facts(turn_at=7, failure=DROPPED), 0) == 7
+    assert decide(caller(), facts(turn_at=20), 0) == 20
+    assert "next try is in 20 s" in decide(caller(), facts(turn_at=20, failure=DROPPED), 0).message
+
+
+def test_a_last_try_does_not_wait_for_a_dial_that_has_backed_off():
+    assert decide(caller(Need.LAST_TRY), facts(dial=dial_of(caller())), 5) is Action.DIAL
+
+
+def test_further_links_are_dialled_side_by_side_and_waited_for_briefly():
+    busy, further = Link(leases=1), [dial_of(caller(), further=True)]
+    assert decide(caller(links=3), facts(busy, further=further), 0) is Action.DIAL_FURTHER
+    assert decide(caller(links=2), facts(busy, further=further), 0) == 2
+    assert decide(caller(links=2), facts(busy, further=further), 2) is busy
+
+
+@pytest.mark.parametrize("cost", ["needs_person", "needs_touch"])
+def test_nobody_is_troubled_for_a_link_that_nothing_depends_on(cost):
+    busy = Link(leases=1)
+    assert decide(caller(links=8), facts(busy, **{cost: True}), 0) is busy
+    assert isinstance(decide(caller(Need.SPARE), facts(**{cost: True}), 0), Failure)
