@@ -161,7 +161,7 @@ class Link:
         if not (busy := self._loss.sufferers(self._clock.now())):
             return None
         what = f"{busy} busy tunnels share a link to {self.hop} that is losing packets, which slows them all."
-        return f"{what} Raise `links` to give each its own, and keep limits.dials above it."
+        return f"{what} Raise `links` to give each its own."
 
     @property
     def culprit(self) -> Place:
