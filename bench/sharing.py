@@ -7,12 +7,7 @@ from .rig import CONGESTION, CONNECT, JUMP, MASTER, RESUME
 from .rows import compared, interleave
 
 UPLOADS, LOSS = 8, 0.005
-# Eight links at once need more new connections than the default budget allows in half a minute.
-LINKS = {
-    "`links = 8`, `limits.dials = 10`": "links = 8\n[limits]\ndials = 10\n",
-    "`links = 8`": "links = 8\n",
-    "one link": "",
-}
+LINKS = {"`links = 8`": "links = 8\n", "one link": ""}
 
 
 def loss(rig, rounds=3):

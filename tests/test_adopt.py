@@ -61,7 +61,7 @@ class Estate:
         if self._set_up_with != (config, options):
             self._set_up_with = (config, options)
             self.file.write_text(self.text)
-            self.jumpd.write_config(f'ssh_config = "{self.file}"\nlimits.dials = 100\n{config}')
+            self.jumpd.write_config(f'ssh_config = "{self.file}"\n{config}')
             self.jumpd.run("reload", check=True)
             self.block = self.jumpd.run("setup", "ssh", *options, check=True).stdout
         self.write()

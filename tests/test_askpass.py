@@ -28,7 +28,7 @@ def test_it_is_used_with_no_terminal_exactly_when_ssh_uses_it(lab):
     ]
     # Each case has a bastion with settings of its own, so that none shares another's link.
     config = [bastion(sshd, f"b{n}", identity_files=key.path, max_age=f"{n + 1}h") for n in range(len(cases))]
-    trips = Trips(lab, lab.jumpd("limits.dials = 100\n" + "".join(config)))
+    trips = Trips(lab, lab.jumpd("".join(config)))
     for number, (env, asks) in enumerate(cases):
         env |= askpass(lab)
         control = lab.ssh(sshd, "true", options=["-oBatchMode=no", "-i", key.path], env=env)

@@ -29,7 +29,7 @@ def plain_ssh(lab, sshd, known_hosts, *options):
 def two_policies(lab, sshd):
     """Trips that log in anew each time, via b or via strict, and the user's known_hosts."""
     strict = bastion(sshd, "strict", host_key_policy="strict", max_age="100ms")
-    jumpd = lab.jumpd("limits.dials = 100\n" + bastion(sshd, max_age="100ms") + strict)
+    jumpd = lab.jumpd(bastion(sshd, max_age="100ms") + strict)
     return Trips(lab, jumpd), jumpd.home / ".ssh/known_hosts"
 
 
@@ -220,7 +220,7 @@ def test_announced_key_is_learnt_and_outlives_the_old_one(lab, source):
     control.write_text(sshd.known_hosts)
     config = lab.ssh_config(sshd)
     config.write_text(f"UpdateHostKeys yes\nUserKnownHostsFile {users}\n{config.read_text()}")
-    jumpd = lab.jumpd(f'limits.dials = 100\nssh_config = "{config}"\n[bastions.b]\nhost = "127.0.0.1"\n')
+    jumpd = lab.jumpd(f'ssh_config = "{config}"\n[bastions.b]\nhost = "127.0.0.1"\n')
     trips, own = Trips(lab, jumpd), jumpd.state / "known_hosts"
     trips.succeed()
 

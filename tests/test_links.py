@@ -59,7 +59,7 @@ def test_an_open_has_a_deadline_and_disturbs_no_other_tunnel(lab, silent):
 def test_a_lost_link_is_redialled_with_dns_asked_afresh(lab):
     net = lab.network(bastions=2)
     net.client.set_hosts({"gate.example": net.bastions[0].address})
-    jumpd = lab.jumpd('limits.dials = 20\n[bastions.gate]\nhost = "gate.example"\nhost_key_policy = "off"')
+    jumpd = lab.jumpd('[bastions.gate]\nhost = "gate.example"\nhost_key_policy = "off"')
     stream = echo_tunnel(lab, jumpd, "--via", "gate", host=net.targets[0].host)
     net.bastions[0].kill()
     assert "cut [bastion_closed]" in stream.finish()[1]

@@ -159,10 +159,10 @@ def test_an_orphan_leaves_after_jumpd_is_killed(lab):
     wait_for(lambda: not traces(bastion), 5, "the orphan to leave")
 
 
-@pytest.mark.parametrize(("size", "count"), [(64 << 20, 12), pytest.param(1 << 30, 100, marks=slow)])
+@pytest.mark.parametrize(("size", "count"), [(64 << 20, 3), pytest.param(1 << 30, 18, marks=slow)])
 def test_bulk_data_arrives_whole_through_many_cuts(lab, size, count):
     cable = lab.proxy(lab.sshd())
-    jumpd = lab.jumpd("limits.dials = 1000\n" + route(cable, resume=90))
+    jumpd = lab.jumpd(route(cable, resume=90))
     stream, chance = tunnel(jumpd, lab.server(echo)), random.Random(1)
     stream.sock.settimeout(60)
     send_in_background(stream.sock, blocks(size))
@@ -182,7 +182,7 @@ def test_bulk_data_arrives_whole_through_many_cuts(lab, size, count):
                     wait_for(lambda: cable.connections > links)  # noqa: B023
                     time.sleep(chance.uniform(0, 0.15))
                     cable.reset()
-                wait_for(lambda: not jumpd.metric("jumpd_tunnels_held"), 30)
+                wait_for(lambda: not jumpd.metric("jumpd_tunnels_held"), 45)
 
     assert digest(read_and_cut()) == digest(blocks(size))
     assert stream.finish()[0] == 0

@@ -72,7 +72,7 @@ class World:
         } | dict(zip(("ed25519", "ecdsa", "rsa"), (key.pub for key in self.sshd.host_keys), strict=True))
         self.path = lab.dir / "ssh_config"
         self.path.touch()
-        self.jumpd = lab.jumpd(f'ssh_config = "{self.path}"\nlimits.dials = 1000')
+        self.jumpd = lab.jumpd(f'ssh_config = "{self.path}"')
         self.trips = Trips(lab, self.jumpd)
 
     def write(self, config, known_hosts=KNOWN):

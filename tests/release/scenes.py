@@ -71,7 +71,7 @@ class Hops:
             "escaped": "",
             "scripted": "",
         }
-        config = f'limits.dials = 100\nssh_config = "{lab.dir}/ssh_config"\n' + "".join(
+        config = f'ssh_config = "{lab.dir}/ssh_config"\n' + "".join(
             f'[bastions.{name}]\nidentity_files = "{lab.key.path}"\nknown_hosts = []\n{more}\n'
             for name, more in settings.items()
         )
