@@ -5,6 +5,9 @@ import re
 import time
 from datetime import datetime
 
+from jumpd.core.causes import Outage, Record
+from jumpd.net.clock import timestamp
+from jumpd.report.outages import merged
 from tests.lab import echo, wait_for
 from tests.lab.controls import Piped, comes_true, stdio_tunnel
 from tests.lab.office import INSIDE
@@ -149,3 +152,31 @@ def test_a_silent_targets_outage_is_its_own_and_not_the_bastions(lab):
     net.last_leg().silence()
     comes_true(lambda: outages(jumpd), 10)
     assert [outage["hop"] for outage in outages(jumpd)] == [f"{server.address}:{server.port}"]
+
+
+def test_a_target_that_is_away_between_two_tunnels_is_on_record(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], connect_timeout=1) + 'resume = "90s"\n')
+    server = lab.server(echo, net.targets[0].host)
+    net.last_leg().silence()
+    client = stdio_tunnel(lab, server, jumpd)
+    wait_for(lambda: "waiting up to" in client.said(), what="the notice")
+    net.last_leg().restore()
+    assert client.working().finish() == 0
+    listed = [(outage["hop"], bool(outage["ended_at"])) for outage in outages(jumpd)]
+    assert listed == [(f"{server.address}:{server.port}", True)]
+
+
+def test_a_clients_retries_in_one_outage_are_one_outage_that_ends_with_its_first_success():
+    def tunnel(name, began, ended, *, fails=True):
+        seen = [Outage(hop="gateway", bastion="gateway", began_at=timestamp(began), ended_at=None)] * fails
+        times = {"ended_at": timestamp(ended), "duration_seconds": ended - began}
+        return Record(name, "app:22", "prod", "", "", **times, bytes_up=0, bytes_down=not fails, outages=seen)
+
+    records = [tunnel("a", 100, 108), tunnel("b", 110, 118), tunnel("c", 122, 400, fails=False)]
+    records += [tunnel("d", 130, 138), tunnel("e", 1000, 1008), tunnel("f", 9000, 9001, fails=False)]
+    assert [(one["tunnels"], one["ended_at"]) for one in merged(records, records)] == [
+        (["a", "b"], timestamp(122)),
+        (["d"], None),
+        (["e"], None),
+    ]

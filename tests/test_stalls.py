@@ -66,6 +66,9 @@ def test_open_tunnels_outlast_a_pause_of_the_daemon_and_end_if_it_goes_on(lab):
     assert max(seconds_to_exit(ssh, stream.process, piped, timeout=2 * bound)) < bound + 10
     assert (ssh.returncode, read_all(stream.sock), piped.stdout.read()) == (255, b"", "")
     assert "has not answered for 60 s" in but_for_host_keys(ssh.stderr.read())
+    os.kill(jumpd.pid, signal.SIGCONT)
+    wait_for(lambda: len(jumpd.why()) == 3, what="the records")
+    assert [record["cause"] for record in jumpd.why()] == ["daemon_died"] * 3
 
 
 @pytest.mark.slow

@@ -225,6 +225,7 @@ def _hand_over(
         from jumpd.cli.in_stream import break_off
 
         say(f"jumpd: {error}")
+        session.send({"op": "gave_up"})
         break_off(source, sink)
         return error.status
     finally:

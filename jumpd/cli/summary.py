@@ -50,7 +50,7 @@ class Summary:
         self._unmended: set[tuple[str, str]] = set()
         self._resumed = self._gave_up = self._faults_left_out = 0
         self._faults: list[Record] = []
-        self._witnesses: deque[outages.Witness] = deque(maxlen=MAX_KEPT)
+        self._witnesses: deque[Record] = deque(maxlen=MAX_KEPT)
         self._advice = ""
         # Why it is not known what became of some connections, if it is not.
         self.blind = ""
@@ -63,7 +63,7 @@ class Summary:
         self._causes[record.cause] += 1
         self._advice = record.advice or self._advice
         if record.outages:
-            self._witnesses.append(outages.Witness(record.id, record.outages, record.ended_at))
+            self._witnesses.append(record)
         self._resumed += bool(
             record.resumes
             or (record.outages and record.ordinary and record.bytes_down and not record.silent_seconds)
@@ -98,7 +98,7 @@ class Summary:
         return "failed" if self._unmended else "recovered" if self._trouble or self._resumed else "no_fault"
 
     def lines(self) -> list[str]:
-        listed = outages.merged(self._witnesses)
+        listed = outages.merged(self._witnesses, self._records)
         lines = self._findings() + [f"jumpd:   {outages.sentence(one)}" for one in listed[:MAX_LINES]]
         if len(listed) > MAX_LINES:
             lines.append(f"jumpd:   and {len(listed) - MAX_LINES} more outages; see `jumpd why`")
@@ -141,7 +141,7 @@ class Summary:
         )
         if self._advice:
             lines += ["", _code(self._advice)]
-        if listed := outages.merged(self._witnesses)[:MAX_ROWS]:
+        if listed := outages.merged(self._witnesses, self._records)[:MAX_ROWS]:
             lines += ["", *(f"- {_code(outages.sentence(one))}" for one in listed)]
         if self._faults:
             lines += ["", f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|", *map(_row, self._faults)]
@@ -156,6 +156,6 @@ class Summary:
             "verdict": self.verdict,
             "summary": self.lines()[0].removeprefix("jumpd: "),
             "causes": dict(self._causes),
-            "outages": outages.merged(self._witnesses),
+            "outages": outages.merged(self._witnesses, self._records),
             "tunnels": [dataclasses.asdict(record) for record in self._records],
         }

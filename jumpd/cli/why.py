@@ -141,11 +141,11 @@ def why(
 ) -> None:
     """Show how recent tunnels ended, newest first."""
     filters = _filters(host, failed, since, via)
+    everything, troubled = _records(config)
     records, still_open = (
-        [one for one in some if all(keeps(one) for keeps in filters)] for some in _records(config)
+        [one for one in some if all(keeps(one) for keeps in filters)] for some in (everything, troubled)
     )
-    witnesses = (outages.Witness(one.id, one.outages, one.ended_at) for one in (*records, *still_open))
-    listed = outages.merged(witnesses)[::-1]
+    listed = outages.merged(filter(_ended_at, (*records, *still_open)), filter(_ended_at, everything))[::-1]
     if as_json:
         print_json(
             {"tunnels": [dataclasses.asdict(record) for record in records[:limit]], "outages": listed[:limit]}

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from jumpd.core.causes import Place
-from jumpd.core.liveness import LONGEST_BACKOFF, SUSPECT_MARGIN
+from jumpd.core.liveness import LONGEST_BACKOFF, LONGEST_RETRANSMITTING, SUSPECT_MARGIN
 
 MAX_OUTAGES = 100
 # A last try gets this long, and twice what the last login took, up to the second.
@@ -39,7 +39,7 @@ class Patience:
         self.resumes = 0
         # The last sign of life before this trouble, and how long the tunnel waits from then. Zero is no hold.
         self.since = self.allowed = 0.0
-        self._real_since = self._held_before = 0.0
+        self._began = self._real_since = self._held_before = 0.0
 
     @property
     def held(self) -> bool:
@@ -71,8 +71,12 @@ class Patience:
             raise ValueError(f"{trouble.name} is no new trouble for a tunnel that is {self.state.name}")
         if not self.held:
             self._real_since = real_since
-        self.state, self.since, self.allowed = trouble, since, allowed
+        self.state, self.since, self._began, self.allowed = trouble, since, since, allowed
         self.blame(place, real_since)
+
+    def path_worked(self, until: float) -> None:
+        """TCP's back-off can miss the gap between two outages, so each of them gets the whole wait."""
+        self.since = max(self.since, min(until, self._began + LONGEST_RETRANSMITTING))
 
     def recovered(self, now: float, real: float) -> float:
         """Returns how long it was held."""

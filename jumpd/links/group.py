@@ -9,7 +9,7 @@ from typing import Any
 
 from jumpd.core.backoff import BAN_WINDOW, outage_delay
 from jumpd.core.causes import CUTS, REFUSALS, Cause, Failure
-from jumpd.core.dial_budget import WINDOW, Need
+from jumpd.core.dial_budget import QUICK_RETRY, WINDOW, Need
 from jumpd.core.hold_down import HoldDown
 from jumpd.core.liveness import LinkState
 from jumpd.links.dialer import Dialer, DialHistory, DialRequest
@@ -61,6 +61,8 @@ class LinkGroup:
         self._waiters: dict[Waiter, asyncio.Future[Lease[Link]] | None] = {}
         self._dials: dict[DialRequest, asyncio.Task[None]] = {}
         self._restarts = 0
+        # The latest dial that failed before it was sent. That costs no budget, so retries share it a while.
+        self._unsent: Dial | None = None
         # The latest caller, for whom a redial is made. None after a logout.
         self._wanted: Demand | None = None
         self._wanted_at = clock.now()
@@ -80,6 +82,10 @@ class LinkGroup:
         return next((request for request in self._dials if not request.dial.further), None)
 
     @property
+    def _waits_for_person(self) -> bool:
+        return self.history.needs_person and self._wanted is not None and not self._single_use
+
+    @property
     def state(self) -> GroupState:
         if self.links:
             suspect = all(link.state is LinkState.SUSPECT for link in self.links)
@@ -94,11 +100,13 @@ class LinkGroup:
 
     # For callers.
 
-    def _takers(self, context: DialContext | None = None) -> list[Link]:
+    def _takers(self, context: DialContext | None = None, prefer: str | None = None) -> list[Link]:
         """The links that take new tunnels: anyone's, or this caller's."""
         oldest = self._clock.real() - (self.hop.max_age or math.inf)
         takers = [link for link in self.links if link.room > 0 and not link.retired and link.born > oldest]
-        return [link for link in takers if context is None or link.serves(context)]
+        return [
+            link for link in takers if link.origin.suits(prefer) and (not context or link.serves(context))
+        ]
 
     def ready(self, context: DialContext | None = None) -> Link | None:
         return next((link for link in self._takers(context) if not link.late), None)
@@ -117,6 +125,8 @@ class LinkGroup:
     async def acquire(self, demand: Demand, since: float | None = None) -> Lease[Link]:
         """A lease on a link that answers. That takes at most one dial of this caller's own."""
         waiter = Waiter(demand, self._clock.now() if since is None else since)
+        if demand.need is Need.RETRY and self._unsent and waiter.since - self._unsent.began < QUICK_RETRY:
+            waiter.dial = self._unsent
         result = self._waiters[waiter] = asyncio.Future()
         try:
             with self.prompter.waiting(demand.context):
@@ -161,13 +171,14 @@ class LinkGroup:
             return math.inf
         facts = Facts(
             self.hop,
-            [link for link in self._takers(demand.context) if link not in demand.unlike],
+            [link for link in self._takers(demand.context, demand.prefer) if link not in demand.unlike],
             self._dialing.dial if self._dialing else None,
             now + self._dialer.delay(history, waiter.need),
             history.failure,
             history.needs_person,
             history.needs_touch,
             [request.dial for request in self._dials if request.dial.further],
+            self.prompter.prompting,
         )
         step = decide(waiter, facts, now)
         if isinstance(step, Link | Failure):
@@ -186,7 +197,9 @@ class LinkGroup:
             return now + DOUBT_CHECK
         dial = facts.dial
         if isinstance(step, Action):
-            self._start_dial(dial := Dial(waiter, now, waiter.need, further=step is Action.DIAL_FURTHER))
+            # The wait for a turn at a bastion that works does not count against connect_timeout.
+            further, progress_at = step is Action.DIAL_FURTHER, -math.inf if history.failure else now
+            self._start_dial(dial := Dial(waiter, now, waiter.need, further, progress_at))
             step, waiter.dialled = now, True
         if dial and dial is not waiter.dial:
             alike = waiter.dial and waiter.dial.owner.demand.context.agent == demand.context.agent
@@ -232,7 +245,7 @@ class LinkGroup:
     def _review_redial(self, now: float) -> float:
         """While a link is missed, find out when its hop is back. Returns when to look again."""
         failure, wanted, history = self.failure, self._wanted, self.history
-        if failure is None or self.links or (history.needs_person and not self._single_use):
+        if failure is None or self.links or self._waits_for_person:
             return math.inf
         shown = wanted.settings.link_idle if wanted else 0.0
         if self._single_use or (self._missed_at is None and failure.cause is not Cause.LOGIN_REQUIRED):
@@ -278,10 +291,11 @@ class LinkGroup:
             dial.failure = error if isinstance(error, Failure) else Failure.internal(error)
             if (lease or not self.parent) and not self.links:
                 self.failure = dial.failure
+            self._unsent = dial if dial.failure.cause in REFUSALS and not dial.sent else None
             if dial.failure is not error:
                 raise
         else:
-            self.failure = self._missed_at = None
+            self.failure = self._missed_at = self._unsent = None
             for waiter in self._waiters:  # Another caller's login is progress.
                 waiter.since = self._clock.now()
             if link not in self.links:
@@ -341,8 +355,7 @@ class LinkGroup:
 
     def retire(self, failure: Failure | None = None) -> None:
         """Keep no link for later, and redial none. With a failure, cut the links now."""
-        self.pinned = self.history.needs_person = False
-        self._wanted, self._wanted_at = None, self._clock.now()
+        self.pinned, self._wanted, self._wanted_at = False, None, self._clock.now()
         self._waiters = {waiter: result for waiter, result in self._waiters.items() if result}
         for link in list(self.links):
             link.retired = True
@@ -354,8 +367,7 @@ class LinkGroup:
         """A refusal must be remembered for as long as fail2ban remembers it."""
         spent = self._single_use and not self.history.restraint.refusal
         recent = self._clock.now() - self._wanted_at < (WINDOW if spent else BAN_WINDOW)
-        waits_for_person = self.history.needs_person and not self._single_use
-        return recent or bool(self._waiters) or self.state is not GroupState.IDLE or waits_for_person
+        return recent or bool(self._waiters) or self.state is not GroupState.IDLE or self._waits_for_person
 
     def describe(self) -> list[dict[str, Any]]:
         def row(state: str, link: Link | None = None) -> dict[str, Any]:

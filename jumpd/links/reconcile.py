@@ -83,6 +83,8 @@ class Facts(NamedTuple):
     needs_person: bool = False
     needs_touch: bool = False
     further: Sequence[Dial] = ()
+    # That dial has asked a person something.
+    prompting: bool = False
 
 
 class Action(Enum):
@@ -110,18 +112,24 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     for link in facts.links:
         if not link.suspect and (troubles_someone or link.life.silence(now) < SILENCE_WAITED):
             return link.blame(settings.dead_after) or Action.WAIT_ON_LINK
+    if demand.need is Need.SPARE and troubles_someone:
+        return failure or _unreachable(facts, "a new login there needs a person")
     # Where no new link can be had, a caller's best hope is the silent one.
-    barred = failure.cause in REFUSALS if failure else facts.needs_person
-    if facts.links and barred and demand.need is Need.ASKED and not demand.context.force:
-        verdict = facts.links[0].blame(settings.dead_after)
-        if failure or not (verdict and demand.context.ask):
-            return verdict or Action.WAIT_ON_LINK
+    asked = demand.need is Need.ASKED
+    needs_person = failure.cause is Cause.LOGIN_REQUIRED if failure else facts.needs_person
+    barred = needs_person or (asked and failure and failure.cause in REFUSALS)
+    if facts.links and barred and not demand.context.force:
+        if not (verdict := facts.links[0].blame(settings.dead_after)):
+            return Action.WAIT_ON_LINK
+        if asked and (failure or not demand.context.ask):
+            return verdict
+        if failure:
+            what = f"{verdict.evidence} {failure.evidence}"
+            return Failure(failure.cause, what, failure.advice, hop=verdict.hop, retryable=True, outage=True)
     if failure:
         return failure
-    if demand.need is Need.SPARE and troubles_someone:
-        return _unreachable(facts, "a new login there needs a person")
     if dial and not _worth_restarting(dial, demand, facts, now):
-        if dial.owner is waiter and dial.connected:
+        if facts.prompting or (dial.owner is waiter and dial.connected):
             return math.inf
         deadline = max(waiter.since, dial.progress_at) + settings.connect_timeout + 2 * SAME_TRY
         why = f"no answer within {span(settings.connect_timeout)} (connect_timeout)"
@@ -157,12 +165,13 @@ def _settles(dial: Dial, waiter: Waiter, now: float) -> bool:
 
 
 def _worth_restarting(dial: Dial, demand: Demand, facts: Facts, now: float) -> bool:
-    """A last try can't wait for the next SYN of a dial that has backed off."""
+    """A spare dial may wait long for its turn, and a last try can't wait for a SYN that has backed off."""
+    outranked = dial.need is Need.SPARE and not dial.sent and demand.need is not Need.SPARE
     connecting = not dial.connected and (dial.sent or dial.progress_at == math.inf)
-    backed_off = connecting and dial.need is not Need.LAST_TRY
-    return demand.need is Need.LAST_TRY and backed_off and now >= facts.turn_at
+    backed_off = connecting and dial.need is not Need.LAST_TRY and demand.need is Need.LAST_TRY
+    return (outranked or backed_off) and now >= facts.turn_at
 
 
 def _unreachable(facts: Facts, why: str) -> Failure:
     what = f"{facts.hop} can't be reached: {why}."
-    return Failure(Cause.BASTION_UNREACHABLE, what, "Check your network or VPN.", retryable=True)
+    return Failure(Cause.BASTION_UNREACHABLE, what, "Check that host, and the way to it.", retryable=True)

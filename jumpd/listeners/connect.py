@@ -6,7 +6,7 @@ import os
 
 from jumpd.control.client import CommandError
 from jumpd.control.messages import is_stream
-from jumpd.core.causes import Cause, Record
+from jumpd.core.causes import STILL_RUNNING, Cause, Outcome, Record
 from jumpd.core.text import printable
 from jumpd.listeners.peer import Peer
 from jumpd.net import sockets
@@ -76,6 +76,10 @@ class _Connect(Client):
             self._peer.on_close.remove(self.stream.hang_up)
         self._peer.stop_pulse()
         self._peer.say("open")
+
+    def broke_off(self) -> Outcome | None:
+        what = "The daemon was stopped or stalled for over a minute, so `jumpd connect` ended the stream"
+        return Outcome(Cause.DAEMON_DIED, f"{what}; {STILL_RUNNING}.") if self._peer.gave_up else None
 
     def notice(self, text: str, *, event: str = "") -> None:
         if event != "progress" or "progress" in self._peer.request:

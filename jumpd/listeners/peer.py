@@ -34,6 +34,8 @@ class Peer(DescriptorStream):
         super().__init__(sock.fileno(), sock.fileno())
         self.descriptors: list[int] = []
         self.request: Message = {}
+        # The command has left because this daemon did not answer it.
+        self.gave_up = False
         self._buffer = bytearray()
         self._messages: asyncio.Queue[Message | None] = asyncio.Queue()
         self._pulse: asyncio.TimerHandle | None = None
@@ -54,6 +56,8 @@ class Peer(DescriptorStream):
             while message := messages.take(self._buffer, self.most_bytes):
                 if message.get("op") == "ping":
                     self.say("pending")
+                elif message.get("op") == "gave_up":
+                    self.gave_up = True
                 elif "person" in message and self._if_nobody:
                     if (fall_back := self._if_nobody.popleft()) and not message["person"]:
                         fall_back()

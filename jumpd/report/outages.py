@@ -2,17 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
-from jumpd.core.causes import Outage
+from jumpd.core.causes import Record
 from jumpd.core.text import counted, printable, span
+from jumpd.net.clock import timestamp
 
-
-class Witness(NamedTuple):
-    tunnel: str
-    outages: Sequence[Outage]
-    # When the tunnel ended, or the present if it is open.
-    until: str
+# A client that retries does so within this long. After a longer gap, nobody saw what the hop did.
+RETRY_GAP = 30.0
 
 
 class Listed(TypedDict):
@@ -23,24 +20,45 @@ class Listed(TypedDict):
     tunnels: list[str]
 
 
-def merged(witnesses: Iterable[Witness]) -> list[Listed]:
-    """Oldest first. Sightings at one hop that overlap are one outage."""
-    seen = [(outage, one) for one in witnesses for outage in one.outages]
+def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed]:
+    """Oldest first. Sightings at one hop are one outage until some tunnel has got through.
+
+    A tunnel that was cut or never opened saw no end, but its client's next try among the `others` shows one.
+    """
+    carried: dict[tuple[str, str], list[Record]] = {}
+    for record in others:
+        if record.bytes_down and not record.outages:
+            carried.setdefault((record.route, record.target), []).append(record)
+    seen = [(outage, record) for record in witnesses for outage in record.outages]
     listed: list[Listed] = []
-    latest: dict[str, tuple[Listed, str]] = {}
-    for outage, one in sorted(seen, key=lambda pair: pair[0]["began_at"]):
-        hop, until = outage["hop"], outage["ended_at"] or one.until
-        whole, known_until = latest.get(hop, (None, ""))
-        if whole is None or outage["began_at"] > known_until:
-            whole, known_until = Listed(hop=hop, began_at=outage["began_at"], ended_at=None, tunnels=[]), ""
+    latest: dict[str, tuple[Listed, float]] = {}
+    for outage, record in sorted(seen, key=lambda pair: pair[0]["began_at"]):
+        hop, began = outage["hop"], _seconds(outage["began_at"])
+        ended = outage["ended_at"] or _next_success(record, carried.get((record.route, record.target), ()))
+        whole, known_until = latest.get(hop, (None, began))
+        if whole is None or began > known_until + RETRY_GAP * (whole["ended_at"] is None):
+            whole = Listed(hop=hop, began_at=outage["began_at"], ended_at=None, tunnels=[])
             listed.append(whole)
-        if one.tunnel not in whole["tunnels"][-1:]:
-            whole["tunnels"].append(one.tunnel)
+        if record.id not in whole["tunnels"][-1:]:
+            whole["tunnels"].append(record.id)
         # One tunnel that got through again shows the end, even if another was cut later.
-        ends = [end for end in (whole["ended_at"], outage["ended_at"]) if end]
-        whole["ended_at"] = max(ends, default=None)
-        latest[hop] = whole, max(until, known_until)
+        whole["ended_at"] = max(filter(None, (whole["ended_at"], ended)), default=None)
+        latest[hop] = whole, max(_seconds(ended or record.ended_at), known_until)
     return listed
+
+
+def _seconds(moment: str) -> float:
+    return datetime.fromisoformat(moment).timestamp()
+
+
+def _next_success(failed: Record, later: Sequence[Record]) -> str | None:
+    """When the next tunnel began that took the same way, and not a fallback."""
+    ended = _seconds(failed.ended_at)
+    starts = (
+        _seconds(one.ended_at) - one.duration_seconds for one in later if failed.bastion in ("", one.bastion)
+    )
+    start = min((began for began in starts if ended <= began <= ended + RETRY_GAP), default=None)
+    return timestamp(start) if start else None
 
 
 def sentence(outage: Listed) -> str:

@@ -95,7 +95,7 @@ class Launcher:
         for session in self._sessions:
             if session.abandoned and not session.telling:
                 for link in self._pool.links:
-                    if link.session.host_key == session.host_key and not (link.late or link.failure):
+                    if session.is_behind(link) and not (link.late or link.failure):
                         session.telling = True
                         self._tasks.spawn(session.tell_abandoned(link))
                         break

@@ -20,7 +20,7 @@ from jumpd.ssh.session import ChannelRefused
 class HelperSession:
     def __init__(self, helper: Announcement, process: Stream, link: Link, clock: Clock) -> None:
         self.helper, self.process, self.link, self._clock = helper, process, link, clock
-        self.host_key = link.session.host_key
+        self._host_key = link.session.host_key
         # A tunnel has gone through it.
         self.served = False
         self._names = itertools.count(1)
@@ -64,7 +64,7 @@ class HelperSession:
 
     async def rejoin(self, stream: ResumableStream, link: Link) -> None:
         """Move the stream to this link. Raises ChannelRefused if the helper is not to be found there."""
-        if link.session.host_key != self.host_key:
+        if link.session.host_key != self._host_key:
             raise ChannelRefused
         try:
             channel = await link.open_unix(self.helper.path)
@@ -75,6 +75,12 @@ class HelperSession:
         stream.attach_to(channel, link)
         while stream.attachment and not stream.attached:
             await self._clock.wait(stream.changed)
+
+    def is_behind(self, link: Link) -> bool:
+        """Machines may share a host key, and only the helper's own account can open its socket."""
+        ours, origin = self.link, link.origin
+        same_machine = ours.origin.address in (origin.address, origin.replaces)
+        return same_machine and (link.session.host_key, link.hop.user) == (self._host_key, ours.hop.user)
 
     async def tell_abandoned(self, link: Link) -> None:
         try:

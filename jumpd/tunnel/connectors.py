@@ -199,8 +199,9 @@ class HelperConnector:
             if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
         self._launcher.check(gate)
+        group = self._pool.group((*(link.chain if link else ()), hop), _share(plan))
         try:
-            return await self._pool.lease([(*(link.chain if link else ()), hop)], demand_of(plan))
+            return await self._pool.lease([group.chain], demand_of(plan))
         except Failure as failure:
             unreached = failure.cause in NOT_CONNECTED
             way_failed = link and (link.failure or link.late) and failure.cause not in REFUSALS

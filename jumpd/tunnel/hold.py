@@ -131,6 +131,8 @@ class Hold:
                 if failure.cause in REFUSALS and self._connection.resumable and not told:
                     told = True
                     self._report("login_needed", failure.message)
+            if redial.witness:
+                patience.path_worked(redial.witness.life.last_life)
             pause = outage_delay(clock.now() - began, self._holder.rng.random())
             until = max(patience.deadline, clock.now() + DOUBT_CHECK * spent)
             await clock.wait(self._holder.pool.news, until=min(clock.now() + pause, until))

@@ -46,16 +46,20 @@ class Redial:
         # Links that led to another machine than the helper's.
         self._astray: list[Link] = []
         self.obstacle: Failure | None = None
+        # The latest new link along the old one's path, for a tunnel that can't move to it.
+        self.witness: Link | None = None
         self.last_try = min(LAST_TRY + 2 * sum(link.origin.login_time for link in old.way), LONGEST_LAST_TRY)
 
     async def attempt(self, within: float, *, last: bool) -> None:
         """Get a link `within` that time, and make use of it for as long as it answers. Raises Failure."""
         need = Need.LAST_TRY if last else Need.RETRY if self._connection.resumable else Need.SPARE
         self._astray = [link for link in self._astray if link.failure is None]
-        demand = Demand(self._plan.context, self._plan.settings, need, self._astray, self._old.origin.address)
         try:
             async with self._clock.timeout(within):
-                lease = await self._holder.pool.lease(await self._ways(), demand)
+                ways, old = await self._ways(), self._old
+                prefer = old.origin.address if ways[0][-1].address == old.hop.address else None
+                demand = Demand(self._plan.context, self._plan.settings, need, self._astray, prefer)
+                lease = await self._holder.pool.lease(ways, demand)
             async with lease as link:
                 self._intercepted = 0
                 await first(self._use(link), self._until_suspect(link))
@@ -74,11 +78,10 @@ class Redial:
                 plan = replace(self._replan(), context=self._plan.context)
                 chains = (await self._holder.resolver.ways(plan)).chains
         if hop.is_target:
-            return [(*chain, hop) for chain in chains] or [self._old.chain]
+            return [(*chain, hop) for chain in chains if chain or not self._plan.guest] or [self._old.chain]
         ways = [chain for chain in chains if chain and chain[-1].address == hop.address]
-        if (
-            not ways and next(self._turns) % 2
-        ):  # The name has another address now, and the host may have moved.
+        # If the config gives the name another address now, the host may have moved there, or may not.
+        if not ways and next(self._turns) % 2:
             ways = [chain for chain in chains if chain and chain[-1].name == hop.name]
         return ways or [self._old.chain]
 
@@ -111,6 +114,7 @@ class Redial:
         """The path works, so the old link is dead unless it answers once TCP's back-off is over."""
         old, dead_after = self._old, self._plan.settings.dead_after
         if link is not old and link.root.origin.address == old.root.origin.address:
+            self.witness = link
             await self._clock.sleep(backoff_allowance(old.life.silence(self._clock.now()), dead_after))
             while not (verdict := old.blame(dead_after)):
                 await self._clock.wait(link.answered)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from jumpd.access.principal import OWNER, Principal
-from jumpd.core.causes import Failure, Program, Record
+from jumpd.core.causes import Failure, Outcome, Program, Record
 from jumpd.net.stream import Stream
 from jumpd.routing.plan import TunnelOptions
 from jumpd.ssh.context import DialContext
@@ -47,6 +47,10 @@ class Client:
 
     def opened(self) -> None:
         """The target has accepted."""
+
+    def broke_off(self) -> Outcome | None:
+        """Why the client's own side has cut the stream, if it has said so."""
+        return None
 
     def notice(self, text: str, *, event: str = "") -> None:
         """News for the person. The event is `held`, `resumed`, `login_needed`, `progress` or none."""

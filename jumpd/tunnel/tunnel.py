@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from jumpd.core import banner
 from jumpd.core.address import Address, as_reached, parse_target
 from jumpd.core.admission import LOGIN_TURNS
-from jumpd.core.causes import CUTS, ORDINARY, Cause, Failure, Outage, Outcome, Record
+from jumpd.core.causes import CUTS, ORDINARY, Cause, Failure, Outage, Outcome, Place, Record
 from jumpd.core.liveness import LinkState
-from jumpd.core.patience import Patience
+from jumpd.core.patience import Patience, Trouble
 from jumpd.core.retries import Retries
 from jumpd.core.text import printable, span
 from jumpd.core.tunnel_state import LINGER, Departure, TunnelLife, TunnelState
@@ -95,7 +95,7 @@ class Tunnel:
         assert self.life.outcome is not None
         if hop := self.life.outcome.hop:
             self._patience.blame(hop, self._clock.real() if self.connection else self._began)
-        record = self.record(self.life.outcome)
+        record = self.record(self.client.broke_off() or self.life.outcome)
         upstream = self.connection.stream if self.connection else None
         if upstream and not (record.ordinary and self._relay and self.client.stream.is_closed):
             upstream.abort(Failure(Cause(record.cause), record.message))
@@ -163,17 +163,21 @@ class Tunnel:
             self.connection = None
             self.life.reopening()
             connection = await connect()
+        if self._waits_for and self._patience.state is Trouble.CARRIED:
+            self._patience.cleared(self._clock.real())
         self._unanswered = self._waits_for = None
         self._start_relay(plan, connection, sent)
 
     def _waiting(self, retries: Retries, failure: Failure) -> None:
         """`wait` was asked for, so it is only progress. An outage is news."""
-        if failure.hop and failure.outage:
-            self._patience.blame(failure.hop, self._clock.real() if self._patience.outages else self._began)
+        news = failure.outage and retries.patience > retries.wait
+        if news or (failure.hop and failure.outage):
+            place = failure.hop or Place(self._target, self._bastion)
+            self._patience.blame(place, self._clock.real() if self._patience.outages else self._began)
         if not (self._waits_for and self._waits_for.cause is failure.cause):
             left = span(max(0.0, retries.deadline(failure) - self._clock.now()))
-            event = "waiting" if failure.outage and retries.patience > retries.wait else "progress"
-            self.client.notice(f"waiting up to {left}: {failure.evidence.rstrip('.')}", event=event)
+            text = f"waiting up to {left}: {failure.evidence.rstrip('.')}"
+            self.client.notice(text, event="waiting" if news else "progress")
         self._waits_for = failure
 
     def _tell_of_way(self, connection: Connection) -> None:

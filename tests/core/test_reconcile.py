@@ -1,5 +1,6 @@
 """What a link group does for a caller, given its links, its dial and the time."""
 
+import math
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -91,3 +92,13 @@ def test_nobody_is_troubled_for_a_link_that_nothing_depends_on(cost):
     busy = Link(leases=1)
     assert decide(caller(links=8), facts(busy, **{cost: True}), 0) is busy
     assert isinstance(decide(caller(Need.SPARE), facts(**{cost: True}), 0), Failure)
+
+
+def test_a_prompt_stops_the_clock_for_all_who_share_the_dial():
+    assert decide(caller(), facts(dial=dial_of(caller()), prompting=True), 60) == math.inf
+
+
+@pytest.mark.parametrize(("sent", "replaced"), [(False, True), (True, False)])
+def test_a_caller_does_not_wait_behind_a_spare_dial_that_has_yet_to_leave(sent, replaced):
+    spare = Dial(caller(Need.SPARE), 0, Need.SPARE, sent=sent)
+    assert (decide(caller(), facts(dial=spare), 1) is Action.DIAL) == replaced

@@ -1,9 +1,11 @@
 """Orders of events that a seed does not draw, each scripted step by step."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
+from jumpd.config.schema import Limits
 from jumpd.daemon import undo
 from jumpd.links import link
 from jumpd.links.group import LinkGroup
@@ -11,6 +13,7 @@ from jumpd.ssh.context import DialContext
 
 from . import ssh
 from .callers import Load
+from .plain import Plain
 from .scenario import CallerSpec, Scenario
 from .world import World
 
@@ -183,3 +186,83 @@ def test_a_callers_timers_leave_with_it(monkeypatch):
         world.at(22, world.callers[1].finish)
         world.until(25)
         assert (world.callers[1].record.cause, world.links) == ("finished", [only])
+
+
+async def a_code(*_):
+    return "123456"
+
+
+@contextmanager
+def logged_in_with_a_code(monkeypatch, *callers):
+    """The first caller has a terminal. The rest come when their specs say."""
+    monkeypatch.setattr(ssh._Login, "needed_person", True)
+    with script(*callers) as world:
+        world.at(0.1, lambda: world.call(world.callers[0], DialContext(ENV, ask=a_code)))
+        yield world
+
+
+@pytest.mark.parametrize(("outage", "cause"), [(40, "finished"), (300, "login_required")])
+def test_a_new_tunnel_waits_on_a_silent_link_that_needed_a_person(monkeypatch, outage, cause):
+    first, late = replace(LATER, resume=HOUR), CallerSpec(start=10, resume=90, stay=150)
+    with logged_in_with_a_code(monkeypatch, first, late) as world:
+        world.at(5, lambda: world.loop.later(outage, world._cut(world.up, world.down)))
+        world.until(200)
+        assert (world.callers[1].record.cause, len(world.sshds[0].logins)) == (cause, 1)
+
+
+@pytest.mark.parametrize(("outage", "asked"), [(10, False), (40, True)])
+def test_a_hold_asks_for_a_login_only_once_its_link_has_had_dead_after(monkeypatch, outage, asked):
+    with logged_in_with_a_code(monkeypatch, replace(LATER, resume=HOUR)) as world:
+        world.at(5, lambda: world.loop.later(outage, world._cut(world.up, world.down)))
+        world.until(100)
+        events = [event for _, event, _ in world.callers[0].notices]
+        assert events == ["held", *["login_needed"] * asked, "resumed"]
+
+
+def test_a_hold_after_a_logout_tries_no_login_that_needs_a_person(monkeypatch):
+    with logged_in_with_a_code(monkeypatch, replace(LATER, resume=HOUR)) as world:
+        world.at(2, lambda: world.log_out(now=False))
+        world.at(5, world._reset)
+        world.until(60)
+        assert len(world.laptop.dials) == 1
+
+
+def test_a_crowd_that_waits_for_a_person_reads_its_keys_once_a_second(monkeypatch):
+    prepared, prepare = [], ssh.Client.prepare
+    monkeypatch.setattr(ssh.Client, "prepare", lambda *given: prepared.append(None) or prepare(*given))
+    crowd = [CallerSpec(start=1, resume=HOUR, ssh=False)] * 100
+    with logged_in_with_a_code(monkeypatch, LATER, *crowd) as world:
+        world.at(10, world._reset)
+        world.until(70)
+        assert len(prepared) <= 62
+
+
+def test_a_new_tunnel_does_not_follow_a_hold_to_an_address_that_the_name_has_lost():
+    with script(CallerSpec(resume=HOUR), CallerSpec(start=20), twins=True) as world:
+        world.until(2)
+        (first,) = [one.origin.address for one in world.links]
+        world._twins[:] = [address for address in world._twins if address != first]
+        world.at(5, world._reset)
+        world.until(25)
+        held, new = (tunnel.connection.carrier.origin.address for tunnel in world.tunnels)
+        assert (held, new) == (first, world._twins[0])
+
+
+def test_a_caller_that_has_waited_for_its_turn_gets_a_whole_try():
+    with script(*[CallerSpec(start=2 * n, stay=0.9) for n in range(3)], link_idle=0.2) as world:
+        world.until(0.01)
+        world.config = replace(world.config, limits=Limits(dials=2, explicit=frozenset({"dials"})))
+        world.until(50)
+        assert [caller.record.cause for caller in world.callers] == ["finished"] * 3
+        assert world.callers[2].opened_at - world.began > 31
+
+
+@pytest.mark.parametrize("way", ["one hop", "proxy", "chain"])
+@pytest.mark.parametrize("flaps", [(30, 15), (40, 20), (60, 15)])
+def test_a_hold_with_no_helper_outlasts_outages_that_are_each_shorter_than_it(way, flaps):
+    caller = CallerSpec(resume=90, up=Load(gap=2.0), down=Load(gap=1.0))
+    scenario = Scenario(way, fault="flapping", flaps=flaps, length=200, forbids="unix", callers=(caller,))
+    world = World(scenario)
+    world.run()
+    assert Plain(scenario).run().callers[0].whole
+    assert world.callers[0].whole
