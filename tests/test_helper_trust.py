@@ -59,7 +59,7 @@ def test_a_question_that_the_server_never_answers_holds_no_tunnel_past_its_deadl
     """A firewall that drops packets looks the same. The server is an asyncssh stand-in."""
     listed, other = lab.server(echo), lab.server(echo)
     bastion = PermitListBastion(lab, DROPBEAR, f"127.0.0.1:{listed.port}", silent=True)
-    jumpd = lab.jumpd(route(bastion, connect_timeout=2, keepalive_interval=0.2, resume=30))
+    jumpd = lab.jumpd(route(bastion, connect_timeout=2, keepalive_interval=0.2, helper="bastion"))
     stream = tunnel(jumpd, listed)
     stream.sock.settimeout(10)
     assert echoes(stream.sock) and guards(jumpd) == ["helper"]

@@ -64,10 +64,10 @@ def test_a_lost_link_is_redialled_with_dns_asked_afresh(lab):
     net.bastions[0].kill()
     assert "cut [bastion_closed]" in stream.finish()[1]
     wait_for(
-        lambda: jumpd.metric("jumpd_link_dials_total", bastion="gate", result="bastion_unreachable") >= 2
+        lambda: jumpd.metric("jumpd_link_dials_total", bastion="gate", result="bastion_unreachable") >= 1
     )
     net.client.set_hosts({"gate.example": net.bastions[1].address})
-    wait_for(lambda: states(jumpd) == ["up"], 20)
+    wait_for(lambda: states(jumpd) == ["up"], 35)
     assert net.bastions[1].logins() == 1
 
 

@@ -307,7 +307,7 @@ def test_a_held_tunnel_waits_for_the_person_to_log_in_again(lab):
     cable.reset()
     assert "learnt the host key of inner" in stream.process.stderr.readline()
     assert "holding" in stream.process.stderr.readline()
-    assert "run `jumpd login b`" in stream.process.stderr.readline()
+    assert "Run `jumpd login b`" in stream.process.stderr.readline()
     assert gate.challenges == 1
     log_in(lab, jumpd)
     assert echoes(stream.sock)

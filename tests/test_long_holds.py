@@ -78,7 +78,7 @@ def test_a_second_factor_is_given_again_with_the_command_that_the_notice_names(l
     assert asking.logins() == 3
 
 
-def test_a_sleep_counts_in_ages_and_one_past_the_hold_names_resume(lab):
+def test_a_sleep_counts_in_ages_and_one_past_the_helpers_hold_names_resume(lab):
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0], dead_after=2))
     long, short = (
@@ -86,8 +86,9 @@ def test_a_sleep_counts_in_ages_and_one_past_the_hold_names_resume(lab):
     )
     with asleep(net.client, net.link):
         net.link.drop_flows()
-        time.sleep(6)
-    status, said = short.finish(5)
+        net.bastions[0].host.abort_connections("dst", net.link.address)
+        time.sleep(2 + 15 + 1)  # The helper keeps a tunnel for 15 s more than its hold.
+    status, said = short.finish(10)
     assert status == 1 and "cut [resume_failed]" in said and "`resume`" in said and "reboot" not in said, said
     assert echoes(long.sock)
     [open_] = jumpd.status()["tunnels"]

@@ -3,15 +3,17 @@
 import json
 import threading
 
+import pytest
+
 from tests.lab import echo, echoes, wait_for
 from tests.scenes import blocks, drain, flood, route, tunnel
 
 
-def test_links_spreads_tunnels_over_the_least_loaded_and_stays_within_the_dial_budget(lab):
-    bastion, server = lab.sshd(), lab.server(echo)
-    cable = lab.proxy(bastion)
-    jumpd = lab.jumpd(route(cable, links=8))
-    assert "only 4 of the 8 links" in jumpd.run("check").stderr
+@pytest.mark.parametrize(("limit", "spread"), [("", [1] * 8), ("limits.dials = 4\n", [2] * 4)])
+def test_links_spreads_tunnels_over_the_least_loaded_as_far_as_a_set_limit_allows(lab, limit, spread):
+    cable, server = lab.proxy(lab.sshd()), lab.server(echo)
+    jumpd = lab.jumpd(limit + route(cable, links=8))
+    assert ("only 4 of the 8 links" in jumpd.run("check").stderr) == bool(limit)
 
     def loads():
         return sorted(link["tunnels"] for link in jumpd.status()["links"])
@@ -20,10 +22,10 @@ def test_links_spreads_tunnels_over_the_least_loaded_and_stays_within_the_dial_b
     for _ in range(8):
         streams.append(tunnel(jumpd, server))
         assert echoes(streams[-1].sock)
-    assert loads() == [2, 2, 2, 2]
+    assert loads() == spread
     streams.pop().sock.close()
-    wait_for(lambda: loads() == [1, 2, 2, 2], 10, "a tunnel to end")
-    assert echoes(tunnel(jumpd, server).sock) and loads() == [2, 2, 2, 2]
+    wait_for(lambda: sum(loads()) == 7, 10, "a tunnel to end")
+    assert echoes(tunnel(jumpd, server).sock) and loads() == spread
 
 
 def test_busy_tunnels_on_a_link_that_loses_packets_are_told_of_links(lab):

@@ -173,4 +173,5 @@ def test_a_malformed_hop_in_a_via_login_is_a_bad_request(lab):
     config.write_text(
         alias("listener", jumpd.listener(), "User via=one++two") + alias("gw", gateway, "ProxyJump listener")
     )
-    assert "[bad_request]" in failure(jumpd, server.address, server.port, "--via", "gw")
+    status, said = jumpd.connect(server.address, server.port, "--via", "gw").finish()
+    assert (status, "[bad_request]" in said) == (2, True)

@@ -57,12 +57,12 @@ def test_reload_does_not_forget_a_refusal(lab):
     assert proxy.connections == 1
 
 
-def test_rejected_host_key_is_remembered_too(lab):
-    proxy = lab.proxy(lab.sshd())
+def test_a_rejected_host_key_is_no_refused_login_so_each_caller_gets_a_try(lab):
+    proxy = lab.proxy(server := lab.sshd())
     trips = Trips(lab, lab.jumpd(bastion(proxy, host_key_policy="strict")))
     for _ in range(3):
         trips.fail("host_key_rejected")
-    assert proxy.connections == 1
+    assert (proxy.connections, server.logins()) == (3, 0)
 
 
 def test_bastion_that_was_merely_down_is_tried_again_at_once(lab):

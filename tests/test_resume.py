@@ -33,6 +33,8 @@ from tests.scenes import (
 )
 
 slow = pytest.mark.slow
+# By the manual: how long after `resume` a cut may come, and how much longer the helper keeps a tunnel.
+LAST_TRY, HELPER_WAITS = 10, 15
 
 
 def traces(sshd):
@@ -135,10 +137,10 @@ def test_a_hold_is_shown_and_runs_out(lab, fault):
     (held,) = wait_for(lambda: [one for one in jumpd.status()["tunnels"] if one["state"] == "held"])
     assert 0 < held["hold_left_seconds"] <= 6 and held["guard"] == "helper"
     status, said = stream.finish()
-    assert 5 < time.monotonic() - began < 7.5
+    assert 5 < time.monotonic() - began < 6 + LAST_TRY
     assert status == 1 and "holding the tunnel" in said and "cut [resume_failed]" in said
     cable.reset()
-    wait_for(lambda: not traces(bastion), 10, "the orphan to leave")
+    wait_for(lambda: not traces(bastion), 6 + HELPER_WAITS + 5, "the orphan to leave")
 
 
 def test_an_orphan_leaves_after_jumpd_is_killed(lab):
@@ -155,7 +157,7 @@ def test_an_orphan_leaves_after_jumpd_is_killed(lab):
     assert folder.stat().st_mode & 0o777 == 0o700
     jumpd.process.kill()
     assert not closed.wait(2)
-    assert closed.wait(5)
+    assert closed.wait(1 + HELPER_WAITS + 4)
     wait_for(lambda: not traces(bastion), 5, "the orphan to leave")
 
 
@@ -312,7 +314,7 @@ def test_the_oldest_python_and_noisy_start_up_files_will_do(lab):
 
 def test_the_banner_deadline_outlasts_a_resume(lab):
     cable, heard = lab.proxy(lab.sshd()), []
-    jumpd = lab.jumpd(route(cable, resume=60, connect_timeout=3))
+    jumpd = lab.jumpd(route(cable, resume=6, connect_timeout=3))
     stream = tunnel(jumpd, lab.server(lambda sock: (heard.append(sock.recv(99)), sock.recv(1))))
     stream.sock.sendall(b"SSH-2.0-test\r\n")
     wait_for(lambda: heard)

@@ -96,7 +96,9 @@ def test_a_cut_link_is_named_at_once_then_in_the_summary_the_report_and_why(lab,
     assert run.stderr.readline().startswith(f"jumpd: {where} cut [bastion_silent]: prod (")
     run.stdin.close()
     assert run.wait(20) == 255
-    assert run.stderr.read() == f"jumpd: 1 tunnel: 1 cut\njumpd:   {where} [bastion_silent] x1\n"
+    *findings, outage = run.stderr.read().splitlines()
+    assert findings == ["jumpd: 1 tunnel: 1 cut", f"jumpd:   {where} [bastion_silent] x1"]
+    assert outage.startswith("jumpd:   outage at prod from ")
     written = json.loads(report.read_text())
     assert (written["verdict"], written["causes"]) == ("cut", {"bastion_silent": 1})
     assert site.jumpd.why() == written["tunnels"]
@@ -175,7 +177,9 @@ def test_a_hold_is_announced_once_for_all_tunnels_and_its_row_names_an_unlisted_
     site.cable.reset()
     assert "holding the tunnel for up to" in run.stderr.readline()
     assert f"resumed through {hop}" in run.stderr.readline()
-    assert run.communicate("\n", 20) == ("True\n", "jumpd: 3 tunnels: 3 resumed after an outage\n")
+    output, said = run.communicate("\n", 20)
+    assert output == "True\n"
+    assert said.startswith(f"jumpd: 3 tunnels: 3 resumed after an outage\njumpd:   outage at {hop} from ")
     assert page.read_text().count(f"| `{hop}` |") == 3
     assert {record["message"] for record in site.jumpd.why()} == {"The stream closed."}
 

@@ -179,7 +179,7 @@ def test_logout_stops_a_redial_that_is_under_way_and_that_of_a_held_tunnel(lab):
     site.tunnel()
     site.cable.silence()
     site.cable.reset()
-    wait_for(lambda: links(jumpd) == {"prod": "dialing"})
+    wait_for(lambda: links(jumpd) == {"prod": "dialing"}, 40)  # It waits for room in the dial budget.
     assert jumpd.run("logout", "prod", check=True).stdout == "logged out of prod\n"
     site.cable.restore()
     assert links(jumpd) == {}

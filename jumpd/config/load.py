@@ -60,10 +60,10 @@ def warnings(config: Config) -> list[str]:
     for place, settings in places:
         if settings.resume > TERRAFORM_PATIENCE:
             found.append(f"{place}: {TERRAFORM_NOTE}")
-        if settings.links >= config.limits.dials and settings.links > 1:
+        if "dials" in config.limits.explicit and settings.links > config.limits.dials:
             found.append(
-                f"{place}: only {max(1, config.limits.dials - 1)} of the {settings.links} links can open in "
-                "half a minute; raise limits.dials if the bastion does not limit new connections"
+                f"{place}: only {config.limits.dials} of the {settings.links} links can open in half a "
+                "minute; remove limits.dials if the bastion does not limit new connections"
             )
     for route in config.routes:
         if () in route.ways and config.supervise.over(route.overrides).resume_needs_target_helper:

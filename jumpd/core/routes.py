@@ -96,7 +96,7 @@ def parse_hops(text: str) -> Hops:
     parts = [part.strip() for part in re.split("[,+]", text)]
     if not all(parts):
         raise ValueError(
-            f"the route {text[:80]!r} has an empty hop; write `direct` or [user@]host[:port],..."
+            f"the route {text[:80]!r} has an empty hop; write `direct`, or [user@]host[:port] for each"
         )
     if len(parts) > MAX_HOPS:
         raise ValueError(f"the route has {len(parts)} hops; the limit is {MAX_HOPS}")

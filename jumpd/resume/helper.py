@@ -76,7 +76,7 @@ class Attachment:
         self.stream: Optional[HeldStream] = None
         self.outbox = bytearray()
         self.opened = self.helper.system.now()
-        self._parser = Parser()
+        self.parser = Parser()
         helper.attachments[self] = None
         self.flush()
 
@@ -97,7 +97,7 @@ class Attachment:
         data = self.sock.recv(CHUNK)
         if not data:
             self.close()
-        for kind, payload in self._parser.feed(data):
+        for kind, payload in self.parser.feed(data):
             if self.stream:
                 self.stream.take(kind, payload)
             elif self in self.helper.attachments:
@@ -349,7 +349,8 @@ class HeldStream:
             if self.told_stall != bool(self.watch.silence):
                 self.told_stall = not self.told_stall
                 attachment.outbox += stall(self.watch.silence)
-            if self.flow.unreported:
+            # On a crowded slow link a frame can take long to arrive, and jumpd's ping waits behind it.
+            if self.flow.unreported or attachment.parser.mid_frame:
                 attachment.outbox += self.flow.ack()
             if attachment.outbox:
                 self.advance()

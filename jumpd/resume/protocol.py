@@ -158,6 +158,10 @@ class Parser:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
+    @property
+    def mid_frame(self) -> bool:
+        return bool(self._buffer)
+
     def feed(self, data: bytes) -> List[Tuple[int, bytes]]:
         buffer = self._buffer
         buffer += data

@@ -17,7 +17,7 @@ from jumpd.ssh.hop import chain_name
 from jumpd.tunnel.connectors import Connection
 from jumpd.tunnel.redial import Holder, Redial
 
-# More than gets through in packets too small to be lost.
+# Bytes that must move to rule out an MTU black hole.
 PROGRESS = 4096
 
 
@@ -131,7 +131,8 @@ class Hold:
                 if failure.cause in REFUSALS and self._connection.resumable and not told:
                     told = True
                     self._report("login_needed", failure.message)
-            if redial.witness:
+            # A new link that stalls behind large packets shows an MTU black hole, and no second outage.
+            if redial.witness and redial.witness.life.in_flight < PROGRESS:
                 patience.path_worked(redial.witness.life.last_life)
             pause = outage_delay(clock.now() - began, self._holder.rng.random())
             until = max(patience.deadline, clock.now() + DOUBT_CHECK * spent)
