@@ -161,8 +161,15 @@ def helper(lab, request):
 
 
 def opened(helper, server, hold=30, **hello):
-    order = {"host": server.address, "port": server.port, "hold": hold, "dead_after": 1, "timeout": 5}
-    attachment = Attachment(helper, open=order, **hello)
+    order = {
+        "host": server.address,
+        "port": server.port,
+        "hold": hold,
+        "dead_after": 1,
+        "timeout": 5,
+        "patience": 1,
+    }
+    attachment = Attachment(helper, order=order, **hello)
     assert attachment.next() == (READY, bytes(8) + helper.proof.encode())
     return attachment
 
@@ -177,7 +184,7 @@ def test_a_bad_attachment_ends_alone(lab, helper):
         ({"attempt": 2, "received": -1}, "an impossible offset"),
         ({"attempt": 1}, "a stale attachment"),
         ({"stream": "two"}, "no such stream"),
-        ({"stream": "two", "open": {"hold": "x"}}, "a malformed greeting"),
+        ({"stream": "two", "order": {"hold": "x"}}, "a malformed greeting"),
         ({"opening": b"\xff" * 9}, "a malformed frame"),
         ({"opening": frame(HELLO, b"[" * 100_000)}, "a malformed greeting"),
     ]:
@@ -217,6 +224,7 @@ def test_it_is_a_good_guest(lab, helper):
     assert os.stat(Path(helper.path).parent).st_mode & 0o777 == 0o700
     wait_for(lambda: len(sent) > 400)
     assert int(proc("status").partition("VmHWM:")[2].split()[0]) < 128 * 1024
-    helper.stdin.close()
-    assert helper.wait(15) == 0
+    for one in (helper.stdin, *helper.sockets):  # As sshd does when it gives the link up.
+        one.close()
+    assert helper.wait(3 + protocol.LEASE_MARGIN + 10) == 0
     assert not Path(helper.path).parent.exists()

@@ -221,6 +221,11 @@ class _Case:
         # "Evidence ends a wait at once: a reset with no helper, a helper that is gone."
         if fault == "killed helper" or (fault in ("reset", "sshd away") and not self.movable):
             return since + self._about()
+        if fault == "mtu":
+            # A cut comes "after the first is lost", and a caller that has finished sends no more.
+            since = self.caller.talking_at + spec.up.bulk_at
+            if not (spec.up.bulk and world.struck < since < (self.caller.finished_at or NEVER)):
+                return NEVER
         if (
             fault in ("new address", "moved", "mtu")
             and self.held
@@ -234,12 +239,7 @@ class _Case:
             early = since + silence + allowance + self._about() + self._allowances()
             late = since + self.patience + margin + self._allowances()
             return max(early, late) if self.length or self.scenario.twins else early
-        if fault == "mtu":
-            # A cut comes "after the first is lost", and a caller that has finished sends no more.
-            since = self.caller.talking_at + spec.up.bulk_at
-            if not (spec.up.bulk and world.struck < since < (self.caller.finished_at or NEVER)):
-                return NEVER
-        elif self.target_silent and not self.helped:
+        if self.target_silent and not self.helped:
             # Only for an SSH client that is still writing does the verdict not wait for the probes' budget.
             if not (spec.ssh and spec.up.gap and spec.stay == NEVER):
                 return NEVER
