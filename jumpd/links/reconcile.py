@@ -128,7 +128,9 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
             return Failure(failure.cause, what, failure.advice, hop=verdict.hop, retryable=True, outage=True)
     if failure:
         return failure
-    if dial and not _worth_restarting(dial, demand, facts, now):
+    if dial and _outranks(waiter.need, dial):
+        return Action.DIAL
+    if dial and not _worth_restarting(dial, waiter.need, facts, now):
         if facts.prompting or (dial.owner is waiter and dial.connected):
             return math.inf
         deadline = max(waiter.since, dial.progress_at) + settings.connect_timeout + 2 * SAME_TRY
@@ -164,12 +166,16 @@ def _settles(dial: Dial, waiter: Waiter, now: float) -> bool:
     return dial.owner is waiter or second or now - waiter.since >= ours.settings.connect_timeout - SAME_TRY
 
 
-def _worth_restarting(dial: Dial, demand: Demand, facts: Facts, now: float) -> bool:
-    """A spare dial may wait long for its turn, and a last try can't wait for a SYN that has backed off."""
-    outranked = dial.need is Need.SPARE and not dial.sent and demand.need is not Need.SPARE
+def _outranks(need: Need, dial: Dial) -> bool:
+    """A dial for a lesser need may wait long at the hop before. A greater need takes over its turn."""
+    return not dial.sent and dial.need is not need and (dial.need is Need.SPARE or need is Need.ASKED)
+
+
+def _worth_restarting(dial: Dial, need: Need, facts: Facts, now: float) -> bool:
+    """A last try can't wait for the next SYN of a dial that has backed off."""
     connecting = not dial.connected and (dial.sent or dial.progress_at == math.inf)
-    backed_off = connecting and dial.need is not Need.LAST_TRY and demand.need is Need.LAST_TRY
-    return (outranked or backed_off) and now >= facts.turn_at
+    backed_off = connecting and dial.need is not Need.LAST_TRY
+    return need is Need.LAST_TRY and backed_off and now >= facts.turn_at
 
 
 def _unreachable(facts: Facts, why: str) -> Failure:

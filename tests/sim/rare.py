@@ -4,6 +4,23 @@ from .callers import Load
 from .scenario import FOR_GOOD, CallerSpec, Scenario
 
 RARE = {
+    "a new caller does not wait behind another's retry at the hop before": Scenario(
+        way="chain",
+        rtt=0.02,
+        fault="reset",
+        callers=(
+            CallerSpec(dead_after=8),
+            CallerSpec(resume=60, ssh=False),
+            CallerSpec(start=0.97, dead_after=8, resume=60, helper="target", ssh=False),
+            CallerSpec(start=11.12, resume=60),
+        ),
+        links=3,
+        ufw=False,
+        login_pause=0.3,
+        bastion_drops=1,
+        forbids="unix",
+        seed=8101,
+    ),
     "a plain tunnel outlives an outage though a resumed download then fills the line": Scenario(
         rtt=0.004,
         rate=125000.0,
