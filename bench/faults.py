@@ -109,8 +109,9 @@ FAULTS = {
 
 def advised_keepalives(jumpd):
     """ssh with jumpd is set up as `jumpd setup ssh` says."""
-    advice = jumpd.run("setup", "ssh", check=True).stdout
-    return [f"-o{name}={value}" for name, value in re.findall(r"(?m)^\s*(ServerAlive\w+) (\d+)", advice)]
+    advice = jumpd.run("setup", "ssh", "--hosts", "target", check=True).stdout
+    settings = dict(re.findall(r"(?m)^\s*(ServerAlive\w+) (\d+)", advice))
+    return [f"-o{name}={value}" for name, value in settings.items()]
 
 
 class Upload:

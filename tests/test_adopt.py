@@ -12,14 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from jumpd.cli import ssh_args
-from jumpd.core.routes import HopName
+from jumpd.openssh import arguments as ssh_arguments
 from jumpd.routing.ssh_config import SshConfig
 from tests.lab import JUMPD, Lab, free_port, need, wait_for
 from tests.lab.netcat import COMMAND as NETCAT
 from tests.lab.openssh import CHEAP_KEX
 from tests.lab.site import PIPES
-from tests.lab.twins import script
 from tests.test_doctor import steps
 
 TARGETS = ("web", "db", "deep", "old", "piped", "near")
@@ -124,7 +122,7 @@ def test_every_host_is_reached_by_the_same_way_with_the_block_as_without(estate)
         ("deep", {"b1>b3", "b3>deep"}, ["b1,b3"]),
         ("old", {"b3>old"}, ["b3"]),
         ("piped", {piped}, []),
-        ("near", set(), ["direct"]),
+        ("near", set(), []),
     ]:
         assert estate.same(host) == (host, legs)
         assert (estate.routes, estate.done.stderr) == (routes, "")
@@ -144,7 +142,7 @@ def test_two_hosts_with_one_address_never_share_a_master_because_of_the_block(es
     refused = estate.lab.local.run([newer, "-F", estate.file, "web", "true"], env=env)
     assert (refused.returncode, "would share its ControlPath" in refused.stderr) == (255, True)
     again = estate.jumpd.run("setup", "ssh", env=env, check=True)
-    assert "will stay unsupervised" in again.stderr
+    assert re.search("left .*web, db.* to ssh: its ControlPath depends", again.stderr)
     estate.file.write_text(again.stdout + twins + estate.text)
     answers = [estate.observe([newer, "-F", estate.file, "-G", host])[0] for host in ("web", "db")]
     assert len({re.search("controlpath .*", answer)[0] for answer in answers}) == 2
@@ -162,8 +160,8 @@ def test_the_via_of_a_run_moves_only_the_hosts_that_it_takes(estate):
 
 def test_jumpd_sees_past_the_block_and_may_keep_the_answer(shared):
     estate = shared.reset("", "--hosts", "*")
-    answer = asyncio.run(SshConfig().ask(str(estate.file), HopName("web"), estate.jumpd.env, "/"))
-    assert (answer.settings["proxyjump"], answer.varies) == (["b1"], False)
+    cached = asyncio.run(SshConfig().ask("ssh", ["-F", str(estate.file), "web"], estate.jumpd.env, "/"))
+    assert (cached.answer.one("proxyjump"), cached.varies) == ("b1", False)
 
 
 def test_a_later_edit_counts_at_once(estate):
@@ -179,12 +177,9 @@ def test_the_callers_command_line_counts(estate):
     assert estate.same("web", f"-qp{db}") == ("db", {"b1>db"})
     assert estate.same(f"ssh://{user}@web:{db}") == ("db", {"b1>db"})
     assert estate.routes == ["b1"]
-    # These beat the block. The ssh that they start for the bastion meets it, and keeps its own way too.
+    # This beats the block.
     assert estate.same("-J", "b2", "web") == ("web", {"b2>web"})
-    assert estate.routes == ["direct"]
-    behind = "Host b2\nProxyJump b1\n"
-    assert estate.same("-oProxyJump=b2", "web", before=behind) == ("web", {"b1>b2", "b2>web"})
-    assert estate.routes == ["b1"]
+    assert estate.routes == []
 
 
 def test_another_file_has_its_own_hosts_and_bastions_whatever_jumpds_config_says(shared):
@@ -222,7 +217,7 @@ def test_via_moves_only_hosts_that_have_no_way_and_says_so(shared):
 def test_hosts_matches_an_alias_by_its_hostname_and_leaves_the_rest_alone(shared):
     estate = shared.reset("", "--via", "b3", "--hosts", "127.0.0.0/24 !db")
     assert estate.ssh("near") == ("near", {"b3>near"})
-    for host, before in [("near", "Host near\nHostName localhost\nStrictHostKeyChecking no\n"), ("db", "")]:
+    for host, before in [("localhost", ""), ("db", "")]:
         estate.write(before)
         assert "jumpd" not in estate.observe(["ssh", "-F", estate.file, "-G", host])[0]
 
@@ -265,11 +260,11 @@ def test_a_bastion_that_only_ssh_can_log_in_to_is_left_to_ssh(estate):
         held.terminate()
 
 
-def test_an_ssh_inside_a_proxy_command_is_supervised_and_never_moved(shared):
+def test_an_ssh_inside_a_proxy_command_is_left_alone(shared):
     estate = shared.reset("", "--via", "b3")
     relay = f"Host web\nProxyCommand ssh -F {estate.file} b2 {NETCAT} %h %p\n"
     assert estate.same("web", before=relay) == ("web", set())
-    assert estate.routes == ["direct"]
+    assert estate.routes == []
 
 
 def test_a_hosts_own_fdpass_still_works(estate):
@@ -299,27 +294,15 @@ def test_an_adopted_host_is_cut_in_time_when_its_bastion_goes_silent(shared):
     assert (client.returncode, time.monotonic() - began < 6) == (255, True)
 
 
-@pytest.mark.slow
-def test_the_blocks_keepalives_end_the_hang_of_a_proxy_command_that_stays_with_ssh(shared):
-    estate = shared.reset("")
-    cable = estate.lab.proxy(estate.servers["piped"])
-    estate.write(f"Host piped\nProxyCommand {NETCAT} %h {cable.port}\n")
-    argv = ["ssh", "-F", estate.file, "piped", "echo in; sleep 300"]
-    client = estate.lab.local.spawn(argv, env=estate.jumpd.env, **PIPES)
-    assert client.stdout.readline() == "in\n"
-    cable.silence()
-    assert "not responding" in client.communicate(timeout=160)[1]
-
-
 def test_a_name_that_ssh_would_canonicalize_is_never_taken_as_it_stands(lab):
     host = lab.namespace()
     host.set_hosts({"db.example.test.": "127.0.0.1", "db.example.test": "127.0.0.1", "db": "127.0.0.2"})
     config = lab.ssh_config(lab.sshd(host))
     jumpd = lab.jumpd(f'ssh_config = "{config}"', host=host, start=False)
-    stale = jumpd.run("setup", "ssh", check=True).stdout
+    stale = jumpd.run("setup", "ssh", "--hosts", "db", check=True).stdout
     text = "CanonicalizeHostname yes\nCanonicalDomains example.test\n" + config.read_text()
     config.write_text(text)
-    fresh = jumpd.run("setup", "ssh", check=True).stdout
+    fresh = jumpd.run("setup", "ssh", "--hosts", "db", check=True).stdout
 
     def ssh(block):
         config.write_text(block + text)
@@ -332,19 +315,11 @@ def test_a_name_that_ssh_would_canonicalize_is_never_taken_as_it_stands(lab):
     assert "ssh takes db for db.example.test" in refused.stderr
 
 
-def test_adopt_refuses_a_caller_whose_way_it_cannot_know(estate):
-    estate.write(f"Host near\nProxyCommand {JUMPD} connect --adopt %n %h %p\n", block=False)
-    done = estate.lab.local.run(["ssh", "-F", estate.file, "near", "true"], env=estate.jumpd.env)
-    assert done.returncode == 255
-    assert "only inside the block" in done.stderr
-
-
 def test_a_library_that_is_handed_back_to_its_own_command_keeps_its_first_bytes(estate):
     """paramiko runs the block's command on pipes, and writes its version before it reads."""
-    wrapper = script(estate.lab.folder("bin") / "ssh", f'exec {need("ssh")} -F {estate.file} "$@"')
-    env = {"PATH": f"{wrapper.parent}:{estate.jumpd.env['PATH']}"}
-    where = ["127.0.0.1", estate.servers["piped"].port]
-    done = estate.jumpd.run("connect", "--adopt", "piped", *where, env=env, input=b"SSH-2.0-library\r\n")
+    estate.write(f"Host web\nProxyCommand {NETCAT} %h %p\n")
+    where = ["127.0.0.1", estate.servers["web"].port]
+    done = estate.jumpd.run("connect", "--adopt", "web", *where, input=b"SSH-2.0-library\r\n")
     assert b"curve25519" in done.stdout, done
 
 
@@ -394,7 +369,7 @@ def test_ansible_keeps_each_hosts_way_whichever_variable_sets_it(estate):
     printed = estate.jumpd.run("setup", "ansible", check=True).stdout
     (project / "group_vars/all/jumpd.yml").write_text(printed)
     output, legs = estate.observe(argv, cwd=project, timeout=90)
-    assert (legs, estate.routes) == (plain, ["b1", "b1", "b2", "b3", "direct"])
+    assert (legs, estate.routes) == (plain, ["b1", "b1", "b2", "b3"])
     assert set(re.findall(r"at-(\w+)", output)) == set(TARGETS)
 
     scripts = dict(re.findall(r'ansible_(\w+)_executable: "(.*)"', printed))
@@ -415,4 +390,4 @@ def test_ansible_keeps_each_hosts_way_whichever_variable_sets_it(estate):
     ],
 )
 def test_a_command_line_is_split_as_ssh_splits_it(line, options, places):
-    assert ssh_args.split(shlex.split(line)) == (options, places)
+    assert ssh_arguments.split(shlex.split(line)) == (options, places)

@@ -22,6 +22,7 @@ LAYERS = [
     "report",
     "net",
     "config",
+    "openssh",
     "control",
     "core",
 ]

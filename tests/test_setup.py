@@ -249,16 +249,19 @@ def test_the_clients_keepalive_outlasts_resume(lab, tool):
 @pytest.mark.parametrize(
     ("options", "hosts"),
     [
-        (["--via", "r"], "10.0.*,10.1.*,*.internal,!vault.internal"),
-        (["--hosts", "db-*,10.9.8.0/24"], "db-*,10.9.8.*"),
+        (["--via", "r"], ["10.0.*", "10.1.*", "*.internal !vault.internal"]),
+        (
+            ["--hosts", "db-*,10.9.8.0/24"],
+            ["db-*", "10.9.8.*", "10.0.*", "10.1.*", "*.internal !vault.internal"],
+        ),
     ],
 )
-def test_the_ssh_block_covers_the_routes_targets_or_the_hosts_given(lab, options, hosts):
+def test_the_ssh_block_covers_the_routes_targets_and_the_hosts_given(lab, options, hosts):
     routes = (
         'routes = [{ name = "r", targets = ["10.0.0.0/15", "*.internal", "!vault.internal"], via = "b" }]'
     )
     printed = lab.jumpd(routes, start=False).run("setup", "ssh", *options).stdout
-    assert f" adopt match '{hosts}' " in printed
+    assert re.findall(r"(?m)^Host (.*)", printed) == [*hosts, "*"]
     assert "10.0.0.0/15 *.internal !vault.internal via b\n" in printed
 
 
@@ -319,5 +322,5 @@ def test_bad_options_print_no_config(lab, arguments):
 
 
 def test_the_block_s_keepalives_outlast_tcp_s_back_off_after_a_sleep(lab):
-    printed = lab.jumpd(start=False).run("setup", "ssh", check=True).stdout
+    printed = lab.jumpd(start=False).run("setup", "ssh", "--hosts", "a", check=True).stdout
     assert "ServerAliveInterval 5\n" in printed and "ServerAliveCountMax 28\n" in printed

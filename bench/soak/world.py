@@ -66,12 +66,8 @@ class World:
         self._records, self._read, self._lock = defaultdict(deque), 0, threading.Lock()
 
     def config(self, keepalive=0.5):
-        """Idle links close soon, so that a daemon at rest holds nothing that could hide a leak.
-
-        With that, and with faults seconds apart, the default budget of dials would not do.
-        """
+        """Idle links close soon, so that a daemon at rest holds nothing that could hide a leak."""
         lines = [
-            "limits.dials = 100",
             "[supervise]",
             f"keepalive_interval = {keepalive}",
             f"dead_after = {DEAD_AFTER}",

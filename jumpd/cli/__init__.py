@@ -10,7 +10,7 @@ def main() -> None:
 
             connect(sys.argv[2:])
         elif sys.argv[1:2] == ["adopt"]:
-            from jumpd.cli.adopt import main as adopt
+            from jumpd.cli.stand_in import main as adopt
 
             adopt(sys.argv[2:])
         else:

@@ -1,96 +1,113 @@
-"""`jumpd adopt`, which only what `jumpd setup` prints runs. It decides before ssh has chosen a proxy.
-
-jumpd adopt match PATTERNS ALIAS [CONFIG]     for `Match exec`: exit 0 if the block is to apply
-jumpd adopt ssh [CONFIG] -o SETTING... -- ARGUMENTS...     for Ansible: run ssh, through jumpd
-"""
+"""`jumpd connect --adopt`: keeps the caller's own way to its host, through the daemon or without it."""
 
 import os
-import sys
+import stat
+from _collections_abc import Callable
 
-from jumpd.cli import ssh_args
-from jumpd.cli.own_way import OwnWay
+from jumpd.cli.fallback import step_aside
+from jumpd.control import paths, run_folder
+from jumpd.control.audience import say_to_parent
 from jumpd.control.client import say
-from jumpd.control.errors import CommandError
+from jumpd.control.errors import CommandError, NotServed
+from jumpd.control.messages import Message
+from jumpd.openssh import arguments as ssh_arguments
+from jumpd.openssh.block import BYPASS
+from jumpd.openssh.host import SshHost
+from jumpd.openssh.query import Query, find_program
 
-# For a host that is left to ssh and has no keepalive of its own. 140 s outlasts TCP's longest back-off.
-_KEEPALIVE = [("o", "ServerAliveInterval=5"), ("o", "ServerAliveCountMax=28")]
+_STALE = "run `jumpd setup ssh --install`, which leaves such a host alone"
 
 
-def main(arguments: list[str]) -> None:
+def adopt(fields: Message, connect: Callable[[Message], int], *, muffled: bool) -> int:
     try:
-        match arguments:
-            case ["match", patterns, alias, *config] if len(config) <= 1:
-                os._exit(0 if _applies(patterns, alias, config) else 1)
-            case ["ssh", *rest] if "--" in rest:
-                ours, config = ssh_args.split(rest[: rest.index("--")])
-                _run_ssh(ours, config, rest[rest.index("--") + 1 :])
-        raise CommandError("`adopt` is only for what `jumpd setup ssh` and `setup ansible` print", 2)
-    except CommandError as error:
-        say(f"jumpd: {error}")
-        sys.exit(error.status)
-
-
-def _applies(patterns: str, alias: str, config: list[str]) -> bool:
-    try:
-        own = OwnWay.of_caller(alias)
-    except CommandError:
-        return False  # The caller goes on as if there were no block, and reports any fault itself.
-    return _covers(patterns, (own.alias, own.host)) and _carried(own, config)
-
-
-def _covers(patterns: str, names: tuple[str, ...]) -> bool:
-    if patterns == "*":
-        return True
-    from fnmatch import fnmatchcase
-
-    hits = [
-        word
-        for word in patterns.lower().split(",")
-        if any(fnmatchcase(name.lower(), word.removeprefix("!")) for name in names)
-    ]
-    return bool(hits) and not any(word.startswith("!") for word in hits)
-
-
-def _carried(own: OwnWay, config: list[str]) -> bool:
-    """False for a host that would only be handed back to ssh, which then keeps its own keepalives too."""
-    if own.needs_plain_ssh or own.control_path_needs_jump:
-        return False
-    if not own.command or own.hops():
-        return True
-    from jumpd.config import load
-    from jumpd.control import paths
-    from jumpd.core.address import parse_target
-
-    try:
-        loaded = load.load(paths.named_config(config[0] if config else None))
-        routed = loaded.route_for(parse_target(own.host, own.port)) is not None
-    except (load.ConfigError, ValueError):
-        return False
-    return routed and own.fields().get("own.beats") != "routes"
-
-
-def _is_shorter(option: ssh_args.Option, own: OwnWay) -> bool:
-    """Our ConnectTimeout only ever lengthens the user's."""
-    ours, theirs = (option[1] or "").removeprefix("ConnectTimeout="), own.settings.get("connecttimeout", "")
-    return ours.isdigit() and theirs.isdigit() and int(ours) < int(theirs)
-
-
-def _run_ssh(ours: list[ssh_args.Option], config: list[str], arguments: list[str]) -> None:
-    """ssh keeps the first value of a setting, so ours go first. `connect` finds the others behind them."""
-    options, places = ssh_args.split(arguments)
-    try:
-        own = None if ssh_args.last(options, "O") else OwnWay("ssh", arguments)
-    except CommandError:
-        own = None
-    if own and _carried(own, config):
-        # ssh refuses -J after a ProxyCommand, but passes over the same thing as a setting.
-        theirs = [
-            ("o", f"ProxyJump={value}") if letter == "J" else (letter, value) for letter, value in options
-        ]
-        arguments = ssh_args.join([one for one in ours if not _is_shorter(one, own)] + theirs, places)
-    elif own and own.settings.get("serveraliveinterval") == "0":
-        arguments = ssh_args.join([*_KEEPALIVE, *options], places)
-    try:
-        os.execvp("ssh", ["ssh", *arguments])
+        program, *arguments = ssh_arguments.of_parent()
     except OSError as error:
-        raise CommandError(f"can't run ssh: {error.strerror}; check PATH", 255) from None
+        what = f"can't read ssh's command line, so its way to {fields['host']} is unknown: {error.strerror}"
+        raise CommandError(f"{what}; run `jumpd setup ssh --uninstall`") from None
+    by_ssh = ssh_arguments.is_ssh([program])
+    host = SshHost.ask(program, arguments) if by_ssh else _for_library(fields, os.path.basename(program))
+    _check(host, fields, by_ssh=by_ssh)
+    # A host's own ProxyUseFdpass now applies to us. `ssh -G` hides it beside a ProxyJump, but only
+    # under that setting does ssh give a ProxyCommand a socket.
+    if (
+        by_ssh
+        and stat.S_ISSOCK(os.fstat(1).st_mode)
+        and (host.jump or host.settings.get("proxyusefdpass") == "yes")
+    ):
+        fields["fdpass"] = "1"
+    if host.settings.get("batchmode") == "yes":
+        fields["terminal"] = ""
+    if host.settings.get("forkafterauthentication") == "yes":
+        fields["background"] = "1"
+    if timeout := host.number("connecttimeout"):  # There must be time left to go round a stalled daemon.
+        fields["hello_within"] = str(timeout / 2)
+    quiet = "quiet" in fields
+    try:
+        if BYPASS not in os.environ:
+            return connect(fields | host.fields())
+    except NotServed as reason:
+        if str(reason) and not (host.jump or host.command or _is_direct(fields)):
+            raise CommandError(
+                f"{reason}; to go straight to {host.alias}, set {BYPASS}=1", reason.status
+            ) from None
+        if str(reason):
+            run_folder.note_unwatched(host.alias)
+        if str(reason) and not quiet:
+            (say_to_parent if muffled else say)(
+                f"jumpd: leaving {host.alias} to plain ssh, unsupervised: {reason}"
+            )
+    return step_aside(host, fdpass="fdpass" in fields, keepalive=by_ssh)
+
+
+def _check(host: SshHost, fields: Message, *, by_ssh: bool) -> None:
+    """By now ssh has a proxy, so a host that this has changed can't be handed back."""
+    if (host.host.lower(), host.port) != (fields["host"].lower(), fields["port"]):
+        what = f"without jumpd, ssh takes {host.alias} for {host.host} port {host.port}"
+        raise CommandError(
+            f"{what}, and not {fields['host']} port {fields['port']}, as with CanonicalizeHostname; {_STALE}",
+            2,
+        )
+    if by_ssh and host.master_depends_on_jump(Query(host.program)):
+        what = f"{host.alias} would share its ControlPath with any {host.host} behind another bastion"
+        raise CommandError(f"{what}; write the ControlPath as ~/.ssh/%r@%n:%p, or {_STALE}", 2)
+
+
+def _for_library(fields: Message, program: str) -> SshHost:
+    """paramiko and its like read ssh_config too. They give the HostName, and the block gives the pattern."""
+    from jumpd.cli.ssh_patterns import example, is_wildcard, names_for
+    from jumpd.config import load
+
+    try:
+        source = load.load(paths.named_config(fields.get("config"))).ssh_config
+    except load.ConfigError:
+        source = True
+
+    def ask(name: str) -> SshHost:
+        file = ["-F", source] if isinstance(source, str) else []
+        return SshHost.ask(find_program("ssh") or "ssh", [*file, "-p", fields["port"], "--", name])
+
+    names = [pattern := fields["adopt"]]
+    if is_wildcard(pattern):
+        names = names_for(pattern, fields["host"], ask(example(pattern)).host)
+    for host in map(ask, names):
+        if host.block and host.host.lower() == fields["host"].lower():
+            return host
+    what = f"{program!r} is no ssh, and the ssh_config that jumpd reads has no block for {fields['host']}"
+    raise CommandError(
+        f"{what}; set `ssh_config` in jumpd's config, or use `jumpd connect --via ROUTE %h %p`", 2
+    )
+
+
+def _is_direct(fields: Message) -> bool:
+    """Whether jumpd, too, would have gone straight to a host that has no way of its own."""
+    from jumpd.config import load
+    from jumpd.core.address import as_reached, parse_target
+    from jumpd.openssh.query import text_of
+
+    if "via" in fields or run_folder.find():
+        return False
+    named = paths.named_config(fields.get("config"))
+    try:
+        return load.load(named).route_for(as_reached(parse_target(fields["host"], fields["port"]))) is None
+    except (load.ConfigError, ValueError):
+        return "routes" not in text_of(named or paths.default_config())

@@ -36,7 +36,7 @@ def jumpd(config: str | None) -> None:
 
 @jumpd.command()
 @tunnel_options
-@click.option("--adopt", metavar="ALIAS", help="For `setup ssh`: keep the way that ssh has to ALIAS (%n).")
+@click.option("--adopt", metavar="ALIAS", help="For `setup ssh`: keep the way that ssh has to ALIAS.")
 @click.option("--hosts", hidden=True)
 @click.option("--quiet", flag_value="1", default=None, help="Print no notices, only the final cause.")
 @click.option("--fdpass", flag_value="1", default=None, help="Pass ssh a socket, for ProxyUseFdpass.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -51,7 +52,10 @@ class Child:
 
     def _spawn(self, command: Sequence[str], env: Mapping[str, str], mask: Iterable[int]) -> int:
         group: dict[str, Any] = {} if self._shares_group else {"setpgroup": 0}
-        return os.posix_spawnp(command[0], list(command), env, setsigmask=mask, setsigdef=RESTORED, **group)
+        program = (
+            shutil.which(command[0], path=env.get("PATH")) or command[0]
+        )  # The spawn would search our own PATH.
+        return os.posix_spawnp(program, list(command), env, setsigmask=mask, setsigdef=RESTORED, **group)
 
     def _status(self) -> int | None:
         pid, status = os.waitpid(self._pid, os.WNOHANG)

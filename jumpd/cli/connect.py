@@ -5,13 +5,18 @@ import os
 import stat
 from _collections_abc import Callable
 
-from jumpd.cli import ssh_args
-from jumpd.control.client import Session, caller_fields, rights, say
-from jumpd.control.errors import Closed, CommandError, Stalled
+from jumpd.control import run_folder
+from jumpd.control.client import ANSWER_WITHIN, Session, at_raw_terminal, caller_fields, rights, say
+from jumpd.control.errors import Closed, CommandError, NotServed, Stalled
 from jumpd.control.finder import reach
 from jumpd.control.hangup import HungUp, OutliveTerminal, peer_closed
 from jumpd.control.messages import Message, is_stream
 from jumpd.control.notices import Notices
+from jumpd.openssh import arguments as ssh_arguments
+
+TYPE_CHECKING = False  # Importing `typing` would slow every ssh.
+if TYPE_CHECKING:
+    from jumpd.control.audience import Audience
 
 USAGE = (
     "jumpd connect [--via ROUTE] [--dead-after D] [--wait D] [--resume D] [--helper bastion|target] "
@@ -29,10 +34,6 @@ _WITH_VALUE = (
     "--config",
 )
 _FLAGS = ("--fdpass", "--quiet")
-
-
-class _LeftToSsh(Exception):
-    """The daemon won't carry an adopted host, and has not touched the stream."""
 
 
 def main(arguments: list[str]) -> None:
@@ -92,95 +93,109 @@ def _refuse(reason: str, *, fdpass: bool) -> None:
 
 def connect(fields: Message) -> int:
     """Carry the tunnel, and return the exit status."""
-    if "port" not in fields:
-        from jumpd.cli.own_way import callers_port
+    if "adopt" in fields:
+        from jumpd.cli.adopt import adopt
 
-        port = callers_port()
-        fields |= {"port": port} if port else {"port": "22", "port_assumed": "1"}
-    return _adopt(fields) if "adopt" in fields else _connect(fields)
+        return adopt({"port": "22"} | fields, _connect, muffled=_stderr_discarded())
+    return _connect(fields | _what_the_caller_means(fields))
 
 
-def _adopt(fields: Message) -> int:
-    """Keep the way that the calling ssh has to this host: through the daemon, or else without it."""
-    from jumpd.cli.own_way import OwnWay
-
-    own = OwnWay.of_caller(fields["adopt"], fields["port"])
-    if (own.host.lower(), own.port) != (fields["host"].lower(), fields["port"]):
-        raise CommandError(
-            f"without jumpd, ssh takes {own.alias} for {own.host} port {own.port}, and not {fields['host']} "
-            f"port {fields['port']}, as with CanonicalizeHostname; "
-            "use `jumpd setup ssh --hosts '*'`, which leaves such a host alone",
-            2,
-        )
-    if own.control_path_needs_jump:
-        raise CommandError(
-            f"through jumpd, {own.alias} would share its ControlPath with any {own.host} behind another "
-            "bastion; write the ControlPath as ~/.ssh/%r@%n:%p, or print `jumpd setup ssh` again",
-            2,
-        )
-    # A host's own ProxyUseFdpass now applies to us. `ssh -G` hides it beside a ProxyJump, but only
-    # under that setting does ssh give a ProxyCommand a socket.
-    if stat.S_ISSOCK(os.fstat(1).st_mode) and (own.jump or own.settings.get("proxyusefdpass") == "yes"):
-        fields["fdpass"] = "1"
-    if own.jump or own.command:  # If jumpd can't serve, ssh still has this way to the host.
-        fields["may_leave"] = "1"
-    if own.is_named_in(fields.get("hosts", "")):
-        fields["own.named"] = "1"
-    if own.settings.get("batchmode") == "yes":
-        fields["terminal"] = ""
+def _what_the_caller_means(fields: Message) -> Message:
+    """An ssh has read its config already, and knows the port. Anyone else may be naming an alias."""
     try:
-        return _connect(fields | own.fields())
-    except _LeftToSsh as reason:
-        if str(reason) and "quiet" not in fields:
-            say(f"jumpd: leaving {own.alias} to plain ssh, unsupervised: {reason}")
-    from jumpd.cli.step_aside import step_aside
+        program, *arguments = ssh_arguments.of_client()
+    except OSError:
+        program, arguments = "", []
+    if not ssh_arguments.is_ssh([program]):
+        if hops := os.environ.get(
+            "JUMPD_DIALING", ""
+        ).split():  # A daemon runs this command to reach that hop.
+            return {"port": fields.get("port", hops[-1].rpartition(":")[2])}
+        return {"may_be_alias": "1"}
+    meant = {"alias": ssh_arguments.host_in("".join(ssh_arguments.split(arguments)[1][:1]))}
+    if "port" not in fields:
+        from jumpd.openssh.query import Query
 
-    return step_aside(own, fdpass="fdpass" in fields)
+        try:
+            meant["port"] = Query(program).ask(arguments).one("port")
+        except CommandError as error:
+            raise CommandError(f"{error}; add %p to the ProxyCommand", error.status) from None
+    return meant
 
 
 def _first_reply(session: Session) -> Message:
     message = session.receive()
     if message["kind"] == "left":
         session.wait_closed()  # By then the daemon has closed its copies of our descriptors.
-        raise _LeftToSsh(message["text"])
+        raise NotServed(message["text"], int(message["status"]))
     return message
 
 
+class _Report:
+    """Shows the daemon's notices. Most tunnels have none, so the code for other terminals is loaded late."""
+
+    def __init__(self, *, quiet: bool) -> None:
+        self._quiet, self.muffled, self.own = quiet, _stderr_discarded(), Notices()
+        self._audience: Audience | None = None
+
+    def _everyone(self) -> "Audience":
+        from jumpd.control.audience import Audience
+
+        self._audience = self._audience or Audience(self.own, muffled=self.muffled)
+        return self._audience
+
+    def show(self, notice: Message) -> None:
+        if not (self._quiet or (self.muffled and run_folder.find())):  # A run shows what we can't.
+            self._everyone().show(notice)
+
+    def has_person(self) -> bool:
+        return at_raw_terminal() or self._everyone().has_person()
+
+    def conclude(self, text: str) -> None:
+        if self.muffled and run_folder.find():
+            return
+        if text or self._audience:
+            self._everyone().conclude(text)
+
+
 def _connect(fields: Message) -> int:
-    quiet = bool(fields.pop("quiet", ""))
+    report = _Report(quiet=(quiet := bool(fields.pop("quiet", ""))))
     if os.isatty(2) and not quiet:
         fields["progress"] = "1"
     try:
-        session = reach(fields.pop("config", None), start=True)
-    except CommandError as error:
-        raise (_LeftToSsh(error) if "may_leave" in fields else error) from None
-    notices = Notices()
-    session.on_notice = (lambda notice: None) if quiet else notices.show
+        session = reach(
+            fields.pop("config", None), start=True, within=float(fields.get("hello_within", ANSWER_WITHIN))
+        )
+    except (CommandError, OSError) as error:
+        raise (NotServed if "adopt" in fields else CommandError)(
+            str(error), getattr(error, "status", 1)
+        ) from None
+    session.on_notice, session.has_person = report.show, report.has_person
     try:
-        return _carry(session, fields, notices)
+        return _carry(session, fields, report)
     except HungUp:
         return HungUp.status
     finally:
-        notices.restore_title()
+        report.conclude("")
 
 
-def _carry(session: Session, fields: Message, notices: Notices) -> int:
+def _carry(session: Session, fields: Message, report: _Report) -> int:
     if "fdpass" in fields:
         return _pass_socket(session, fields)
-    if _stderr_discarded():
+    if report.muffled or "background" in fields:
         fields["muffled"] = "1"
     copy_in, copy_out = _needs_copying(0), _needs_copying(1)
     # Once the output has been ended, only the input is left to show that the client is there.
     with OutliveTerminal(lambda: not is_stream(0) or peer_closed(1 if is_stream(1) else 0)):
         if not (copy_in or copy_out):
-            return _hand_over(session, fields, notices, 0, 1)
+            return _hand_over(session, fields, report, 0, 1)
         from jumpd.cli.copying import Copier
 
         copier = Copier(copy_in=copy_in, copy_out=copy_out)
         if "adopt" not in fields:
             copier.read_input()
         try:
-            status = _hand_over(session, fields, notices, copier.source, copier.sink, copier.read_input)
+            status = _hand_over(session, fields, report, copier.source, copier.sink, copier.read_input)
         except Closed:
             copier.finish(whole=False)
             raise
@@ -196,7 +211,9 @@ def _needs_copying(fd: int) -> bool:
     """
     mode = os.fstat(fd).st_mode
     try:
-        return not (stat.S_ISSOCK(mode) or (stat.S_ISFIFO(mode) and ssh_args.is_ssh(ssh_args.of_parent())))
+        return not (
+            stat.S_ISSOCK(mode) or (stat.S_ISFIFO(mode) and ssh_arguments.is_ssh(ssh_arguments.of_parent()))
+        )
     except OSError:
         return True
 
@@ -204,7 +221,7 @@ def _needs_copying(fd: int) -> bool:
 def _hand_over(
     session: Session,
     fields: Message,
-    notices: Notices,
+    report: _Report,
     source: int,
     sink: int,
     taken: Callable[[], None] = lambda: None,
@@ -214,7 +231,9 @@ def _hand_over(
     session.request("connect", caller_fields() | fields, (source, sink))
     try:
         message = _first_reply(session)
-        notices.tunnel_open = True
+        report.own.tunnel_open = message["kind"] != "end"
+        if report.own.tunnel_open and "muffled" in fields and ("adopt" in fields or "alias" in fields):
+            _go_to_background()
         taken()
         while message["kind"] != "end":
             if message["kind"] == "eof" and stat.S_ISFIFO(os.fstat(sink).st_mode):
@@ -231,9 +250,18 @@ def _hand_over(
     finally:
         for fd in blocking:
             os.set_blocking(fd, True)
-    if message["text"]:
-        say(message["text"])
+    report.conclude(message["text"])
     return int(message["status"])
+
+
+def _go_to_background() -> None:
+    """Under -f or ControlPersist, ssh leaves its command's signals and pipes behind, and so must we."""
+    try:
+        os.setsid()
+    except PermissionError:  # We lead a group of our own already.
+        return
+    if is_stream(2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _pass_socket(session: Session, fields: Message) -> int:

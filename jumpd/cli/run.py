@@ -15,16 +15,18 @@ from jumpd.cli import captured, proxy_variables
 from jumpd.cli.add_key import key_fields, read_key
 from jumpd.cli.child import Child, exit_as, interruptible
 from jumpd.cli.shared import ask, config_option, given, load_config, tunnel_options
+from jumpd.cli.ssh_settings import SshSettings, write_stand_ins
 from jumpd.cli.summary import Summary
-from jumpd.control import messages, paths
+from jumpd.control import messages, paths, run_folder
 from jumpd.control.client import CommandError, Session, caller_fields, say
 from jumpd.control.errors import Stalled
 from jumpd.control.interpreter import python
-from jumpd.control.launch import PRIVATE_PREFIX, launch, own_environment, serve_command
+from jumpd.control.launch import launch, own_environment, serve_command
 from jumpd.control.messages import Message
 from jumpd.control.notices import Notices
 from jumpd.core.address import Address, parse_address
 from jumpd.core.selection import Selection
+from jumpd.core.text import printable
 from jumpd.report import history
 
 STOP_WITHIN = 10.0
@@ -33,8 +35,9 @@ STOP_WITHIN = 10.0
 @contextlib.contextmanager
 def _private_daemon(config: str | None) -> Iterator[Session]:
     """The daemon ends with this session, also if we are killed, and removes its folder."""
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
-    folder = tempfile.mkdtemp(prefix=PRIVATE_PREFIX, dir=parent)
+    # A socket's path is limited to about 100 bytes, and ssh adds 17 to that of a new master.
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 52 else "/tmp"
+    folder = tempfile.mkdtemp(prefix=paths.RUN_PREFIX, dir=parent)
     try:
         path = os.path.join(folder, "control.sock")
         process = launch(
@@ -74,6 +77,23 @@ def _environment(session: Session, config: str | None, listener: Message) -> dic
     if named := paths.named_config(config):
         env["JUMPD_CONFIG"] = named
     return {**os.environ, **env, "JUMPD_SOCKET": session.path}
+
+
+def _stand_ins(session: Session, config: str | None, options: Message) -> dict[str, str]:
+    """The variables under which the command's ssh, scp and sftp go through this run."""
+    folder = os.path.join(os.path.dirname(session.path), run_folder.STAND_INS)
+    try:
+        settings = SshSettings(
+            [*python(), "-m", "jumpd"], load_config(config), paths.named_config(config), options
+        )
+        command, _ = settings.stand_in(for_run=True)
+        scripts = write_stand_ins(folder, command, pinned={"JUMPD_SOCKET": session.path})
+        if os.path.exists(scripts["ssh"]) and not os.access(scripts["ssh"], os.X_OK):
+            raise ValueError(f"no program may run in {folder}; set TMPDIR to a folder without noexec")
+    except (OSError, ValueError) as error:
+        say(f"jumpd: the command's own ssh will go round jumpd: {error}")
+        return {}
+    return {"PATH": f"{folder}:{os.environ.get('PATH', os.defpath)}"}
 
 
 def _own_ports(listener: Message) -> list[Address]:
@@ -216,7 +236,7 @@ def run(
             ask(config, "add_key", key, path=session.path)
         for hop in logins:
             ask(config, "login", caller_fields() | {"hop": hop}, path=session.path)
-        env = _environment(session, config, listener)
+        env = _environment(session, config, listener) | _stand_ins(session, config, given(options))
         if to_capture:
             child: Child = captured.CapturedChild(
                 command, env, to_capture, session.path, _own_ports(listener)
@@ -227,11 +247,17 @@ def run(
         follower.start()
         status = child.wait()
         summary.blind = summary.blind or child.unwatched
+        unwatched = printable(", ".join(run_folder.unwatched(os.path.dirname(session.path))), 500)
+        run_folder.stop_masters(os.path.dirname(session.path))
         _see_off(session, follower, summary, status)
         ending.set()
     follower.join(STOP_WITHIN)
     if child.had_warnings and summary.verdict == "no_fault":
         summary.blind = "no fault was seen, but capture could not take every connection; see its warning"
+    if unwatched and summary.verdict == "no_fault":
+        summary.blind = f"no fault was seen, but ssh went round jumpd to {unwatched}"
+    elif unwatched:
+        say(f"jumpd: ssh went round jumpd to {unwatched}")
     if summary.delivered is False:
         say("jumpd: some of what the command had written may not have reached its target")
         status = status or 1

@@ -80,6 +80,10 @@ def program_name(client: Program | None) -> str:
     return f"{client['name']} (pid {client['pid']})" if client else ""
 
 
+def target_name(target: str, alias: str | None) -> str:
+    return f"{alias} ({target})" if alias else target
+
+
 def table(heads: str, rows: list[list[str]]) -> "Table":
     from rich.table import Table
     from rich.text import Text

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jumpd.cli.quit_key import quit_key
-from jumpd.cli.shared import ask, config_option, console, json_option, print_json, table
+from jumpd.cli.shared import ask, config_option, console, json_option, print_json, table, target_name
 from jumpd.core.text import counted, printable, size, span
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def _render(now: Snapshot, before: Snapshot | None) -> "RenderableType":
     tunnels = [
         [
             t["id"],
-            t["target"],
+            target_name(t["target"], t.get("alias")),
             t["route"],
             state(t),
             t["guard"],

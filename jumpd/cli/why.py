@@ -8,14 +8,24 @@ from typing import Any
 
 import click
 
-from jumpd.cli.shared import ask, config_option, console, json_option, print_json, program_name
+from jumpd.cli.shared import (
+    ask,
+    config_option,
+    console,
+    json_option,
+    load_config,
+    print_json,
+    program_name,
+    target_name,
+)
 from jumpd.control import paths
-from jumpd.control.client import CommandError, say
+from jumpd.control.client import CommandError
 from jumpd.core.address import as_ip, parse_host, split_port
 from jumpd.core.causes import Cause, Record
 from jumpd.core.durations import parse_duration
-from jumpd.core.routes import DIRECT, parse_hops
+from jumpd.core.routes import DIRECT, parse_alias, parse_hops
 from jumpd.core.text import counted, printable, size, span
+from jumpd.openssh.query import Query
 from jumpd.report import history, journal, outages
 
 Filter = Callable[[Record], bool]
@@ -47,15 +57,42 @@ def _records(config: str | None) -> tuple[list[Record], list[Record]]:
 def _so_far(tunnel: dict[str, Any]) -> Record:
     now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
     names = (tunnel["id"], tunnel["target"], tunnel["route"])
-    return Record(*names, Cause.FINISHED, "", now, 0, 0, bastion=tunnel["bastion"], outages=tunnel["outages"])
+    return Record(
+        *names,
+        Cause.FINISHED,
+        "",
+        now,
+        0,
+        0,
+        bastion=tunnel["bastion"],
+        outages=tunnel["outages"],
+        alias=tunnel.get("alias"),
+    )
 
 
-def _concerns(record: Record, wanted: str) -> bool:
+def _hostname_of(alias: str, config: str | None) -> str:
+    """What ssh_config says that the name stands for. No `Match exec` is run for this."""
+    with contextlib.suppress(CommandError, ValueError):
+        if (source := load_config(config).ssh_config) and not as_ip(alias):
+            file = ["-F", source] if isinstance(source, str) else []
+            return Query("ssh").ask([*file, "--", parse_alias(alias)], pretend=False).one("hostname")
+    return alias
+
+
+def _concerns(wanted: str, config: str | None) -> Filter:
+    """By its id, its target or its alias. Terraform names no alias, so a HostName stands for one too."""
     host, port = split_port(wanted)
     with contextlib.suppress(ValueError):
         host = parse_host(host)
-    its_host, its_port = split_port(record.target)
-    return record.id == wanted or (its_host.strip("[]") == host.lower() and port in (None, its_port))
+    host, hostname = host.lower(), _hostname_of(host, config).lower()
+
+    def keeps(record: Record) -> bool:
+        its_host, its_port = split_port(record.target)
+        names = (host,) if record.alias else (host, hostname)
+        named = its_host.strip("[]") in names or (record.alias or "").lower() == host
+        return record.id == wanted or (named and port in (None, its_port))
+
+    return keeps
 
 
 def _went_by(record: Record, route: str) -> bool:
@@ -71,10 +108,12 @@ def _ended_at(record: Record) -> datetime | None:
         return None
 
 
-def _filters(host: str | None, failed: bool, since: str | None, via: str | None) -> list[Filter]:
+def _filters(
+    host: str | None, failed: bool, since: str | None, via: str | None, config: str | None
+) -> list[Filter]:
     filters: list[Filter] = []
     if host is not None:
-        filters.append(lambda record: _concerns(record, host))
+        filters.append(_concerns(host, config))
     if failed:
         filters.append(lambda record: not record.ordinary)
     if since is not None:
@@ -140,7 +179,7 @@ def why(
     config: str | None,
 ) -> None:
     """Show how recent tunnels ended, newest first."""
-    filters = _filters(host, failed, since, via)
+    filters = _filters(host, failed, since, via, config)
     everything, troubled = _records(config)
     records, still_open = (
         [one for one in some if all(keeps(one) for keeps in filters)] for some in (everything, troubled)
@@ -158,7 +197,7 @@ def why(
         when = f"{ended:%Y-%m-%d %H:%M:%S}" if (ended := _ended_at(record)) else record.ended_at
         word, colour = _verdict(record)
         screen.print(
-            printable(f"{when}  {record.target} "),
+            printable(f"{when}  {target_name(record.target, record.alias)} "),
             Text(printable(word), colour),
             printable(f" {_facts(record)}", 600),
             soft_wrap=True,
@@ -171,5 +210,3 @@ def why(
         which = (f" to {host}" if host else "") + (f" via {via}" if via else "")
         when = f"in the last {since}" if since else "yet"
         screen.print(printable(f"No tunnel{which} has {'failed' if failed else 'ended'} {when}."))
-        if host and not as_ip(split_port(host)[0]):
-            say("jumpd: an ssh_config alias is listed under its HostName")

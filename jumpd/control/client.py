@@ -19,11 +19,11 @@ ANSWER_WITHIN = 5 * messages.HEARTBEAT
 MISSED_PINGS = 6
 
 
-def say(text: str) -> None:
+def say(text: str, fd: int = 2) -> None:
     """One line on stderr, which ssh may have closed or put in raw mode."""
     try:
-        ending = "\r\n" if os.isatty(2) else "\n"
-        os.write(2, (text + ending).encode("utf-8", "replace"))
+        ending = "\r\n" if os.isatty(fd) else "\n"
+        os.write(fd, (text + ending).encode("utf-8", "replace"))
     except OSError:
         return
 
@@ -39,6 +39,7 @@ class Session:
     def __init__(self, path: str, config: str | None = None) -> None:
         self.path, self._config = path, config
         self.on_notice: Callable[[Message], None] = lambda notice: say("jumpd: " + notice["text"])
+        self.has_person: Callable[[], bool] = at_raw_terminal
         # What the daemon said of itself: its `version`, `mode`, `pid` and `network`.
         self.daemon: Message = {}
         self._request: Message = {}
@@ -108,20 +109,20 @@ class Session:
                 self.send({"op": "ping"})
         raise self._stalled(MISSED_PINGS * ANSWER_WITHIN)
 
-    def receive(self, *, patiently: bool = False) -> Message:
+    def receive(self, *, patiently: bool = False, within: float = ANSWER_WITHIN) -> Message:
         """The next reply that the caller must act on. Errors, notices and prompts are handled here.
 
         `patiently` is for an open tunnel, of which the daemon may have nothing to say for hours.
         """
         while True:
-            message = self._next_if_alive() if patiently else self._next(ANSWER_WITHIN)
+            message = self._next_if_alive() if patiently else self._next(min(within, ANSWER_WITHIN))
             kind = message.get("kind")
             if kind == "error":
                 raise CommandError(message["text"], int(message["status"]))
             if kind == "notice":
                 self.on_notice(message)
             elif kind == "for_person":
-                present = at_raw_terminal()
+                present = self.has_person()
                 if present:
                     self.on_notice(message)
                 self.send({"person": "1" if present else ""})

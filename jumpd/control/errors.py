@@ -23,3 +23,7 @@ class Stalled(CommandError):
 
 class Unusable(CommandError):
     """A socket that we may not use, or that is another user's."""
+
+
+class NotServed(CommandError):
+    """The daemon won't carry an adopted host, and has not touched the stream. With no text, it is no news."""

@@ -5,7 +5,7 @@ import sys
 
 from jumpd import __version__
 from jumpd.control import paths
-from jumpd.control.client import Session
+from jumpd.control.client import ANSWER_WITHIN, Session
 from jumpd.control.errors import Closed, CommandError, NotRunning, Unusable
 from jumpd.control.messages import FIRST_RELEASE
 
@@ -14,7 +14,7 @@ ON_DEMAND, PRIVATE = "on-demand", "private"
 LOOKS = 5
 
 
-def greet(places: list[str], config: str | None = None) -> Session | None:
+def greet(places: list[str], config: str | None = None, within: float = ANSWER_WITHIN) -> Session | None:
     """A session with the first daemon that answers. No descriptor is passed to one that has not."""
     problems = []
     for path in places:
@@ -27,7 +27,7 @@ def greet(places: list[str], config: str | None = None) -> Session | None:
             continue
         session.request("hello", {})
         try:
-            session.daemon = session.receive()
+            session.daemon = session.receive(within=within)
         except Closed:  # It was just leaving.
             session.close()
             continue
@@ -45,7 +45,9 @@ def greet(places: list[str], config: str | None = None) -> Session | None:
     return None
 
 
-def reach(option: str | None, *, start: bool = False, any_version: bool = False) -> Session:
+def reach(
+    option: str | None, *, start: bool = False, any_version: bool = False, within: float = ANSWER_WITHIN
+) -> Session:
     """`option` is that of --config. With `start`, the daemon is to connect to hosts for this caller."""
     config, network = paths.named_config(option), paths.network_namespace()
     usual = paths.socket_paths(config)
@@ -54,7 +56,9 @@ def reach(option: str | None, *, start: bool = False, any_version: bool = False)
     places = usual
     for _ in range(LOOKS):
         former = paths.former_socket_paths(config) if places is usual else []
-        session = greet([*filter(os.path.exists, beside), *places, *filter(os.path.exists, former)], config)
+        session = greet(
+            [*filter(os.path.exists, beside), *places, *filter(os.path.exists, former)], config, within
+        )
         if session is None:
             if not start:
                 raise NotRunning(f"no daemon is running on {usual[0]}; start one with `jumpd serve`")

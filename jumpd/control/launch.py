@@ -19,8 +19,6 @@ _KEPT = (
     *("XDG_CONFIG_HOME", "XDG_RUNTIME_DIR", "JUMPD_SOCKET"),
 )
 LOG_NAME = "daemon.log"
-# The folder of a private daemon's socket, which it removes when it ends.
-PRIVATE_PREFIX = "jumpd-run-"
 
 
 def open_lock(path: str) -> int:

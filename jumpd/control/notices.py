@@ -17,35 +17,48 @@ MAX_TITLE = 240
 
 
 class Notices:
-    def __init__(self) -> None:
-        self._title_pushed = False
+    def __init__(self, fd: int = 2) -> None:
+        self.fd, self._title_pushed = fd, False
         # What comes before the tunnel opens, such as a link to approve a login, must be read in full.
         self.tunnel_open = False
 
     def show(self, notice: Message) -> None:
         text = notice["text"]
         event = notice.get("event", "")
-        raw = self.tunnel_open and _raw_terminal()
+        raw = self.tunnel_open and is_raw(self.fd) and os.environ.get("TERM") != "dumb"
         if event == "resumed" or not raw:
             self.restore_title()
         else:
             push = "" if self._title_pushed else _PUSH_TITLE
             self._title_pushed = True
-            _write(push + _title(f"jumpd: {_HEADLINES.get(event, '')}{text}") + _BELL)
+            self._write(push + _title(f"jumpd: {_HEADLINES.get(event, '')}{text}") + _BELL)
         if not raw:
-            say(f"jumpd: {text}")
+            say(f"jumpd: {text}", self.fd)
 
     def restore_title(self) -> None:
         if self._title_pushed:
             self._title_pushed = False
-            _write(_title("") + _POP_TITLE)  # Cleared first, since some terminals keep no stack of titles.
+            self._write(
+                _title("") + _POP_TITLE
+            )  # Cleared first, since some terminals keep no stack of titles.
+
+    def close(self) -> None:
+        self.restore_title()
+        os.close(self.fd)
+
+    def _write(self, sequences: str) -> None:
+        """In one call, so that ssh's output can't come between."""
+        try:
+            os.write(self.fd, sequences.encode())
+        except OSError:
+            return
 
 
-def _raw_terminal() -> bool:
+def is_raw(fd: int) -> bool:
     import termios
 
     try:
-        return not termios.tcgetattr(2)[3] & termios.ICANON and os.environ.get("TERM") != "dumb"
+        return not termios.tcgetattr(fd)[3] & termios.ICANON
     except termios.error:
         return False
 
@@ -53,11 +66,3 @@ def _raw_terminal() -> bool:
 def _title(text: str) -> str:
     """Only printable ASCII, since a control character would end the sequence and the rest would show."""
     return "\x1b]2;" + "".join(one if " " <= one <= "~" else "?" for one in text[:MAX_TITLE]) + "\a"
-
-
-def _write(sequences: str) -> None:
-    """In one call, so that ssh's output can't come between."""
-    try:
-        os.write(2, sequences.encode())
-    except OSError:
-        return

@@ -5,6 +5,10 @@ import stat
 
 # sockaddr_un holds 104 bytes on macOS and 108 on Linux.
 MAX_SOCKET_PATH = 100
+# The folder of a `jumpd run`: its daemon's socket, its stand-ins for ssh, and its masters.
+RUN_PREFIX = "jumpd-run-"
+
+_CHANGE_FOLDER = 'cd -- "$0" 2>/dev/null; exec "$@"'
 
 
 def _xdg(variable: str, fallback: str) -> str:
@@ -138,3 +142,14 @@ def prepare_socket_folder(path: str) -> None:
         raise OSError(
             f"another user can write to {folder}; set JUMPD_SOCKET to a path in a folder of your own"
         )
+
+
+def without_stand_ins(path: str) -> str:
+    """A PATH less the folders that `jumpd run` has put on it."""
+    ours = (os.path.basename(os.path.dirname(one)).startswith(RUN_PREFIX) for one in path.split(":"))
+    return ":".join(one for one, is_ours in zip(path.split(":"), ours, strict=True) if not is_ours)
+
+
+def in_folder(folder: str, command: list[str]) -> list[str]:
+    """The command changes folder by itself. Python would wait for that, and a dead mount would stall it."""
+    return ["/bin/sh", "-c", _CHANGE_FOLDER, folder, *command]

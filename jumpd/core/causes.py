@@ -177,6 +177,8 @@ class Record:
     # What would have saved it, or made it faster.
     advice: str = ""
     outages: list[Outage] = field(default_factory=list)
+    # The name in ssh_config by which the target was asked for.
+    alias: str | None = None
 
     @property
     def blamed(self) -> str:

@@ -139,11 +139,12 @@ def dispatcher(daemon: Daemon) -> Handler:
         undo.logout,
         private.claim,
         private.capture,
+        private.fate,
         doctor.doctor,
     )
     handlers: dict[str, Handler] = {command.__name__: partial(command, daemon) for command in commands}
     adopter = Adopter(daemon.tunnels, daemon.resolver, daemon.pool)
-    handlers["connect"] = ConnectListener(daemon.tunnels, daemon.keyring, adopter).serve
+    handlers["connect"] = ConnectListener(daemon.tunnels, daemon.keyring, daemon.resolver, adopter).serve
 
     async def dispatch(peer: Peer) -> None:
         op = peer.request.get("op", "")

@@ -16,12 +16,16 @@ from jumpd.links.reconcile import Demand
 from jumpd.listeners.peer import Peer
 from jumpd.net import owners
 from jumpd.net.network import missing_evidence
-from jumpd.routing.own_way import OwnWay
+from jumpd.net.tasks import in_own_thread
+from jumpd.openssh.host import SshHost
+from jumpd.openssh.query import Query
+from jumpd.routing.adoption import why_left, why_not_proxied
 from jumpd.routing.plan import Plan, make_plan, named_plan
 from jumpd.ssh.hop import Chain, chain_name
 from jumpd.targets.replay import read_banner
-from jumpd.tunnel.adopt import Adopter, LeftToSsh
+from jumpd.tunnel.adopt import Adopter
 from jumpd.tunnel.connectors import Connection
+from jumpd.tunnel.request import Request
 
 BANNER_WITHIN = 2.0
 _STEP_OF = {Cause.HOST_KEY_REJECTED: "host key", Cause.AUTH_FAILED: "login", Cause.LOGIN_REQUIRED: "login"}
@@ -54,7 +58,7 @@ class _Examination:
             daemon.keyring.note_agent(caller)
         base = caller if daemon.mode is Mode.ON_DEMAND else daemon.tunnels.context.anew()
         self._context = replace(base, ask=caller.ask, notify=peer.notify, warn=peer.notify, trial=True)
-        self._since = self._clock.now()
+        self._since, self._left_to_ssh = self._clock.now(), False
 
     def _step(self, result: str, name: str, detail: str, seconds: float | None = None) -> None:
         now = self._clock.now()
@@ -73,9 +77,9 @@ class _Examination:
         for refusal in self._daemon.tunnels.turned_away:
             self._step("note", "clients", f"{refusal.ended_at}: {refusal.message}")
         self._system()
-        plans = []
+        plans: list[Plan] = []
         try:
-            plans = await self._plans(target)
+            plans, target = await self._of_alias() or (self._plans(target), target)
         except Failure as failure:
             self._fail("route", failure)
         for plan in plans:
@@ -85,6 +89,8 @@ class _Examination:
             opened = await self._target(plan, target) if target else None
             helped = opened.helper is not None if opened else _would_be_helped(plan)
             speaks_ssh = opened.gate.admission.speaks_ssh if opened else True
+            if self._left_to_ssh:
+                continue
             for fault in blind_spots(
                 plan.settings, direct=not any(plan.ways), helped=helped, speaks_ssh=speaks_ssh
             ):
@@ -142,10 +148,8 @@ class _Examination:
                 "this system does not report a new address, so a held tunnel notices it at its next try",
             )
 
-    async def _plans(self, target: Address | None) -> list[Plan]:
+    def _plans(self, target: Address | None) -> list[Plan]:
         config, defaults = self._daemon.config, self._daemon.tunnels.defaults
-        if target and "adopt" in self._peer.request:
-            return await self._adopted(target)
         if target:
             return [make_plan(config, defaults, target, self._options)]
         via = self._options.via or defaults.via
@@ -155,25 +159,43 @@ class _Examination:
             self._step("note", "route", "no bastion is configured. Try `jumpd doctor --via BASTION HOST`.")
         return [plan.under(defaults, self._options) for plan in plans]
 
-    async def _adopted(self, target: Address) -> list[Plan]:
-        daemon, alias = self._daemon, self._peer.request["adopt"]
-        own = OwnWay.read(self._peer.request, self._context.env)
-        adopter = Adopter(daemon.tunnels, daemon.resolver, daemon.pool)
-        try:
-            plan, _ = await adopter.plan(target, self._options, own, self._context)
-        except LeftToSsh:
-            what = f"{alias} is {target}, by a ProxyCommand or a bound address that jumpd leaves to ssh"
-            self._step("note", "alias", f"{what}. Try `ssh -v {alias}`.")
-            return []
-        way = "by its own way in ssh_config" if plan.is_own else "which jumpd's routes decide"
-        self._step("ok", "alias", f"{alias} is {target}, {way}")
-        return [plan]
+    async def _of_alias(self) -> tuple[list[Plan], Address] | None:
+        """The plan for a host of which ssh_config has something to say, and its address."""
+        daemon, fields, defaults = self._daemon, self._peer.request, self._daemon.tunnels.defaults
+        aliases = daemon.tunnels.aliases(self._context)
+        request = Request(fields.get("host", ""), fields.get("port", ""), "doctor", self._options)
+        if (host := await aliases.find(request, any_proxy=True)) is None:
+            return None
+        request = aliases.applied(request, host)
+        target, options = Address(request.host.lower(), int(request.port)), request.options
+        what = f"{host.alias} is {target}"
+        if not options.own:
+            self._step("ok", "alias", what)
+            return [make_plan(daemon.config, defaults, target, options)], target
+        if reason := why_left(daemon.config, defaults, options, asked=bool(host.block)):
+            self._step("note", "alias", f"{what}, and is left to ssh: {reason}. Try `ssh -v {host.alias}`.")
+            return [], target
+        plan, _ = await Adopter(daemon.tunnels, daemon.resolver, daemon.pool).plan(
+            target, options, self._context
+        )
+        way = "by its own way in ssh_config" if plan.is_own else f"by the route {plan.label}"
+        self._step("ok", "alias", f"{what}, {way}")
+        if not host.block:
+            await self._note_not_in_block(host)
+        return [plan], target
+
+    async def _note_not_in_block(self, host: SshHost) -> None:
+        query = Query(host.program, self._context.env, self._context.folder)
+        reason = await in_own_thread(lambda: why_not_proxied(host, query))
+        reason = reason or "ssh_config has no `Host` line of jumpd's for it; run `jumpd setup ssh --install`"
+        self._step("note", "alias", f"outside `jumpd run`, {host.alias} is left to ssh: {reason}")
+        self._left_to_ssh = True
 
     async def _route(self, plan: Plan) -> None:
         chains, resolver = [], self._daemon.resolver
         try:
             for hops in plan.ways:
-                chains.append(await resolver.chain(hops, self._context, config=resolver.config_for(plan)))
+                chains.append(await resolver.chain(hops, self._context, plan.ssh_host))
         except Failure as failure:
             self._fail("route", failure)
         ways = ", else ".join(" > ".join(map(str, chain)) or "direct" for chain in chains)

@@ -10,15 +10,20 @@ from jumpd.daemon.no_such import no_such
 from jumpd.daemon.ports import ListenSpec, Ports
 from jumpd.listeners.forward import ForwardListener
 from jumpd.routing.plan import TunnelOptions, make_plan
-from jumpd.routing.resolve import Resolver
+from jumpd.routing.resolve import Resolver, Ways
 from jumpd.ssh.context import DialContext
 from jumpd.tunnel.registry import Tunnels
+from jumpd.tunnel.request import Request
 
 MAX_FORWARDS = 256
 
 
 def spec_of(forward: Forward) -> ListenSpec:
     return ListenSpec(forward.listen, f"the forward to {forward.to}", forward)
+
+
+def _request(forward: Forward, context: DialContext | None) -> Request:
+    return Request(*forward.to, "forward", TunnelOptions(forward.via, dict(forward.options)), context)
 
 
 def _among(ports: Ports) -> list[tuple[Address, ForwardListener]]:
@@ -58,7 +63,10 @@ class Forwards:
                 Cause.OVERLOADED,
                 f"jumpd has {MAX_FORWARDS} added forwards. Drop some with `jumpd forward --remove`.",
             )
-        return self.open(forward, context)
+        followed = await self._tunnels.aliases(context).follow(_request(forward, context))
+        address = self.open(forward, context)
+        dict(self.added)[address].followed = followed
+        return address
 
     def open(self, forward: Forward, context: DialContext | None) -> Address:
         kept = {spec: port.listener for spec, port in self.ports.open.items()}
@@ -70,15 +78,17 @@ class Forwards:
         one, other = (context or self._tunnels.context for context in contexts)
         if one.fingerprint == other.fingerprint:
             return True
+
+        async def leads(context: DialContext) -> tuple[Address, Ways]:
+            request = await self._tunnels.aliases(context).follow(_request(forward, context))
+            target = Address(request.host, forward.to.port)
+            plan = make_plan(self._tunnels.config(), self._tunnels.defaults, target, request.options)
+            return target, await self._resolver.ways(replace(plan, context=context))
+
         try:
-            options = TunnelOptions(forward.via, dict(forward.options))
-            plan = make_plan(self._tunnels.config(), self._tunnels.defaults, forward.to, options)
-            ours, theirs = [
-                await self._resolver.ways(replace(plan, context=context)) for context in (one, other)
-            ]
+            return await leads(one) == await leads(other)
         except Failure:
             return False
-        return ours == theirs
 
     def remove(self, address: Address) -> Forward:
         """Close the port. Its open tunnels go on."""

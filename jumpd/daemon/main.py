@@ -14,9 +14,9 @@ from typing import Any
 import uvloop
 
 from jumpd.config.schema import Config
-from jumpd.control import paths
+from jumpd.control import paths, run_folder
 from jumpd.control.client import CommandError
-from jumpd.control.launch import LOG_NAME, PRIVATE_PREFIX
+from jumpd.control.launch import LOG_NAME
 from jumpd.daemon import commands
 from jumpd.daemon.daemon import Daemon, Mode
 from jumpd.daemon.sockets import ControlSockets
@@ -75,9 +75,7 @@ def serve(
     finally:
         sockets.leave()
         resets.hand_on()
-        if mode is Mode.PRIVATE and os.path.basename(folder := os.path.dirname(sockets.path)).startswith(
-            PRIVATE_PREFIX
-        ):
+        if mode is Mode.PRIVATE and (folder := run_folder.find()):
             shutil.rmtree(folder, ignore_errors=True)
         writer.flush()
 

@@ -6,6 +6,7 @@ import secrets
 
 from jumpd.access.owner_keys import certificate_for
 from jumpd.control.client import CommandError
+from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import Cause, Failure, Record
 from jumpd.core.selection import Selection
 from jumpd.core.text import printable
@@ -15,7 +16,11 @@ from jumpd.listeners import capture as captured
 from jumpd.listeners.peer import Peer
 from jumpd.listeners.proxy.handshake import Credentials
 from jumpd.listeners.proxy.listener import ProxyListener
+from jumpd.openssh.host import SshHost
+from jumpd.routing.adoption import why_left
+from jumpd.routing.plan import SshWay
 from jumpd.ssh import keys
+from jumpd.tunnel.adopt import Adopter, addresses_of
 
 ENDED = Failure(Cause.SHUTDOWN, "The command under `jumpd run` has ended. Start this one inside a run.")
 MAX_NOTES = 20
@@ -120,3 +125,21 @@ def _open_proxy(daemon: Daemon, targets: str) -> dict[str, str]:
 async def capture(daemon: Daemon, peer: Peer) -> None:
     """One connection of a command under `--capture`."""
     await captured.serve(daemon.tunnels, peer)
+
+
+async def fate(daemon: Daemon, peer: Peer) -> None:
+    """Tells a stand-in what is to become of an ssh whose host has no bastion that jumpd could take over."""
+    config, defaults, host = daemon.config, daemon.tunnels.defaults, SshHost.read(peer.request)
+    options = dataclasses.replace(peer.options(), own=SshWay.of(host, peer.context().env))
+    target = Address(host.host.lower(), int(host.port))
+    if defaults.via and not defaults.selection:
+        # A public host, such as a forge, is reached without the bastion, which may have no way there.
+        addresses = [as_ip(one.host) for one in await addresses_of(target)]
+        if addresses and all(ip and ip.is_global for ip in addresses):
+            defaults = dataclasses.replace(defaults, via=None)
+    if not why_left(config, defaults, options):
+        peer.say("done", fate="taken")
+        return
+    proxied = defaults.selection and (host.jump or host.command)
+    carried = proxied or await Adopter(daemon.tunnels, daemon.resolver, daemon.pool).captured(target)
+    peer.say("done", fate="carried" if carried else "left")

@@ -3,15 +3,19 @@
 import asyncio
 import fcntl
 import os
+from dataclasses import replace
 
 from jumpd.control.client import CommandError
 from jumpd.control.messages import is_stream
-from jumpd.core.causes import STILL_RUNNING, Cause, Outcome, Record
+from jumpd.core.causes import STILL_RUNNING, Cause, Failure, Outcome, Record
 from jumpd.core.text import printable
 from jumpd.listeners.peer import Peer
 from jumpd.net import sockets
 from jumpd.net.descriptors import DescriptorStream
-from jumpd.routing.own_way import OwnWay
+from jumpd.openssh.host import SshHost
+from jumpd.report.log import log
+from jumpd.routing.plan import SshWay
+from jumpd.routing.resolve import Resolver
 from jumpd.ssh.keyring import Keyring
 from jumpd.tunnel.adopt import Adopter, LeftToSsh
 from jumpd.tunnel.registry import Tunnels
@@ -19,11 +23,11 @@ from jumpd.tunnel.request import Client, Request
 
 
 class ConnectListener:
-    def __init__(self, tunnels: Tunnels, keyring: Keyring, adopter: Adopter) -> None:
-        self._tunnels, self._keyring, self._adopter = tunnels, keyring, adopter
+    def __init__(self, tunnels: Tunnels, keyring: Keyring, resolver: Resolver, adopter: Adopter) -> None:
+        self._tunnels, self._keyring, self._resolver, self._adopter = tunnels, keyring, resolver, adopter
 
-    async def serve(self, peer: Peer) -> None:
-        options, context = peer.options(), peer.context()
+    async def _request(self, peer: Peer) -> Request:
+        options, context, fields = peer.options(), peer.context(), peer.request
         if len(peer.descriptors) < 2:  # The kernel drops those that we have no room for.
             self._tunnels.turn_away(failure := sockets.out_of_descriptors())
             raise failure
@@ -32,24 +36,43 @@ class ConnectListener:
         if not (is_stream(source) and is_stream(sink)) or modes[0] == os.O_WRONLY or modes[1] == os.O_RDONLY:
             raise CommandError("stdin must be a pipe or socket to read, and stdout one to write", 2)
         self._keyring.note_agent(context)
-        host, port = peer.request.get("host", ""), peer.request.get("port", "")
-        request = Request(host, port, "connect", options, context)
         if bad := self._tunnels.bad_config:
-            if "may_leave" not in peer.request:
-                raise CommandError(bad.message, 2)
-            peer.say("left", text=bad.message)
+            raise CommandError(bad.message, 2)
+        request = Request(fields.get("host", ""), fields.get("port", ""), "connect", options, context)
+        alias = fields.get("alias")
+        if "adopt" in fields:
+            if refusal := self._tunnels.why_refuse(request):
+                raise refusal
+            own = SshWay.of(SshHost.read(fields), context.env, fields.get("hosts", ""))
+            request, alias = (
+                await self._adopter.adopt(replace(request, options=replace(options, own=own))),
+                own.host.alias,
+            )
+        elif "may_be_alias" in fields:
+            request = await self._tunnels.aliases(context).follow(request, only_listed=True)
+            if "port" not in fields and not request.port:
+                await self._resolver.check_assumed_port(request.host, context)
+                request = replace(request, port=22)
+        return (
+            replace(request, alias=printable(alias))
+            if alias and alias.lower() != request.host.lower()
+            else request
+        )
+
+    async def serve(self, peer: Peer) -> None:
+        try:
+            request = await self._request(peer)
+        except Exception as error:
+            if "adopt" not in peer.request:
+                raise
+            if not isinstance(error, LeftToSsh | Failure | CommandError):
+                log.error("command_crashed", op="connect", exc_info=error)
+                error = Failure.internal(error)
+            peer.say("left", text=printable(str(error), 2000), status=getattr(error, "status", 1))
             return
-        if "port_assumed" in peer.request:
-            await self._adopter.resolver.check_assumed_port(host, context)
-        if "adopt" in peer.request:
-            try:
-                request = await self._adopter.adopt(request, OwnWay.read(peer.request, context.env))
-            except LeftToSsh as reason:
-                peer.say("left", text=printable(str(reason), 2000))
-                return
         if peer.is_closed:  # Its descriptors have gone with it.
             return
-        peer.descriptors = []
+        (source, sink), peer.descriptors = peer.descriptors, []
         client = _Connect(peer, DescriptorStream(source, sink))
         self._tunnels.start(request, client)
         await client.done.wait()
@@ -84,6 +107,8 @@ class _Connect(Client):
     def notice(self, text: str, *, event: str = "") -> None:
         if event != "progress" or "progress" in self._peer.request:
             self._peer.say("notice", text=printable(text, 2000), event=event)
+        if "muffled" in self._peer.request:
+            self.unshown(text, event)
 
     async def conclude(self, record: Record) -> None:
         await super().conclude(record)

@@ -5,6 +5,7 @@ import socket
 from dataclasses import replace
 
 from jumpd.config.schema import Config, Forward
+from jumpd.core.address import Address
 from jumpd.core.causes import Failure
 from jumpd.listeners.owner_only import owner_only
 from jumpd.net import programs, tcp
@@ -20,6 +21,8 @@ class ForwardListener:
         self._tunnels, self.forward, self.context = tunnels, forward, context
         self._invocation = Invocation(lasting=True)
         self._options = TunnelOptions(forward.via, dict(forward.options))
+        # What its target stands for, as of the latest connection.
+        self.followed = Request(*forward.to, "forward", self._options, context)
         self._described: tuple[Config, dict[str, object]] | None = None
 
     def describe(self, config: Config) -> dict[str, object]:
@@ -27,7 +30,8 @@ class ForwardListener:
         if self._described is None or self._described[0] is not config:
             forward, route, settings = self.forward, None, None
             with contextlib.suppress(Failure):  # No route matches, as each of its tunnels will say.
-                plan = make_plan(config, self._tunnels.defaults, forward.to, self._options)
+                target = Address(self.followed.host, forward.to.port)
+                plan = make_plan(config, self._tunnels.defaults, target, self.followed.options)
                 route, settings = (
                     plan.label,
                     {
@@ -41,11 +45,19 @@ class ForwardListener:
             self._described = config, {**asked, "route": route, "settings": settings}
         return self._described[1]
 
+    async def follow(self, request: Request) -> Request:
+        """ssh_config is read for each connection, so an edit counts."""
+        followed = await self._tunnels.aliases(request.context).follow(request)
+        if followed.options.own or followed.host != self.followed.host:
+            self._described = None
+        self.followed = followed
+        return followed
+
     def serve(self, sock: socket.socket) -> None:
         forward = self.forward
         usual = self._tunnels.context
         context = replace(self.context or usual, invocation=self._invocation, warn=usual.warn)
-        request = Request(*forward.to, "forward", self._options, context)
+        request = Request(*forward.to, "forward", self._options, context, follow=self.follow)
         client = Client(TcpStream(sock))
         if forward.allow != "all":
             client.admit = owner_only(

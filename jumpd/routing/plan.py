@@ -1,5 +1,7 @@
 """From a target and its caller's options to a plan: the route's ways, and the settings in force."""
 
+import socket
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from jumpd.config.schema import Bastion, Config, Overrides, Route, Supervise
@@ -7,10 +9,57 @@ from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.dial_budget import Need
 from jumpd.core.patterns import Pattern
-from jumpd.core.routes import DIRECT, Hops, parse_hops
-from jumpd.core.selection import Rule, Selection
-from jumpd.routing.own_way import OwnWay
+from jumpd.core.routes import DIRECT, Hops, parse_alias, parse_hops, parse_proxy_jump, parse_user
+from jumpd.core.selection import Rule, Selection, means_here
+from jumpd.openssh.arguments import sets_way
+from jumpd.openssh.host import SshHost
 from jumpd.ssh.context import DialContext
+
+# jumpd gives up this long before ssh's ConnectTimeout, so that ssh can still show the cause.
+SPEAKS_FIRST = 2
+
+
+@dataclass(frozen=True)
+class SshWay:
+    """The way that ssh has to a host, and how it ranks beside jumpd's own."""
+
+    host: SshHost
+    # None if only ssh can take it, as with most ProxyCommands. No hops means direct.
+    hops: Hops | None
+    # A host that has a proxy is not moved by --via. One whose proxy is on ssh's command line, by nothing.
+    beats_via: bool
+    beats_routes: bool
+    # --hosts names it, and not merely by a wildcard.
+    named: bool
+
+    @classmethod
+    def of(cls, host: SshHost, env: Mapping[str, str], hosts: str = "") -> "SshWay":
+        try:
+            parse_alias(host.alias), parse_user(host.settings["user"])
+            hops = None if host.hops is None else parse_proxy_jump(host.hops, str, env)
+        except ValueError:
+            hops = None  # ssh takes a name that jumpd does not.
+        pinned, words = any(map(sets_way, host.options)), hosts.lower().split(",")
+        # With -W, this ssh is a hop on the way to another host, and --via must not move that host.
+        has_way = pinned or bool(host.jump or host.command) or "W" in dict(host.options)
+        loopback = host.host.startswith("127.") and any(word.startswith("127.") for word in words)
+        return cls(
+            host, hops, has_way, pinned, loopback or bool({host.alias.lower(), host.host.lower()} & {*words})
+        )
+
+    def stays_here(self, target: Address) -> bool:
+        """Would ssh have reached this very machine, with nobody asking for anything else?"""
+        here = means_here(target.host) or target.host == socket.gethostname().lower()
+        return here and not (self.named or self.beats_via)
+
+    def as_patient(self, settings: Supervise) -> Supervise:
+        """With no less time to connect than ssh's own options give. Its attempts are a second apart."""
+        timeout = max(settings.connect_timeout, self.host.number("connecttimeout") - SPEAKS_FIRST)
+        return replace(
+            settings,
+            connect_timeout=timeout,
+            wait=max(settings.wait, self.host.number("connectionattempts") - 1),
+        )
 
 
 @dataclass(frozen=True)
@@ -20,7 +69,7 @@ class TunnelOptions:
     via: str | None = None
     overrides: Overrides = field(default_factory=dict)
     # Set if the caller is an ssh that has a way of its own to the target, if only the direct one.
-    own: OwnWay | None = None
+    own: SshWay | None = None
     # The TARGETS of `run --capture` and `--proxy`. Its --via moves no other host off its own way.
     selection: Selection | None = None
 
@@ -36,7 +85,7 @@ class Plan:
     # `direct`, only because nothing says otherwise.
     implicit: bool = False
     guest: bool = False
-    own: OwnWay | None = None
+    own: SshWay | None = None
     # The way is the host's own, and not one of jumpd's. If only ssh can take it, `ways` is empty.
     is_own: bool = False
     context: DialContext = field(default_factory=DialContext, compare=False)
@@ -46,6 +95,11 @@ class Plan:
     @classmethod
     def of(cls, config: Config, route: Route) -> "Plan":
         return cls(route.label, route.ways, config.supervise.over(route.overrides), route.target_login)
+
+    @property
+    def ssh_host(self) -> SshHost | None:
+        """The host whose own way this is, if it is."""
+        return self.own.host if self.own and self.is_own else None
 
     def under(self, *layers: TunnelOptions) -> "Plan":
         """With these options laid over it, the most specific last."""
@@ -101,4 +155,5 @@ def make_plan(
         raise Failure(Cause.NO_ROUTE, f"None of jumpd's [[routes]] matches {target}. {advice}")
     else:
         plan = Plan(DIRECT, ((),), config.supervise, implicit=not config.routes)
-    return replace(plan, guest=guest, own=own).under(defaults, options)
+    plan = replace(plan, guest=guest, own=own).under(defaults, options)
+    return replace(plan, settings=own.as_patient(plan.settings)) if own else plan

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jumpd.config.schema import Bastion, Config
+from jumpd.control.errors import CommandError
 from jumpd.control.paths import same_file
 from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import Cause, Failure
@@ -22,10 +23,12 @@ from jumpd.core.routes import (
     parse_hops,
     parse_proxy_jump,
 )
+from jumpd.openssh import arguments as ssh_arguments
+from jumpd.openssh.host import AS_HOP, SshHost
 from jumpd.routing import proxy
 from jumpd.routing.plan import Plan, named_plan
 from jumpd.routing.settings import HostSettings
-from jumpd.routing.ssh_config import Answer, SshConfig, aliases_of
+from jumpd.routing.ssh_config import Cached, SshConfig, aliases_of
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import Chain, Hop, Proxy, chain_name
 from jumpd.ssh.proxy_command import DIALING
@@ -35,7 +38,7 @@ _OURSELVES = re.compile(r"(?:^|[\s/\"'])jumpd[\"']?\s+(?:--config[ =]\S+\s+)?con
 _RUNS_HERE = re.compile(
     r"""(?:(?:exec|\S*\benv|\w+=\S*|'\w+=[^']*')\s+)*(?:\S*|["'][^"']*|(?:\S+|'[^']*'|"[^"]*")\s+-m)"""
 )
-
+_OPTION = re.compile(r""" --(via|dead-after|resume|helper|target-user|hosts)[ =]+['"]?([^\s'"]+)""")
 
 MAX_CONFIGURED = 256
 
@@ -63,7 +66,7 @@ class Resolver:
         dialing = plan.context.env.get(DIALING, "").split()
         for hops in plan.ways:
             try:
-                chain = await self.chain(hops, plan.context, config=self.config_for(plan))
+                chain = await self.chain(hops, plan.context, plan.ssh_host)
             except Failure as failure:
                 failures.append(failure)
                 unusable.append(
@@ -78,65 +81,89 @@ class Resolver:
             raise failures[0]
         return Ways(chains, unusable)
 
-    def config_for(self, plan: Plan) -> Config:
-        """A host's own hops mean what its caller's ssh_config says. [bastions] must not redirect them."""
-        config = self._config()
-        if not (plan.own and plan.is_own):
-            return config
-        upkeep = {
-            name: Bastion(name, max_age=one.max_age, share=one.share) for name, one in config.bastions.items()
-        }
-        return replace(config, ssh_config=plan.own.hops_config, bastions=upkeep)
-
     async def chain(
-        self, hops: Hops, context: DialContext, pending: Hops = (), config: Config | None = None
+        self, hops: Hops, context: DialContext, own: SshHost | None = None, pending: Hops = ()
     ) -> Chain:
         """As with `ssh -J`, only the first hop brings a ProxyJump or ProxyCommand of its own.
 
+        The hops of a host's `own` way mean what its caller's ssh says, and [bastions] does not redirect them.
         `pending` are the hops whose own way there is being worked out.
         """
-        config = config or self._config()
+        config = self._config()
         chain: Chain = ()
-        for name in hops:
+        for index, name in enumerate(hops):
             # `Host *` sends the bastion through itself. That means: go straight there.
             if any(_same(name, other) for other in pending):
                 break
-            hop, before = await self._hop(
-                config, name, config.bastions.get(name.host.lower()), context, not chain
-            )
+            entry = config.bastions.get(name.host.lower()) or Bastion()
+            if own:
+                entry = Bastion(entry.name, max_age=entry.max_age, share=entry.share)
+                spelt_out = own.hop_arguments if not pending else []
+                question = own.hop_program, spelt_out or _as_hop(name, own.hop_config, hops[:index])
+            else:
+                question = "ssh", _as_hop(_asked(name, entry), config.ssh_config)
+            hop, before = await self._hop(name, entry, question, context, first=not chain)
             if len(pending) > MAX_HOPS:
                 raise Failure(
                     Cause.BAD_REQUEST, f"{name} is over {MAX_HOPS} ProxyJumps deep. Shorten the chain."
                 )
-            chain += await self.chain(before, context, (*pending, name), config)
+            chain += await self.chain(before, context, own, (*pending, name))
             if chain or not self._is_our_listener(hop):
                 chain += (hop,)
             elif len(hops) == 1 and not pending:
                 raise Failure(Cause.BAD_REQUEST, f"{hop} is jumpd's own listener. Name the real bastion.")
             elif hop.user.startswith("via="):
-                chain = await self.chain(named_plan(config, hop.user[4:]).ways[0], context, (*pending, name))
+                way = named_plan(config, hop.user[4:]).ways[0]
+                chain = await self.chain(way, context, None, (*pending, name))
         return chain
 
     async def target(self, target: Address, plan: Plan) -> Hop:
         """The target as one more hop. The tunnel's route leads there, whatever ssh_config says."""
-        config, name, login = self._config(), HopName(target.host), plan.target_login
-        if (own := plan.own) and own.alias:
-            config, name = replace(config, ssh_config=own.config), HopName(own.alias, login.user or own.user)
-            login = replace(login, port=login.port or target.port)
-        hop, _ = await self._hop(config, name, login, plan.context, first=False)
+        name, login = HopName(target.host), plan.target_login
+        question = "ssh", _as_hop(_asked(name, login), self._config().ssh_config)
+        if plan.own:
+            host, login = plan.own.host, replace(login, port=login.port or target.port)
+            name = HopName(host.alias, login.user or host.settings["user"])
+            ours = [("l", name.user), ("p", str(login.port)), ("N", None)]
+            question = host.program, ssh_arguments.join([*ours, *host.options], [host.destination])
+        hop, _ = await self._hop(name, login, question, plan.context, first=False)
         return replace(hop, address=Address(target.host, hop.address.port), bastion=DYNAMIC, is_target=True)
+
+    async def _about(self, name: str, context: DialContext) -> tuple[list[str], Cached]:
+        source = self._config().ssh_config
+        arguments = [*(["-F", source] if isinstance(source, str) else []), "-N", "--", name]
+        return arguments, await self.ssh_config.ask(
+            "ssh", arguments, context.env, context.folder
+        ) if source else Cached()
+
+    async def ssh_host(
+        self, name: str, context: DialContext, *, only_listed: bool
+    ) -> tuple[SshHost | None, bool]:
+        """What `ssh NAME` would reach, and whether the name stands on a `Host` line, in whatever letter case.
+
+        With `only_listed`, the name may be a HostName that a library has looked up already.
+        """
+        arguments, cached = await self._about(name, context)
+        listed = [one for one in cached.names if one.lower() == name.lower()]
+        if not cached.answer.settings or (
+            only_listed and (not listed or aliases_of(name, cached.answer) not in ([], listed))
+        ):
+            return None, False
+        if listed and name not in listed:
+            arguments, cached = await self._about(listed[0], context)
+        try:
+            return SshHost.of("ssh", arguments, cached.answer), bool(listed)
+        except CommandError as error:
+            raise Failure(Cause.BAD_REQUEST, f"{error}.") from None
 
     async def check_assumed_port(self, host: str, context: DialContext) -> None:
         """`jumpd connect HOST` takes port 22, unless ssh_config shows that its caller may mean another."""
-        source = self._config().ssh_config
-
-        async def ask(name: str) -> Answer:
-            return await self.ssh_config.ask(source, HopName(parse_alias(name)), context.env, context.folder)
-
         with contextlib.suppress(ValueError):  # The tunnel says what is wrong with the name.
-            answer = await ask(host)
-            for name in (host, *aliases_of(host, answer)):
-                if (port := (await ask(name)).settings.get("port", ["22"])[0]) != "22":
+            _, cached = await self._about(parse_alias(host), context)
+            for name in (host, *aliases_of(host, cached.answer)):
+                if (
+                    port := (await self._about(parse_alias(name), context))[1].answer.one("port") or "22"
+                ) != "22":
                     what = f"No port was given, and ssh_config gives {name} port {port}."
                     raise Failure(Cause.BAD_REQUEST, f"{what} Add %p to the ProxyCommand, or give the port.")
 
@@ -162,13 +189,18 @@ class Resolver:
         )
 
     async def _hop(
-        self, config: Config, name: HopName, bastion: Bastion | None, context: DialContext, first: bool
+        self,
+        name: HopName,
+        own: Bastion,
+        question: tuple[str, list[str]],
+        context: DialContext,
+        *,
+        first: bool,
     ) -> tuple[Hop, Hops]:
-        """The hop, and the hops that ssh_config puts before it."""
-        own = bastion or Bastion()
-        asked = HopName(own.host or name.host, name.user or own.user, name.port or own.port)
+        """The hop, and those that ssh_config puts before it. `question` is an ssh and its arguments."""
+        config, asked = self._config(), _asked(name, own)
         env = {**context.env, **dict(own.env)} if own.env else context.env
-        answer = await self.ssh_config.ask(config.ssh_config, asked, env, context.folder)
+        answer = await self.ssh_config.ask(*question, env, context.folder) if question[1] else Cached()
         try:
             view = HostSettings(asked, own, answer, env, context.cwd)
             label = name.host.lower() if name.host.lower() in config.bastion_labels else DYNAMIC
@@ -179,10 +211,10 @@ class Resolver:
             if command is None or command == "none":
                 jump = None if own.proxy_command else view.one("proxyjump")
                 return hop, parse_proxy_jump(jump, view.expand, env) if jump else ()
-            ours = _OURSELVES.search(command)
-            runs_here = ours and _RUNS_HERE.fullmatch(command[: ours.start()])
-            if ours and runs_here and not _asks_another_daemon(view.expand(command), config, context):
-                return hop, _our_way(config, name, hop.address, view.expand(ours[1]))
+            if (
+                ours := our_options(view.expand(command) if "jumpd" in command else "", config, context)
+            ) is not None:
+                return hop, _our_way(config, name, hop.address, ours.get("via"))
             if view.one("proxyusefdpass") == "yes" and not own.proxy_command:
                 raise ValueError("jumpd can't honour ProxyUseFdpass; give it a proxy_command that copies")
             found = await proxy.describe(view.expand(command, quote=True), own, env, context.cwd)
@@ -199,6 +231,32 @@ class Resolver:
         return replace(hop, proxy=replace(command, caller=context.fingerprint, invocation=invocation))
 
 
+def _asked(name: HopName, entry: Bastion) -> HopName:
+    return HopName(entry.host or name.host, name.user or entry.user, name.port or entry.port)
+
+
+def _as_hop(name: HopName, config: str | bool | None, before: Hops = ()) -> list[str]:
+    """The arguments with which ssh runs itself for a hop of a ProxyJump. Empty if ssh is not to be asked."""
+    given = {
+        "l": name.user,
+        "p": name.port,
+        "J": ",".join(map(str, before)),
+        "F": config is not True and config,
+    }
+    options = [(letter, str(value)) for letter, value in given.items() if value]
+    return [] if config is False else ssh_arguments.join([*options, AS_HOP], [name.host])
+
+
+def our_options(command: str, config: Config, context: DialContext) -> dict[str, str] | None:
+    """The options in a ProxyCommand that is a `jumpd connect` to this very daemon. None for any other."""
+    ours = _OURSELVES.search(command)
+    if not (ours and _RUNS_HERE.fullmatch(command[: ours.start()])) or _asks_another_daemon(
+        command, config, context
+    ):
+        return None
+    return {name.replace("-", "_"): value for name, value in _OPTION.findall(ours[1])}
+
+
 def _same(one: HopName, other: HopName) -> bool:
     ports_agree = None in (one.port, other.port) or one.port == other.port
     return one.host.lower() == other.host.lower() and ports_agree
@@ -212,12 +270,11 @@ def _asks_another_daemon(command: str, config: Config, context: DialContext) -> 
     return "JUMPD_SOCKET=" in words or not all(same_file(file, config.path) for file in files)
 
 
-def _our_way(config: Config, name: HopName, address: Address, arguments: str) -> Hops:
+def _our_way(config: Config, name: HopName, address: Address, via: str | None) -> Hops:
     """The hops that `jumpd connect` would take to a hop whose ProxyCommand it is."""
-    via = re.search(r"--via[ =]+[\"']?([^\s\"']+)", arguments)
-    route = config.route_named(via[1]) if via else config.route_for(address)
+    route = config.route_named(via) if via else config.route_for(address)
     if route is None:
-        return parse_hops(via[1]) if via else ()
+        return parse_hops(via) if via else ()
     # A route's own bastions match its patterns more often than not, and are not behind each other.
     for hops in route.ways:
         for index, hop in enumerate(hops):

@@ -12,7 +12,7 @@ from jumpd.config.schema import Bastion
 from jumpd.control.paths import user_name
 from jumpd.core.address import Address, parse_port, parse_target
 from jumpd.core.routes import HopName
-from jumpd.routing.ssh_config import Answer
+from jumpd.routing.ssh_config import Cached
 from jumpd.ssh.hop import ANSWER_TRIES, Hop, HostKeyRules, LoginRules
 
 # Used only without ssh. Otherwise ssh says which files are its usual ones.
@@ -45,13 +45,13 @@ class HostSettings:
     """Its methods raise ValueError, with the reason, for a setting that can't be used."""
 
     def __init__(
-        self, asked: HopName, own: Bastion, answer: Answer, env: Mapping[str, str], cwd: str | None
+        self, asked: HopName, own: Bastion, cached: Cached, env: Mapping[str, str], cwd: str | None
     ) -> None:
         self._cwd = cwd
         # A known_hosts file is relative, so which host this is depends on the caller's folder.
         self._pinned_by_folder = False
-        self._asked, self._own, self._settings, self._env = asked, own, answer.settings, env
-        self._usual_keys = answer.usual_keys
+        self._asked, self._own, self._settings, self._env = asked, own, cached.answer.settings, env
+        self._usual_keys = cached.usual_keys
         self._address = _address(self.one("hostname") or asked.host, self.one("port") or asked.port or 22)
         self._user = self.one("user") or asked.user or user_name()
 
@@ -129,6 +129,7 @@ class HostSettings:
             bind=self.one("bindaddress"),
             max_age=self._own.max_age,
             folder=self._cwd if self._pinned_by_folder else None,
+            control_path=self.one("controlpath"),
         )
 
     def _files(self, keyword: str, default: str) -> tuple[str, ...]:

@@ -14,14 +14,6 @@ _INCIDENTAL = re.compile(
     r"|(TERM|ITERM|KITTY|WEZTERM|GNOME_TERMINAL|JUMPD)(_\w+)?"
 )
 
-_CHANGE_FOLDER = 'cd -- "$0" 2>/dev/null; exec "$@"'
-
-
-def in_folder(folder: str, command: list[str]) -> list[str]:
-    """The command changes folder by itself. Python would wait for that, and a dead mount would stall it."""
-    return ["/bin/sh", "-c", _CHANGE_FOLDER, folder, *command]
-
-
 # Shows a prompt, with or without echo. None means that the person has left.
 Ask = Callable[[str, bool], Coroutine[Any, Any, str | None]]
 

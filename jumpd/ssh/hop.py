@@ -92,6 +92,8 @@ class Hop:
     is_target: bool = False
     # The caller's folder, where that decides which host this is. Learnt host keys are kept apart by it.
     folder: str | None = None
+    # Where ssh would look for a master of its own.
+    control_path: str | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         where = self.address.host if self.address.port == 22 else str(self.address)

@@ -6,12 +6,13 @@ import os
 import signal
 import subprocess
 
-from jumpd.control.own_way import MARK
+from jumpd.control.paths import in_folder
 from jumpd.core.causes import Cause, Failure
 from jumpd.net import sockets
 from jumpd.net.descriptors import DescriptorStream
 from jumpd.net.tasks import Tasks
-from jumpd.ssh.context import DialContext, in_folder
+from jumpd.openssh.block import BYPASS
+from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import Hop
 from jumpd.ssh.proxy_terminal import ProxyTerminal
 
@@ -29,7 +30,7 @@ class ProxyStream(DescriptorStream):
     def __init__(self, hop: Hop, context: DialContext, tasks: Tasks) -> None:
         proxy = hop.proxy
         assert proxy is not None
-        env = {**context.env, **dict(proxy.env), MARK: "1"}
+        env = {**context.env, **dict(proxy.env), BYPASS: "1"}
         env[DIALING] = f"{env.get(DIALING, '')} {hop.address}".strip()
         shell = env.get("SHELL") or "/bin/sh"
         self._said = self._unread = b""

@@ -5,14 +5,16 @@ over. So the login to the host's own bastion comes first.
 """
 
 import asyncio
+import contextlib
+import os
 from dataclasses import replace
 
 from jumpd.core.address import Address, as_reached, parse_target
 from jumpd.core.causes import Cause, Failure
 from jumpd.links.pool import Pool
 from jumpd.links.reconcile import Demand
-from jumpd.routing.own_way import OwnWay
-from jumpd.routing.plan import Plan, TunnelOptions, make_plan
+from jumpd.net import sockets
+from jumpd.routing.plan import Plan, SshWay, TunnelOptions, make_plan
 from jumpd.routing.resolve import Resolver
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.known_hosts import UnconfirmedKey
@@ -21,67 +23,108 @@ from jumpd.tunnel.request import Request
 
 # ssh may get past these, with a setting or a way to log in that jumpd lacks. A rejected host key is not
 # among them: whoever caused it must not get a second try.
-_SSH_MAY_MANAGE = (Cause.BAD_REQUEST, Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED)
+_SSH_MAY_MANAGE = (
+    Cause.BAD_REQUEST,
+    Cause.AUTH_FAILED,
+    Cause.LOGIN_REQUIRED,
+    Cause.OVERLOADED,
+    Cause.INTERNAL_ERROR,
+)
 # The new link is kept this long for the tunnel to take it, however short link_idle is.
 HANDOVER = 1.0
+# ssh gives a bastion's ProxyCommand all the time that it needs, and cloud tools need many seconds.
+COMMAND_TIMEOUT = 60.0
+LOOKUP_WITHIN = 5.0
 
 
 class LeftToSsh(Exception):
     """jumpd won't carry this host. The text is the reason, or empty if that is no news."""
 
 
+async def addresses_of(target: Address) -> list[Address]:
+    """What this machine's resolver makes of it, if anything."""
+    with contextlib.suppress(OSError, Failure):
+        async with asyncio.timeout(LOOKUP_WITHIN):
+            return [Address(where[0], target.port) for _, where in await sockets.resolve(target)]
+    return []
+
+
 class Adopter:
     def __init__(self, tunnels: Tunnels, resolver: Resolver, pool: Pool) -> None:
-        self._tunnels, self.resolver, self._pool = tunnels, resolver, pool
+        self._tunnels, self._resolver, self._pool = tunnels, resolver, pool
 
     async def plan(
-        self, target: Address, options: TunnelOptions, own: OwnWay, context: DialContext
+        self, target: Address, options: TunnelOptions, context: DialContext
     ) -> tuple[Plan, TunnelOptions]:
         """The plan, and the options that lead to it."""
-        config, defaults = self._tunnels.config(), self._tunnels.defaults
-        options = replace(options, own=own)
+        config, defaults, own = self._tunnels.config(), self._tunnels.defaults, options.own
+        assert own is not None
         plan = replace(make_plan(config, defaults, target, options), context=context)
         if not plan.is_own and await self._is_on_its_way(plan, target, own):
-            return await self.plan(target, options, replace(own, beats_via=True, beats_routes=True), context)
+            own = replace(own, beats_via=True, beats_routes=True)
+            return await self.plan(target, replace(options, own=own), context)
         if not plan.ways:
             raise LeftToSsh
         return replace(plan, context=replace(context, for_ssh=plan.is_own)), options
 
-    async def _is_on_its_way(self, plan: Plan, target: Address, own: OwnWay) -> bool:
+    async def _is_on_its_way(self, plan: Plan, target: Address, own: SshWay) -> bool:
         """A route's patterns often match its own bastions, which are not behind themselves."""
         try:
-            chains = (await self.resolver.ways(plan)).chains
+            chains = (await self._resolver.ways(plan)).chains
         except Failure:
             return False
         return any(
-            hop.address == target and (index == 0 or own.alias in hop.name.split("@"))
+            hop.address == target and (index == 0 or own.host.alias in hop.name.split("@"))
             for chain in chains
             for index, hop in enumerate(chain)
         )
 
-    async def adopt(self, request: Request, own: OwnWay) -> Request:
+    async def captured(self, target: Address) -> Address | None:
+        """The address by which this run's --capture would take a connection to the target, if it would."""
+        selection = self._tunnels.defaults.selection
+        if selection is None or selection.excepts(target):
+            return None
+        if selection.takes(target):
+            return target
+        return next(filter(selection.takes, await addresses_of(target)), None)
+
+    async def adopt(self, request: Request) -> Request:
         """The request to start the tunnel with. Raises LeftToSsh."""
         try:
             target = as_reached(parse_target(request.host, request.port))
         except ValueError:
             raise LeftToSsh from None
-        plan, options = await self.plan(target, request.options, own, request.context or DialContext())
+        plan, options = await self.plan(target, request.options, request.context or DialContext())
         try:
-            if plan.is_own and not self._tunnels.refusal:
+            if plan.is_own:
                 await self._log_in(plan)
         except Failure as failure:
             if failure.cause in _SSH_MAY_MANAGE:
                 raise LeftToSsh(f"[{failure.cause}] {failure.message}") from None
             if isinstance(failure, UnconfirmedKey) and plan.context.ask:
                 raise LeftToSsh("a bastion's host key is new, and ssh asks about that itself") from None
-            if not (
-                plan.settings.wait or (plan.settings.resume and failure.outage)
-            ):  # Otherwise the tunnel goes on trying.
+            tries_again = plan.settings.wait or (plan.settings.resume and failure.outage)
+            if not tries_again:
                 return replace(request, options=TunnelOptions(plan.label), refusal=failure)
         return replace(request, options=options, context=plan.context)
 
     async def _log_in(self, plan: Plan) -> None:
-        (chain,) = (await self.resolver.ways(plan)).chains
-        if chain and not self._pool.group(chain).ready(plan.context):
-            lease = await self._pool.lease([chain], Demand(plan.context, plan.settings))
-            asyncio.get_running_loop().call_later(HANDOVER, lease.release)
+        (chain,) = (await self._resolver.ways(plan)).chains
+        if not chain or self._pool.group(chain).ready(plan.context):
+            return
+        config, defaults, context, settings = (
+            self._tunnels.config(),
+            self._tunnels.defaults,
+            plan.context,
+            plan.settings,
+        )
+        if (inside := await self.captured(chain[0].address)) and any(
+            make_plan(config, defaults, inside, TunnelOptions(), or_direct=True).ways
+        ):
+            raise LeftToSsh  # The bastion is itself behind the run's, so capture must carry ssh there.
+        if any(hop.control_path and os.path.exists(hop.control_path) for hop in chain):
+            context = context.unattended()  # ssh would use that master, and ask for no code.
+        if chain[0].proxy:
+            settings = replace(settings, connect_timeout=max(settings.connect_timeout, COMMAND_TIMEOUT))
+        lease = await self._pool.lease([chain], Demand(context, settings))
+        asyncio.get_running_loop().call_later(HANDOVER, lease.release)

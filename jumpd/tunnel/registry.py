@@ -18,6 +18,7 @@ from jumpd.report.metrics import Metrics
 from jumpd.routing.plan import Plan, TunnelOptions, make_plan
 from jumpd.ssh.context import DialContext
 from jumpd.targets.monitor import Monitors, TellPerson
+from jumpd.tunnel.alias import Aliases
 from jumpd.tunnel.connect import Opener
 from jumpd.tunnel.hold_log import HoldLog
 from jumpd.tunnel.redial import Holder
@@ -72,7 +73,7 @@ class Tunnels:
         return iter(list(self._open))
 
     def start(self, request: Request, client: Client) -> None:
-        if refusal := self.refusal or self._over_limit(request) or self.bad_config:
+        if refusal := self.why_refuse(request):
             request = replace(request, refusal=refusal)
         client.unshown, client.tell_person = self.announce, client.tell_person or self.tell_person
         tunnel = Tunnel(request, client, self._services)
@@ -80,7 +81,13 @@ class Tunnels:
         self.changed.fire()
         self._guests += request.principal.guest
         self._sweep_alarm.set_by(self.clock.now() + SWEEP)
-        self.tasks.spawn(tunnel.run(partial(self._plan, request), partial(self._publish, tunnel)))
+        self.tasks.spawn(tunnel.run(self._plan, partial(self._publish, tunnel)))
+
+    def why_refuse(self, request: Request) -> Failure | None:
+        return self.refusal or self._over_limit(request) or self.bad_config
+
+    def aliases(self, context: DialContext | None) -> Aliases:
+        return Aliases(self.config(), self.defaults, self._services.holder.resolver, context or self.context)
 
     def _over_limit(self, request: Request) -> Failure | None:
         limit = self.config().limits.tunnels

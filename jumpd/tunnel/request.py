@@ -81,3 +81,7 @@ class Request:
     program: Program | None = None
     # A target that no route matches goes direct, as it would without jumpd.
     or_direct: bool = False
+    # The name in ssh_config by which the host was asked for.
+    alias: str | None = None
+    # For a host that may be such a name. It gives the request for what that stands for.
+    follow: "Callable[[Request], Awaitable[Request]] | None" = None

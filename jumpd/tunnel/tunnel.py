@@ -79,7 +79,7 @@ class Tunnel:
         client.stream.on_close.append(self._client_closed)
 
     async def run(
-        self, plan_for: Callable[[Address], Plan], publish: Callable[[Record], Awaitable[None]]
+        self, plan_for: Callable[[Request, Address], Plan], publish: Callable[[Record], Awaitable[None]]
     ) -> None:
         try:
             await first(self._open(plan_for), self._until_ended())
@@ -112,17 +112,16 @@ class Tunnel:
 
     # The beginning.
 
-    async def _open(self, plan_for: Callable[[Address], Plan]) -> None:
-        try:
-            target = as_reached(parse_target(self.request.host, self.request.port))
-        except ValueError as error:
-            raise Failure(Cause.BAD_REQUEST, f"Bad target: {error}.") from None
-        self._target = str(target)
+    async def _open(self, plan_for: Callable[[Request, Address], Plan]) -> None:
+        self._read_target()
         if self.request.refusal:
             raise self.request.refusal
         if self.client.admit:
             await self.client.admit()
-        plan = self.plan = plan_for(target)
+        if self.request.follow:
+            self.request = await self.request.follow(self.request)
+        target = self._read_target()
+        plan = self.plan = plan_for(self.request, target)
         self._route, settings = plan.label, plan.settings
         retries = Retries(self._clock.now(), settings.wait, settings.open_patience)
         waiting = partial(self._waiting, retries)
@@ -139,7 +138,7 @@ class Tunnel:
                 self._patience,
                 connection,
                 plan,
-                partial(plan_for, target),
+                partial(plan_for, self.request, target),
                 self._report,
             )
             return connection
@@ -167,6 +166,14 @@ class Tunnel:
             self._patience.cleared(self._clock.real())
         self._unanswered = self._waits_for = None
         self._start_relay(plan, connection, sent)
+
+    def _read_target(self) -> Address:
+        try:
+            target = as_reached(parse_target(self.request.host, self.request.port))
+        except ValueError as error:
+            raise Failure(Cause.BAD_REQUEST, f"Bad target: {error}.") from None
+        self._target = str(target)
+        return target
 
     def _waiting(self, retries: Retries, failure: Failure) -> None:
         """`wait` was asked for, so it is only progress. An outage is news."""
@@ -373,6 +380,7 @@ class Tunnel:
             advice=self._hint or no_helper or (link and link.advice) or "",
             client=self.request.program or self.client.program,
             outages=self.outages,
+            alias=self.request.alias,
         )
 
     @property
@@ -410,6 +418,7 @@ class Tunnel:
         return {
             "id": self.id,
             "target": self._target,
+            "alias": self.request.alias,
             "route": self._route,
             "bastion": self._bastion,
             "guard": "probe" if probed else connection.guard if connection else "none",

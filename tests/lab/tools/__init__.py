@@ -47,16 +47,26 @@ CONDA = {
     "python36": ("python3.6", ["python=3.6"]),
 }
 
+# Name, which is also its folder under CACHE: what pip is to put there, for a PYTHONPATH of its own.
+PYPI = {
+    "fabric": ["fabric>=3,<4"],
+    # paramiko 3 comes without `invoke`, which it needs for any `Match exec`.
+    "docker-sdk": ["docker>=7,<8", "paramiko>=3,<4"],
+    "ansible-collections": ["--no-deps", "ansible>=10,<13"],
+}
+
 
 def cached(name):
+    if name in PYPI:
+        return CACHE / name
     return CACHE / name / "bin" / CONDA[name][0]
 
 
 def find(name):
     """The program's path, or None. Our own copy comes first, since one on PATH may be of any age."""
-    if name in CONDA and cached(name).exists():
+    if name in (*CONDA, *PYPI) and cached(name).exists():
         return str(cached(name))
-    return shutil.which(name, path=SEARCH_PATH)
+    return None if name in PYPI else shutil.which(name, path=SEARCH_PATH)
 
 
 def how_to_get(name):
@@ -64,6 +74,8 @@ def how_to_get(name):
         return f"run `apt-get install {DEBIAN[name]}`"
     if name in CONDA:
         return "put micromamba, mamba or conda on PATH and run `python -m tests.lab.tools`"
+    if name in PYPI:
+        return "run `python -m tests.lab.tools`"
     return "run `pip install -e '.[dev]'`"
 
 

@@ -3,8 +3,9 @@
 import os
 import shutil
 import subprocess
+import sys
 
-from . import CACHE, CONDA, DEBIAN, cached, find, how_to_get
+from . import CACHE, CONDA, DEBIAN, PYPI, cached, find, how_to_get
 
 APT_INSTALL = ["apt-get", "install", "-y", "-qq", "--no-install-recommends"]
 
@@ -48,10 +49,30 @@ def install_conda():
             attempt([conda, "create", "-y", "-q", "-p", CACHE / name, *channel, *packages])
 
 
+def install_pypi():
+    for name, packages in PYPI.items():
+        if not cached(name).exists():
+            print("installing", name, flush=True)
+            attempt(
+                [
+                    sys.executable,
+                    "-m",
+                    "pip",
+                    "install",
+                    "-q",
+                    "--no-compile",
+                    "--target",
+                    cached(name),
+                    *packages,
+                ]
+            )
+
+
 def main():
     install_debian()
     install_conda()
-    for name in [*DEBIAN, *CONDA, "ansible-playbook"]:
+    install_pypi()
+    for name in [*DEBIAN, *CONDA, *PYPI, "ansible-playbook"]:
         if not find(name):
             print(f"{name} is missing, so its tests will be skipped: {how_to_get(name)}")
 

@@ -57,6 +57,17 @@ def sets_way(option: Option) -> bool:
     return letter == "J" or (letter == "o" and setting.startswith(("proxyjump", "proxycommand")))
 
 
+def split_hop(text: str) -> tuple[str, str, str]:
+    """The user, the host and the port of `[user@]host[:port]`."""
+    user, _, place = text.removeprefix("ssh://").rstrip("/").rpartition("@")
+    host, colon, port = place.rpartition(":")
+    return (user, host.strip("[]"), port) if colon and port.isdigit() else (user, place.strip("[]"), "")
+
+
+def host_in(destination: str) -> str:
+    return split_hop(destination)[1] if destination.startswith("ssh://") else destination.rpartition("@")[2]
+
+
 def of_parent() -> list[str]:
     """The parent's program and arguments. ssh has its shell `exec` a ProxyCommand, so ssh is the parent."""
     return of_process(os.getppid())

@@ -1,0 +1,163 @@
+"""`jumpd adopt`, which decides before ssh has chosen a proxy. Only what jumpd itself has written runs it.
+
+jumpd adopt ssh [CONFIG] -o SETTING... -- ARGUMENTS...    stands in for ssh, for `run` and `setup ansible`
+jumpd adopt match PATTERNS ALIAS [CONFIG]                 exits 0 where the first release's block applies
+"""
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import contextlib
+import os
+import shlex
+import sys
+from itertools import pairwise
+
+from jumpd.cli import connect
+from jumpd.control import paths, run_folder
+from jumpd.control.client import caller_fields, say
+from jumpd.control.errors import CommandError, Stalled
+from jumpd.control.finder import reach
+from jumpd.control.messages import Message
+from jumpd.openssh import arguments as ssh_arguments
+from jumpd.openssh import block
+from jumpd.openssh.arguments import Option
+from jumpd.openssh.host import SshHost
+from jumpd.openssh.query import Query, find_program
+
+# What becomes of an ssh: jumpd is its proxy, or jumpd gets its connection some other way, or neither.
+TAKEN, CARRIED, LEFT = "taken", "carried", "left"
+# With these, ssh only prints something.
+_NO_CONNECTION = frozenset("GQV")
+
+
+def main(arguments: list[str]) -> None:
+    try:
+        match arguments:
+            case ["match", patterns, _, *config] if len(config) <= 1:
+                os._exit(0 if _applies(patterns, config) else 1)
+            case ["ssh", *rest] if "--" in rest:
+                ours = (
+                    word.split("=", 1) for flag, word in pairwise(rest[: rest.index("--")]) if flag == "-o"
+                )
+                _run_ssh(dict(ours), rest[rest.index("--") + 1 :])
+        raise CommandError("`adopt` is only for what `jumpd setup` and `jumpd run` write", 2)
+    except CommandError as error:
+        say(f"jumpd: {error}")
+        sys.exit(error.status)
+
+
+def _applies(patterns: str, config: list[str]) -> bool:
+    from jumpd.cli.ssh_patterns import covers
+
+    try:
+        program, *arguments = ssh_arguments.of_parent()
+        host = SshHost.ask(program, arguments) if ssh_arguments.is_ssh([program]) else None
+        if not (host and covers(patterns.split(","), host.alias, host.host)):
+            return False
+        if host.needs_no_proxy(Query(program)) or host.master_depends_on_jump(Query(program)):
+            return False
+        return bool(not host.command or host.hops) or _is_routed(host, {"config": "".join(config)})
+    except (CommandError, OSError):
+        return False  # The caller goes on as if there were no block, and reports any fault itself.
+
+
+def _run_ssh(ours: dict[str, str], arguments: list[str]) -> None:
+    if not (ssh := find_program("ssh")):
+        raise CommandError("can't find ssh; check PATH", 255)
+    options, places = ssh_arguments.split(arguments)
+    if places and block.BYPASS not in os.environ and not _NO_CONNECTION & dict(options).keys():
+        with contextlib.suppress(CommandError):  # ssh then goes on alone, and reports any fault itself.
+            arguments = ssh_arguments.join(_through_jumpd(SshHost.ask(ssh, arguments), ours), places)
+    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these, and ssh would inherit that.
+        _signal.signal(number, _signal.SIG_DFL)
+    path = {"PATH": paths.without_stand_ins(os.environ["PATH"])} if "PATH" in os.environ else {}
+    try:
+        os.execve(ssh, [ssh, *arguments], {**os.environ, **path})
+    except OSError as error:
+        raise CommandError(f"can't run {ssh}: {error.strerror}; check PATH", 255) from None
+
+
+def _through_jumpd(host: SshHost, ours: dict[str, str]) -> list[Option]:
+    """ssh keeps the first value of a setting, so ours go first. `connect` finds the user's behind them."""
+    command = ours.pop("ProxyCommand")
+    fields = connect.parse((words := shlex.split(command.replace("%%", "%")))[words.index("connect") + 1 :])
+    fields = {key: value for key, value in fields.items() if key not in ("adopt", "host", "port")}
+    if host.block and not fields.keys() - {"config"}:
+        command = host.block  # Its options may move the host, as --via does.
+    fate = _fate(host, fields)
+    master = _master(host, fate)
+    if master is None:
+        if "O" not in dict(host.options) and (fate != LEFT or host.jump or host.command):
+            run_folder.note_unwatched(host.alias)
+        return host.options
+    # Our ConnectTimeout only ever lengthens the user's.
+    if fate == CARRIED or not 0 < host.number("connecttimeout") < int(ours.get("ConnectTimeout", 0)):
+        ours.pop("ConnectTimeout", None)
+    if fate == LEFT or (fate == CARRIED and host.command and "jumpd" not in host.command):
+        ours = {}
+    if fate == TAKEN:
+        ours["ProxyCommand"] = command
+    # ssh refuses -J after a ProxyCommand, but passes over the same thing as a setting.
+    theirs = [
+        ("o", f"ProxyJump={value}") if key == "J" and fate == TAKEN else (key, value)
+        for key, value in host.options
+    ]
+    return [*(("o", f"{key}={value}") for key, value in ours.items()), *theirs, *master]
+
+
+def _fate(host: SshHost, fields: Message) -> str:
+    if " connect " in host.command and "jumpd" in host.command:
+        return CARRIED
+    if host.block or host.hops:
+        fate = TAKEN
+    elif run_folder.find():
+        try:
+            session = reach(fields.get("config"), start=True)
+            session.request("fate", caller_fields() | fields | host.fields())
+            fate = session.receive()["fate"]
+        except Stalled:  # The run's --via may be meant for this host. `connect` says what is wrong.
+            fate = LEFT if host.command else TAKEN
+    else:
+        fate = TAKEN if _is_routed(host, fields) else LEFT
+    return LEFT if fate == TAKEN and not host.block and host.needs_no_proxy(Query(host.program)) else fate
+
+
+def _is_routed(host: SshHost, fields: Message) -> bool:
+    from jumpd.config import load
+    from jumpd.routing.adoption import why_left
+    from jumpd.routing.plan import SshWay, TunnelOptions
+
+    try:
+        config = load.load(paths.named_config(fields.get("config")))
+    except load.ConfigError:
+        return not host.command  # `connect` says what is wrong, and steps aside if it may.
+    options = TunnelOptions(fields.get("via"), load.tunnel_options(fields), SshWay.of(host, os.environ))
+    return not why_left(config, TunnelOptions(), options)
+
+
+def _master(host: SshHost, fate: str) -> list[Option] | None:
+    """The option that names its master's socket, if any is needed. None leaves the command line as it is."""
+    path, run, options = host.settings.get("controlpath"), run_folder.find(), host.options
+    if path is None or "S" in dict(options):
+        return None if fate == LEFT else []
+    if run and os.path.exists(own := run_folder.master(run, path)):
+        return [("S", own.replace("%", "%%"))]
+    on_command_line = any(
+        (value or "").lower().startswith("controlpath") for key, value in options if key == "o"
+    )
+    # A master of the user's may have taken a code or a password, which a new one would ask for again.
+    keeps_its_way = host.block or host.jump or host.command
+    if fate == LEFT or (keeps_its_way and not on_command_line and _listens(path)):
+        return None
+    return [("S", (run_folder.master(run, path) if run else path).replace("%", "%%"))]
+
+
+def _listens(path: str) -> bool:
+    sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+    sock.setblocking(False)
+    try:
+        return sock.connect_ex(path) == 0
+    except OSError:
+        return False
+    finally:
+        sock.close()

@@ -1,0 +1,61 @@
+"""What a `jumpd run` keeps beside its daemon's socket for the ssh that its command starts."""
+
+import _socket
+import os
+
+from jumpd.control.paths import RUN_PREFIX
+
+STAND_INS, _MASTER, _UNWATCHED = "bin", "m-", "unwatched"
+# PROTOCOL.mux: a hello of version 4, and MUX_C_STOP_LISTENING, each after its length.
+_STOP = b"".join(number.to_bytes(4) for number in (8, 1, 4, 8, 0x10000009, 0))
+_REPLIES_SIZE = 24
+MASTER_WITHIN = 1.0
+
+
+def find() -> str | None:
+    """The folder of the run that this process is part of."""
+    folder = os.path.dirname(os.environ.get("JUMPD_SOCKET", ""))
+    return folder if os.path.basename(folder).startswith(RUN_PREFIX) and os.path.isdir(folder) else None
+
+
+def master(folder: str, control_path: str) -> str:
+    """The run's own socket for that ControlPath. It is short, since a socket's path is."""
+    from hashlib import sha256
+
+    return os.path.join(folder, _MASTER + sha256(os.fsencode(control_path)).hexdigest()[:12])
+
+
+def stop_masters(folder: str) -> None:
+    """As `ssh -O stop` does: each ends with its last session."""
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        if name.startswith(_MASTER):
+            sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+            try:
+                sock.settimeout(MASTER_WITHIN)
+                sock.connect(os.path.join(folder, name))
+                sock.sendall(_STOP)
+                left = _REPLIES_SIZE
+                while left > 0 and (data := sock.recv(left)):
+                    left -= len(data)
+            except OSError:
+                continue
+            finally:
+                sock.close()
+
+
+def note_unwatched(alias: str) -> None:
+    """For the run's summary, which must not vouch for a connection that went round jumpd."""
+    try:
+        if folder := find():
+            with open(os.path.join(folder, _UNWATCHED), "ab") as file:
+                file.write(os.fsencode(alias) + b"\n")
+    except OSError:
+        return
+
+
+def unwatched(folder: str) -> list[str]:
+    try:
+        with open(os.path.join(folder, _UNWATCHED), "rb") as file:
+            return list(dict.fromkeys(os.fsdecode(file.read(1 << 20)).splitlines()))
+    except OSError:
+        return []

@@ -1,0 +1,1 @@
+"""What OpenSSH's own client would do. This runs once for each ssh, so it imports little."""

@@ -1,0 +1,67 @@
+"""Finds jumpd's block, and the names of hosts, in the text of an ssh_config."""
+
+import itertools
+import re
+
+BEGIN, END = "# BEGIN jumpd", "# END jumpd"
+# An ssh that has this variable in its environment goes round jumpd.
+BYPASS = "JUMPD_OWN_WAY"
+# The first release's block is a `Match` that runs this.
+BYPASS_TEST = f"printenv {BYPASS}"
+
+_BLOCK = (
+    rf"(?m)^{BEGIN}.*\n(?:.*\n)*?{END}.*\n?"
+    r"|(?:^# Put this at the very top.*\n(?:#.*\n){0,200}?)?"
+    rf'^Match !exec "{BYPASS_TEST}".*\n(?:[ \t].*\n)*(?:# This ends the block.*\n)?(?:Host \*\r?$\n?)?'
+)
+_COMMAND = r"(?im)^[ \t]*ProxyCommand\b.* connect .*--adopt .*"
+_KEEPALIVE = r"(?im)^[ \t]*ServerAlive(Interval|CountMax)\b.*"
+_HEADING = r"(?im)^[ \t]*(?:Host|Match)\b.*"
+
+
+def is_ours(command: str) -> bool:
+    """Whether a ProxyCommand is one that `jumpd setup` prints."""
+    return " connect " in command and " --adopt " in command
+
+
+def is_in(text: str) -> bool:
+    return bool(re.search(f"(?m)^{BEGIN}", text) or re.search(_COMMAND, text))
+
+
+def disabled(text: str) -> str:
+    """The text with the block's settings blanked out. Every line keeps its number."""
+    return re.sub(_COMMAND, "", re.sub(_BLOCK, lambda block: re.sub(_KEEPALIVE, "", block[0]), text))
+
+
+def removed(text: str) -> str:
+    """Raises ValueError where that would take lines of the user's along, or leave some of ours."""
+
+    def in_its_place(block: re.Match[str]) -> str:
+        rest = re.sub(_HEADING, "", disabled(block[0]))
+        if foreign := _first_setting(rest):
+            raise ValueError(f"{foreign[:80]!r} stands inside jumpd's block; move it below the block")
+        # The lines below would otherwise fall to the last `Host` above.
+        after, newline = _first_setting(text[block.end() :]), "\r\n" if "\r\n" in block[0] else "\n"
+        loose = after and not re.match(_HEADING, after) and re.search(_HEADING, text[: block.start()])
+        return f"Host *{newline}" if loose else ""
+
+    if is_in(rest := re.sub(_BLOCK, in_its_place, text)):
+        raise ValueError(f"jumpd's block has lost its `{BEGIN}` or `{END}`; delete what is left of it")
+    return rest
+
+
+def _first_setting(text: str) -> str:
+    found = re.search(r"(?m)^[ \t]*([^#\s].*)", text)
+    return found[1].strip() if found else ""
+
+
+def host_patterns(text: str) -> list[str]:
+    """The names and wildcards on the user's `Host` and `Match host` lines, in order and without any `!`."""
+    found = []
+    for line in re.findall(_HEADING, re.sub(_BLOCK, "", text)):
+        keyword, *words = (word.strip('"') for word in re.findall(r'"[^"]*"|[^\s=]+', line.split(" #")[0]))
+        if keyword.lower() == "host":
+            found += words
+        for criterion, patterns in itertools.pairwise(words) if keyword.lower() == "match" else ():
+            found += patterns.split(",") if criterion.lstrip("!").lower() in ("host", "originalhost") else []
+    return [pattern.removeprefix("!") for pattern in found]

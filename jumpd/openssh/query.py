@@ -1,0 +1,188 @@
+"""Asks `ssh -G` what a command line means, since no other parser of ssh_config agrees with ssh's own.
+
+ssh can't be told to skip jumpd's block. So where the block applies, ssh is asked again with a copy of its
+files in which the block sets nothing.
+"""
+
+import os
+import re
+import select
+import time
+from _collections_abc import Mapping
+
+from jumpd.control import paths
+from jumpd.control.errors import CommandError
+from jumpd.openssh import arguments as ssh_arguments
+from jumpd.openssh import block
+
+# Long enough for a `Match exec` that renews a certificate.
+ANSWER_WITHIN = 30.0
+MAX_OUTPUT = 16 << 20
+_SIGKILL = 9
+# These options would hide the debug output, which names the files that ssh reads.
+_ON_LOGGING = ("E", "q", "v", "y")
+_FILES = (
+    r"(?m)^debug\d: (?:Reading configuration data (.*?)"
+    r"|(.*) line (\d+): Including file (.*) depth \d+.*?)\r?$"
+)
+
+
+class Answer:
+    def __init__(self, output: str = "", debug: str = "", folder: str = "") -> None:
+        # By lower-case keyword.
+        self.settings: dict[str, list[str]] = {}
+        for keyword, _, value in (line.partition(" ") for line in output.splitlines()):
+            self.settings.setdefault(keyword.lower(), []).append(value)
+        debug = re.sub(r"\\([0-3][0-7]{2})", lambda octal: os.fsdecode(bytes([int(octal[1], 8)])), debug)
+        # Each file that ssh read, with the files that its `Include` lines brought in, by line number.
+        self.files: dict[str, dict[int, dict[str, None]]] = {}
+        for read, outer, number, inner in re.findall(_FILES, debug):
+            includes = self.files.setdefault(os.path.join(folder, read or outer), {})
+            if inner:
+                includes.setdefault(int(number), {})[inner] = None
+        self.unmatched: list[str] = re.findall(r"include (.*) matched no files", debug)
+        self.executed: list[str] = re.findall(r"Executing command: '(.*)'", debug)
+        # ssh went through the files again, as for `Match final`. `Host` lines then matched the HostName too.
+        self.second_pass = "e-parsing configuration" in debug or "e-reading configuration" in debug
+        # The ProxyCommand of jumpd's block, if that applies. The settings are those without it.
+        self.block = ""
+
+    def one(self, keyword: str) -> str:
+        return self.settings.get(keyword, [""])[0]
+
+    def texts(self) -> dict[str, str]:
+        return {path: text_of(path) for path in self.files}
+
+
+def text_of(path: str, limit: int = MAX_OUTPUT) -> str:
+    try:
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            return os.fsdecode(file.read(limit) or b"")
+    except OSError:
+        return ""
+
+
+def find_program(name: str, env: Mapping[str, str] = os.environ) -> str | None:
+    """The real one, and not a stand-in of `jumpd run`."""
+    folders = paths.without_stand_ins(f"{env.get('PATH', '')}:{os.defpath}").split(":")
+    files = (os.path.join(folder, name) for folder in folders if folder)
+    return next((file for file in files if os.path.isfile(file) and os.access(file, os.X_OK)), None)
+
+
+class Query:
+    """One caller's ssh. With a `folder`, it is run there for the daemon, away from any terminal."""
+
+    def __init__(
+        self,
+        program: str,
+        env: Mapping[str, str] = os.environ,
+        folder: str = "",
+        within: float = ANSWER_WITHIN,
+    ) -> None:
+        self.program, self._env, self._folder, self._within = program, env, folder, within
+
+    def ask(self, arguments: list[str], *, pretend: bool | None = None) -> Answer:
+        """Each `Match exec` runs once. To `pretend` runs none, and takes that for the outcome of each."""
+        options, places = ssh_arguments.split(arguments)
+        options = [option for option in options if option[0] not in _ON_LOGGING]
+        config = ssh_arguments.last(options, "F")
+        if config not in (None, "none", os.devnull) and not os.path.isfile(
+            os.path.join(self._folder, config)
+        ):
+            raise CommandError(f"ssh's config {config!r} is no plain file, so it can't be read again", 2)
+        first = self._run(ssh_arguments.join(options, places), bool(pretend))
+        if block.is_ours(first.one("proxycommand")):
+            answer = self._without_block(first, options, places, pretend)
+            answer.files, answer.block = first.files, first.one("proxycommand")
+            return answer
+        return (
+            self._run(ssh_arguments.join(options, places), None)
+            if first.executed and pretend is None
+            else first
+        )
+
+    def _without_block(
+        self, first: Answer, options: list[ssh_arguments.Option], places: list[str], pretend: bool | None
+    ) -> Answer:
+        # Memory has room when the disk is full.
+        parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
+        folder = os.path.join(parent, f"jumpd-{os.urandom(8).hex()}")
+        copies = {path: os.path.join(folder, str(number)) for number, path in enumerate(first.files)}
+        texts, tops = {}, dict(copies)
+        for path, text in first.texts().items():
+            lines = block.disabled(text).split("\n")
+            for number, inner in first.files[path].items():
+                lines[number - 1 : number] = [" ".join(["Include", *filter(None, map(copies.get, inner))])]
+                tops = {top: copy for top, copy in tops.items() if top not in inner}
+            texts[copies[path]] = "\n".join(lines)
+        # `-F` takes the place of both the user's file and the system's.
+        texts[root := os.path.join(folder, "config")] = "".join(f"Include {copy}\n" for copy in tops.values())
+        try:
+            os.mkdir(folder, 0o700)
+            try:
+                for path, text in texts.items():
+                    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                        file.write(os.fsencode(text))
+                return self._run(ssh_arguments.join([*options, ("F", root)], places), pretend)
+            finally:
+                for name in os.listdir(folder):
+                    os.unlink(os.path.join(folder, name))
+                os.rmdir(folder)
+        except OSError as error:
+            raise CommandError(
+                f"can't copy ssh_config to {parent}: {error.strerror}; make room there"
+            ) from None
+
+    def _run(self, arguments: list[str], pretend: bool | None) -> Answer:
+        env = {**self._env, block.BYPASS: "1"}
+        # ssh hands each `Match exec` to the program that SHELL names.
+        if pretend is not None and (shell := find_program("true" if pretend else "false", env)):
+            env["SHELL"] = shell
+        command = [self.program, "-G", "-vvv", *arguments]
+        status, output, debug = self._spawn(
+            paths.in_folder(self._folder, command) if self._folder else command, env
+        )
+        if status:
+            complaints = [line for line in debug.splitlines() if not line.startswith(("debug", "OpenSSH_"))]
+            why = "; ".join(complaints[:3])[:500] or f"status {status}"
+            host = ssh_arguments.split(arguments)[1][:1]
+            raise CommandError(
+                f"ssh rejects its config: {why}; correct it until `ssh -G {''.join(host)}` works", 2
+            )
+        return Answer(output, debug, self._folder)
+
+    def _spawn(self, command: list[str], env: dict[str, str]) -> tuple[int, str, str]:
+        """Importing subprocess would take longer than ssh does."""
+        (output, to_output), (errors, to_errors) = os.pipe(), os.pipe()
+        files = [
+            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+            (os.POSIX_SPAWN_DUP2, to_output, 1),
+            (os.POSIX_SPAWN_DUP2, to_errors, 2),
+        ]
+        said, poll = {output: b"", errors: b""}, select.poll()
+        with open(output, "rb"), open(errors, "rb"):
+            try:
+                pid = os.posix_spawnp(command[0], command, env, file_actions=files, setsid=bool(self._folder))
+            except OSError as error:
+                raise CommandError(f"can't run {self.program}: {error.strerror}; check PATH") from None
+            finally:
+                os.close(to_output)
+                os.close(to_errors)
+            for fd in said:
+                poll.register(fd, select.POLLIN)
+            # Only stdout is waited for. Something that a `Match exec` started may keep stderr.
+            deadline, ended = time.monotonic() + self._within, False
+            while ready := poll.poll(0 if ended else max(0, deadline - time.monotonic()) * 1000):
+                for fd, _ in ready:
+                    said[fd] += (data := os.read(fd, 1 << 16))
+                    if not data or len(said[fd]) > MAX_OUTPUT:
+                        poll.unregister(fd)
+                        ended |= fd == output
+        if not ended:
+            os.kill(-pid if self._folder else pid, _SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if not ended:
+            raise CommandError(
+                f"`ssh -G` did not end within {self._within:.0f} s; check any `Match exec` in ssh_config"
+            )
+        return status, os.fsdecode(said[output]), os.fsdecode(said[errors])
