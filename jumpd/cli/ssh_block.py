@@ -55,18 +55,14 @@ def config_option(config: Config) -> list[str]:
 def read_files(config: Config) -> Answer:
     if not (ssh := find_program("ssh")):
         raise CommandError("can't find ssh; install OpenSSH's client, or check PATH", 2)
-    missing = isinstance(config.ssh_config, str) and not os.path.exists(config.ssh_config)
-    return Answer() if missing else Query(ssh).ask([*config_option(config), "-J", "a", "b"], pretend=False)
+    return Query(ssh).ask([*config_option(config), "-J", "a", "b"], pretend=False)
 
 
 class Block:
     def __init__(self, config: Config, settings: SshSettings, hosts: str | None) -> None:
         self._config, self._settings, self._hosts = config, settings, hosts
         files = read_files(config)
-        self._query, self._file = (
-            Query(find_program("ssh") or "ssh"),
-            config_option(config) if files.files else ["-F", "none"],
-        )
+        self._query, self._file = Query(find_program("ssh") or "ssh"), config_option(config)
         self._asked = self._asked_for(hosts)
         own = [pattern for text in files.texts().values() for pattern in block.host_patterns(text)]
         others = [one.lstrip("!") for one in (*self._asked, *self._routed())]

@@ -44,7 +44,10 @@ class Sshd(Endpoint):
         return self._log.read_text(errors="replace")
 
     def logins(self):
-        return self.log().count(self._LOGIN)
+        return sum(
+            self._LOGIN in line and " found at " not in line and "debug" not in line
+            for line in self.log().splitlines()
+        )
 
     def pids(self):
         """The listener, the sessions, and whatever they started, detached or not."""

@@ -23,6 +23,7 @@ DEBIAN = {
     "ip": "iproute2",
     "rsync": "rsync",
     "git": "git",
+    "sudo": "sudo",
     "curl": "curl",
     "sshpass": "sshpass",
     "tmux": "tmux",

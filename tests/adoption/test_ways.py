@@ -14,98 +14,12 @@ import pytest
 
 from jumpd.openssh import arguments as ssh_arguments
 from jumpd.routing.ssh_config import SshConfig
-from tests.lab import JUMPD, Lab, free_port, need, wait_for
+from tests.lab import JUMPD, free_port, need, wait_for
 from tests.lab.netcat import COMMAND as NETCAT
-from tests.lab.openssh import CHEAP_KEX
 from tests.lab.site import PIPES
 from tests.test_doctor import steps
 
-TARGETS = ("web", "db", "deep", "old", "piped", "near")
-
-
-class Estate:
-    """Three bastions, and hosts behind one, behind two, behind a ProxyCommand and behind nothing."""
-
-    def __init__(self, lab):
-        self.lab, self.dir = lab, lab.folder("estate")
-        self.bastions = {name: lab.sshd(config="LogLevel DEBUG1") for name in ("b1", "b2", "b3")}
-        self.servers = self.bastions | {name: lab.sshd(env={"WHO": name}) for name in TARGETS}
-        self.file, self.piped = self.dir / "config", self.dir / "piped"
-        (self.dir / "known_hosts").write_text("".join(one.known_hosts for one in self.servers.values()))
-        ways = {
-            "web": "ProxyJump b1",
-            "db": "ProxyJump b2",
-            "deep": "ProxyJump b1,b3",
-            "old": f"ProxyCommand ssh -F {self.file} -q -W %h:%p b3",
-            "piped": f"ProxyCommand sh -c 'echo %n %r %h:%p 100%% >> {self.piped}; exec {NETCAT} %h %p'",
-        }
-        # The first lines are under no Host, and must go on applying to every host.
-        self.text = textwrap.dedent(f"""
-            IdentityFile {lab.key.path}
-            IdentityAgent none
-            BatchMode yes
-            UserKnownHostsFile {self.dir}/known_hosts
-            StrictHostKeyChecking yes
-            UpdateHostKeys no
-            {CHEAP_KEX}
-        """) + "".join(
-            f"Host {name}\nHostName 127.0.0.1\nPort {one.port}\n{ways.get(name, '')}\n"
-            for name, one in self.servers.items()
-        )
-        self.jumpd, self._set_up_with = lab.jumpd(), None
-
-    def reset(self, config="", *options):
-        """Load jumpd's config, print the block, and put it on top of the usual text."""
-        if self._set_up_with != (config, options):
-            self._set_up_with = (config, options)
-            self.file.write_text(self.text)
-            self.jumpd.write_config(f'ssh_config = "{self.file}"\n{config}')
-            self.jumpd.run("reload", check=True)
-            self.block = self.jumpd.run("setup", "ssh", *options, check=True).stdout
-        self.write()
-        return self
-
-    def write(self, before="", block=True):
-        self.file.write_text(self.block * block + before + "Host *\n" * bool(before) + self.text)
-
-    def observe(self, argv, **kw):
-        """What the command printed, what each bastion was asked for, and the routes that jumpd took."""
-        marks = {name: len(one.log()) for name, one in self.bastions.items()}
-        self.piped.write_text("")
-        known = self.jumpd.events("tunnel_opened")
-        self.done = self.lab.local.run(argv, **{"env": self.jumpd.env, "cwd": self.dir} | kw)
-        assert self.done.returncode == 0, self.done.stdout + self.done.stderr
-        names = {str(one.port): name for name, one in self.servers.items()}
-        legs = {
-            f"{name}>{names[port]}"
-            for name, one in self.bastions.items()
-            for port in re.findall(r"direct_tcpip: .* target \S+ port (\d+)", one.log()[marks[name] :])
-        }
-        self.routes = sorted(one["route"] for one in self.jumpd.events("tunnel_opened") if one not in known)
-        return self.done.stdout.strip(), legs | set(self.piped.read_text().splitlines())
-
-    def ssh(self, *arguments, program="ssh"):
-        return self.observe([program, "-F", self.file, *arguments, "echo $WHO"])
-
-    def same(self, *arguments, before="", **kw):
-        """Run ssh without the block and with it. Returns where it went."""
-        self.write(before, block=False)
-        plain = self.ssh(*arguments, **kw)
-        assert self.routes == []
-        self.write(before)
-        assert self.ssh(*arguments, **kw) == plain
-        return plain
-
-
-@pytest.fixture(scope="module")
-def shared():
-    with Lab() as lab:
-        yield Estate(lab)
-
-
-@pytest.fixture
-def estate(shared):
-    return shared.reset()
+from .estate import TARGETS
 
 
 def route(estate, host, via):
@@ -270,6 +184,29 @@ def test_an_ssh_inside_a_proxy_command_is_left_alone(shared):
 def test_a_hosts_own_fdpass_still_works(estate):
     assert estate.same("web", before="Host web\nProxyUseFdpass yes\n") == ("web", {"b1>web"})
     assert estate.routes == ["b1"]
+
+
+def test_a_proxy_command_with_a_key_and_options_of_its_own_is_carried(estate):
+    lab, gate = estate.lab, estate.servers["b2"]
+    options = f"-F /dev/null -i {lab.key.path} -o 'IdentityAgent none'"
+    options += f" -oUserKnownHostsFile={estate.dir}/known_hosts"
+    command = f"ssh {options} -W %h:%p -p {gate.port} {lab.user}@127.0.0.1"
+    assert estate.same("web", before=f"Host web\nProxyCommand {command}\n") == ("web", {"b2>web"})
+    assert (estate.routes, estate.done.stderr) == ([gate.hop], "")
+
+
+def test_a_hop_is_asked_about_as_ssh_runs_it(estate):
+    """OpenSSH 10 can tell a hop's ssh from a session's."""
+    newer = Path(need("sshd10")).with_name("ssh")
+    as_hop = f"Match originalhost b1 sessiontype none\nPort {estate.servers['b2'].port}\n"
+    assert estate.same("web", before=as_hop, program=newer) == ("web", {"b2>web"})
+    assert estate.routes == ["b1"]
+
+
+def test_a_bastions_proxy_command_may_take_longer_than_connect_timeout(shared):
+    estate = shared.reset("supervise.connect_timeout = 1")
+    slow = f"Host b1\nProxyCommand sh -c 'sleep 2; exec {NETCAT} %h %p'\n"
+    assert (estate.same("web", before=slow), estate.routes) == (("web", {"b1>web"}), ["b1"])
 
 
 def test_a_dead_bastion_fails_with_its_cause_and_no_other_way_is_tried(estate):
