@@ -12,7 +12,7 @@ import time
 
 from jumpd.control.client import rights
 from jumpd.control.errors import CommandError
-from jumpd.openssh.block import BYPASS
+from jumpd.openssh.block import ALIVE_INTERVAL, BYPASS
 from jumpd.openssh.host import SshHost
 
 _FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
@@ -64,8 +64,8 @@ def _connect(host: SshHost) -> socket.socket:
     family = _FAMILIES.get(settings.get("addressfamily", ""), socket.AF_UNSPEC)
     try:
         found = socket.getaddrinfo(host.host, host.port, family, socket.SOCK_STREAM)
-    except OSError as error:
-        found, problem = [], error
+    except (OSError, UnicodeError) as error:
+        raise CommandError(f"can't look up {host.host}: {getattr(error, 'strerror', error)}") from None
     for attempt in range(host.number("connectionattempts") or 1):
         time.sleep(min(attempt, 1))
         for its_family, kind, _, _, address in found:
@@ -112,7 +112,8 @@ def _relay(sock: socket.socket, patience: float) -> int:
                     return 0
                 output.write(data)
                 output.flush()
-            elif heard and time.monotonic() - unanswered_since > patience:
+            # Not all that ssh sends is owed an answer, but its next ping is.
+            elif heard and time.monotonic() - unanswered_since > patience + ALIVE_INTERVAL:
                 raise CommandError(
                     f"the server has not answered for {patience} s, as ServerAliveCountMax allows"
                 )

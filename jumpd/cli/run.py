@@ -20,7 +20,7 @@ from jumpd.cli.summary import Summary
 from jumpd.control import messages, paths, run_folder
 from jumpd.control.client import CommandError, Session, caller_fields, say
 from jumpd.control.errors import Stalled
-from jumpd.control.interpreter import python
+from jumpd.control.interpreter import callers_environment, python
 from jumpd.control.launch import launch, own_environment, serve_command
 from jumpd.control.messages import Message
 from jumpd.control.notices import Notices
@@ -40,6 +40,7 @@ def _private_daemon(config: str | None) -> Iterator[Session]:
     folder = tempfile.mkdtemp(prefix=paths.RUN_PREFIX, dir=parent)
     try:
         path = os.path.join(folder, "control.sock")
+        os.mkdir(os.path.join(folder, run_folder.STAND_INS), 0o700)
         process = launch(
             serve_command(python(), "private", paths.named_config(config)),
             own_environment() | {"JUMPD_SOCKET": path},
@@ -76,7 +77,7 @@ def _environment(session: Session, config: str | None, listener: Message) -> dic
         env |= proxy_variables.variables(f"{listener['proxy_login']}@{listener['proxy']}")
     if named := paths.named_config(config):
         env["JUMPD_CONFIG"] = named
-    return {**os.environ, **env, "JUMPD_SOCKET": session.path}
+    return {**callers_environment(), **env, "JUMPD_SOCKET": session.path}
 
 
 def _stand_ins(session: Session, config: str | None, options: Message) -> dict[str, str]:

@@ -9,9 +9,8 @@ from jumpd.config import load
 from jumpd.config.schema import Config
 from jumpd.core.liveness import LONGEST_BACKOFF
 from jumpd.core.routes import Hops, parse_hops
+from jumpd.openssh.block import ALIVE_INTERVAL
 from jumpd.openssh.query import find_program
-
-ALIVE_INTERVAL = 5
 
 
 class SshSettings:
@@ -76,7 +75,7 @@ def _for_ssh(words: list[str], name: str) -> str:
     command = shlex.join([*words, "--adopt", name])
     if not command.isprintable():
         raise ValueError(f"{command!r} holds a control character, which ssh_config can't; rename that file")
-    return command.replace("%", "%%") + " %h %p"
+    return command.replace("%", "%%") + " -- '%h' %p"
 
 
 def write_stand_ins(

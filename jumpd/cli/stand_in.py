@@ -6,7 +6,6 @@ jumpd adopt match PATTERNS ALIAS [CONFIG]                 exits 0 where the firs
 
 import _signal  # type: ignore[import-not-found]
 import _socket
-import contextlib
 import os
 import shlex
 import sys
@@ -15,14 +14,15 @@ from itertools import pairwise
 from jumpd.cli import connect
 from jumpd.control import paths, run_folder
 from jumpd.control.client import caller_fields, say
-from jumpd.control.errors import CommandError, Stalled
+from jumpd.control.errors import Closed, CommandError, NotRunning, Stalled
 from jumpd.control.finder import reach
+from jumpd.control.interpreter import callers_environment
 from jumpd.control.messages import Message
 from jumpd.openssh import arguments as ssh_arguments
 from jumpd.openssh import block
 from jumpd.openssh.arguments import Option
 from jumpd.openssh.host import SshHost
-from jumpd.openssh.query import Query, find_program
+from jumpd.openssh.query import Query, Rejected, find_program
 
 # What becomes of an ssh: jumpd is its proxy, or jumpd gets its connection some other way, or neither.
 TAKEN, CARRIED, LEFT = "taken", "carried", "left"
@@ -66,13 +66,18 @@ def _run_ssh(ours: dict[str, str], arguments: list[str]) -> None:
         raise CommandError("can't find ssh; check PATH", 255)
     options, places = ssh_arguments.split(arguments)
     if places and block.BYPASS not in os.environ and not _NO_CONNECTION & dict(options).keys():
-        with contextlib.suppress(CommandError):  # ssh then goes on alone, and reports any fault itself.
+        try:
             arguments = ssh_arguments.join(_through_jumpd(SshHost.ask(ssh, arguments), ours), places)
+        except Rejected:
+            pass  # ssh says the same by itself.
+        except CommandError as error:
+            run_folder.note_unwatched(alias := ssh_arguments.host_in(places[0]))
+            say(f"jumpd: leaving {alias} to plain ssh, unsupervised: {error}")
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these, and ssh would inherit that.
         _signal.signal(number, _signal.SIG_DFL)
     path = {"PATH": paths.without_stand_ins(os.environ["PATH"])} if "PATH" in os.environ else {}
     try:
-        os.execve(ssh, [ssh, *arguments], {**os.environ, **path})
+        os.execve(ssh, [ssh, *arguments], callers_environment() | path)
     except OSError as error:
         raise CommandError(f"can't run {ssh}: {error.strerror}; check PATH", 255) from None
 
@@ -115,7 +120,11 @@ def _fate(host: SshHost, fields: Message) -> str:
             session = reach(fields.get("config"), start=True)
             session.request("fate", caller_fields() | fields | host.fields())
             fate = session.receive()["fate"]
-        except Stalled:  # The run's --via may be meant for this host. `connect` says what is wrong.
+        except (
+            Closed,
+            NotRunning,
+            Stalled,
+        ):  # The run's --via may be meant for this host. `connect` says what is wrong.
             fate = LEFT if host.command else TAKEN
     else:
         fate = TAKEN if _is_routed(host, fields) else LEFT
@@ -138,18 +147,20 @@ def _is_routed(host: SshHost, fields: Message) -> bool:
 def _master(host: SshHost, fate: str) -> list[Option] | None:
     """The option that names its master's socket, if any is needed. None leaves the command line as it is."""
     path, run, options = host.settings.get("controlpath"), run_folder.find(), host.options
-    if path is None or "S" in dict(options):
+    if path is None:
         return None if fate == LEFT else []
-    if run and os.path.exists(own := run_folder.master(run, path)):
-        return [("S", own.replace("%", "%%"))]
-    on_command_line = any(
-        (value or "").lower().startswith("controlpath") for key, value in options if key == "o"
-    )
-    # A master of the user's may have taken a code or a password, which a new one would ask for again.
-    keeps_its_way = host.block or host.jump or host.command
-    if fate == LEFT or (keeps_its_way and not on_command_line and _listens(path)):
-        return None
-    return [("S", (run_folder.master(run, path) if run else path).replace("%", "%%"))]
+    own = run_folder.master(run, path) if run else path
+    if not (run and os.path.exists(own)):
+        on_command_line = any(
+            (value or "").lower().startswith("controlpath") for key, value in options if key == "o"
+        )
+        # A master of the user's may have taken a code or a password, which a new one would ask for again.
+        is_the_users = (host.block or host.jump or host.command) and not on_command_line and _listens(path)
+        if fate == LEFT or "O" in dict(options) or is_the_users:
+            return None
+        if "S" in dict(options):  # A script that names a socket will look for it there.
+            own = path
+    return [("S", own.replace("%", "%%"))]
 
 
 def _listens(path: str) -> bool:

@@ -4,7 +4,7 @@ import os
 import sys
 
 from jumpd import __version__
-from jumpd.control import paths
+from jumpd.control import paths, run_folder
 from jumpd.control.client import ANSWER_WITHIN, Session
 from jumpd.control.errors import Closed, CommandError, NotRunning, Unusable
 from jumpd.control.messages import FIRST_RELEASE
@@ -60,6 +60,8 @@ def reach(
             [*filter(os.path.exists, beside), *places, *filter(os.path.exists, former)], config, within
         )
         if session is None:
+            if run_folder.find():  # Another daemon would lack the run's --via.
+                raise NotRunning("the daemon of this `jumpd run` has ended; start the run again")
             if not start:
                 raise NotRunning(f"no daemon is running on {usual[0]}; start one with `jumpd serve`")
             _start(places, config)

@@ -15,7 +15,11 @@ MASTER_WITHIN = 1.0
 def find() -> str | None:
     """The folder of the run that this process is part of."""
     folder = os.path.dirname(os.environ.get("JUMPD_SOCKET", ""))
-    return folder if os.path.basename(folder).startswith(RUN_PREFIX) and os.path.isdir(folder) else None
+    return (
+        folder
+        if os.path.basename(folder).startswith(RUN_PREFIX) and os.path.isdir(os.path.join(folder, STAND_INS))
+        else None
+    )
 
 
 def master(folder: str, control_path: str) -> str:

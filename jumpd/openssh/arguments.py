@@ -94,7 +94,9 @@ def of_process(pid: int) -> list[str]:
     with open(f"/proc/{pid}/cmdline", "rb") as file:
         called, *arguments = os.fsdecode(file.read()).removesuffix("\0").split("\0")
     program = os.path.realpath(f"/proc/{pid}/exe") if os.access(f"/proc/{pid}/exe", os.X_OK) else ""
-    return [program if os.path.isfile(program) else called, *arguments]
+    # Some systems make `ssh` a link to a file of another name.
+    renamed = is_ssh([called]) and not is_ssh([program])
+    return [program if os.path.isfile(program) and not renamed else called, *arguments]
 
 
 def _on_macos(pid: int) -> list[str]:

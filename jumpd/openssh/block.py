@@ -4,6 +4,7 @@ import itertools
 import re
 
 BEGIN, END = "# BEGIN jumpd", "# END jumpd"
+ALIVE_INTERVAL = 5
 # An ssh that has this variable in its environment goes round jumpd.
 BYPASS = "JUMPD_OWN_WAY"
 # The first release's block is a `Match` that runs this.
@@ -37,8 +38,14 @@ def removed(text: str) -> str:
     """Raises ValueError where that would take lines of the user's along, or leave some of ours."""
 
     def in_its_place(block: re.Match[str]) -> str:
-        rest = re.sub(_HEADING, "", disabled(block[0]))
-        if foreign := _first_setting(rest):
+        # A section of ours has our command, or is the `Host *` that ends the block.
+        sections = re.split(r"(?im)^(?=[ \t]*(?:Host|Match)\b)", block[0])
+        ours = (_HEADING, _COMMAND, _KEEPALIVE)
+        rest = (
+            _without(one, *ours) if re.search(_COMMAND, one) else _without(one, r"(?m)^Host \*\s*$")
+            for one in sections
+        )
+        if foreign := _first_setting("".join(rest)):
             raise ValueError(f"{foreign[:80]!r} stands inside jumpd's block; move it below the block")
         # The lines below would otherwise fall to the last `Host` above.
         after, newline = _first_setting(text[block.end() :]), "\r\n" if "\r\n" in block[0] else "\n"
@@ -48,6 +55,12 @@ def removed(text: str) -> str:
     if is_in(rest := re.sub(_BLOCK, in_its_place, text)):
         raise ValueError(f"jumpd's block has lost its `{BEGIN}` or `{END}`; delete what is left of it")
     return rest
+
+
+def _without(text: str, *patterns: str) -> str:
+    for pattern in patterns:
+        text = re.sub(pattern, "", text)
+    return text
 
 
 def _first_setting(text: str) -> str:

@@ -58,9 +58,7 @@ class SshHost:
     @classmethod
     def ask(cls, program: str, arguments: list[str], *, pretend: bool | None = None) -> "SshHost":
         options, places = ssh_arguments.split(arguments)
-        # A stand-in for ssh puts its own options first, and its ProxyCommand last among them.
-        ours = [number for number, (_, value) in enumerate(options, 1) if block.is_ours(value or "")]
-        arguments = ssh_arguments.join(options[max(ours, default=0) :], places)
+        arguments = ssh_arguments.join(_without_ours(options), places)
         return cls.of(program, arguments, Query(program).ask(arguments, pretend=pretend))
 
     def fields(self) -> Message:
@@ -151,3 +149,15 @@ class SshHost:
         flags = (("-l", user), ("-p", port), ("-J", self._before), ("-F", self.config))
         words = [word for flag, value in flags if value for word in (flag, value)]
         return shlex.join([self.program, *words, "-W", f"[{self.host}]:{self.port}", "--", host])
+
+
+def _without_ours(options: list[ssh_arguments.Option]) -> list[ssh_arguments.Option]:
+    """A stand-in for ssh gives these settings in this order. The user's wrapper may put more in front."""
+    for index, (_, value) in enumerate(options):
+        if block.is_ours(value or ""):
+            before = options[:index]
+            for keyword in ("ServerAliveCountMax=", "ServerAliveInterval=", "ConnectTimeout="):
+                if before and (before[-1][1] or "").startswith(keyword):
+                    before.pop()
+            return before + options[index + 1 :]
+    return options

@@ -27,13 +27,21 @@ _FILES = (
 )
 
 
+class Rejected(CommandError):
+    """ssh refuses the command line or its config."""
+
+
+def _unescaped(found: re.Match[str]) -> str:
+    return os.fsdecode(bytes([int(found[1], 8)])) if found[1].isdigit() else found[1]
+
+
 class Answer:
     def __init__(self, output: str = "", debug: str = "", folder: str = "") -> None:
         # By lower-case keyword.
         self.settings: dict[str, list[str]] = {}
         for keyword, _, value in (line.partition(" ") for line in output.splitlines()):
             self.settings.setdefault(keyword.lower(), []).append(value)
-        debug = re.sub(r"\\([0-3][0-7]{2})", lambda octal: os.fsdecode(bytes([int(octal[1], 8)])), debug)
+        debug = re.sub(r"\\([0-3][0-7]{2}|\\)", _unescaped, debug)
         # Each file that ssh read, with the files that its `Include` lines brought in, by line number.
         self.files: dict[str, dict[int, dict[str, None]]] = {}
         for read, outer, number, inner in re.findall(_FILES, debug):
@@ -85,10 +93,9 @@ class Query:
         """Each `Match exec` runs once. To `pretend` runs none, and takes that for the outcome of each."""
         options, places = ssh_arguments.split(arguments)
         options = [option for option in options if option[0] not in _ON_LOGGING]
-        config = ssh_arguments.last(options, "F")
-        if config not in (None, "none", os.devnull) and not os.path.isfile(
-            os.path.join(self._folder, config)
-        ):
+        config = ssh_arguments.last(options, "F") or os.devnull
+        path = os.path.join(self._folder, config)
+        if config != os.devnull and os.path.exists(path) and not os.path.isfile(path):
             raise CommandError(f"ssh's config {config!r} is no plain file, so it can't be read again", 2)
         first = self._run(ssh_arguments.join(options, places), bool(pretend))
         if block.is_ours(first.one("proxycommand")):
@@ -110,6 +117,8 @@ class Query:
         copies = {path: os.path.join(folder, str(number)) for number, path in enumerate(first.files)}
         texts, tops = {}, dict(copies)
         for path, text in first.texts().items():
+            if not (text or os.access(path, os.R_OK)):  # An empty copy would lose some host's way.
+                raise CommandError(f"ssh read {path!r}, and jumpd can't; give that file a plainer name", 2)
             lines = block.disabled(text).split("\n")
             for number, inner in first.files[path].items():
                 lines[number - 1 : number] = [" ".join(["Include", *filter(None, map(copies.get, inner))])]
@@ -146,7 +155,7 @@ class Query:
             complaints = [line for line in debug.splitlines() if not line.startswith(("debug", "OpenSSH_"))]
             why = "; ".join(complaints[:3])[:500] or f"status {status}"
             host = ssh_arguments.split(arguments)[1][:1]
-            raise CommandError(
+            raise Rejected(
                 f"ssh rejects its config: {why}; correct it until `ssh -G {''.join(host)}` works", 2
             )
         return Answer(output, debug, self._folder)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -20,6 +21,8 @@ MAX_CACHED = 512
 # A change to a file is seen at once. What DNS or the local network decides is seen this much later.
 FRESH_FOR = 60.0
 MAX_RUNNING = 16
+# In nanoseconds: a file's times are this coarse.
+STAMP_GRAIN = 10_000_000
 
 _usual_keys_of: dict[tuple[str, Stamp], list[str]] = {}
 
@@ -91,7 +94,7 @@ class SshConfig:
 def _ask(name: str, arguments: list[str], env: Mapping[str, str], folder: str) -> Cached:
     if (program := name if os.path.isabs(name) else find_program(name, env)) is None:
         return Cached(expires=real_time() + FRESH_FOR)
-    query = Query(program, env, folder, TIMEOUT)
+    query, began = Query(program, env, folder, TIMEOUT), time.time_ns() - STAMP_GRAIN
     answer = query.ask(arguments)
     texts = answer.texts().values()
     variables = {one: env.get(one) for text in texts for one in re.findall(r"\$\{(\w+)\}", text)}
@@ -100,6 +103,9 @@ def _ask(name: str, arguments: list[str], env: Mapping[str, str], folder: str) -
     if (usual := all(key.startswith("~/.ssh/id_") for key in keys)) and version not in _usual_keys_of:
         _usual_keys_of[version] = query.ask(["-F", os.devnull, "host"]).settings.get("identityfile", [])
     stamps = {path: stamp(path) for path in _watched(answer)}
+    varies |= any(
+        was[-1] > began for path in answer.files if (was := stamps.get(path))
+    )  # It changed meanwhile.
     usual = usual and keys == _usual_keys_of[version]
     return Cached(
         answer,

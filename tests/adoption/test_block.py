@@ -243,3 +243,16 @@ def test_the_block_may_stand_in_an_included_file(estate):
 def test_it_says_so_when_no_host_is_behind_a_bastion(lab):
     done = lab.jumpd(start=False).run("setup", "ssh", check=True)
     assert "took no host" in done.stderr and JUMPD not in done.stdout
+
+
+def test_a_way_is_found_in_a_file_with_a_backslash_in_its_name(estate):
+    (folder := estate.lab.folder("included")).joinpath("a\\b").write_text("Host web\nProxyJump b3\n")
+    assert estate.same("web", before=f"Include {folder}/*\n") == ("web", {"b3>web"})
+
+
+def test_a_hostname_stays_text(estate):
+    estate.write('Host web\nHostName "a$(>ran)"\n')
+    for under in ([], [JUMPD, "run", "--"]):
+        argv = [*under, "ssh", "-F", estate.file, "web", "true"]
+        assert estate.lab.local.run(argv, env=estate.jumpd.env, cwd=estate.dir).returncode == 255
+    assert not (estate.dir / "ran").exists()

@@ -102,5 +102,5 @@ def test_the_users_keepalive_still_ends_a_session_that_jumpd_has_stepped_aside_f
     idle = Piped(lab, net.client, ["ssh", "-F", user.adopted, "app", "sleep 13"], user.jumpd.env)
     assert idle.process.wait(30) == 0
     net.last_leg().silence()
-    assert (control.process.wait(10), client.process.wait(5 + 2)) == (255, 255)
+    assert (control.process.wait(10), client.process.wait(5 + 5 + 2)) == (255, 255)
     assert "has not answered for 6 s" in client.said()

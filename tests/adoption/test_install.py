@@ -77,6 +77,7 @@ def test_a_block_in_an_included_file_is_replaced_there(lab, user):
     [
         (("# The lines below", "IdentityFile x\n# The lines below"), "IdentityFile x"),
         (("# END jumpd", ""), "END jumpd"),
+        (("# The lines below", "Host mine\n  ServerAliveInterval 99\n# The lines below"), "Host mine"),
     ],
 )
 def test_a_block_that_has_been_edited_is_refused_and_nothing_is_lost(user, edit, words):

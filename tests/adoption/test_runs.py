@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import sys
 import textwrap
 
@@ -11,6 +12,7 @@ import pytest
 from tests.lab import JUMPD, need, wait_for
 from tests.lab.controls import Piped, UserConfig
 from tests.lab.office import INSIDE
+from tests.lab.twins import script
 from tests.scenes import outage
 from tests.test_redials import alias
 
@@ -18,9 +20,9 @@ slow = pytest.mark.slow
 RESUME = ["--resume", "90s"]
 
 
-def under_run(estate, script, *options):
+def under_run(estate, commands, *options):
     estate.write(block=False)
-    return estate.observe([JUMPD, "run", *options, "--", "sh", "-ec", script])
+    return estate.observe([JUMPD, "run", *options, "--", "sh", "-ec", commands])
 
 
 def test_ssh_scp_sftp_rsync_and_git_keep_their_own_bastions(estate):
@@ -61,6 +63,45 @@ def test_what_makes_no_connection_is_as_without_a_run(estate, arguments):
     )
     assert (inside.returncode, inside.stdout) == (plain.returncode, plain.stdout)
     assert inside.stderr.startswith(plain.stderr)
+
+
+@pytest.mark.parametrize("kind", ["a wrapper", "a link to another name"])
+def test_the_users_own_kind_of_ssh_keeps_its_meaning(estate, kind):
+    folder, arguments = estate.lab.folder("bin"), ["web", "echo $WHO"]
+    if kind == "a wrapper":
+        script(folder / "ssh", f'exec {need("ssh")} -F {estate.file} "$@"')
+    else:
+        (folder / "ssh").symlink_to(shutil.copy(need("ssh"), folder / "ssh.openssh"))
+        arguments = ["-F", estate.file, *arguments]
+    estate.write(block=False)
+    env = estate.jumpd.env | {"PATH": f"{folder}:{estate.jumpd.env['PATH']}"}
+    assert estate.observe([JUMPD, "run", "--", "ssh", *arguments], env=env) == ("web", {"b1>web"})
+    assert estate.routes == ["b1"]
+
+
+def test_no_locale_of_pythons_reaches_the_server(estate):
+    estate.write(block=False)
+    show = [
+        "ssh",
+        "-F",
+        estate.file,
+        "-oPermitLocalCommand=yes",
+        "-oLocalCommand=echo $LC_CTYPE.",
+        "web",
+        "true",
+    ]
+    env = estate.jumpd.env | {"LANG": "C", "LC_ALL": ""}
+    assert estate.observe([JUMPD, "run", "--", *show], env=env)[0] == estate.observe(show, env=env)[0]
+
+
+def test_once_its_daemon_has_died_a_run_sends_no_ssh_another_way(estate):
+    estate.write(block=False)
+    kill = "kill -9 $(jumpd status --json | sed -n 's/.*\"pid\": \\([0-9]*\\).*/\\1/p' | head -1); sleep 0.5"
+    options = ["--via", "b3", "--proxy", "127.0.0.1"]
+    done = estate.jumpd.run("run", *options, "--", "sh", "-c", f"{kill}; ssh -F {estate.file} near 'echo in'")
+    assert (done.returncode, done.stdout, "start the run again" in done.stderr) == (255, "", True), (
+        done.stderr
+    )
 
 
 def test_via_takes_a_private_host_and_leaves_a_public_one(lab):
@@ -141,6 +182,16 @@ def test_a_runs_masters_are_its_own_and_end_with_it(estate, stepped_aside):
     )
     assert outside.answers()
     lab.local.run(["ssh", *options.split(), "-O", "exit", "web"], check=True)
+
+
+def test_a_socket_that_a_script_names_is_where_it_says(estate):
+    newer, socket = need("sshd10").removesuffix("/sshd"), estate.lab.folder("s")
+    ssh = f"ssh -F {estate.file} -S {socket}/%C"
+    estate.write(block=False)
+    env = estate.jumpd.env | {"PATH": f"{newer}:{estate.jumpd.env['PATH']}"}
+    commands = f"{ssh} -fNM web; ls {socket} | wc -l; {ssh} web true; {ssh} -O exit web"
+    assert estate.observe([JUMPD, "run", "--", "sh", "-ec", commands], env=env) == ("1", {"b1>web"})
+    assert estate.routes == ["b1"]
 
 
 def test_a_master_that_ssh_config_names_is_used_since_it_may_have_taken_a_code(estate):

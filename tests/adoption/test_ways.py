@@ -74,6 +74,7 @@ def test_the_via_of_a_run_moves_only_the_hosts_that_it_takes(estate):
 
 def test_jumpd_sees_past_the_block_and_may_keep_the_answer(shared):
     estate = shared.reset("", "--hosts", "*")
+    wait_for(lambda: time.time() - estate.file.stat().st_ctime > 0.1)
     cached = asyncio.run(SshConfig().ask("ssh", ["-F", str(estate.file), "web"], estate.jumpd.env, "/"))
     assert (cached.answer.one("proxyjump"), cached.varies) == ("b1", False)
 
@@ -267,7 +268,7 @@ def test_doctor_follows_an_alias(estate):
     assert re.match(r"b1,b3: b1 \(.*\) > b3 ", details["route"])
     assert details["target"].startswith("SSH-2.0")
     assert (
-        "b2 "
+        f":{estate.servers['b2'].port}) reaches"
         in dict(step[1:] for step in steps(estate.jumpd.run("doctor", "--via", "b2", "deep")))["forward"]
     )
     assert steps(estate.jumpd.run("doctor", "piped", check=True))[-1][:2] == ("note", "alias")
