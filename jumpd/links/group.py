@@ -266,9 +266,14 @@ class LinkGroup:
     # Dialling.
 
     def _start_dial(self, dial: Dial) -> None:
-        if self._dialing and not dial.further:
-            self._cancel_dial(self._dialing)
-        entry = self.history.budget.began(self._clock.real(), dial.need)
+        need = dial.need
+        if (replaced := self._dialing) and not dial.further:
+            self._cancel_dial(replaced)
+            # A caller that takes over a retry serves that too, so the budget still counts one.
+            need = (
+                need if replaced.entry.need is Need.SPARE or need is not Need.ASKED else replaced.entry.need
+            )
+        entry = self.history.budget.began(self._clock.real(), need)
         request = DialRequest(dial, entry, Prompter() if dial.further else self.prompter, self._review)
         self._dials[request] = self._tasks.spawn(self._run(request))
 
