@@ -7,7 +7,7 @@ from _collections_abc import Callable
 
 from jumpd.control import run_folder
 from jumpd.control.client import ANSWER_WITHIN, Session, at_raw_terminal, caller_fields, rights, say
-from jumpd.control.errors import Closed, CommandError, NotServed, Stalled
+from jumpd.control.errors import Closed, CommandError, NotServed, Refused, Stalled
 from jumpd.control.finder import reach
 from jumpd.control.hangup import HungUp, OutliveTerminal, peer_closed
 from jumpd.control.messages import Message, is_stream
@@ -123,8 +123,13 @@ def _what_the_caller_means(fields: Message) -> Message:
     return meant
 
 
-def _first_reply(session: Session) -> Message:
-    message = session.receive()
+def _first_reply(session: Session, fields: Message) -> Message:
+    try:
+        message = session.receive()
+    except Refused as error:
+        if "adopt" not in fields:
+            raise
+        message = {"kind": "left", "text": str(error), "status": str(error.status)}
     if message["kind"] == "left":
         session.wait_closed()  # By then the daemon has closed its copies of our descriptors.
         raise NotServed(message["text"], int(message["status"]))
@@ -230,7 +235,7 @@ def _hand_over(
     blocking = [fd for fd in (source, sink) if os.get_blocking(fd)]
     session.request("connect", caller_fields() | fields, (source, sink))
     try:
-        message = _first_reply(session)
+        message = _first_reply(session, fields)
         report.own.tunnel_open = message["kind"] != "end"
         if report.own.tunnel_open and "muffled" in fields and ("adopt" in fields or "alias" in fields):
             _go_to_background()
@@ -269,7 +274,7 @@ def _pass_socket(session: Session, fields: Message) -> int:
         raise CommandError("--fdpass needs a socket on stdout; set `ProxyUseFdpass yes` in ssh_config", 2)
     for_ssh, for_daemon = _socket.socketpair()
     session.request("connect", caller_fields() | fields, (for_daemon.fileno(), for_daemon.fileno()))
-    message = _first_reply(session)
+    message = _first_reply(session, fields)
     if message["kind"] == "end":
         _refuse(message["text"], fdpass=True)
         return int(message["status"])

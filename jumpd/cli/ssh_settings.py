@@ -62,8 +62,8 @@ class SshSettings:
         waits = max(max(one.wait, one.open_patience) for one in self._every)
         # Longer than jumpd's own deadlines, so that its cause arrives before a bare timeout.
         timeout = math.ceil(waits + 2 * max(one.connect_timeout for one in self._every) + 14)
-        # A run's options are its daemon's defaults already.
-        flags = self.flags(leaving_out=tuple(self._options) if for_run else ())
+        # A run's daemon knows which hosts its --via is meant for.
+        flags = self.flags(leaving_out=("via",) if for_run else ())
         settings: dict[str, object] = {"ConnectTimeout": timeout} if waits or not for_run else {}
         settings |= {"ProxyCommand": _for_ssh([*self._program, "connect", *flags], "*"), **self.keepalive}
         options = [word for key, value in settings.items() for word in ("-o", f"{key}={value}")]

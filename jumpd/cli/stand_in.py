@@ -67,7 +67,8 @@ def _run_ssh(ours: dict[str, str], arguments: list[str]) -> None:
     options, places = ssh_arguments.split(arguments)
     if places and block.BYPASS not in os.environ and not _NO_CONNECTION & dict(options).keys():
         try:
-            arguments = ssh_arguments.join(_through_jumpd(SshHost.ask(ssh, arguments), ours), places)
+            options = _through_jumpd(SshHost.ask(ssh, arguments), ours, has_command=len(places) > 1)
+            arguments = ssh_arguments.join(options, places)
         except Rejected:
             pass  # ssh says the same by itself.
         except CommandError as error:
@@ -82,53 +83,74 @@ def _run_ssh(ours: dict[str, str], arguments: list[str]) -> None:
         raise CommandError(f"can't run {ssh}: {error.strerror}; check PATH", 255) from None
 
 
-def _through_jumpd(host: SshHost, ours: dict[str, str]) -> list[Option]:
+def _options_in(command: str) -> Message:
+    words = shlex.split(command.replace("%%", "%"))
+    fields = connect.parse(words[words.index("connect") + 1 :])
+    return {key: value for key, value in fields.items() if key not in ("adopt", "host", "port")}
+
+
+def _through_jumpd(host: SshHost, ours: dict[str, str], *, has_command: bool) -> list[Option]:
     """ssh keeps the first value of a setting, so ours go first. `connect` finds the user's behind them."""
-    command = ours.pop("ProxyCommand")
-    fields = connect.parse((words := shlex.split(command.replace("%%", "%")))[words.index("connect") + 1 :])
-    fields = {key: value for key, value in fields.items() if key not in ("adopt", "host", "port")}
-    if host.block and not fields.keys() - {"config"}:
-        command = host.block  # Its options may move the host, as --via does.
-    fate = _fate(host, fields)
-    master = _master(host, fate)
-    if master is None:
+    fields = _options_in(command := ours.pop("ProxyCommand"))
+    fate = _fate(host, fields, has_command=has_command)
+    if (master := _master(host, fate)) is None:
         if "O" not in dict(host.options) and (fate != LEFT or host.jump or host.command):
             run_folder.note_unwatched(host.alias)
         return host.options
     # Our ConnectTimeout only ever lengthens the user's.
-    if fate == CARRIED or not 0 < host.number("connecttimeout") < int(ours.get("ConnectTimeout", 0)):
+    if fate != TAKEN or not 0 < host.number("connecttimeout") < int(ours.get("ConnectTimeout", 0)):
         ours.pop("ConnectTimeout", None)
-    if fate == LEFT or (fate == CARRIED and host.command and "jumpd" not in host.command):
+    if fate == LEFT or (fate == CARRIED and host.command and not _runs_connect(host)):
         ours = {}
+    options = host.options
     if fate == TAKEN:
-        ours["ProxyCommand"] = command
-    # ssh refuses -J after a ProxyCommand, but passes over the same thing as a setting.
-    theirs = [
-        ("o", f"ProxyJump={value}") if key == "J" and fate == TAKEN else (key, value)
-        for key, value in host.options
-    ]
-    return [*(("o", f"{key}={value}") for key, value in ours.items()), *theirs, *master]
+        # The block's options fill in for those that we lack. Its --via may be the only way to the host.
+        more = {
+            key: value
+            for key, value in (_options_in(host.block) if host.block else {}).items()
+            if key not in (*fields, "config")
+        }
+        if "resume" in more:
+            ours.pop("ServerAliveCountMax")  # The block's outlasts it.
+        flags = shlex.join(
+            f"--{key.replace('_', '-')}" + f"={value}" * (key != "quiet") for key, value in more.items()
+        )
+        ours["ProxyCommand"] = command.replace(" --adopt ", f" {flags.replace('%', '%%')} --adopt ")
+        # ssh refuses -J after a ProxyCommand, but passes over the same thing as a setting.
+        options = [("o", f"ProxyJump={value}") if key == "J" else (key, value) for key, value in options]
+    return [*(("o", f"{key}={value}") for key, value in ours.items()), *options, *master]
 
 
-def _fate(host: SshHost, fields: Message) -> str:
-    if " connect " in host.command and "jumpd" in host.command:
+def _runs_connect(host: SshHost) -> bool:
+    return "jumpd" in host.command and " connect " in host.command
+
+
+def _fate(host: SshHost, fields: Message, *, has_command: bool) -> str:
+    if _runs_connect(host):
         return CARRIED
-    if host.block or host.hops:
-        fate = TAKEN
+    if host.block:
+        return TAKEN
+    if host.hops:
+        # The end of a run would cut off a command that `ssh -f` has put in the background.
+        outlives_run = (
+            has_command and host.settings.get("forkafterauthentication") == "yes" and run_folder.find()
+        )
+        fate = LEFT if outlives_run else TAKEN
     elif run_folder.find():
-        try:
-            session = reach(fields.get("config"), start=True)
-            session.request("fate", caller_fields() | fields | host.fields())
-            fate = session.receive()["fate"]
-        except (
-            Closed,
-            NotRunning,
-            Stalled,
-        ):  # The run's --via may be meant for this host. `connect` says what is wrong.
-            fate = LEFT if host.command else TAKEN
+        fate = _ask_run(host, fields)
     else:
         fate = TAKEN if _is_routed(host, fields) else LEFT
-    return LEFT if fate == TAKEN and not host.block and host.needs_no_proxy(Query(host.program)) else fate
+    return LEFT if fate == TAKEN and host.needs_no_proxy(Query(host.program)) else fate
+
+
+def _ask_run(host: SshHost, fields: Message) -> str:
+    try:
+        session = reach(fields.get("config"), start=True)
+        session.request("fate", caller_fields() | fields | host.fields())
+        return session.receive()["fate"]
+    except (Closed, NotRunning, Stalled):
+        # The run's --via may be meant for this host, so `connect` must say what is wrong.
+        return LEFT if host.command else TAKEN
 
 
 def _is_routed(host: SshHost, fields: Message) -> bool:

@@ -25,7 +25,7 @@ from jumpd.core.causes import Cause, Record
 from jumpd.core.durations import parse_duration
 from jumpd.core.routes import DIRECT, parse_alias, parse_hops
 from jumpd.core.text import counted, printable, size, span
-from jumpd.openssh.query import Query
+from jumpd.openssh.host import SshHost
 from jumpd.report import history, journal, outages
 
 Filter = Callable[[Record], bool]
@@ -70,27 +70,33 @@ def _so_far(tunnel: dict[str, Any]) -> Record:
     )
 
 
-def _hostname_of(alias: str, config: str | None) -> str:
+def _as_alias(name: str, config: str | None) -> SshHost | None:
     """What ssh_config says that the name stands for. No `Match exec` is run for this."""
     with contextlib.suppress(CommandError, ValueError):
-        if (source := load_config(config).ssh_config) and not as_ip(alias):
+        if (source := load_config(config).ssh_config) and not as_ip(name):
             file = ["-F", source] if isinstance(source, str) else []
-            return Query("ssh").ask([*file, "--", parse_alias(alias)], pretend=False).one("hostname")
-    return alias
+            return SshHost.ask("ssh", [*file, "--", parse_alias(name)], pretend=False)
+    return None
 
 
 def _concerns(wanted: str, config: str | None) -> Filter:
-    """By its id, its target or its alias. Terraform names no alias, so a HostName stands for one too."""
+    """By its id, its target or its alias. Terraform names no alias, so its HostName and way stand for one."""
     host, port = split_port(wanted)
     with contextlib.suppress(ValueError):
         host = parse_host(host)
-    host, hostname = host.lower(), _hostname_of(host, config).lower()
+    host, alias = host.lower(), _as_alias(host, config)
 
     def keeps(record: Record) -> bool:
         its_host, its_port = split_port(record.target)
-        names = (host,) if record.alias else (host, hostname)
-        named = its_host.strip("[]") in names or (record.alias or "").lower() == host
-        return record.id == wanted or (named and port in (None, its_port))
+        names = {its_host.strip("[]"), (record.alias or "").lower()}
+        if (
+            alias
+            and not record.alias
+            and alias.host.lower() in names
+            and (not alias.hops or _went_by(record, alias.hops.lower()))
+        ):
+            names.add(host)
+        return record.id == wanted or (host in names and port in (None, its_port))
 
     return keeps
 

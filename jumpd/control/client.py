@@ -11,7 +11,7 @@ from jumpd.control import messages
 from jumpd.control.errors import Closed as Closed
 from jumpd.control.errors import CommandError as CommandError
 from jumpd.control.errors import NotRunning as NotRunning
-from jumpd.control.errors import Stalled, Unusable
+from jumpd.control.errors import Refused, Stalled, Unusable
 from jumpd.control.messages import Message
 
 ANSWER_WITHIN = 5 * messages.HEARTBEAT
@@ -118,7 +118,7 @@ class Session:
             message = self._next_if_alive() if patiently else self._next(min(within, ANSWER_WITHIN))
             kind = message.get("kind")
             if kind == "error":
-                raise CommandError(message["text"], int(message["status"]))
+                raise Refused(message["text"], int(message["status"]))
             if kind == "notice":
                 self.on_notice(message)
             elif kind == "for_person":

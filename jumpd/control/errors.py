@@ -13,6 +13,10 @@ class NotRunning(CommandError):
     """No daemon listens on the control socket."""
 
 
+class Refused(CommandError):
+    """The daemon has answered the request with an error."""
+
+
 class Closed(CommandError):
     """The daemon closed the control connection, or died."""
 

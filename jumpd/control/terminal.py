@@ -56,13 +56,14 @@ class Prompt:
         return line.rstrip(b"\r\n").decode("utf-8", "replace")
 
     def __exit__(self, error: object, *_: object) -> None:
-        if not self._answered:
-            # Half a password must not become the start of the next answer.
-            termios.tcflush(self._terminal, termios.TCIFLUSH)
-            os.write(self._terminal, b"\n" if error else b"(no longer needed)\n")
-        elif not self._echo:
-            os.write(self._terminal, b"\n")
-        termios.tcsetattr(self._terminal, termios.TCSANOW, self._before)
+        with contextlib.suppress(OSError, termios.error):  # sshpass hangs up at a second prompt.
+            if not self._answered:
+                # Half a password must not become the start of the next answer.
+                termios.tcflush(self._terminal, termios.TCIFLUSH)
+                os.write(self._terminal, b"\n" if error else b"(no longer needed)\n")
+            elif not self._echo:
+                os.write(self._terminal, b"\n")
+            termios.tcsetattr(self._terminal, termios.TCSANOW, self._before)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
         os.close(self._terminal)

@@ -316,7 +316,8 @@ class Link:
         if not self.leases and (verdict := self.blame(self._idle.dead_after)):
             self.close(verdict)
         if self.failure is None:
-            self._alarm.set(self.life.next_look(now))
+            left = [timers.dead_after - self.life.silence(now) for timers in self._leases]
+            self._alarm.set(min([self.life.next_look(now), *(now + one for one in left if one > 1e-3)]))
 
     def _read_acknowledgements(self, now: float) -> None:
         if parent := self.parent:

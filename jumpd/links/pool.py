@@ -99,14 +99,18 @@ class Pool:
         order = sorted(
             chains, key=lambda chain: chain in troubled and bool(ready - troubled or chain not in ready)
         )
-        if order[0] in ready:
-            return await reach(order[0])
+
+        def hold() -> bool:
+            """The best way answers, and only waits for a further link. Or a person is being asked."""
+            best = groups.get(order[0])
+            return bool(best and best.ready(demand.context)) or any(map(_prompting, groups.values()))
+
         try:
             winner, reached = await staggered(
                 [partial(attempt, chain) for chain in order],
                 STAGGER,
                 discard=lambda result: discard(result[1]),
-                hold=lambda: any(map(_prompting, groups.values())),
+                hold=hold,
             )
         except ExceptionGroup as errors:
             by_chain = dict(zip(order, errors.exceptions, strict=True))

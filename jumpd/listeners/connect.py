@@ -7,13 +7,12 @@ from dataclasses import replace
 
 from jumpd.control.client import CommandError
 from jumpd.control.messages import is_stream
-from jumpd.core.causes import STILL_RUNNING, Cause, Failure, Outcome, Record
+from jumpd.core.causes import STILL_RUNNING, Cause, Outcome, Record
 from jumpd.core.text import printable
 from jumpd.listeners.peer import Peer
 from jumpd.net import sockets
 from jumpd.net.descriptors import DescriptorStream
 from jumpd.openssh.host import SshHost
-from jumpd.report.log import log
 from jumpd.routing.plan import SshWay
 from jumpd.routing.resolve import Resolver
 from jumpd.ssh.keyring import Keyring
@@ -62,13 +61,8 @@ class ConnectListener:
     async def serve(self, peer: Peer) -> None:
         try:
             request = await self._request(peer)
-        except Exception as error:
-            if "adopt" not in peer.request:
-                raise
-            if not isinstance(error, LeftToSsh | Failure | CommandError):
-                log.error("command_crashed", op="connect", exc_info=error)
-                error = Failure.internal(error)
-            peer.say("left", text=printable(str(error), 2000), status=getattr(error, "status", 1))
+        except LeftToSsh as reason:
+            peer.say("left", text=printable(str(reason), 2000), status=1)
             return
         if peer.is_closed:  # Its descriptors have gone with it.
             return

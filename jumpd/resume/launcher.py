@@ -101,10 +101,10 @@ class Launcher:
                         break
 
     async def _start(self, link: Link) -> Exception | None:
-        began = self._clock.now()
+        began, started = self._clock.now(), list[Stream]()
         try:
             helper, process = await first(
-                self._run(link), self._too_slow(link), discard=lambda ran: ran[1].abort()
+                self._run(link, started), self._too_slow(link, started), discard=lambda ran: ran[1].abort()
             )
             if process.is_closed:
                 raise process.failure or Unavailable("it left as soon as it had started")
@@ -123,18 +123,22 @@ class Launcher:
         self._sessions = [*spent[-MAX_ABANDONED:], *live, session]
         return None
 
-    async def _too_slow(self, link: Link) -> NoReturn:
+    async def _too_slow(self, link: Link, started: list[Stream]) -> NoReturn:
+        """`started` gets the process. Its source's wait for a turn on a crowded link does not count."""
         timer = ProvenTimer(self._clock.now())
         while timer.elapsed(self._clock.now(), link.life.proven_until) <= START_WITHIN:
+            if any(process.unsent for process in started):
+                timer = ProvenTimer(self._clock.now())
             await self._clock.wait(link.answered)
         advice = "check for slow start-up files of the account's shell, or a forced command"
         raise Unavailable(f"it did not start within {START_WITHIN:.0f} s; {advice}")
 
-    async def _run(self, link: Link) -> tuple[Announcement, Stream]:
+    async def _run(self, link: Link, started: list[Stream]) -> tuple[Announcement, Stream]:
         try:
             process = await link.execute(command())
         except ChannelRefused:
             raise Unavailable("the host lets this account run no command") from None
+        started.append(process)
         changed = Signal()
         process.on_change = changed.fire
         unsent = source() + " ".join([self.name, *self.dead]).encode() + b"\n"

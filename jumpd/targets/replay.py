@@ -7,6 +7,7 @@ from jumpd.core import banner
 from jumpd.core.address import Address
 from jumpd.core.banner_replay import BannerReplay, ReplayState, Side
 from jumpd.core.causes import NOTICEABLE, Cause, Failure
+from jumpd.core.liveness import LONGEST_BACKOFF
 from jumpd.core.retries import Retries
 from jumpd.core.text import counted, span
 from jumpd.links.link import Link
@@ -43,6 +44,7 @@ class Opening:
         """How many of the client's bytes have been sent on, or None when it is time for a new connection."""
         client, replay, sent = self._client, self._replay, 0
         client.on_change = upstream.on_change = self._changed.fire
+        slept = self._clock.slept
         replay.reconnected()
         while True:
             now, carrier, failure = self._clock.now(), link(), upstream.failure
@@ -60,7 +62,9 @@ class Opening:
                 return None
             if state is ReplayState.TIMED_OUT:
                 silent = self._silent(gate.target, replay.waited, ", or raise connect_timeout")
-                if now >= self._retries.deadline(silent):
+                # A banner that was sent during our sleep is sent again only when the peer's back-off is over.
+                backoff = min(self._clock.slept - slept, LONGEST_BACKOFF)
+                if now >= self._retries.deadline(silent) + backoff:
                     raise silent
                 self._waiting(silent)
             signals = [self._changed]

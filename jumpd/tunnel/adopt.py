@@ -126,5 +126,8 @@ class Adopter:
             context = context.unattended()  # ssh would use that master, and ask for no code.
         if chain[0].proxy:
             settings = replace(settings, connect_timeout=max(settings.connect_timeout, COMMAND_TIMEOUT))
+        elif plan.own and (timeout := plan.own.host.number("connecttimeout")) and not settings.resume:
+            # The dial budget must not keep ssh waiting in silence until it gives up.
+            settings = replace(settings, connect_timeout=min(settings.connect_timeout, timeout))
         lease = await self._pool.lease([chain], Demand(context, settings))
         asyncio.get_running_loop().call_later(HANDOVER, lease.release)

@@ -67,7 +67,7 @@ class Estate:
         legs = {
             f"{name}>{names[port]}"
             for name, one in self.bastions.items()
-            for port in re.findall(r"direct_tcpip: .* target \S+ port (\d+)", one.log()[marks[name] :])
+            for port in re.findall(r"direct_tcpip: .* target \S+ port ([1-9]\d*)", one.log()[marks[name] :])
         }
         self.routes = sorted(one["route"] for one in self.jumpd.events("tunnel_opened") if one not in known)
         return self.done.stdout.strip(), legs | set(self.piped.read_text().splitlines())

@@ -80,3 +80,11 @@ def test_doctor_says_that_a_host_is_left_to_ssh_and_why(user, name, why):
     done = user.jumpd.run("doctor", name, check=True)
     assert any("left to ssh" in text and why in text for result, _, text in steps(done) if result == "note")
     assert "set resume" not in done.stdout
+
+
+def test_why_leaves_out_the_same_address_by_another_way(user):
+    user.jumpd.connect("10.201.0.11", 7003, "--via", "direct").finish(30)
+    assert [
+        len(json.loads(user.jumpd.run("why", name, "--json").stdout)["tunnels"])
+        for name in ("10.201.0.11", "App")
+    ] == [1, 0]

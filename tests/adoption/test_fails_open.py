@@ -104,3 +104,10 @@ def test_the_users_keepalive_still_ends_a_session_that_jumpd_has_stepped_aside_f
     net.last_leg().silence()
     assert (control.process.wait(10), client.process.wait(5 + 5 + 2)) == (255, 255)
     assert "has not answered for 6 s" in client.said()
+
+
+def test_so_it_does_if_the_daemon_serves_another_config(user):
+    (other := user.lab.dir / "other.toml").touch()
+    user.adopted.write_text(user.adopted.read_text().replace(str(user.jumpd.config_path), str(other)))
+    done = ssh(user, "app")
+    assert (done.stdout, done.stderr.count("\n")) == ("app\n", 1), done.stderr

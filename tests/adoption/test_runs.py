@@ -79,6 +79,21 @@ def test_the_users_own_kind_of_ssh_keeps_its_meaning(estate, kind):
     assert estate.routes == ["b1"]
 
 
+def test_a_command_that_ssh_f_puts_in_the_background_outlives_the_run(estate):
+    under_run(estate, f"ssh -F {estate.file} -f web 'sleep 2; echo out' > {estate.dir}/out 2>&1")
+    wait_for(lambda: (estate.dir / "out").read_text() == "out\n", what="its output")
+    assert "ssh went round jumpd to web" in estate.done.stderr
+
+
+def test_a_runs_options_beat_the_blocks_and_the_blocks_via_still_counts(shared):
+    estate = shared.reset("", "--resume", "8h", "--via", "b3", "--hosts", "near")
+    listing = "ps -o args= --ppid $PPID"
+    show = ["ssh", "-F", estate.file, "-oPermitLocalCommand=yes", f"-oLocalCommand={listing}", "near", "true"]
+    said, legs = estate.observe([JUMPD, "run", *RESUME, "--", *show])
+    assert (legs, "--resume 90s" in said, "8h" in said) == (set(), True, False)
+    assert estate.routes == ["b3"]
+
+
 def test_no_locale_of_pythons_reaches_the_server(estate):
     estate.write(block=False)
     show = [

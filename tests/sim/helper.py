@@ -88,7 +88,7 @@ class HelperProcess(Process, System):
         super().__init__()
         self._sshd, self.host, self._stdio, self._loop = sshd, sshd.host, stdio, sshd.host.loop
         self.helper = Helper(self, Announcement(f"/tmp/{name}", f"secret of {name}", f"proof of {name}"))
-        self.running, self._timer_at = True, math.inf
+        self.running, self._begun, self._timer_at = True, False, math.inf
         self._channels = []
         sshd.unix_sockets[self.helper.announcement.path] = self._accept
         stdio.on_close.append(lambda: self.soon(0, lambda: setattr(self.helper, "linked", False)))
@@ -102,7 +102,12 @@ class HelperProcess(Process, System):
         self._stdio.inbox.clear()
         self._stdio.resume()
         if whole:
-            self.soon(0.03, lambda: self._stdio.write(self.helper.announcement.encode()))
+            self.soon(0.03, self._begin)
+
+    def _begin(self):
+        """Until now it was only Python that waited for its input, with no timer to end it."""
+        self._begun, self.helper._used_at = True, self.now()
+        self._stdio.write(self.helper.announcement.encode())
 
     def _accept(self, channel):
         self._channels.append(channel)
@@ -116,7 +121,7 @@ class HelperProcess(Process, System):
             self.on_thaw.append(lambda: self._run(action))
         elif self.running:
             action()
-            if not self.helper.needed:
+            if not (self.helper.needed if self._begun else self.helper.linked):
                 self.kill()
             elif (at := self.helper.sweep_at) < self._timer_at:
                 self._timer_at = at

@@ -63,7 +63,8 @@ class _Case:
         self.helped = (
             isinstance(caller.came_from, HelperProcess)
             if caller.far
-            else self.asks_helper and not scenario.forbids
+            else self.asks_helper
+            and not (scenario.forbids or (caller.record and "no helper" in caller.record.advice))
         )
         self.on_target = self.helped and spec.helper == "target"
         # The last leg is part of the link of a tunnel whose helper is on the target.

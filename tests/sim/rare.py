@@ -4,6 +4,33 @@ from .callers import Load
 from .scenario import FOR_GOOD, CallerSpec, Scenario
 
 RARE = {
+    "a caller that waits for a further link takes the fallback when the first link goes silent": Scenario(
+        way="fallback",
+        rtt=0.15,
+        fault="frozen sshd",
+        length=28.24,
+        callers=(CallerSpec(start=0.365, up=Load(gap=2.0)), CallerSpec(start=7.611)),
+        links=3,
+    ),
+    "a banner that was sent as a long sleep began is waited for": Scenario(
+        way="direct",
+        rtt=0.15,
+        fault="sleep",
+        strike=34.0,
+        length=600,
+        callers=(CallerSpec(start=33.825, resume=30, up=Load(gap=2.0)),),
+    ),
+    "a helper starts though its source waits behind an upload on a slow line": Scenario(
+        way="proxy",
+        rtt=0.02,
+        fault="slowdown",
+        strike=34.0,
+        length=20.222,
+        callers=(
+            CallerSpec(up=Load(bulk=1048576, bulk_at=34.147), down=Load(gap=1.0)),
+            CallerSpec(start=39.634, resume=30, ssh=False),
+        ),
+    ),
     "a new caller does not wait behind another's retry at the hop before": Scenario(
         way="chain",
         rtt=0.02,
