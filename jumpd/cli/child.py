@@ -52,9 +52,8 @@ class Child:
 
     def _spawn(self, command: Sequence[str], env: Mapping[str, str], mask: Iterable[int]) -> int:
         group: dict[str, Any] = {} if self._shares_group else {"setpgroup": 0}
-        program = (
-            shutil.which(command[0], path=env.get("PATH")) or command[0]
-        )  # The spawn would search our own PATH.
+        # The spawn would search our own PATH.
+        program = shutil.which(command[0], path=env.get("PATH")) or command[0]
         return os.posix_spawnp(program, list(command), env, setsigmask=mask, setsigdef=RESTORED, **group)
 
     def _status(self) -> int | None:

@@ -107,9 +107,8 @@ def _what_the_caller_means(fields: Message) -> Message:
     except OSError:
         program, arguments = "", []
     if not ssh_arguments.is_ssh([program]):
-        if hops := os.environ.get(
-            "JUMPD_DIALING", ""
-        ).split():  # A daemon runs this command to reach that hop.
+        # A daemon may be running this command to reach a hop.
+        if hops := os.environ.get("JUMPD_DIALING", "").split():
             return {"port": fields.get("port", hops[-1].rpartition(":")[2])}
         return {"may_be_alias": "1"}
     meant = {"alias": ssh_arguments.host_in("".join(ssh_arguments.split(arguments)[1][:1]))}
@@ -167,14 +166,12 @@ def _connect(fields: Message) -> int:
     report = _Report(quiet=(quiet := bool(fields.pop("quiet", ""))))
     if os.isatty(2) and not quiet:
         fields["progress"] = "1"
+    within = float(fields.get("hello_within", ANSWER_WITHIN))
     try:
-        session = reach(
-            fields.pop("config", None), start=True, within=float(fields.get("hello_within", ANSWER_WITHIN))
-        )
+        session = reach(fields.pop("config", None), start=True, within=within)
     except (CommandError, OSError) as error:
-        raise (NotServed if "adopt" in fields else CommandError)(
-            str(error), getattr(error, "status", 1)
-        ) from None
+        kind = NotServed if "adopt" in fields else CommandError
+        raise kind(str(error), getattr(error, "status", 1)) from None
     session.on_notice, session.has_person = report.show, report.has_person
     try:
         return _carry(session, fields, report)

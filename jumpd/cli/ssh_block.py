@@ -46,7 +46,7 @@ class Verdict(NamedTuple):
     also_matched_as: str = ""
 
 
-def config_option(config: Config) -> list[str]:
+def _file_option(config: Config) -> list[str]:
     """The arguments with which ssh reads the ssh_config that jumpd is to use."""
     source = config.ssh_config
     return [] if source is True else ["-F", source or os.devnull]
@@ -55,14 +55,14 @@ def config_option(config: Config) -> list[str]:
 def read_files(config: Config) -> Answer:
     if not (ssh := find_program("ssh")):
         raise CommandError("can't find ssh; install OpenSSH's client, or check PATH", 2)
-    return Query(ssh).ask([*config_option(config), "-J", "a", "b"], pretend=False)
+    return Query(ssh).ask([*_file_option(config), "-J", "a", "b"], pretend=False)
 
 
 class Block:
     def __init__(self, config: Config, settings: SshSettings, hosts: str | None) -> None:
         self._config, self._settings, self._hosts = config, settings, hosts
         files = read_files(config)
-        self._query, self._file = Query(find_program("ssh") or "ssh"), config_option(config)
+        self._query, self._file = Query(find_program("ssh") or "ssh"), _file_option(config)
         self._asked = self._asked_for(hosts)
         own = [pattern for text in files.texts().values() for pattern in block.host_patterns(text)]
         others = [one.lstrip("!") for one in (*self._asked, *self._routed())]
@@ -76,25 +76,17 @@ class Block:
         self._verdicts: dict[str, Verdict] = {}
         self._judge(list(map(example, patterns)))
         self._taken = [one for one in self._listed if not self._verdict(one).reason]
-        shared = {
-            (one, other): overlap(one, other)
-            for one in filter(is_wildcard, self._taken)
-            for other in patterns
-        }
-        self._judge(list(filter(None, shared.values())))
-        self._exceptions: dict[str, list[str]] = {}
-        for (one, other), name in shared.items():
-            if name and self._verdicts[name].reason and not glob_matches(other, example(one)):
-                self._exceptions.setdefault(one, []).append(other)
-        for one, other in shared:
-            reason, _, hostname = self._verdict(other)
-            if (
-                reason
-                and not is_wildcard(other)
-                and hostname not in ("", other)
-                and glob_matches(one, hostname)
-            ):
-                self._exceptions.setdefault(one, []).append(hostname)
+        self._exceptions = {one: self._left_within(one, patterns) for one in filter(is_wildcard, self._taken)}
+
+    def _left_within(self, wildcard: str, patterns: list[str]) -> list[str]:
+        """The patterns that must be excepted from a wildcard that is taken."""
+        others = (one for one in patterns if not glob_matches(one, example(wildcard)))
+        shared = {other: name for other in others if (name := overlap(wildcard, other))}
+        self._judge(list(shared.values()))
+        left = [other for other, name in shared.items() if self._verdicts[name].reason]
+        names = (self._verdict(one) for one in patterns if not is_wildcard(one))
+        hostnames = (one.also_matched_as for one in names if one.reason and one.also_matched_as)
+        return list(dict.fromkeys([*left, *(one for one in hostnames if glob_matches(wildcard, one))]))
 
     def _asked_for(self, hosts: str | None) -> list[str]:
         if hosts is not None:

@@ -38,9 +38,8 @@ class Notices:
     def restore_title(self) -> None:
         if self._title_pushed:
             self._title_pushed = False
-            self._write(
-                _title("") + _POP_TITLE
-            )  # Cleared first, since some terminals keep no stack of titles.
+            # Cleared first, since some terminals keep no stack of titles.
+            self._write(_title("") + _POP_TITLE)
 
     def close(self) -> None:
         self.restore_title()

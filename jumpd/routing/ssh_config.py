@@ -103,9 +103,8 @@ def _ask(name: str, arguments: list[str], env: Mapping[str, str], folder: str) -
     if (usual := all(key.startswith("~/.ssh/id_") for key in keys)) and version not in _usual_keys_of:
         _usual_keys_of[version] = query.ask(["-F", os.devnull, "host"]).settings.get("identityfile", [])
     stamps = {path: stamp(path) for path in _watched(answer)}
-    varies |= any(
-        was[-1] > began for path in answer.files if (was := stamps.get(path))
-    )  # It changed meanwhile.
+    # A file that changed while ssh ran may have been read before or after.
+    varies |= any(was[-1] > began for path in answer.files if (was := stamps.get(path)))
     usual = usual and keys == _usual_keys_of[version]
     return Cached(
         answer,

@@ -38,19 +38,15 @@ class Aliases:
         if self._config.ssh_config is False or (as_ip(name) and self._is_routed(request, name)):
             return None
         host, listed = await self._resolver.ssh_host(name, self._context, only_listed=only_listed)
-        if host is None or (host.host != name.lower() and (host.jump or host.command or host.block)):
-            return host
+        if host is None:
+            return None
+        routed = self._is_routed(request, name)
         if host.host != name.lower():
-            # A route for the name alone is meant for the bastion's own look-up of it.
-            return (
-                None if self._is_routed(request, name) and not self._is_routed(request, host.host) else host
-            )
+            has_way = host.jump or host.command or host.block or self._is_routed(request, host.host)
+            # Otherwise the route for the name is meant for the bastion's own look-up of it.
+            return host if has_way or not routed else None
         has_bastion = host.hops or host.block or "jumpd" in host.command or (any_proxy and host.command)
-        return (
-            host
-            if (listed or has_bastion) and not (means_here(name) or self._is_routed(request, name))
-            else None
-        )
+        return host if (listed or has_bastion) and not (routed or means_here(name)) else None
 
     def applied(self, request: Request, host: SshHost) -> Request:
         """The request for that host, with its way and any options that ssh_config gives `jumpd connect`."""
