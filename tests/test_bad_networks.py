@@ -75,7 +75,8 @@ def test_an_upload_that_stalls_is_cut_though_a_neighbour_still_prints(lab, setti
     assert control.poll() is None, "plain ssh hangs"
 
     trips = Trips(lab, jumpd, server)
-    assert trips.take(None).cause in ("finished", "bastion_unreachable")
+    if "resume" not in settings:  # With it, a new tunnel waits.
+        assert trips.take(None).cause in ("finished", "bastion_unreachable")
     net.link.pass_large()
     wait_for(lambda: trips.take(None).cause == "finished", 35, "a new tunnel")
 
@@ -181,7 +182,7 @@ def test_wait_outlasts_an_absent_sshd_and_its_user_is_not_locked_out(lab, away):
 
 @slow
 @pytest.mark.parametrize("callers", [False, True], ids=["background redial", "callers who retry"])
-def test_redials_leave_room_for_the_users_own_ssh(lab, callers):
+def test_retries_earn_no_ban_and_redials_leave_room_for_the_users_own_ssh(lab, callers):
     net, sshd = guarded(lab)
     trips = Trips(lab, lab.jumpd(route(sshd)), lab.server(echo, host=net.targets[0].host))
     trips.hold(None)
@@ -192,7 +193,8 @@ def test_redials_leave_room_for_the_users_own_ssh(lab, callers):
             trips.fail("bastion_unreachable", None)
         time.sleep(0.3)
     sshd.start()
-    assert_never_blocked(lab, net)
+    if not callers:  # Callers may take the whole budget, as their own ssh would have.
+        assert_never_blocked(lab, net)
     wait_for(lambda: trips.take(None).cause == "finished", 35, "a new tunnel")
     assert net.link_to().blocked() == 0
 

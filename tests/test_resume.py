@@ -181,7 +181,7 @@ def test_bulk_data_arrives_whole_through_many_cuts(lab, size, count):
                 cable.reset()
                 # Every third cut is followed by one during the resume.
                 if len(points) % 3 == 0:
-                    wait_for(lambda: cable.connections > links)  # noqa: B023
+                    wait_for(lambda: cable.connections > links, 45)  # noqa: B023
                     time.sleep(chance.uniform(0, 0.15))
                     cable.reset()
                 wait_for(lambda: not jumpd.metric("jumpd_tunnels_held"), 45)

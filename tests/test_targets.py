@@ -1,5 +1,6 @@
 """Dead targets behind a healthy bastion, with nothing installed anywhere."""
 
+import math
 import shlex
 import subprocess
 import time
@@ -183,7 +184,7 @@ def test_callers_that_retry_through_an_outage_earn_no_penalty(lab, seconds, time
     callers = [net.client.spawn(["sh", "-c", retry], stderr=subprocess.DEVNULL) for _ in range(10)]
     time.sleep(seconds)
     waiting = net.bastions[0].host.run(["ss", "-Htn", "state", "syn-sent"]).stdout
-    assert len(waiting.splitlines()) == 2
+    assert 2 <= len(waiting.splitlines()) <= 2 + math.ceil(seconds / 8)  # Callers' attempts go 8 s apart.
     net.last_leg().restore()
     assert [caller.wait(90) for caller in callers] == [0] * 10
     assert "penalty" not in target.log()

@@ -62,9 +62,11 @@ class DialHistory:
     # The latest dial's steps, for `doctor`: name, seconds, detail.
     steps: list[tuple[str, float, str]] = field(default_factory=list)
 
-    def blamed(self, failure: Failure) -> Failure:
-        """Name this hop in a failure to reach it. It is an outage if the hop has worked before."""
-        if failure.hop is None and failure.cause is Cause.BASTION_UNREACHABLE:
+    def blamed(self, failure: Failure, parent: Link | None) -> Failure:
+        """Name the hop at fault in a failure to get here. It is an outage if that hop has worked before."""
+        if failure.cause is Cause.BASTION_UNREACHABLE and parent and parent.late:
+            failure.hop, failure.outage = parent.culprit, True
+        elif failure.cause is Cause.BASTION_UNREACHABLE and failure.hop is None:
             failure.hop, failure.outage = self.chain[-1].place, self.budget.worked and failure.retryable
         return failure
 
@@ -295,8 +297,6 @@ class Dialer:
                 "Check your network, and try again.",
             )
             failure = Failure(Cause.BASTION_UNREACHABLE, what, advice, retryable=True)
-        if request.parent and request.parent.late and failure.cause is Cause.BASTION_UNREACHABLE:
-            failure.hop, failure.outage = request.parent.culprit, True
         if stream and hop.proxy and failure.cause is Cause.BASTION_UNREACHABLE:
             await self._clock.sleep(0.05)  # Its stdout may close a moment before its last words.
             failure = failure.adding(stream.last_words())
@@ -314,4 +314,4 @@ class Dialer:
                 name = chain_name(history.chain)
                 log.warning("dial_failed", link=name, cause=failure.cause.value, message=failure.message)
             history.failure = failure
-        return history.blamed(failure)
+        return history.blamed(failure, request.parent)

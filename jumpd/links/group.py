@@ -186,7 +186,7 @@ class LinkGroup:
             if result and isinstance(step, Link):
                 result.set_result(step.lease(demand.settings, demand.settings.target_patience))
             elif result and isinstance(step, Failure):
-                result.set_exception(history.blamed(step))
+                result.set_exception(history.blamed(step, self._dialing.parent if self._dialing else None))
             self._redial_at = (
                 min(self._redial_at, self._next_redial(now)) if result else self._next_redial(now)
             )
@@ -285,9 +285,10 @@ class LinkGroup:
                 prompter, dial.progress_at = request.prompter, math.inf
                 ask = prompter.ask if prompter.attended else None
                 context = replace(demand.context, ask=ask, notify=prompter.tell, force=prompter.force)
-                lease = await self.parent.acquire(
-                    Demand(context, demand.settings, dial.need), dial.owner.since
+                onward = Demand(
+                    context, demand.settings, dial.need, spreads=demand.spreads and not self.hop.is_target
                 )
+                lease = await self.parent.acquire(onward, dial.owner.since)
                 request.parent, dial.progress_at, lease.on_news = lease.link, self._clock.now(), self._review
             others = (link for link in self._takers() if link.parent is request.parent and not link.suspect)
             request.candidates = [link for link in others if not link.serves(demand.context)]

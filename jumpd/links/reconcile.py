@@ -37,6 +37,8 @@ class Demand(NamedTuple):
     # The links that won't do, and the address to try first.
     unlike: Collection[Link] = ()
     prefer: str | None = None
+    # It may be given a further link. A caller's own ssh would have made only one.
+    spreads: bool = True
 
 
 @dataclass(eq=False)
@@ -102,7 +104,7 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
         link = min(answering[: settings.links], key=lambda link: link.leases)
         if link.leases and not (troubles_someone or (waiter.dial and waiter.dial.failure)):
             wanted = waiter.need is Need.ASKED and len(facts.links) + len(facts.further) < settings.links
-            if wanted and now >= facts.turn_at:
+            if wanted and demand.spreads and now >= facts.turn_at:
                 return Action.DIAL_FURTHER
             if facts.further and now < (until := facts.further[0].began + FURTHER_LINK_WAIT):
                 return until

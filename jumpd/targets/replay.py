@@ -44,7 +44,7 @@ class Opening:
         """How many of the client's bytes have been sent on, or None when it is time for a new connection."""
         client, replay, sent = self._client, self._replay, 0
         client.on_change = upstream.on_change = self._changed.fire
-        slept = self._clock.slept
+        slept, stalled = self._clock.slept, 0.0
         replay.reconnected()
         while True:
             now, carrier, failure = self._clock.now(), link(), upstream.failure
@@ -62,8 +62,9 @@ class Opening:
                 return None
             if state is ReplayState.TIMED_OUT:
                 silent = self._silent(gate.target, replay.waited, ", or raise connect_timeout")
-                # A banner that was sent during our sleep is sent again only when the peer's back-off is over.
-                backoff = min(self._clock.slept - slept, LONGEST_BACKOFF)
+                # A banner that was lost in a sleep or an outage is resent only after the peer's back-off.
+                stalled = max(stalled, now - self._retries.began if upstream.stall else 0.0)
+                backoff = min(self._clock.slept - slept + stalled, LONGEST_BACKOFF)
                 if now >= self._retries.deadline(silent) + backoff:
                     raise silent
                 self._waiting(silent)

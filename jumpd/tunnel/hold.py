@@ -11,7 +11,7 @@ from jumpd.core.causes import REFUSALS, STILL_RUNNING, Cause, Failure, Place
 from jumpd.core.patience import Patience, Trouble
 from jumpd.core.text import span
 from jumpd.links.link import Link
-from jumpd.links.reconcile import DOUBT_CHECK
+from jumpd.links.reconcile import DOUBT_CHECK, SILENCE_WAITED
 from jumpd.routing.plan import Plan
 from jumpd.ssh.hop import chain_name
 from jumpd.tunnel.connectors import Connection
@@ -19,6 +19,8 @@ from jumpd.tunnel.redial import Holder, Redial
 
 # Bytes that must move to rule out an MTU black hole.
 PROGRESS = 4096
+# With no large packets of ours to explain it, a flapping link can stall a new link or two by chance.
+STALLS_IN_A_ROW = 3
 
 
 class Hold:
@@ -43,6 +45,8 @@ class Hold:
         # The last hold, if it ended on a new link: its start, its end, and how many bytes had moved.
         self._moved: tuple[float, float, int] | None = None
         self._began_on: Link | None = None
+        # How many new links in a row have stalled at once, and when the first of those holds began.
+        self._stalls, self._first_stall = 0, 0.0
         connection.stream.on_news = self._review
         connection.stream.on_close.append(self._stop)
         self._review()
@@ -88,11 +92,15 @@ class Hold:
         what = f"the link to {place.name} is lost" if link.failure else f"{place.name} is not answering"
         self._begin(Trouble.LINK_AWAY, place, what, silence, link.life.slept, allowed)
         # Where large packets are lost, each new link works until data is sent. That must come to an end.
-        relapsed = False
+        stalled = behind_bulk = False
         if resumable and self._moved and link.failure is None:
             began, ended, moved = self._moved
-            if relapsed := link.life.proven_until < ended + 0.5 and resumable.moved - moved < PROGRESS:
-                self._patience.since = began
+            stalled = link.life.proven_until < ended + 0.5 and resumable.moved - moved < PROGRESS
+            behind_bulk = link.life.in_flight >= PROGRESS and link.life.last_life < ended + SILENCE_WAITED
+            self._first_stall = self._first_stall if self._stalls else began
+        self._stalls = self._stalls + 1 if stalled else 0
+        if relapsed := self._stalls >= (1 if behind_bulk else STALLS_IN_A_ROW):
+            self._patience.since = self._first_stall
         if allowed:
             self._began_on, self._task = (
                 link,

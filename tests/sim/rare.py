@@ -4,6 +4,93 @@ from .callers import Load
 from .scenario import FOR_GOOD, CallerSpec, Scenario
 
 RARE = {
+    "a caller with a helper on its target makes one link to the bastion, and not two": Scenario(
+        way="proxy",
+        fault="sshd away",
+        length=5,
+        callers=(
+            CallerSpec(start=0.3564, resume=30, up=Load(gap=0.6)),
+            CallerSpec(resume=90, up=Load(gap=2.0)),
+            CallerSpec(start=0.2056, resume=30, helper="target", stay=18.507),
+            CallerSpec(start=21.0425, resume=30, helper="target"),
+            CallerSpec(
+                start=10.197,
+                resume=30,
+                helper="target",
+                ssh=False,
+                down=Load(gap=1.0),
+                stay=0.2679,
+                hangs_up=True,
+            ),
+        ),
+        flaps=(
+            3.2318,
+            2.4323,
+        ),
+        links=3,
+        forbids="unix",
+        seed=28058,
+    ),
+    "a flapping link that stalls a new link by chance is no MTU black hole": Scenario(
+        way="chain",
+        rtt=0.004,
+        rate=12000000.0,
+        fault="flapping",
+        strike=34.0,
+        length=28.4075,
+        callers=(
+            CallerSpec(start=0.2567, resume=60, down=Load(gap=1.0)),
+            CallerSpec(start=0.3718, dead_after=12, resume=30, ssh=False, up=Load(gap=2.0)),
+            CallerSpec(start=35.6182, up=Load(gap=2.0), stay=3.5202),
+            CallerSpec(start=34.9122, up=Load(gap=0.6), stay=6.656),
+        ),
+        flaps=(
+            3.9394,
+            2.0747,
+        ),
+        links=3,
+        login_pause=0.3,
+        seed=26031,
+    ),
+    "a new inner link waits out an outage of the hop before it": Scenario(
+        way="proxy",
+        rtt=0.004,
+        fault="outage",
+        length=57.5507,
+        callers=(
+            CallerSpec(
+                start=0.2277,
+                resume=60,
+                up=Load(bulk=1048576, bulk_at=6.8458),
+                down=Load(bulk=1048576, bulk_at=6.8458),
+            ),
+            CallerSpec(start=6.9048, resume=60, helper="target", up=Load(gap=2.0)),
+            CallerSpec(start=7.1007, resume=60, up=Load(gap=2.0)),
+        ),
+        flaps=(
+            3.7545,
+            2.0349,
+        ),
+        lookup=0.05,
+        seed=20916,
+    ),
+    "a banner that was lost in an outage is waited for": Scenario(
+        way="direct",
+        fault="outage",
+        length=22.2259,
+        callers=(
+            CallerSpec(dead_after=8, resume=90, helper="target", ssh=False, up=Load(gap=2.0)),
+            CallerSpec(start=6.7011, resume=30, up=Load(gap=0.6)),
+        ),
+        flaps=(
+            3.4236,
+            2.7799,
+        ),
+        reload_at=2.8389,
+        target_drops=3,
+        forbids="exec",
+        seed=25246,
+    ),
     "a caller that waits for a further link takes the fallback when the first link goes silent": Scenario(
         way="fallback",
         rtt=0.15,
