@@ -12,6 +12,7 @@ from jumpd.core.patience import Patience, Trouble
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.links.reconcile import DOUBT_CHECK, SILENCE_WAITED
+from jumpd.net.signal import Signal
 from jumpd.routing.plan import Plan
 from jumpd.ssh.hop import chain_name
 from jumpd.tunnel.connectors import Connection
@@ -123,17 +124,29 @@ class Hold:
 
     async def _outlast(self, old: Link, *, relapsed: bool) -> None:
         """Runs until the tunnel is carried again, or cuts it."""
-        clock, patience, stream = self._clock, self._patience, self._connection.stream
         redial = Redial(self._holder, self._connection, old, self._plan, self._replan)
+        scouts, word = self._holder.scouts, Signal()
+        try:
+            await self._keep_trying(redial, old, word, relapsed=relapsed)
+        finally:
+            if scouts.get(redial.likeness) is word:
+                del scouts[redial.likeness]
+                word.fire()
+        self._connection.stream.abort(self._ran_out(old, redial.obstacle, relapsed=relapsed))
+
+    async def _keep_trying(self, redial: Redial, old: Link, word: Signal, *, relapsed: bool) -> None:
+        clock, patience = self._clock, self._patience
         began, told, spent = clock.now(), False, False
         # After the last try, a link that still stands has the last word: its peer may only be backing off.
         while (left := patience.deadline - clock.now()) > 0 or not (
             relapsed or (spent and not self._stands())
         ):
-            last, spent = left <= 0 and not spent, left <= 0
+            last, spent, before = left <= 0 and not spent, left <= 0, redial.obstacle
             try:
                 await redial.attempt(left if left > 0 else redial.last_try, last=last)
             except Failure as failure:
+                if before is None or (before.cause, before.hop) != (failure.cause, failure.hop):
+                    word.fire()
                 if failure.hop and failure.outage and failure.hop in (link.hop.place for link in old.way):
                     patience.blame(failure.hop, clock.real())
                 if failure.cause in REFUSALS and self._connection.resumable and not told:
@@ -144,8 +157,10 @@ class Hold:
                 patience.path_worked(redial.witness.life.last_life)
             pause = outage_delay(clock.now() - began, self._holder.rng.random())
             until = max(patience.deadline, clock.now() + DOUBT_CHECK * spent)
-            await clock.wait(self._holder.pool.news, until=min(clock.now() + pause, until))
-        stream.abort(self._ran_out(old, redial.obstacle, relapsed=relapsed))
+            scout = self._holder.scouts.setdefault(redial.likeness, word)
+            if scout is word or redial.found_link:
+                until = min(clock.now() + pause, until)
+            await clock.wait(self._holder.pool.news, scout, until=until)
 
     def _stands(self) -> bool:
         link = self._connection.carrier

@@ -15,6 +15,7 @@ from jumpd.links.link import Link
 from jumpd.links.pool import Pool
 from jumpd.links.reconcile import Demand
 from jumpd.net.clock import Clock
+from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, first
 from jumpd.routing.plan import Plan
 from jumpd.routing.resolve import Resolver
@@ -33,6 +34,8 @@ class Holder(NamedTuple):
     clock: Clock
     tasks: Tasks
     rng: Random
+    # Of holds that are alike, one keeps trying for all. Its signal fires when it has news, or has ended.
+    scouts: dict[object, Signal]
 
 
 class Redial:
@@ -46,14 +49,22 @@ class Redial:
         # Links that led to another machine than the helper's.
         self._astray: list[Link] = []
         self.obstacle: Failure | None = None
+        # The latest try got a link, so whatever went wrong then is this tunnel's own affair.
+        self.found_link = False
         # The latest new link along the old one's path, for a tunnel that can't move to it.
         self.witness: Link | None = None
         self.last_try = min(LAST_TRY + 2 * sum(link.origin.login_time for link in old.way), LONGEST_LAST_TRY)
 
+    @property
+    def likeness(self) -> object:
+        """Equal for holds whose tries would end the same way."""
+        plan, movable = self._plan, self._connection.resumable is not None
+        return self._old, plan.label, plan.settings, movable, plan.context.fingerprint
+
     async def attempt(self, within: float, *, last: bool) -> None:
         """Get a link `within` that time, and make use of it for as long as it answers. Raises Failure."""
         need = Need.LAST_TRY if last else Need.RETRY if self._connection.resumable else Need.SPARE
-        self._astray = [link for link in self._astray if link.failure is None]
+        self._astray, self.found_link = [link for link in self._astray if link.failure is None], False
         try:
             async with self._clock.timeout(within):
                 ways, old = await self._ways(), self._old
@@ -61,7 +72,7 @@ class Redial:
                 demand = Demand(self._plan.context, self._plan.settings, need, self._astray, prefer)
                 lease = await self._holder.pool.lease(ways, demand)
             async with lease as link:
-                self._intercepted = 0
+                self._intercepted, self.found_link = 0, True
                 await first(self._use(link), self._until_suspect(link))
         except TimeoutError:
             return

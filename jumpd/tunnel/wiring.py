@@ -37,4 +37,4 @@ def wire(
     direct = DirectConnector(network, gates, clock, serves_only_owner)
     helper = HelperConnector(resolver, pool, gates, launcher, direct, clock)
     opener = Opener(resolver, pool, direct, ForwardConnector(gates), helper, clock, rng)
-    return opener, Holder(resolver, pool, clock, tasks, rng), launcher
+    return opener, Holder(resolver, pool, clock, tasks, rng, {}), launcher
