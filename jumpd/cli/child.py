@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from jumpd.control.client import CommandError
@@ -43,7 +43,7 @@ class Child:
         signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops a signal that has no handler.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
         try:
-            self._pid = self._spawn(command, env, mask)
+            self.pid = self._spawn(command, env, mask)
         except (OSError, ValueError) as error:
             status = 127 if isinstance(error, FileNotFoundError) else 126
             raise CommandError(
@@ -57,11 +57,11 @@ class Child:
         return os.posix_spawnp(program, list(command), env, setsigmask=mask, setsigdef=RESTORED, **group)
 
     def _status(self) -> int | None:
-        pid, status = os.waitpid(self._pid, os.WNOHANG)
+        pid, status = os.waitpid(self.pid, os.WNOHANG)
         return os.waitstatus_to_exitcode(status) if pid else None
 
-    def wait(self) -> int:
-        """The exit status, or minus the signal that ended it."""
+    def wait(self, interrupted: Callable[[], None]) -> int:
+        """The exit status, or minus the signal that ended it. Each signal to end is also `interrupted`."""
         while True:
             if (status := self._status()) is not None:
                 return status
@@ -72,9 +72,11 @@ class Child:
                 number = signal.sigwait(_WATCHED)
                 typed = True
             typed = typed and self._shares_group and number in (signal.SIGINT, signal.SIGQUIT)
+            if number in (*_ENDINGS, signal.SIGQUIT):
+                interrupted()
             if number in PASSED_ON and not typed:
                 with contextlib.suppress(OSError):
-                    (os.kill if self._shares_group else os.killpg)(self._pid, number)
+                    (os.kill if self._shares_group else os.killpg)(self.pid, number)
 
 
 @contextlib.contextmanager

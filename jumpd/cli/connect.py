@@ -6,7 +6,16 @@ import stat
 from _collections_abc import Callable
 
 from jumpd.control import run_folder
-from jumpd.control.client import ANSWER_WITHIN, Session, at_raw_terminal, caller_fields, rights, say
+from jumpd.control.client import (
+    ANSWER_WITHIN,
+    BATCH_MODE,
+    Session,
+    at_raw_terminal,
+    caller_fields,
+    can_ask,
+    rights,
+    say,
+)
 from jumpd.control.errors import Closed, CommandError, NotServed, Refused, Stalled
 from jumpd.control.finder import reach
 from jumpd.control.hangup import HungUp, OutliveTerminal, peer_closed
@@ -112,14 +121,18 @@ def _what_the_caller_means(fields: Message) -> Message:
             return {"port": fields.get("port", hops[-1].rpartition(":")[2])}
         return {"may_be_alias": "1"}
     meant = {"alias": ssh_arguments.host_in("".join(ssh_arguments.split(arguments)[1][:1]))}
-    if "port" not in fields:
-        from jumpd.openssh.query import Query
+    if "port" in fields and not (can_ask() or run_folder.find()):
+        return meant
+    from jumpd.openssh.query import Query
 
-        try:
-            meant["port"] = Query(program).ask(arguments).one("port")
-        except CommandError as error:
-            raise CommandError(f"{error}; add %p to the ProxyCommand", error.status) from None
-    return meant
+    try:
+        answer = Query(program).ask(arguments, pretend=False if "port" in fields else None)
+    except CommandError as error:
+        if "port" in fields:
+            return meant
+        raise CommandError(f"{error}; add %p to the ProxyCommand", error.status) from None
+    meant["port"] = fields.get("port") or answer.one("port")
+    return meant | BATCH_MODE if answer.one("batchmode") == "yes" else meant
 
 
 def _first_reply(session: Session, fields: Message) -> Message:

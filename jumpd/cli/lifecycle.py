@@ -97,7 +97,7 @@ def _restart(session: Session, config: str | None) -> None:
 
 
 @click.command()
-@click.option("--now", is_flag=True, help="Cut open tunnels at once.")
+@click.option("--now", is_flag=True, help="Cut open tunnels at once, and end any runs that have joined.")
 @config_option
 def stop(now: bool, config: str | None) -> None:
     """End the daemon, after a short wait for open tunnels."""

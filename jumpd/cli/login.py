@@ -1,7 +1,13 @@
+import contextlib
+
 import click
 
 from jumpd.cli.shared import ask, config_option
+from jumpd.control import private_runs
 from jumpd.control.client import caller_fields
+from jumpd.control.errors import CommandError
+from jumpd.control.finder import reach
+from jumpd.control.messages import Message
 from jumpd.core.text import printable
 
 
@@ -13,5 +19,24 @@ def login(hop: str, config: str | None) -> None:
 
     HOP may also be a route's name, or hops joined by commas.
     """
-    reply = ask(config, "login", caller_fields() | {"hop": hop}, start=True)
-    click.echo(printable(f"logged in to {reply['link']} as {reply['user']}; tunnels will share this link"))
+    fields, has_daemon, for_runs = caller_fields() | {"hop": hop}, _has_daemon(config), False
+    # A run with a daemon of its own has no use for a login anywhere else.
+    for session in private_runs.sessions(config):
+        session.request("login", fields | {"only_if": "awaited" if has_daemon else "needed"})
+        for_runs |= _report(session.receive(), "a run has this link until it ends")
+    if has_daemon or not for_runs:
+        fields |= {"only_if": "awaited"} if for_runs else {}
+        _report(ask(config, "login", fields, start=True), "tunnels will share this link")
+
+
+def _has_daemon(config: str | None) -> bool:
+    with contextlib.suppress(CommandError):
+        reach(config, any_version=True).close()
+        return True
+    return False
+
+
+def _report(reply: Message, outcome: str) -> bool:
+    if done := reply["kind"] == "done":
+        click.echo(printable(f"logged in to {reply['link']} as {reply['user']}; {outcome}"))
+    return done

@@ -1,19 +1,18 @@
 import contextlib
 import json
 import os
-import shutil
 import signal
-import subprocess
-import tempfile
+import socket
 import threading
 import time
-from collections.abc import Iterator
+from functools import partial
 
 import click
 
-from jumpd.cli import captured, proxy_variables
+from jumpd.cli import captured, proxy_variables, run_prompts
 from jumpd.cli.add_key import key_fields, read_key
 from jumpd.cli.child import Child, exit_as, interruptible
+from jumpd.cli.run_daemon import STOP_WITHIN, Joined, joined
 from jumpd.cli.shared import ask, config_option, given, load_config, tunnel_options
 from jumpd.cli.ssh_settings import SshSettings, write_stand_ins
 from jumpd.cli.summary import Summary
@@ -21,51 +20,23 @@ from jumpd.control import messages, paths, run_folder
 from jumpd.control.client import CommandError, Session, caller_fields, say
 from jumpd.control.errors import Stalled
 from jumpd.control.interpreter import callers_environment, python
-from jumpd.control.launch import launch, own_environment, serve_command
 from jumpd.control.messages import Message
 from jumpd.control.notices import Notices
-from jumpd.core.address import Address, parse_address
+from jumpd.core.address import parse_address
 from jumpd.core.selection import Selection
 from jumpd.core.text import printable
 from jumpd.report import history
 
-STOP_WITHIN = 10.0
 
-
-@contextlib.contextmanager
-def _private_daemon(config: str | None) -> Iterator[Session]:
-    """The daemon ends with this session, also if we are killed, and removes its folder."""
-    # A socket's path is limited to about 100 bytes, and ssh adds 17 to that of a new master.
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 52 else "/tmp"
-    folder = tempfile.mkdtemp(prefix=paths.RUN_PREFIX, dir=parent)
-    try:
-        path = os.path.join(folder, "control.sock")
-        os.mkdir(os.path.join(folder, run_folder.STAND_INS), 0o700)
-        process = launch(
-            serve_command(python(), "private", paths.named_config(config)),
-            own_environment() | {"JUMPD_SOCKET": path},
-        )
-        try:
-            with contextlib.closing(Session(path)) as session:
-                yield session
-        finally:
-            process.terminate()
-            try:
-                process.wait(STOP_WITHIN)
-            except subprocess.TimeoutExpired:
-                process.kill()
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _environment(session: Session, config: str | None, listener: Message) -> dict[str, str]:
+def _environment(run: Joined, config: str | None) -> dict[str, str]:
+    listener, address = run.doors, parse_address(run.doors["ssh"])
     # Packer takes a bastion's key only as a file.
-    key_file = os.path.join(os.path.dirname(session.path), "key")
+    key_file = os.path.join(os.path.dirname(run.socket), "key")
     with open(os.open(key_file, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
         file.write(listener["key"])
     values = {
-        "host": listener["host"],
-        "port": listener["port"],
+        "host": address.host,
+        "port": str(address.port),
         "user": "jumpd",
         "private_key": listener["key"],
         "private_key_file": key_file,
@@ -73,33 +44,28 @@ def _environment(session: Session, config: str | None, listener: Message) -> dic
         "host_key": listener["host_key"],
     }
     env = {f"{tool}_VAR_jumpd_{name}": value for tool in ("TF", "PKR") for name, value in values.items()}
-    if "proxy" in listener:
+    if listener["proxy"]:
         env |= proxy_variables.variables(f"{listener['proxy_login']}@{listener['proxy']}")
     if named := paths.named_config(config):
         env["JUMPD_CONFIG"] = named
-    return {**callers_environment(), **env, "JUMPD_SOCKET": session.path}
+    return {**callers_environment(), **env, "JUMPD_SOCKET": run.socket}
 
 
-def _stand_ins(session: Session, config: str | None, options: Message) -> dict[str, str]:
+def _stand_ins(run: Joined, config: str | None, options: Message) -> dict[str, str]:
     """The variables under which the command's ssh, scp and sftp go through this run."""
-    folder = os.path.join(os.path.dirname(session.path), run_folder.STAND_INS)
+    folder = os.path.join(os.path.dirname(run.socket), run_folder.STAND_INS)
     try:
         settings = SshSettings(
             [*python(), "-m", "jumpd"], load_config(config), paths.named_config(config), options
         )
         command, _ = settings.stand_in(for_run=True)
-        scripts = write_stand_ins(folder, command, pinned={"JUMPD_SOCKET": session.path})
+        scripts = write_stand_ins(folder, command, pinned={"JUMPD_SOCKET": run.socket})
         if os.path.exists(scripts["ssh"]) and not os.access(scripts["ssh"], os.X_OK):
             raise ValueError(f"no program may run in {folder}; set TMPDIR to a folder without noexec")
     except (OSError, ValueError) as error:
         say(f"jumpd: the command's own ssh will go round jumpd: {error}")
         return {}
     return {"PATH": f"{folder}:{os.environ.get('PATH', os.defpath)}"}
-
-
-def _own_ports(listener: Message) -> list[Address]:
-    proxy = [parse_address(listener["proxy"])] if "proxy" in listener else []
-    return [Address(listener["host"], int(listener["port"])), *proxy]
 
 
 def _selection(option: str, targets: tuple[str, ...], config: str | None) -> Selection | None:
@@ -149,10 +115,8 @@ def _follow(session: Session, summary: Summary, ending: threading.Event) -> None
         if isinstance(error, Stalled):  # Its clients would wait for ever.
             os.kill(messages.peer_pid(session.sock), signal.SIGKILL)
         if summary.delivered is None and not ending.is_set():
-            summary.blind = "the private daemon died, so any open tunnel was cut"
-            say(
-                "jumpd: the private daemon has died, and its tunnels with it; see its log in the state folder"
-            )
+            summary.blind = "the daemon died or was stopped, so any open tunnel was cut"
+            say("jumpd: the daemon has died or was stopped, and the run's tunnels with it; see its log")
     finally:
         notices.restore_title()
 
@@ -173,7 +137,8 @@ def _see_off(session: Session, follower: threading.Thread, summary: Summary, sta
 
 
 @click.command(
-    short_help="Run a command with a private daemon.", context_settings={"allow_interspersed_args": False}
+    short_help="Run a command, and carry its connections.",
+    context_settings={"allow_interspersed_args": False},
 )
 @tunnel_options
 @click.option(
@@ -190,6 +155,7 @@ def _see_off(session: Session, follower: threading.Thread, summary: Summary, sta
     "--identity", "identities", metavar="FILE", multiple=True, type=click.Path(), help="A bastion's key."
 )
 @click.option("--login", "logins", metavar="HOP", multiple=True, help="Answer this bastion's prompts first.")
+@click.option("--private", is_flag=True, help="Use no daemon or login but this run's own.")
 @click.option("--report", metavar="FILE", type=click.Path(), help="Write the summary there as JSON.")
 @click.option(
     "--summary", "markdown", metavar="FILE", type=click.Path(), help="Append the summary there as Markdown."
@@ -202,13 +168,17 @@ def run(
     fail_if_unused: bool,
     identities: tuple[str, ...],
     logins: tuple[str, ...],
+    private: bool,
     report: str | None,
     markdown: str | None,
     config: str | None,
     command: tuple[str, ...],
     **options: str | None,
 ) -> None:
-    """Run a command with a private daemon, and say what the network did.
+    """Run a command, carry its connections, and say what the network did.
+
+    It joins your daemon if one is running, and otherwise has its own. JUMPD_RUN_VIA, JUMPD_RUN_CAPTURE
+    and so on give the options their defaults.
 
     It exports JUMPD_SOCKET, and TF_VAR_jumpd_* and PKR_VAR_jumpd_* for Terraform and Packer.
 
@@ -227,32 +197,31 @@ def run(
     ways = [option for option, targets in (("--capture", capture), ("--proxy", proxy)) if targets]
     summary = Summary(f"no connection matched {' or '.join(ways)}") if ways else Summary()
     ending = threading.Event()
-    with _private_daemon(config) as session:
-        session.request(
-            "claim",
-            caller_fields() | given(options) | {"proxy": ",".join(proxy), "capture": ",".join(capture)},
-        )
-        listener = session.receive()
+    fields = {"proxy": ",".join(proxy), "capture": ",".join(capture), "command": os.path.basename(command[0])}
+    with joined(config, caller_fields() | given(options) | fields, private=private) as run:
+        session = run.session
         for key in keys:
-            ask(config, "add_key", key, path=session.path)
+            ask(config, "add_key", key, path=run.socket)
         for hop in logins:
-            ask(config, "login", caller_fields() | {"hop": hop}, path=session.path)
-        env = _environment(session, config, listener) | _stand_ins(session, config, given(options))
+            ask(config, "login", caller_fields() | {"hop": hop}, path=run.socket)
+        env = _environment(run, config) | _stand_ins(run, config, given(options))
         if to_capture:
-            child: Child = captured.CapturedChild(
-                command, env, to_capture, session.path, _own_ports(listener)
-            )
+            own_ports = [parse_address(run.doors[name]) for name in ("ssh", "proxy") if run.doors[name]]
+            child: Child = captured.CapturedChild(command, env, to_capture, run.socket, own_ports)
         else:
             child = Child(command, env)
+        session.on_prompt = partial(run_prompts.answer, session, child.pid)
         follower = threading.Thread(target=_follow, args=(session, summary, ending), daemon=True)
         follower.start()
-        status = child.wait()
+        status = child.wait(partial(run_prompts.decline, session))
         summary.blind = summary.blind or child.unwatched
-        unwatched = printable(", ".join(run_folder.unwatched(os.path.dirname(session.path))), 500)
-        run_folder.stop_masters(os.path.dirname(session.path))
+        unwatched = printable(", ".join(run_folder.unwatched(os.path.dirname(run.socket))), 500)
+        run_folder.stop_masters(os.path.dirname(run.socket))
         _see_off(session, follower, summary, status)
         ending.set()
-    follower.join(STOP_WITHIN)
+        with contextlib.suppress(OSError):  # This also takes any question off the terminal.
+            session.sock.shutdown(socket.SHUT_RDWR)
+        follower.join(STOP_WITHIN)
     if child.had_warnings and summary.verdict == "no_fault":
         summary.blind = "no fault was seen, but capture could not take every connection; see its warning"
     if unwatched and summary.verdict == "no_fault":
@@ -271,3 +240,8 @@ def run(
     if fail_if_unused and status == 0 and summary.verdict == "unused":
         raise CommandError("failing because of --fail-if-unused")
     exit_as(status)
+
+
+for _option in run.params:
+    if isinstance(_option, click.Option):
+        _option.envvar = "JUMPD_RUN_" + _option.opts[0].removeprefix("--").replace("-", "_").upper()

@@ -8,6 +8,8 @@ import click
 
 from jumpd.cli.quit_key import quit_key
 from jumpd.cli.shared import ask, config_option, console, json_option, print_json, table, target_name
+from jumpd.control import private_runs
+from jumpd.control.errors import CommandError, NotRunning
 from jumpd.core.text import counted, printable, size, span
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ def status(as_json: bool, watch: bool, config: str | None) -> None:
     def snapshots(quits: Callable[[float], bool]) -> Iterator[tuple[Snapshot, Snapshot | None]]:
         before = None
         while before is None or (watch and not quits(REFRESH)):
-            now = json.loads(ask(config, "status", {})["json"])
+            now = _snapshot(config)
             yield now, before
             before = now
 
@@ -47,6 +49,26 @@ def status(as_json: bool, watch: bool, config: str | None) -> None:
         else:
             for now, before in snapshots(quits):
                 screen.print(_render(now, before))
+
+
+def _snapshot(config: str | None) -> Snapshot:
+    """The daemon's, with those of any private runs in it."""
+    parts = []
+    for session in private_runs.sessions(config):
+        with contextlib.suppress(CommandError):  # It has just ended.
+            session.request("status", {})
+            parts.append(json.loads(session.receive()["json"]))
+    try:
+        parts.insert(0, json.loads(ask(config, "status", {})["json"]))
+    except NotRunning:
+        if not parts:
+            raise
+    lists = {
+        key: [row for part in parts for row in part[key]] for key in ("links", "tunnels", "forwards", "runs")
+    }
+    return dict(
+        parts[0] | lists | {key: sum(part[key] for part in parts) for key in ("bytes_up", "bytes_down")}
+    )
 
 
 def _table(heads: str, rows: list[list[str]]) -> "list[RenderableType]":
@@ -108,12 +130,21 @@ def _render(now: Snapshot, before: Snapshot | None) -> "RenderableType":
         for t in now["tunnels"]
     ]
     forwards = [_forward(one) for one in now["forwards"]]
+    runs = [
+        [run["command"], str(run["pid"]), str(sum(one["run"] == run["pid"] for one in now["tunnels"]))]
+        for run in now["runs"]
+    ]
     notes = [daemon["config_problem"]]
     notes += [
         f"A replaced daemon ({old['version']}, pid {old['pid']}) has {counted(old['tunnels'], 'tunnel')}."
         for old in now["predecessors"]
     ]
     notes += [link[key] for link in now["links"] for key in ("message", "advice")]
+    notes += [
+        f"ssh logged in to {one['name']}, since {one['login_reason']}."
+        for one in now["links"]
+        if one["login_reason"]
+    ]
     notes += [tunnel["note"] for tunnel in now["tunnels"]]
     ports = "".join(f", {name} on {daemon[name]}" for name in ("ssh", "proxy", "metrics") if daemon.get(name))
     return Group(
@@ -121,6 +152,7 @@ def _render(now: Snapshot, before: Snapshot | None) -> "RenderableType":
         f"up {span(daemon['uptime_seconds'])}{ports}",
         *_table("LINK STATE RTT TUNNELS", links),
         *(_table("TUNNEL TARGET ROUTE STATE GUARD PROGRAM AGE UP DOWN", tunnels) or ["", "No open tunnels."]),
+        *_table("RUN PID TUNNELS", runs),
         *_table("FORWARD TO ROUTE FROM SETTINGS", forwards),
         *("\n" + printable(note, 1500) for note in dict.fromkeys(filter(None, notes))),
     )

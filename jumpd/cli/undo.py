@@ -1,10 +1,12 @@
 """`jumpd close`, `keys` and `logout`. None of them starts a daemon."""
 
 import json
+from typing import Any
 
 import click
 
 from jumpd.cli.shared import ask, config_option, console, json_option, print_json, program_name, table
+from jumpd.control import private_runs
 from jumpd.control.client import CommandError, caller_fields, say
 from jumpd.core.text import counted, printable, span
 
@@ -17,7 +19,14 @@ def close(ids: tuple[str, ...], config: str | None) -> None:
     # Split at white space, so that a quoted "$(...)" with an id to a line works too.
     if not (wanted := " ".join(ids)).split():
         raise click.UsageError("the ID is empty; `jumpd status` shows them")
-    reply = json.loads(ask(config, "close", {"ids": wanted})["json"])
+    reply: dict[str, list[Any]] = {"closed": [], "errors": []}
+    for session in private_runs.sessions(config):
+        session.request("close", {"ids": wanted})
+        reply["closed"] += json.loads(session.receive()["json"])["closed"]
+    closed = {tunnel["id"] for tunnel in reply["closed"]}
+    if rest := [one for one in wanted.split() if one.lower() not in closed]:
+        more = json.loads(ask(config, "close", {"ids": " ".join(rest)})["json"])
+        reply = {key: reply[key] + more[key] for key in reply}
     for tunnel in reply["closed"]:
         whose = f" for {program_name(tunnel['client'])}" if tunnel["client"] else ""
         click.echo(printable(f"closed {tunnel['id']} to {tunnel['target']}{whose}"))

@@ -174,6 +174,8 @@ def _env(value: Any) -> tuple[tuple[str, str], ...]:
     return tuple(sorted(value.items()))
 
 
+_login = _choice("auto", "jumpd", "ssh")
+
 SUPERVISE: dict[str, Reader] = {
     "keepalive_interval": _at_least(0.05),
     "dead_after": _at_least(0.5),
@@ -217,7 +219,7 @@ def _table(where: str, table: Any, readers: Mapping[str, Reader]) -> dict[str, A
                 fix = f"did you mean {guess!r}?"
             elif key in SUPERVISE:
                 fix = "it belongs under [supervise] or in a route"
-            elif key == "ssh_config":
+            elif key in ("ssh_config", "login"):
                 fix = "it belongs at the top, before the first table"
             else:
                 fix = "the keys here are " + ", ".join(readers)
@@ -264,6 +266,7 @@ class _Loader:
     def config(self, document: dict[str, Any]) -> Config:
         readers: dict[str, Reader] = {
             "ssh_config": self._ssh_config,
+            "login": _login,
             "listen": self._listen,
             "supervise": lambda table: Supervise().over(_table("supervise", table, SUPERVISE)),
             "limits": lambda table: Limits(**_table("limits", table, LIMITS), explicit=frozenset(table)),
@@ -306,6 +309,7 @@ class _Loader:
             "host_key_policy": _choice("accept-new", "strict", "off"),
             "proxy_command": _text,
             "env": _env,
+            "login": _login,
             "share": _flag,
             "unattended": _flag,
             "max_age": lambda value: parse_duration(value) and _at_least(0.1)(value),

@@ -104,6 +104,8 @@ class Bastion:
     unattended: bool = False
     # Its ProxyCommand leads to the same host from any folder and environment.
     share: bool = False
+    # Who logs in: `auto`, `jumpd` or `ssh`.
+    login: str | None = None
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,7 @@ class Config:
     exists: bool = False
     # A file, True for whatever ssh itself reads, or False for none.
     ssh_config: str | bool = True
+    login: str = "auto"
     listen: Listen = Listen()
     supervise: Supervise = Supervise()
     limits: Limits = Limits()

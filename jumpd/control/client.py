@@ -17,6 +17,8 @@ from jumpd.control.messages import Message
 ANSWER_WITHIN = 5 * messages.HEARTBEAT
 # An open tunnel outlasts a pause of the daemon of a minute, as long as systemd's watchdog does.
 MISSED_PINGS = 6
+# For an ssh that must never be asked anything.
+BATCH_MODE = {"terminal": "", "batch_mode": "1"}
 
 
 def say(text: str, fd: int = 2) -> None:
@@ -40,6 +42,7 @@ class Session:
         self.path, self._config = path, config
         self.on_notice: Callable[[Message], None] = lambda notice: say("jumpd: " + notice["text"])
         self.has_person: Callable[[], bool] = at_raw_terminal
+        self.on_prompt: Callable[[Message], None] = self.answer
         # What the daemon said of itself: its `version`, `mode`, `pid` and `network`.
         self.daemon: Message = {}
         self._request: Message = {}
@@ -131,25 +134,29 @@ class Session:
                 self._dial()
                 self.send(self._request)
             elif kind == "prompt":
-                self._prompt(message)
+                self.on_prompt(message)
             elif kind not in ("pending", "withdrawn"):
                 return message
 
-    def _prompt(self, prompt: Message) -> None:
+    def answer(self, prompt: Message) -> None:
+        """Put the question to the person. What the daemon says meanwhile is kept until that is over."""
         from jumpd.control.askpass import Askpass, program
         from jumpd.control.terminal import PROMPT_TIMEOUT, Prompt
 
         asker: Askpass | Prompt = Prompt(prompt["text"], echo=bool(prompt["echo"]))
-        if askpass := program(has_terminal=_has_terminal()):
+        if askpass := program(has_terminal=has_terminal()):
             asker = Askpass(askpass, prompt["text"], PROMPT_TIMEOUT)
-        with asker as person:
-            while self._buffer or not person.answers_before(self.sock.fileno()):
-                message = self._next(ANSWER_WITHIN)
-                if message.get("kind") not in ("pending", "notice"):
-                    # The question no longer stands.
-                    self._buffer[:0] = messages.encode(message)
-                    return
-            self.send({"answer": person.answer(), "number": prompt["number"]})
+        kept = bytearray()
+        try:
+            with asker as person:
+                while self._buffer or not person.answers_before(self.sock.fileno()):
+                    message = self._next(ANSWER_WITHIN)
+                    kept += messages.encode(message)
+                    if message.get("kind") not in ("pending", "notice", "record", "for_person"):
+                        return  # The question no longer stands.
+                self.send({"answer": person.answer(), "number": prompt["number"]})
+        finally:
+            self._buffer[:0] = kept
 
     def wait_closed(self) -> None:
         try:
@@ -162,7 +169,7 @@ class Session:
         self.sock.close()
 
 
-def _has_terminal() -> bool:
+def has_terminal() -> bool:
     if "JUMPD_DIALING" in os.environ:
         return False  # Within a ProxyCommand that jumpd runs, a terminal does not mean a person.
     try:
@@ -179,14 +186,14 @@ def at_raw_terminal() -> bool:
     """ssh puts the terminal in raw mode for a remote shell, and then sends each keystroke to its target."""
     import termios
 
-    if not _has_terminal():
+    if not has_terminal():
         return False
     with open("/dev/tty", "rb", buffering=0) as terminal:
         return not termios.tcgetattr(terminal)[3] & termios.ICANON
 
 
-def _can_ask() -> bool:
-    if _has_terminal():
+def can_ask() -> bool:
+    if has_terminal():
         return True
     if "SSH_ASKPASS" not in os.environ:
         return False
@@ -198,7 +205,7 @@ def _can_ask() -> bool:
 def caller_fields() -> Message:
     """What the daemon needs to act as this process would: its environment, folder and terminal."""
     fields = {"env." + name: value for name, value in os.environ.items()}
-    if _can_ask():
+    if can_ask():
         fields["terminal"] = "1"
     try:
         return fields | {"cwd": os.getcwd()}

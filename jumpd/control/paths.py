@@ -5,7 +5,7 @@ import stat
 
 # sockaddr_un holds 104 bytes on macOS and 108 on Linux.
 MAX_SOCKET_PATH = 100
-# The folder of a `jumpd run`: its daemon's socket, its stand-ins for ssh, and its masters.
+# The folder of a `jumpd run`: its socket, its stand-ins for ssh, and its masters.
 RUN_PREFIX = "jumpd-run-"
 
 _CHANGE_FOLDER = 'cd -- "$0" 2>/dev/null; exec "$@"'
@@ -39,7 +39,29 @@ def same_file(one: str, other: str) -> bool:
 
 def state_dir() -> str:
     path = os.environ.get("JUMPD_STATE_DIR")
-    return _absolute(path) if path else os.path.join(_xdg("XDG_STATE_HOME", "~/.local/state"), "jumpd")
+    if path:
+        return _absolute(path)
+    usual = os.path.join(_xdg("XDG_STATE_HOME", "~/.local/state"), "jumpd")
+    return usual if _can_have(usual) else _homeless_state() or usual
+
+
+def _can_have(folder: str) -> bool:
+    """It exists, or can be made."""
+    if not os.path.isabs(folder) or os.path.exists(folder):
+        return os.path.isabs(folder)
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return os.access(folder, os.W_OK)
+
+
+def _homeless_state() -> str | None:
+    """For a user with no home, as in many containers."""
+    state = f"/tmp/jumpd-{os.geteuid()}/state"
+    try:
+        prepare_socket_folder(state)
+    except OSError:
+        return None
+    return state
 
 
 def user_name() -> str:

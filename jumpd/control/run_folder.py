@@ -1,4 +1,4 @@
-"""What a `jumpd run` keeps beside its daemon's socket for the ssh that its command starts."""
+"""What a `jumpd run` keeps beside its socket for the ssh that its command starts."""
 
 import _socket
 import os
@@ -14,12 +14,13 @@ MASTER_WITHIN = 1.0
 
 def find() -> str | None:
     """The folder of the run that this process is part of."""
-    folder = os.path.dirname(os.environ.get("JUMPD_SOCKET", ""))
-    return (
-        folder
-        if os.path.basename(folder).startswith(RUN_PREFIX) and os.path.isdir(os.path.join(folder, STAND_INS))
-        else None
-    )
+    return of_socket(os.environ.get("JUMPD_SOCKET", ""))
+
+
+def of_socket(path: str) -> str | None:
+    folder = os.path.dirname(path)
+    named = os.path.basename(folder).startswith(RUN_PREFIX)
+    return folder if named and os.path.isdir(os.path.join(folder, STAND_INS)) else None
 
 
 def master(folder: str, control_path: str) -> str:

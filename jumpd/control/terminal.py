@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import termios
+import threading
 import time
 
 from jumpd.control.errors import CommandError
@@ -31,7 +32,9 @@ class Prompt:
         during[0] |= termios.ICRNL
         during[1] |= termios.OPOST
         during[3] = (during[3] | termios.ICANON | termios.ISIG) & ~termios.ECHO | termios.ECHO * self._echo
-        self._handlers = {number: signal.signal(number, self._interrupt) for number in _ENDINGS}
+        # A run asks from a second thread, and withdraws the question itself when a signal comes.
+        endings = _ENDINGS if threading.current_thread() is threading.main_thread() else ()
+        self._handlers = {number: signal.signal(number, self._interrupt) for number in endings}
         termios.tcsetattr(self._terminal, termios.TCSANOW, during)
         os.write(self._terminal, self._text.encode("utf-8", "replace"))
         return self

@@ -179,6 +179,8 @@ class Record:
     outages: list[Outage] = field(default_factory=list)
     # The name in ssh_config by which the target was asked for.
     alias: str | None = None
+    # The process id of its `jumpd run`.
+    run: int | None = None
 
     @property
     def blamed(self) -> str:

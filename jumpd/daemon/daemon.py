@@ -10,7 +10,6 @@ from enum import StrEnum
 from typing import Any
 
 from jumpd import __version__
-from jumpd.access.owner_keys import OwnerKeys
 from jumpd.config import load
 from jumpd.config.schema import Config
 from jumpd.control import paths
@@ -20,18 +19,16 @@ from jumpd.core.address import Address
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure
 from jumpd.daemon.config_file import ConfigFile
 from jumpd.daemon.crashes import Crashes
-from jumpd.daemon.forwards import Forwards, spec_of
+from jumpd.daemon.doors import Doors
 from jumpd.daemon.health import Health
-from jumpd.daemon.ports import Listener, ListenSpec, Ports
+from jumpd.daemon.ports import Listener, ListenSpec
 from jumpd.daemon.predecessors import Predecessors
 from jumpd.daemon.sockets import ControlSockets
 from jumpd.daemon.systemd import Systemd
 from jumpd.daemon.takeover import Bequest, take_over
 from jumpd.listeners.control import ControlListener, Handler
-from jumpd.listeners.forward import ForwardListener
 from jumpd.listeners.metrics import MetricsListener
 from jumpd.listeners.proxy.listener import ProxyListener
-from jumpd.listeners.ssh import SshListener
 from jumpd.net import owners
 from jumpd.net.clock import Clock
 from jumpd.net.network import SystemNetwork
@@ -41,15 +38,17 @@ from jumpd.net.tasks import Tasks
 from jumpd.report.history_writer import HistoryWriter
 from jumpd.report.log import log
 from jumpd.report.metrics import Metrics
+from jumpd.routing.plan import TunnelOptions
 from jumpd.routing.resolve import Resolver
 from jumpd.ssh import keys
 from jumpd.ssh.client import SshClient
+from jumpd.ssh.context import DialContext
 from jumpd.ssh.keyring import Keyring
 from jumpd.ssh.known_hosts import LearntKeys
 from jumpd.tunnel.registry import Tunnels
+from jumpd.tunnel.scope import Scope
 from jumpd.tunnel.wiring import wire
 
-ANY_PORT = Address("127.0.0.1", 0)
 IDLE_CHECK = 60.0
 CLIENT_CHECK = 0.2
 TOUCH_EVERY = 3600.0
@@ -74,8 +73,9 @@ class Daemon:
         self.config_file, self.learnt_keys = ConfigFile(named_config), LearntKeys(state)
         self.clock, rng = Clock(), random.Random()
         self.metrics, self.history = Metrics(self.snapshot), HistoryWriter(state)
-        self.keyring, self.tasks, self._network = Keyring(self.clock.real), Tasks(), SystemNetwork()
-        self.resolver = Resolver(self._current_config, lambda: self.ssh_address, one_run=mode is Mode.PRIVATE)
+        self.keyring = Keyring(self.clock.real, os.environ.get("SSH_AUTH_SOCK"))
+        self.tasks, self._network = Tasks(), SystemNetwork()
+        self.resolver = Resolver(self._current_config, lambda: self.ssh_address)
         ssh = SshClient(self.keyring, self.learnt_keys, self.tasks, self._listener_key)
         self.opener, holder, self.launcher = wire(
             self._current_config,
@@ -90,14 +90,11 @@ class Daemon:
         )
         self.pool = holder.pool
         self.tunnels = Tunnels(self._current_config, self.opener, holder, self.history.add, self.metrics)
-        self.owner_keys = OwnerKeys(self.keyring, self._bastion_key_files)
-        self.ports = Ports()
-        self.forwards = Forwards(self.tunnels, self.resolver, self.ports)
-        self.claimed = False
-        self._ssh = SshListener(self.tunnels, self.owner_keys)
+        scope = Scope(self.tunnels, DialContext(), TunnelOptions())
+        self.doors = Doors(scope, self.keyring, ProxyListener(scope))
+        # The doors of each run that has joined, and what `status` says of it.
+        self.runs: dict[Doors, dict[str, Any]] = {}
         self._metrics_listener = MetricsListener(self.metrics)
-        # A private daemon has one only if its run asks.
-        self.proxy = None if mode is Mode.PRIVATE else ProxyListener(self.tunnels)
         self.systemd = Systemd()
         self._crashes = Crashes(state, mode, self.tunnels, self.launcher, self.history, self.metrics)
         health = Health(
@@ -121,42 +118,32 @@ class Daemon:
 
     @property
     def ssh_address(self) -> Address | None:
-        return self.ports.address_of(self._ssh)
-
-    def open_run_proxy(self, listener: ProxyListener) -> Address | None:
-        self.proxy = listener
-        self.ports.apply(self._wanted_ports(self.config), optional=True)
-        return self.ports.address_of(listener)
+        return self.doors.ports.address_of(self.doors.ssh)
 
     def _wanted_ports(self, config: Config) -> dict[ListenSpec, Listener]:
-        listen = config.listen
-        wanted: dict[ListenSpec, Listener] = {}
-        if self.mode is Mode.PRIVATE:
-            wanted[ListenSpec(ANY_PORT, "listen.ssh")] = self._ssh
-            if self.proxy:
-                wanted[ListenSpec(ANY_PORT, "--proxy")] = self.proxy
-        else:
-            addresses = {"ssh": listen.ssh, "metrics": listen.metrics, "proxy": listen.proxy}
-            for key, listener in self._listeners().items():
-                if (
-                    listener
-                    and (address := addresses[key])
-                    and (self.mode is not Mode.ON_DEMAND or key in listen.explicit)
-                ):
-                    wanted[ListenSpec(address, f"listen.{key}")] = listener
-        for forward in config.forwards:
-            wanted[spec_of(forward)] = ForwardListener(self.tunnels, forward, None)
-        return wanted
-
-    def _listeners(self) -> dict[str, Listener | None]:
-        return {"ssh": self._ssh, "metrics": self._metrics_listener, "proxy": self.proxy}
+        if self.mode is Mode.PRIVATE:  # Its run has all the ports.
+            return {}
+        listen, doors = config.listen, self.doors
+        listeners: dict[str, Listener | None] = {
+            "ssh": doors.ssh,
+            "metrics": self._metrics_listener,
+            "proxy": doors.proxy,
+        }
+        wanted = {
+            ListenSpec(address, f"listen.{key}"): listener
+            for key, listener in listeners.items()
+            if listener
+            and (address := getattr(listen, key))
+            and (self.mode is not Mode.ON_DEMAND or key in listen.explicit)
+        }
+        return wanted | doors.configured_forwards(config)
 
     def _open_ports(self, config: Config, *, but_for: Collection[str] = ()) -> None:
         wanted = {
             spec: one for spec, one in self._wanted_ports(config).items() if str(spec.address) not in but_for
         }
-        # A tunnel on stdin needs no port, and two runs at once must not collide.
-        self.ports.apply({} if self.retired else wanted, optional=self.mode in (Mode.PRIVATE, Mode.ON_DEMAND))
+        # A tunnel on stdin needs no port.
+        self.doors.ports.apply({} if self.retired else wanted, optional=self.mode is Mode.ON_DEMAND)
 
     def _apply(self, config: Config) -> None:
         before, self.config = self.config, config
@@ -168,16 +155,13 @@ class Daemon:
 
     def _serves_only_owner(self, port: int) -> bool:
         """Any port of a jumpd's, unless it is a forward of ours that is open to all."""
-        shared = [at.host for at, one in self.forwards.all if at.port == port and one.forward.allow == "all"]
+        forwards = (pair for doors in (self.doors, *self.runs) for pair in doors.forwards.all)
+        shared = [at.host for at, one in forwards if at.port == port and one.forward.allow == "all"]
         return owners.jumpd_listens_on(port, other_than=shared)
-
-    async def _bastion_key_files(self) -> set[str]:
-        chains = await self.resolver.configured(self.tunnels.context)
-        return {path for chain in chains for hop in chain for path in hop.login.identity_files}
 
     def _listener_key(self) -> bytes | None:
         """A hop with this key is this very daemon. Other daemons share the key, and may well be hops."""
-        return self.host_key.public_data if self.ssh_address and self.mode is not Mode.PRIVATE else None
+        return self.host_key.public_data if self.ssh_address else None
 
     # The config.
 
@@ -189,18 +173,16 @@ class Daemon:
                     self.reload()
             # With no daemon running, each command would fail on this file, and so it does with this one.
             error = self.config_file.error if self.mode is Mode.ON_DEMAND else None
-            self.tunnels.bad_config = Failure(Cause.BAD_REQUEST, error) if error else None
+            self.doors.scope.refusal = Failure(Cause.BAD_REQUEST, error) if error else None
         return self.config
 
     def config_problem(self) -> str | None:
-        """Why the config in force is not the one on disk. A run keeps the one that it began with."""
+        """Why the config in force is not the one on disk."""
         config = self._current_config()
-        if self.mode is Mode.PRIVATE:
-            return None
         self.config_file.look()
         self.metrics.config_valid.set(self.config_file.error is None)
         return (
-            self.tunnels.bad_config.message if self.tunnels.bad_config else self.config_file.problem(config)
+            self.doors.scope.refusal.message if self.doors.scope.refusal else self.config_file.problem(config)
         )
 
     def reload(self) -> None:
@@ -219,7 +201,7 @@ class Daemon:
             log.error("reload_failed", message=str(error))
             raise CommandError(f"{error} (the daemon keeps its old config)", error.status) from None
         self._apply(file.config)
-        self.tunnels.bad_config = None
+        self.doors.scope.refusal = None
         try:
             self._save_keys()
         except CommandError as error:
@@ -233,8 +215,13 @@ class Daemon:
         """`replaces` is the pid of the daemon that has started this one to take its place."""
         await self._load_keys()
         self._take_over(replaces)
-        hello = {"version": __version__, "mode": self.mode.value, "pid": str(os.getpid())}
-        self.control = ControlListener(self.tunnels, hello | {"network": paths.network_namespace()}, dispatch)
+        self.hello = {"version": __version__, "mode": self.mode.value, "pid": str(os.getpid())}
+        self.hello |= {
+            "network": paths.network_namespace(),
+            "state": self.state,
+            "home": os.path.expanduser("~"),
+        }
+        self.control = ControlListener(self.doors.scope, self.hello, dispatch)
         self._acceptors = [
             Acceptor(sock, self.control.serve, self.control.refuse)
             for sock in self.sockets.listening.values()
@@ -259,15 +246,15 @@ class Daemon:
             return other["pid"] == str(replaces) or (other["mode"] == Mode.ON_DEMAND and yields)
 
         def open_ports(bequest: Bequest) -> None:
-            self.ports.inherited = self.forwards.ports.inherited = bequest.ports
+            self.doors.ports.inherited = self.doors.forwards.ports.inherited = bequest.ports
             self._open_ports(self.config, but_for=bequest.busy)
 
         others = paths.beside(self.sockets.path) + paths.former_socket_paths(self.config_file.named)
         places = self.sockets.places + list(filter(os.path.exists, others))
         for bequest in take_over(self.sockets, places, may_replace, open_ports, replaces):
-            self.ports.inherited = self.forwards.ports.inherited = bequest.ports
-            self.ports.apply(self._wanted_ports(self.config), optional=True)
-            bequest.give_to(self.forwards, self.keyring, self.learnt_keys)
+            self.doors.ports.inherited = self.doors.forwards.ports.inherited = bequest.ports
+            self.doors.ports.apply(self._wanted_ports(self.config), optional=True)
+            bequest.give_to(self.doors.forwards, self.keyring, self.learnt_keys)
         self._apply(self.config)
 
     async def _shut_down(self) -> None:
@@ -276,7 +263,8 @@ class Daemon:
         self.tunnels.refusal = SHUTDOWN
         self.tunnels.end_all(SHUTDOWN.outcome)
         await self.tunnels.tasks.wait(1.5)
-        self._ssh.close()
+        for doors in (self.doors, *self.runs):
+            await doors.close()
         self.pool.retire(Failure(Cause.SHUTDOWN, "jumpd is stopping."))
         self.resolver.ssh_config.close()
         await self.history.flush(1.0)
@@ -285,8 +273,6 @@ class Daemon:
         await self.tasks.close()
         await self._crashes.stopped()
         await self.control.tasks.close()
-        if self.proxy:
-            await self.proxy.close()
         log.info("stopped")
 
     async def _load_keys(self) -> None:
@@ -298,7 +284,7 @@ class Daemon:
         except OSError as error:
             raise CommandError(f"can't set up jumpd's keys: {error}") from None
         self._save_keys()
-        await self._ssh.prepare(self.host_key)
+        await self.doors.ssh.prepare(self.host_key)
 
     def _save_keys(self) -> None:
         """Make whatever is missing of the state folder and our keys in it."""
@@ -306,7 +292,7 @@ class Daemon:
             if self.mode is not Mode.PRIVATE:
                 os.makedirs(self.state, 0o700, exist_ok=True)
                 keys.own_key(os.path.join(self.state, "host_key"), self.host_key)
-                self.owner_keys.use_client_key(os.path.join(self.state, "client_key"))
+                self.doors.owner_keys.use_client_key(os.path.join(self.state, "client_key"))
         except OSError as error:
             raise CommandError(f"can't set up jumpd's keys: {error}") from None
 
@@ -329,19 +315,17 @@ class Daemon:
             return CLIENT_CHECK if self._has_clients() else 0.0
         real, idle_exit = self.clock.real(), self.config.limits.idle_exit
         if self.mode is Mode.PRIVATE:
-            return math.inf if self.claimed else self._began + CLAIM_WITHIN - real
+            return math.inf if self.runs else self._began + CLAIM_WITHIN - real
         if self.mode is not Mode.ON_DEMAND:
             return math.inf
-        has_ports = self.ports.open or self.forwards.ports.open
         in_use = len(self.tunnels) or len(self.control.tasks)  # That includes each predecessor's reports.
-        if in_use or has_ports or self.pool.held_open or self.keyring.added:
+        if in_use or self.runs or self.doors.has_ports or self.pool.held_open or self.keyring.added:
             return min(idle_exit, IDLE_CHECK)
         return min(self.tunnels.used_at + idle_exit - real, IDLE_CHECK)
 
     def _has_clients(self) -> bool:
-        """Some have yet to ask for a tunnel, and a client of the listener may ask for another at any time."""
-        greeting = self._metrics_listener.busy or (self.proxy is not None and self.proxy.busy)
-        return bool(len(self.tunnels.tasks) or len(self.control.tasks) or self._ssh.connections or greeting)
+        busy = self._metrics_listener.busy or self.doors.has_clients or self.runs
+        return bool(len(self.tunnels.tasks) or len(self.control.tasks) or busy)
 
     @property
     def stopping(self) -> bool:
@@ -375,14 +359,14 @@ class Daemon:
     def _close_doors(self) -> None:
         for acceptor in self._acceptors:
             acceptor.close()
-        self.ports.apply({})
-        self.forwards.ports.apply({})
+        self.doors.close_ports()
         self.sockets.leave(passed_on=self.retired)
 
-    def snapshot(self) -> dict[str, Any]:
-        """What `status` prints and the gauges are read from."""
-        listeners = {name: self.ports.address_of(listener) for name, listener in self._listeners().items()}
-        problem = self.config_problem()
+    def snapshot(self, doors: Doors | None = None) -> dict[str, Any]:
+        """What `status` prints and the gauges are read from. Through a run's `doors`, only that run shows."""
+        doors = doors or self.doors
+        run, metrics = doors.scope.run, doors.ports.address_of(self._metrics_listener)
+        runs = {its: about for its, about in self.runs.items() if not run or its is doors}
         own = {
             "version": 1,
             "daemon": {
@@ -390,14 +374,16 @@ class Daemon:
                 "pid": os.getpid(),
                 "mode": self.mode.value,
                 "config": self.config.path if self.config.exists else None,
-                "config_problem": problem,
-                "socket": self.sockets.path,
+                "config_problem": None if run else self.config_problem(),
+                "socket": runs[doors]["socket"] if run else self.sockets.path,
                 "uptime_seconds": round(self.clock.real() - self._began, 3),
-                **{name: address and str(address) for name, address in listeners.items()},
+                **doors.addresses(),
+                "metrics": metrics and str(metrics),
             },
-            "links": self.pool.describe(),
-            **self.tunnels.describe(),
-            "forwards": self.forwards.describe(),
+            "links": self.pool.describe(run),
+            **self.tunnels.describe(doors.scope if run else None),
+            "forwards": [row for one in dict.fromkeys([doors, *runs]) for row in one.forwards.describe()],
+            "runs": list(runs.values()),
             "tasks": len(asyncio.all_tasks()),
         }
-        return self.predecessors.cover(own)
+        return own | {"predecessors": []} if run else self.predecessors.cover(own)

@@ -12,6 +12,7 @@ from jumpd.core.causes import Cause, Failure
 from jumpd.core.retries import Retries
 from jumpd.core.text import printable, span
 from jumpd.daemon.daemon import Daemon, Mode
+from jumpd.daemon.doors import Doors
 from jumpd.links.reconcile import Demand
 from jumpd.listeners.peer import Peer
 from jumpd.net import owners
@@ -37,27 +38,28 @@ class _Halt(Exception):
     pass
 
 
-async def doctor(daemon: Daemon, peer: Peer) -> None:
+async def doctor(daemon: Daemon, doors: Doors, peer: Peer) -> None:
     try:
         host = peer.request.get("host")
         target = None if host is None else as_reached(parse_target(host, peer.request.get("port", 22)))
     except ValueError as error:
         raise CommandError(str(error), 2) from None
     with contextlib.suppress(_Halt):
-        await _Examination(daemon, peer).run(target)
+        await _Examination(daemon, doors, peer).run(target)
     peer.say("done")
 
 
 class _Examination:
-    def __init__(self, daemon: Daemon, peer: Peer) -> None:
-        self._daemon, self._peer, self._clock = daemon, peer, daemon.clock
-        self._options = peer.options()
-        caller = peer.context()
-        # Terraform's tunnels get a service's environment. On demand, callers bring their own.
-        if daemon.mode is Mode.ON_DEMAND:
-            daemon.keyring.note_agent(caller)
-        base = caller if daemon.mode is Mode.ON_DEMAND else daemon.tunnels.context.anew()
-        self._context = replace(base, ask=caller.ask, notify=peer.notify, warn=peer.notify, trial=True)
+    def __init__(self, daemon: Daemon, doors: Doors, peer: Peer) -> None:
+        self._daemon, self._doors, self._scope = daemon, doors, doors.scope
+        self._peer, self._clock, self._options = peer, daemon.clock, peer.options()
+        caller, base = peer.context(), doors.scope.context.anew()
+        # Terraform's tunnels get the environment of a service or a run. On demand, callers bring their own.
+        if daemon.mode is Mode.ON_DEMAND and not base.run:
+            daemon.keyring.note_agent((base := caller).agent)
+        self._context = replace(
+            base, ask=caller.ask, confirms=caller.confirms, notify=peer.notify, warn=peer.notify, trial=True
+        )
         self._since, self._left_to_ssh = self._clock.now(), False
 
     def _step(self, result: str, name: str, detail: str, seconds: float | None = None) -> None:
@@ -74,7 +76,7 @@ class _Examination:
         self._reach_inner_hop_by_its_route()
         self._config()
         self._ports()
-        for refusal in self._daemon.tunnels.turned_away:
+        for refusal in self._scope.turned_away:
             self._step("note", "clients", f"{refusal.ended_at}: {refusal.message}")
         self._system()
         plans: list[Plan] = []
@@ -98,7 +100,7 @@ class _Examination:
 
     def _reach_inner_hop_by_its_route(self) -> None:
         """Alerts name a bastion alone. If the config only ever reaches it through others, so does this."""
-        config, via = self._daemon.config, (self._options.via or "").lower()
+        config, via = self._scope.config(), (self._options.via or "").lower()
         names = ([hop.host.lower() for hop in hops] for hops in config.ways)
         ways = [
             hops[: its.index(via) + 1] for hops, its in zip(config.ways, names, strict=True) if via in its
@@ -108,17 +110,17 @@ class _Examination:
             self._options = replace(self._options, via=",".join(map(str, shortest)))
 
     def _config(self) -> None:
-        if problem := self._daemon.config_problem():
+        if not self._scope.run and (problem := self._daemon.config_problem()):
             self._step("failed", "config", problem)
-        config = self._daemon.config
+        config = self._scope.config()
         self._step("ok", "config", config.path if config.exists else "none, so the defaults apply")
         for warning in load.warnings(config):
             self._step("note", "config", warning)
 
     def _ports(self) -> None:
-        daemon, listen = self._daemon, self._daemon.config.listen
-        ours = [port.address for port in (*daemon.ports.open.values(), *daemon.forwards.ports.open.values())]
-        wanted = [] if daemon.mode is Mode.PRIVATE else [("ssh", listen.ssh), ("metrics", listen.metrics)]
+        doors, listen = self._doors, self._scope.config().listen
+        ours = [port.address for port in (*doors.ports.open.values(), *doors.forwards.ports.open.values())]
+        wanted = [] if self._scope.run else [("ssh", listen.ssh), ("metrics", listen.metrics)]
         self._step("ok", "ports", f"jumpd holds {', '.join(map(str, ours)) or 'none'}")
         for key, address in wanted:
             if address and address.port and address not in ours:
@@ -149,7 +151,7 @@ class _Examination:
             )
 
     def _plans(self, target: Address | None) -> list[Plan]:
-        config, defaults = self._daemon.config, self._daemon.tunnels.defaults
+        config, defaults = self._scope.config(), self._scope.defaults
         if target:
             return [make_plan(config, defaults, target, self._options)]
         via = self._options.via or defaults.via
@@ -161,8 +163,8 @@ class _Examination:
 
     async def _of_alias(self) -> tuple[list[Plan], Address] | None:
         """The plan for a host of which ssh_config has something to say, and its address."""
-        daemon, fields, defaults = self._daemon, self._peer.request, self._daemon.tunnels.defaults
-        aliases = daemon.tunnels.aliases(self._context)
+        daemon, fields, defaults = self._daemon, self._peer.request, self._scope.defaults
+        aliases = self._scope.aliases(self._context)
         request = Request(fields.get("host", ""), fields.get("port", ""), "doctor", self._options)
         if (host := await aliases.find(request, any_proxy=True)) is None:
             return None
@@ -171,11 +173,11 @@ class _Examination:
         what = f"{host.alias} is {target}"
         if not options.own:
             self._step("ok", "alias", what)
-            return [make_plan(daemon.config, defaults, target, options)], target
-        if reason := why_left(daemon.config, defaults, options, asked=bool(host.block)):
+            return [make_plan(self._scope.config(), defaults, target, options)], target
+        if reason := why_left(self._scope.config(), defaults, options, asked=bool(host.block)):
             self._step("note", "alias", f"{what}, and is left to ssh: {reason}. Try `ssh -v {host.alias}`.")
             return [], target
-        plan, _ = await Adopter(daemon.tunnels, daemon.resolver, daemon.pool).plan(
+        plan, _ = await Adopter(self._scope, daemon.resolver, daemon.pool).plan(
             target, options, self._context
         )
         way = "by its own way in ssh_config" if plan.is_own else f"by the route {plan.label}"
@@ -265,7 +267,7 @@ class _Examination:
 
     def _note_no_hold(self, plan: Plan) -> None:
         """The config's step may have said it already."""
-        if f"route {plan.label}: {NO_HOLD_ON_DIRECT}" not in load.warnings(self._daemon.config):
+        if f"route {plan.label}: {NO_HOLD_ON_DIRECT}" not in load.warnings(self._scope.config()):
             self._step("note", "helper", NO_HOLD_ON_DIRECT)
 
 

@@ -12,8 +12,8 @@ from jumpd.listeners.forward import ForwardListener
 from jumpd.routing.plan import TunnelOptions, make_plan
 from jumpd.routing.resolve import Resolver, Ways
 from jumpd.ssh.context import DialContext
-from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Request
+from jumpd.tunnel.scope import Scope
 
 MAX_FORWARDS = 256
 
@@ -35,8 +35,8 @@ def _among(ports: Ports) -> list[tuple[Address, ForwardListener]]:
 
 
 class Forwards:
-    def __init__(self, tunnels: Tunnels, resolver: Resolver, configured: Ports) -> None:
-        self._tunnels, self._resolver, self._configured = tunnels, resolver, configured
+    def __init__(self, scope: Scope, resolver: Resolver, configured: Ports) -> None:
+        self._scope, self._resolver, self._configured = scope, resolver, configured
         self.ports = Ports()
 
     @property
@@ -63,7 +63,7 @@ class Forwards:
                 Cause.OVERLOADED,
                 f"jumpd has {MAX_FORWARDS} added forwards. Drop some with `jumpd forward --remove`.",
             )
-        followed = await self._tunnels.aliases(context).follow(_request(forward, context))
+        followed = await self._scope.aliases(context).follow(_request(forward, context))
         address = self.open(forward, context)
         dict(self.added)[address].followed = followed
         return address
@@ -71,18 +71,18 @@ class Forwards:
     def open(self, forward: Forward, context: DialContext | None) -> Address:
         kept = {spec: port.listener for spec, port in self.ports.open.items()}
         spec = replace(spec_of(forward), detail=(forward, context))
-        self.ports.apply(kept | {spec: ForwardListener(self._tunnels, forward, context)})
+        self.ports.apply(kept | {spec: ForwardListener(self._scope, forward, context)})
         return self.ports.open[spec].address
 
     async def _lead_alike(self, forward: Forward, *contexts: DialContext | None) -> bool:
-        one, other = (context or self._tunnels.context for context in contexts)
+        one, other = (context or self._scope.context for context in contexts)
         if one.fingerprint == other.fingerprint:
             return True
 
         async def leads(context: DialContext) -> tuple[Address, Ways]:
-            request = await self._tunnels.aliases(context).follow(_request(forward, context))
+            request = await self._scope.aliases(context).follow(_request(forward, context))
             target = Address(request.host, forward.to.port)
-            plan = make_plan(self._tunnels.config(), self._tunnels.defaults, target, request.options)
+            plan = make_plan(self._scope.config(), self._scope.defaults, target, request.options)
             return target, await self._resolver.ways(replace(plan, context=context))
 
         try:
@@ -95,7 +95,7 @@ class Forwards:
         if (listener := dict(self.added).get(address)) is None:
             if address in dict(self.all):
                 raise CommandError(
-                    f"the forward on {address} is in {self._tunnels.config().path}; "
+                    f"the forward on {address} is in {self._scope.config().path}; "
                     "delete it there, and run `jumpd reload`"
                 )
             choices = {str(at): f"{at} (to {one.forward.to})" for at, one in self.added}
@@ -106,5 +106,5 @@ class Forwards:
         return listener.forward
 
     def describe(self) -> list[dict[str, object]]:
-        config, added = self._tunnels.config(), dict(self.added)
+        config, added = self._scope.config(), dict(self.added)
         return [{"listen": str(at), **one.describe(config), "added": at in added} for at, one in self.all]

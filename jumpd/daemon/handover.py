@@ -16,19 +16,20 @@ from jumpd.control.launch import launch, own_environment, serve_command
 from jumpd.core.causes import Failure, Record
 from jumpd.daemon import undo
 from jumpd.daemon.daemon import Daemon, Mode
+from jumpd.daemon.doors import Doors
 from jumpd.listeners.peer import Peer
 from jumpd.net.tasks import first, in_own_thread
 from jumpd.report.log import log
 from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import login_command
+from jumpd.ssh.hop import login_command, owner_of
 
 COMMIT_WITHIN = 10.0
 REPORT_EVERY = 0.5
 
 
-async def restart(daemon: Daemon, peer: Peer) -> None:
-    if daemon.mode is Mode.PRIVATE:
-        raise CommandError("a run's daemon ends with its command, and can't be restarted")
+async def restart(daemon: Daemon, doors: Doors, peer: Peer) -> None:
+    if doors.scope.run:
+        raise CommandError("a run keeps its daemon until its command ends, and that can't be restarted")
     if os.getpid() == 1:
         raise CommandError(
             "this daemon is its container's first process, which nothing outlives; restart that"
@@ -51,7 +52,9 @@ def _losses(daemon: Daemon) -> list[str]:
     losses = [
         f"the login to {chain[-1].name} can't be carried over; for new tunnels, run `{login_command(chain)}`"
         for chain, group in daemon.pool.groups.items()
-        if group.links and (group.history.needs_person or group.history.needs_touch or group.pinned)
+        if group.links
+        and not owner_of(chain)
+        and (group.history.needs_person or group.history.needs_touch or group.pinned)
     ]
     if daemon.mode is Mode.FOREGROUND and not daemon.systemd.environment:
         losses.append("the new daemon has another pid, so whatever started this one no longer supervises it")
@@ -77,10 +80,10 @@ async def _start_successor(daemon: Daemon, python: str) -> CommandError | None:
     return None
 
 
-async def hand_over(daemon: Daemon, peer: Peer) -> None:
-    if daemon.mode is Mode.PRIVATE or daemon.stopping:
+async def hand_over(daemon: Daemon, doors: Doors, peer: Peer) -> None:
+    if doors.scope.run or daemon.stopping:
         raise CommandError("this daemon can't be replaced now")
-    ports = {**daemon.ports.open, **daemon.forwards.ports.open}
+    ports = {**doors.ports.open, **doors.forwards.ports.open}
     state = _bequest(daemon) | {"ports": [(spec.what, str(spec.address)) for spec in ports]}
     # Commands wait meanwhile, so that nothing is added which the new daemon would lack.
     daemon.settled.clear()
@@ -112,7 +115,7 @@ def _bequest(daemon: Daemon) -> dict[str, Any]:
                 *dataclasses.astuple(dataclasses.replace(one.forward, listen=at)),
                 one.context and (dict(one.context.env), one.context.cwd),
             )
-            for at, one in daemon.forwards.added
+            for at, one in daemon.doors.forwards.added
         ],
         "keys": [
             (entry.key.export_private_key().decode(), entry.expires - real)

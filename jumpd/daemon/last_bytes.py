@@ -7,7 +7,7 @@ from jumpd.core.last_bytes import QUIET, LastBytes, Next
 from jumpd.core.text import counted, span
 from jumpd.core.tunnel_state import LINGER
 from jumpd.listeners.proxy.bypass import Bypass
-from jumpd.tunnel.registry import Tunnels
+from jumpd.tunnel.scope import Scope
 from jumpd.tunnel.tunnel import Tunnel
 
 RUN_ENDED = Outcome(Cause.FINISHED, "The command under `jumpd run` ended and left this tunnel open.")
@@ -28,16 +28,16 @@ ANNOUNCE_AFTER = 1.0
 
 
 async def deliver(
-    tunnels: Tunnels, bypasses: list[Bypass], notify: Callable[[str], None], *, failed: bool
+    scope: Scope, bypasses: list[Bypass], notify: Callable[[str], None], *, failed: bool
 ) -> bool:
     """Wait until every connection has ended. False if bytes that a client had written were lost.
 
     If the command has `failed`, there is no success to protect, and an outage is not waited out.
     """
-    clock, drain = tunnels.clock, tunnels.config().limits.drain
+    clock, drain = scope.clock, scope.config().limits.drain
     began, announced, whole = clock.now(), False, True
     left: dict[Tunnel | Bypass, LastBytes] = {
-        one: LastBytes(began, one.bytes_up, drain) for one in (*tunnels, *bypasses)
+        one: LastBytes(began, one.bytes_up, drain) for one in (*scope, *bypasses)
     }
     # When each idle client was dismissed. It has lost nothing, whatever becomes of its goodbye.
     idle: dict[Tunnel | Bypass, float] = {}
@@ -75,5 +75,5 @@ async def deliver(
             announced = True
             notify(f"waiting for the last bytes of {counted(len(left), 'connection')}; Ctrl-C gives up")
         if left:
-            await clock.wait(tunnels.emptied, until=now + QUIET / 2)
+            await clock.wait(scope.emptied, until=now + QUIET / 2)
     return whole

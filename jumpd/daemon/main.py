@@ -49,6 +49,8 @@ def serve(
     if mode is Mode.ON_DEMAND:
         os.umask(0o077)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    # asyncssh wants the local user's name, which a container's uid may not have.
+    os.environ.setdefault("LOGNAME", paths.user_name())
     _load_all_code()
     sockets = ControlSockets(paths.socket_paths(named_config))
 
@@ -68,7 +70,7 @@ def serve(
         loop.add_signal_handler(signal.SIGTERM, daemon.stop)
         loop.add_signal_handler(signal.SIGINT, daemon.stop)
         loop.add_signal_handler(signal.SIGHUP, reload)
-        await daemon.run(commands.dispatcher(daemon), replaces, started)
+        await daemon.run(commands.dispatcher(daemon, daemon.doors), replaces, started)
 
     try:
         uvloop.run(main())

@@ -65,6 +65,7 @@ class Predecessors:
         """This daemon's status, with theirs in it."""
         return status | {
             "links": status["links"] + self.links,
+            "runs": [*(run for old in self._status.values() for run in old["runs"]), *status["runs"]],
             "tunnels": [*self.tunnels.values(), *status["tunnels"]],
             **{key: status[key] + count for key, count in self._relayed.items()},
             "predecessors": [
@@ -92,7 +93,8 @@ class Predecessors:
         for peer, status in self._status.items():
             held = any(one["state"] == "held" for one in status["tunnels"].values())
             states = {link["state"] for link in status["links"] if link["name"] == hop}
-            if held and states and "up" not in states:
+            run_waits = status["runs"] and "login_required" in states
+            if (held or run_waits) and states and "up" not in states:
                 peer.pass_descriptors([command.sock.fileno()])
                 peer.say("login", json=json.dumps(command.request))
                 command.abort()

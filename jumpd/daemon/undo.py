@@ -10,12 +10,13 @@ from jumpd.core.causes import STILL_RUNNING, Cause, Failure, Outcome
 from jumpd.core.routes import Hops
 from jumpd.core.text import printable
 from jumpd.daemon.daemon import Daemon
+from jumpd.daemon.doors import Doors
 from jumpd.daemon.no_such import no_such
 from jumpd.listeners.peer import Peer
 from jumpd.report.log import log
 from jumpd.routing.plan import Plan, named_plan
 from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import Chain, Hop, chain_name
+from jumpd.ssh.hop import Chain, Hop, chain_name, owner_of
 from jumpd.ssh.keyring import AddedKey
 from jumpd.ssh.keys import fingerprint
 from jumpd.tunnel.tunnel import Tunnel
@@ -31,7 +32,7 @@ def _open_tunnels(daemon: Daemon) -> list[Tunnel]:
     return [tunnel for tunnel in daemon.tunnels if tunnel.life.outcome is None]
 
 
-async def close(daemon: Daemon, peer: Peer) -> None:
+async def close(daemon: Daemon, doors: Doors, peer: Peer) -> None:
     """As with kill(1), an unknown id is an error that spares none of the others."""
     tunnels = daemon.predecessors.tunnels | {one.id: one.describe() for one in _open_tunnels(daemon)}
     wanted = list(dict.fromkeys(peer.request.get("ids", "").lower().split()))
@@ -56,12 +57,12 @@ def close_tunnels(daemon: Daemon, ids: list[str]) -> None:
             tunnel.end(CLOSED)
 
 
-async def remove_forward(daemon: Daemon, peer: Peer) -> None:
+async def remove_forward(daemon: Daemon, doors: Doors, peer: Peer) -> None:
     try:
         address = parse_listen(peer.request.get("listen", ""))
     except ValueError as error:
         raise CommandError(f"--remove: {error}", 2) from None
-    forward = daemon.forwards.remove(address)
+    forward = doors.forwards.remove(address)
     log.info("forward_removed", address=str(address), to=str(forward.to))
     peer.say("done", host=address.host, port=address.port, listen=address, to=forward.to)
 
@@ -75,30 +76,33 @@ def _describe_key(daemon: Daemon, entry: AddedKey) -> dict[str, object]:
     }
 
 
-async def list_keys(daemon: Daemon, peer: Peer) -> None:
-    peer.say("done", json=json.dumps([_describe_key(daemon, entry) for entry in daemon.keyring.entries]))
+async def list_keys(daemon: Daemon, doors: Doors, peer: Peer) -> None:
+    peer.say("done", json=json.dumps([_describe_key(daemon, entry) for entry in doors.keyring.entries]))
 
 
-async def remove_key(daemon: Daemon, peer: Peer) -> None:
+async def remove_key(daemon: Daemon, doors: Doors, peer: Peer) -> None:
     wanted = "SHA256:" + peer.request.get("fingerprint", "").strip().removeprefix("SHA256:")
-    entries = {fingerprint(entry.key.public_data): entry for entry in daemon.keyring.entries}
+    entries = {fingerprint(entry.key.public_data): entry for entry in doors.keyring.entries}
     if (entry := entries.get(wanted)) is None:
         # What was given is not repeated, since it may be the key itself.
         raise no_such(
             "no added key has that fingerprint", wanted, {one: one for one in entries}, "jumpd keys"
         )
-    daemon.keyring.remove(entry.key.public_data)
-    daemon.predecessors.tell("remove_key", key=entry.key.public_data.hex())
+    doors.keyring.remove(entry.key.public_data)
+    if doors is daemon.doors:
+        daemon.predecessors.tell("remove_key", key=entry.key.public_data.hex())
     log.info("key_removed", fingerprint=wanted)
     peer.say("done", json=json.dumps([_describe_key(daemon, entry)]))
 
 
-async def logout(daemon: Daemon, peer: Peer) -> None:
+async def logout(daemon: Daemon, doors: Doors, peer: Peer) -> None:
     hop, now = peer.request.get("hop", ""), peer.request.get("now", "")
     earlier = [link for link in daemon.predecessors.links if hop in (link["name"], link["bastion"])]
     daemon.predecessors.tell("logout", hop=hop, now=now)
     try:
-        names, count = await log_out(daemon, hop, peer.context().unattended(), now=bool(now))
+        names, count = await log_out(
+            daemon, hop, doors.scope.context_of(peer.context()).unattended(), now=bool(now)
+        )
     except CommandError:
         if not earlier:
             raise
@@ -108,7 +112,7 @@ async def logout(daemon: Daemon, peer: Peer) -> None:
 
 async def log_out(daemon: Daemon, hop: str, context: DialContext, *, now: bool) -> tuple[str, int]:
     """Returns the names of the links, and how many tunnels they had."""
-    plan = named_plan(daemon.config, hop)
+    plan = named_plan(context.run.config if context.run else daemon.config, hop)
     if not any(plan.ways):
         raise CommandError("`direct` has no bastion to log out of; name one", 2)
     chains = await _chains_of(daemon, plan, context)
@@ -132,7 +136,7 @@ async def log_out(daemon: Daemon, hop: str, context: DialContext, *, now: bool) 
 
     tunnels = list(filter(depends, _open_tunnels(daemon)))
     links = [link for chain, group in shown.items() if behind(chain) for link in group.links]
-    daemon.resolver.logins -= {chain[0] for chain in chains if len(chain) == 1}
+    daemon.resolver.logins = {pair for pair in daemon.resolver.logins if (pair[1],) not in chains}
     for chain in chains:
         daemon.pool.retire(behind=chain)
     log.info("logged_out", link=names, tunnels=len(tunnels))
@@ -161,4 +165,7 @@ async def _chains_of(daemon: Daemon, plan: Plan, context: DialContext) -> list[C
         with contextlib.suppress(Failure):  # Its settings have gone bad since the login.
             resolved.append(await daemon.resolver.chain(hops, context))
     endings = tuple(_spelt(hops) for hops in plan.ways if hops)
-    return [chain for chain in daemon.pool.groups if chain in resolved or _spelt(chain).endswith(endings)]
+    visible = (
+        chain for chain in daemon.pool.groups if not context.run or owner_of(chain) in (None, context.run)
+    )
+    return [chain for chain in visible if chain in resolved or _spelt(chain).endswith(endings)]

@@ -6,6 +6,7 @@ import math
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from jumpd.config.schema import Config, Supervise
 from jumpd.core import banner
@@ -28,6 +29,7 @@ from jumpd.report.log import log
 from jumpd.report.metrics import Metrics
 from jumpd.ssh.client import Client, LoginAttempt, Step
 from jumpd.ssh.hop import Chain, chain_name, login_command
+from jumpd.ssh.master.choice import NeedsSsh
 from jumpd.ssh.prompter import Prompter
 
 # Opens a plain forward through a link, in its turn at that address.
@@ -55,6 +57,8 @@ class DialHistory:
     budget: DialBudget
     restraint: Restraint
     failure: Failure | None = None
+    # The same chain as its latest caller wrote it, with that caller's names and ssh.
+    spelling: Chain = ()
     # What the last successful login took, and had to offer.
     needs_person: bool = False
     needs_touch: bool = False
@@ -122,13 +126,18 @@ class Dialer:
 
         try:
             async with parent or contextlib.nullcontext():
-                login = await self._ssh.prepare(history.chain, context, request.prompter, step)
+                prepare = partial(self._ssh.prepare, history.spelling, context, request.prompter, step)
+                login = await prepare()
                 for link in request.candidates:
                     if link.failure is None and link.admits(context, login.offers):
                         return link
                 self._hold_back(history, request.prompter, login.marks)
                 history.steps, step_began = [], self._clock.now()
-                return await self._log_in(history, request, login, step)
+                with contextlib.suppress(NeedsSsh):
+                    return await self._log_in(history, request, login, step)
+                history.steps, request.stream = [], None
+                request.entry = history.budget.began(self._clock.real(), request.entry.need)
+                return await self._log_in(history, request, await prepare(), step)
         except OSError as error:
             if error.errno in sockets.EXHAUSTED:
                 raise sockets.out_of_descriptors() from None
@@ -185,17 +194,24 @@ class Dialer:
 
         def key_exchanged() -> None:
             dial.progress_at = math.inf
-            if hop.proxy:  # Nothing shows when the command's own connection arrived, but it has by now.
+            if (
+                hop.proxy or login.makes_own_way
+            ):  # Nothing shows when that connection arrived, but it has by now.
                 budget.answered(entry, clock.real())
 
         logged_in = refused = False
         try:
-            stream = await self._reach(history, request, step)
+            stream = None if login.makes_own_way else await self._reach(history, request, step)
             dial.progress_at, dial.connected = clock.now(), True
-            if stream.path and settings.resume:
+            if stream and login.by_ssh:
+                stream.pause()
+            if stream and stream.path and settings.resume:
                 origin.intercepted = await stream.path.intercepted()
             session = await login.run(stream, settings.connect_timeout, key_exchanged)
             logged_in = True
+        except NeedsSsh:
+            refused = True
+            raise
         except Failure as failure:
             refused = failure.cause in REFUSALS
             raise await self._failed(history, request, login, failure) from None
@@ -203,7 +219,7 @@ class Dialer:
             budget.ended(entry, logged_in=logged_in, refused=refused)
             if request.stream and not logged_in:
                 request.stream.abort()
-        step("login", f"as {hop.user}")
+        step("login", f"as {hop.user}" + (f", by ssh, since {login.by_ssh}" if login.by_ssh else ""))
         history.restraint.refusal = history.failure = None
         history.restraint.backoff.succeeded()
         history.needs_person, history.needs_touch = login.needed_person, login.needed_touch

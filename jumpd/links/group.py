@@ -20,14 +20,16 @@ from jumpd.net.clock import Alarm, Clock
 from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, claim
 from jumpd.report.log import log
-from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import chain_name
+from jumpd.ssh.context import DialContext, Run
+from jumpd.ssh.hop import chain_name, owner_of
 from jumpd.ssh.prompter import Prompter
 
 SPARE_LINK_IDLE = 30.0
 # How long `status` shows a hop that was never reached, such as a mistyped one.
 NEVER_REACHED_SHOWN = 30.0
 MAX_RESTARTS = 3
+# A held tunnel tries again sooner than this.
+STILL_WAITING = 60.0
 
 
 class GroupState(StrEnum):
@@ -54,7 +56,7 @@ class LinkGroup:
         self.chain, self.hop, self.history, self.parent = history.chain, history.chain[-1], history, parent
         self._dialer, self._news, self._clock, self._tasks, self._rng = dialer, news, clock, tasks, rng
         self.links: list[Link] = []
-        self.hold_down, self.prompter = HoldDown(), Prompter()
+        self.hold_down, self.prompter = HoldDown(), Prompter(batch_mode=not self.hop.host_keys.may_ask)
         # Why there is no link, if one is wanted.
         self.failure: Failure | None = None
         # Each waiter's result. A redial in the background has none.
@@ -69,8 +71,8 @@ class LinkGroup:
         # Since when a lost link, or a way that a fallback stood in for, has been missed.
         self._missed_at: float | None = None
         self._redial_at = math.inf
-        # `jumpd login` has asked to keep the link.
-        self.pinned = False
+        # Who has asked to keep the link: None for `jumpd login`, or a run for as long as it lasts.
+        self.pinned: set[Run | None] = set()
         self._alarm, self._reviewing = Alarm(clock, self._review), False
         invocation = self.chain[0].proxy and self.chain[0].proxy.invocation
         # Its ProxyCommand runs for one ssh, so nobody will want the link after that one's tunnels.
@@ -115,10 +117,22 @@ class LinkGroup:
         doubtful = bool(self._takers(context)) and not self.ready(context)
         return doubtful or not self.hold_down.good(self._clock.now())
 
+    def spares_a_prompt(self, context: DialContext) -> bool:
+        """A person has logged in here, and this caller may use that link."""
+        return (self.history.needs_person or self.history.needs_touch) and bool(self._takers(context))
+
+    def awaited_by(self) -> DialContext | None:
+        """The latest caller, if it lacks a link for want of a login."""
+        lacks_login = self.history.needs_person or self.history.restraint.refusal
+        if not (self._wanted and lacks_login) or self.ready(self._wanted.context):
+            return None
+        recent = self._waiters or self._clock.now() - self._wanted_at < STILL_WAITING
+        return self._wanted.context if recent or self._wanted.context.run or self.hop.is_target else None
+
     def want(self, demand: Demand) -> None:
         self._wanted = Demand(demand.context.unattended(), demand.settings, Need.SPARE)
         self._wanted_at = self._clock.now()
-        self.pinned |= demand.context.force
+        self.pinned |= {demand.context.run} if demand.context.force else set()
         if self.parent:
             self.parent.want(demand)
 
@@ -202,7 +216,7 @@ class LinkGroup:
             self._start_dial(dial := Dial(waiter, now, waiter.need, further, progress_at))
             step, waiter.dialled = now, True
         if dial and dial is not waiter.dial:
-            alike = waiter.dial and waiter.dial.owner.demand.context.agent == demand.context.agent
+            alike = waiter.dial and waiter.dial.owner.demand.context.wallet == demand.context.wallet
             waiter.earlier = (alike and waiter.dial and waiter.dial.failure) or waiter.earlier
             waiter.dial = dial
         return step
@@ -283,8 +297,13 @@ class LinkGroup:
             if self.parent:
                 # Whoever waits here can answer that hop's prompts.
                 prompter, dial.progress_at = request.prompter, math.inf
-                ask = prompter.ask if prompter.attended else None
-                context = replace(demand.context, ask=ask, notify=prompter.tell, force=prompter.force)
+                context = replace(
+                    demand.context,
+                    ask=prompter.ask if prompter.has_person else None,
+                    notify=prompter.tell,
+                    force=prompter.force,
+                    confirms=prompter.confirms,
+                )
                 onward = Demand(
                     context, demand.settings, dial.need, spreads=demand.spreads and not self.hop.is_target
                 )
@@ -361,12 +380,20 @@ class LinkGroup:
 
     def retire(self, failure: Failure | None = None) -> None:
         """Keep no link for later, and redial none. With a failure, cut the links now."""
-        self.pinned, self._wanted, self._wanted_at = False, None, self._clock.now()
+        self.pinned, self._wanted, self._wanted_at = set(), None, self._clock.now()
         self._waiters = {waiter: result for waiter, result in self._waiters.items() if result}
         for link in list(self.links):
             link.retired = True
             if failure:
                 link.close(failure, politely=True)
+        self._review()
+
+    def run_ended(self, run: Run) -> None:
+        """What was the run's own goes with it."""
+        proxy = self.chain[0].proxy
+        if owner_of(self.chain) is run or (proxy and proxy.invocation is run.invocation):
+            self.retire()
+        self.pinned.discard(run)
         self._review()
 
     def worth_keeping(self) -> bool:
@@ -386,6 +413,8 @@ class LinkGroup:
                 "rtt_seconds": None if rtt is None else round(rtt, 6),
                 "tunnels": link.tunnels if link else 0,
                 "message": self.failure.message if self.failure and not link else None,
+                "login": link and ("ssh" if link.session.by_ssh else "jumpd"),
+                "login_reason": (link and link.session.by_ssh) or None,
                 "advice": link.advice if link else None,
             }
 

@@ -84,7 +84,8 @@ class Link:
         self.context, self.origin = context.unattended(), origin
         # Only a key from the caller's own agent is one that another caller might lack.
         self._agent_key = session.agent_key if self.hop.login.agent is None else None
-        self._agents: set[str | None] = {None, context.agent}
+        # The agents that hold that key. None, or a run, stands for its callers that bring no agent.
+        self._agents: set[object] = {context.agent or context.run, context.run}
         self.born, self.used_at = clock.real(), clock.now()
         self.life = Liveness(self.used_at, idle.ping_interval)
         self._loss = LossWatch(self.used_at)
@@ -153,6 +154,8 @@ class Link:
     @property
     def room(self) -> int:
         """For how many more channels. An open that is under way counts by its lease."""
+        if self.session.worn_out:
+            return 0
         return MAX_CHANNELS - max(len(self.session.transport.channels), self.leases)
 
     @property
@@ -176,13 +179,18 @@ class Link:
 
     def serves(self, context: DialContext) -> bool:
         """A link that logged in with an agent's key serves the callers whose own agent holds it too."""
-        has_key = self._agent_key is None or context.agent in self._agents
+        borrows = context.agent is None and context.run in self._agents
+        has_key = self._agent_key is None or context.agent in self._agents or borrows
+        # A CI job's ticket is its own.
+        own_ticket = self.session.used_ticket and self.context.run and context.run is not self.context.run
+        has_key &= not own_ticket or context.ticket_cache == self.context.ticket_cache
         return has_key and (self.parent is None or self.parent.serves(context))
 
     def admits(self, context: DialContext, offers: Callable[[bytes], bool]) -> bool:
         """Could this caller have made the link's login with the keys that it `offers`?"""
         if self._agent_key and offers(self._agent_key):
-            self._agents = (self._agents if len(self._agents) < MAX_AGENTS else {None}) | {context.agent}
+            kept = self._agents if len(self._agents) < MAX_AGENTS else set()
+            self._agents = kept | {context.agent or context.run}
         return self.serves(context)
 
     # Leases.

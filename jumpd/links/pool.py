@@ -16,7 +16,8 @@ from jumpd.links.reconcile import Demand
 from jumpd.net.clock import Clock
 from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, Work, staggered
-from jumpd.ssh.hop import Chain, chain_name, for_any_invocation
+from jumpd.ssh.context import DialContext, Run
+from jumpd.ssh.hop import Chain, chain_name, for_any_invocation, owner_of
 
 # Longer than most logins, so that a healthy first choice is the only one dialled.
 STAGGER = 1.0
@@ -55,6 +56,9 @@ class Pool:
             group = self.groups[chain] = LinkGroup(
                 history, parent, self.dialer, self.news, self._clock, self._tasks, self._rng
             )
+        each: LinkGroup | None = group
+        while each:
+            each.history.spelling, each = chain[: len(each.chain)], each.parent
         return group
 
     def _sweep(self) -> None:
@@ -148,8 +152,13 @@ class Pool:
         """A link that a person logged in to is worth keeping a daemon for."""
         return any(group.history.needs_person and group.links for group in self.groups.values())
 
-    def describe(self) -> list[dict[str, Any]]:
-        return [row for group in self.groups.values() for row in group.describe()]
+    def spares_a_prompt(self, chain: Chain, context: DialContext) -> bool:
+        return chain in self.groups and self.groups[chain].spares_a_prompt(context)
+
+    def describe(self, run: Run | None = None) -> list[dict[str, Any]]:
+        """A run is not shown the links of another."""
+        shown = (group for chain, group in self.groups.items() if not run or owner_of(chain) in (None, run))
+        return [row for group in shown for row in group.describe()]
 
     def retire(self, failure: Failure | None = None, behind: Chain = ()) -> None:
         """Retire the groups of a chain and of all behind it, or else every group. Inner hops go first."""

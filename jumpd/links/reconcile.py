@@ -119,11 +119,11 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     # Where no new link can be had, a caller's best hope is the silent one.
     asked = demand.need is Need.ASKED
     needs_person = failure.cause is Cause.LOGIN_REQUIRED if failure else facts.needs_person
-    barred = needs_person or (asked and failure and failure.cause in REFUSALS)
-    if facts.links and barred and not demand.context.force:
+    barred = needs_person or (asked and failure and (failure.cause in REFUSALS or facts.needs_person))
+    if facts.links and barred and not demand.context.force and (failure or not demand.context.ask):
         if not (verdict := facts.links[0].blame(settings.dead_after)):
             return Action.WAIT_ON_LINK
-        if asked and (failure or not demand.context.ask):
+        if asked:
             return verdict
         if failure:
             what = f"{verdict.evidence} {failure.evidence}"
@@ -137,6 +137,8 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
             return math.inf
         deadline = max(waiter.since, dial.progress_at) + settings.connect_timeout + 2 * SAME_TRY
         why = f"no answer within {span(settings.connect_timeout)} (connect_timeout)"
+        if now >= deadline and facts.links and facts.needs_person:
+            return facts.links[0].blame(settings.dead_after) or now + DOUBT_CHECK
         return deadline if now < deadline else waiter.earlier or _unreachable(facts, why)
     if now >= facts.turn_at:
         return Action.DIAL
@@ -154,7 +156,7 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
 def _settles(dial: Dial, waiter: Waiter, now: float) -> bool:
     """Would this caller's own dial have failed just as that one did?"""
     failure, theirs, ours = dial.failure, dial.owner.demand, waiter.demand
-    if failure is None or dial.further or theirs.context.agent != ours.context.agent:
+    if failure is None or dial.further or theirs.context.wallet != ours.context.wallet:
         return False
     if isinstance(failure, UnconfirmedKey):
         return dial.owner is waiter or ours.context.for_ssh

@@ -9,20 +9,20 @@ from jumpd.core.text import printable
 from jumpd.listeners.peer import Peer
 from jumpd.net import sockets
 from jumpd.net.descriptors import TcpStream
-from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Client, Request
+from jumpd.tunnel.scope import Scope
 
 
-async def serve(tunnels: Tunnels, peer: Peer) -> None:
+async def serve(scope: Scope, peer: Peer) -> None:
     if len(peer.descriptors) < 2:  # The kernel drops those that we have no room for.
-        tunnels.turn_away(failure := sockets.out_of_descriptors())
+        scope.turn_away(failure := sockets.out_of_descriptors())
         peer.say("failed", cause=failure.cause)
         return
     ours, reservation = (socket.socket(fileno=fd) for fd in peer.descriptors)
     peer.descriptors = []
     client, fields = _Captured(peer, ours, reservation), peer.request
     program = Program(pid=int(fields["pid"]), name=printable(fields["name"], 64))
-    tunnels.start(Request(fields["host"], fields["port"], "capture", program=program, or_direct=True), client)
+    scope.start(Request(fields["host"], fields["port"], "capture", program=program, or_direct=True), client)
     await client.settled.wait()
 
 

@@ -17,30 +17,31 @@ from jumpd.routing.plan import SshWay
 from jumpd.routing.resolve import Resolver
 from jumpd.ssh.keyring import Keyring
 from jumpd.tunnel.adopt import Adopter, LeftToSsh
-from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Client, Request
+from jumpd.tunnel.scope import Scope
 
 
 class ConnectListener:
-    def __init__(self, tunnels: Tunnels, keyring: Keyring, resolver: Resolver, adopter: Adopter) -> None:
-        self._tunnels, self._keyring, self._resolver, self._adopter = tunnels, keyring, resolver, adopter
+    def __init__(self, scope: Scope, keyring: Keyring, resolver: Resolver, adopter: Adopter) -> None:
+        self._scope, self._keyring, self._resolver, self._adopter = scope, keyring, resolver, adopter
 
     async def _request(self, peer: Peer) -> Request:
-        options, context, fields = peer.options(), peer.context(), peer.request
+        options, fields = peer.options(), peer.request
+        context = self._scope.context_of(peer.context(), batch_mode="batch_mode" in fields)
         if len(peer.descriptors) < 2:  # The kernel drops those that we have no room for.
-            self._tunnels.turn_away(failure := sockets.out_of_descriptors())
+            self._scope.turn_away(failure := sockets.out_of_descriptors())
             raise failure
         source, sink = peer.descriptors
         modes = [fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE for fd in (source, sink)]
         if not (is_stream(source) and is_stream(sink)) or modes[0] == os.O_WRONLY or modes[1] == os.O_RDONLY:
             raise CommandError("stdin must be a pipe or socket to read, and stdout one to write", 2)
-        self._keyring.note_agent(context)
-        if bad := self._tunnels.bad_config:
+        self._keyring.note_agent(context.agent)
+        if (bad := self._scope.refusal) and bad.cause is Cause.BAD_REQUEST:
             raise CommandError(bad.message, 2)
         request = Request(fields.get("host", ""), fields.get("port", ""), "connect", options, context)
         alias = fields.get("alias")
         if "adopt" in fields:
-            if refusal := self._tunnels.why_refuse(request):
+            if refusal := self._scope.why_refuse(request):
                 raise refusal
             own = SshWay.of(SshHost.read(fields), context.env, fields.get("hosts", ""))
             request, alias = (
@@ -48,7 +49,7 @@ class ConnectListener:
                 own.host.alias,
             )
         elif "may_be_alias" in fields:
-            request = await self._tunnels.aliases(context).follow(request, only_listed=True)
+            request = await self._scope.aliases(context).follow(request, only_listed=True)
             if "port" not in fields and not request.port:
                 await self._resolver.check_assumed_port(request.host, context)
                 request = replace(request, port=22)
@@ -68,7 +69,7 @@ class ConnectListener:
             return
         (source, sink), peer.descriptors = peer.descriptors, []
         client = _Connect(peer, DescriptorStream(source, sink))
-        self._tunnels.start(request, client)
+        self._scope.start(request, client)
         await client.done.wait()
 
 

@@ -15,7 +15,7 @@ from jumpd.core.text import printable
 from jumpd.listeners.peer import Peer
 from jumpd.net.tasks import Tasks, first
 from jumpd.report.log import log, warn_once
-from jumpd.tunnel.registry import Tunnels
+from jumpd.tunnel.scope import Scope
 
 REQUEST_WITHIN = 20.0
 GOODBYE = 10.0
@@ -25,13 +25,13 @@ Handler = Callable[[Peer], Awaitable[None]]
 
 
 class ControlListener:
-    def __init__(self, tunnels: Tunnels, hello: Message, dispatch: Handler) -> None:
-        self._tunnels, self._hello, self._dispatch = tunnels, hello, dispatch
+    def __init__(self, scope: Scope, hello: Message, dispatch: Handler) -> None:
+        self._scope, self._hello, self._dispatch = scope, hello, dispatch
         self._silent = 0
         self.tasks = Tasks()
 
     def serve(self, sock: socket.socket) -> None:
-        limit = self._tunnels.config().limits.unauthenticated
+        limit = self._scope.config().limits.unauthenticated
         if (uid := messages.peer_uid(sock)) != os.geteuid():
             warn_once("user_refused", f"user {uid} tried the control socket, which only its owner may use")
             self.refuse(sock, Failure(Cause.DENIED, "This daemon serves only the user who runs it."))
@@ -49,7 +49,7 @@ class ControlListener:
         self.tasks.spawn(self._converse(peer))
 
     def refuse(self, sock: socket.socket, failure: Failure) -> None:
-        self._tunnels.turn_away(failure)
+        self._scope.turn_away(failure)
         # Closed at once: an unread request holds copies of the client's descriptors.
         with sock, contextlib.suppress(OSError):
             sock.send(
@@ -82,7 +82,7 @@ class ControlListener:
         request = None
         try:
             with contextlib.suppress(TimeoutError):
-                async with self._tunnels.clock.timeout(REQUEST_WITHIN):
+                async with self._scope.clock.timeout(REQUEST_WITHIN):
                     while (message := await peer.next()) and message.get("op") == "hello":
                         peer.say("hello", **self._hello)
                     request = message
@@ -95,7 +95,7 @@ class ControlListener:
         return request
 
     def _check(self, request: Message) -> None:
-        config = self._tunnels.config()
+        config = self._scope.config()
         if request.get("version") != __version__ and request.get("op") not in messages.ANY_VERSION:
             theirs = printable(request.get("version", "unknown"), 40)
             raise CommandError(

@@ -12,13 +12,13 @@ from jumpd.net import programs, tcp
 from jumpd.net.descriptors import TcpStream
 from jumpd.routing.plan import make_plan
 from jumpd.ssh.context import DialContext, Invocation
-from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Client, Request, TunnelOptions
+from jumpd.tunnel.scope import Scope
 
 
 class ForwardListener:
-    def __init__(self, tunnels: Tunnels, forward: Forward, context: DialContext | None) -> None:
-        self._tunnels, self.forward, self.context = tunnels, forward, context
+    def __init__(self, scope: Scope, forward: Forward, context: DialContext | None) -> None:
+        self._scope, self.forward, self.context = scope, forward, context
         self._invocation = Invocation(lasting=True)
         self._options = TunnelOptions(forward.via, dict(forward.options))
         # What its target stands for, as of the latest connection.
@@ -31,7 +31,7 @@ class ForwardListener:
             forward, route, settings = self.forward, None, None
             with contextlib.suppress(Failure):  # No route matches, as each of its tunnels will say.
                 target = Address(self.followed.host, forward.to.port)
-                plan = make_plan(config, self._tunnels.defaults, target, self.followed.options)
+                plan = make_plan(config, self._scope.defaults, target, self.followed.options)
                 route, settings = (
                     plan.label,
                     {
@@ -47,7 +47,7 @@ class ForwardListener:
 
     async def follow(self, request: Request) -> Request:
         """ssh_config is read for each connection, so an edit counts."""
-        followed = await self._tunnels.aliases(request.context).follow(request)
+        followed = await self._scope.aliases(request.context).follow(request)
         if followed.options.own or followed.host != self.followed.host:
             self._described = None
         self.followed = followed
@@ -55,8 +55,9 @@ class ForwardListener:
 
     def serve(self, sock: socket.socket) -> None:
         forward = self.forward
-        usual = self._tunnels.context
+        usual = self._scope.context
         context = replace(self.context or usual, invocation=self._invocation, warn=usual.warn)
+        context = self._scope.context_of(context)
         request = Request(*forward.to, "forward", self._options, context, follow=self.follow)
         client = Client(TcpStream(sock))
         if forward.allow != "all":
@@ -64,8 +65,8 @@ class ForwardListener:
                 sock, 'this forward serves only its owner. Set allow = "all" to share it'
             )
         client.lookup = programs.behind_tcp(sock)
-        self._tunnels.start(request, client)
+        self._scope.start(request, client)
 
     def refuse(self, sock: socket.socket, failure: Failure) -> None:
-        self._tunnels.turn_away(failure)
+        self._scope.turn_away(failure)
         tcp.reset(sock)

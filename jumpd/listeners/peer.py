@@ -41,6 +41,7 @@ class Peer(DescriptorStream):
         self._pulse: asyncio.TimerHandle | None = None
         self._prompting = asyncio.Lock()
         self._prompts = 0
+        self._answer: asyncio.Future[str | None] | None = None
         self._if_nobody: deque[Callable[[], None] | None] = deque()
 
     def _receive(self) -> bytes:
@@ -58,6 +59,9 @@ class Peer(DescriptorStream):
                     self.say("pending")
                 elif message.get("op") == "gave_up":
                     self.gave_up = True
+                elif "number" in message:
+                    if message["number"] in (str(self._prompts), "any"):
+                        self._answered(message.get("answer"))
                 elif "person" in message and self._if_nobody:
                     if (fall_back := self._if_nobody.popleft()) and not message["person"]:
                         fall_back()
@@ -75,6 +79,7 @@ class Peer(DescriptorStream):
         self._unwatch()
         self.sock.close()
         self._messages.put_nowait(None)
+        self._answered(None)
         self.stop_pulse()
         while self.descriptors:
             close_shared(self.descriptors.pop())
@@ -126,21 +131,26 @@ class Peer(DescriptorStream):
     async def _ask(self, prompt: str, echo: bool) -> str | None:
         """One prompt at a time, and numbered: what was typed for one host must never reach another."""
         async with self._prompting:
-            self._prompts += 1
-            number = str(self._prompts)
-            self.say("prompt", text=prompt, echo="1" if echo else "", number=number)
+            self._prompts, self._answer, answer = self._prompts + 1, asyncio.Future(), None
+            self.say("prompt", text=prompt, echo="1" if echo else "", number=self._prompts)
             try:
-                while (reply := await self.next()) and reply.get("number") != number:
-                    pass
-            except asyncio.CancelledError:
-                self.say("withdrawn")
-                raise
-            return (reply or {}).get("answer")
+                answer = None if self.is_closed else await self._answer
+            finally:
+                self._answer = None
+                if answer is None:
+                    self.say("withdrawn")
+            return answer
+
+    def _answered(self, answer: str | None) -> None:
+        if self._answer and not self._answer.done():
+            self._answer.set_result(answer)
 
     def context(self, *, force: bool = False) -> DialContext:
-        env = {key[4:]: self.request.pop(key) for key in list(self.request) if key.startswith("env.")}
-        ask = self._ask if self.request.get("terminal") else None
-        return DialContext(env, self.request.get("cwd"), ask, self.notify, force, warn=self.notify)
+        env = {key[4:]: value for key, value in self.request.items() if key.startswith("env.")}
+        for name in env:
+            del self.request["env." + name]
+        ask, cwd = self._ask if self.request.get("terminal") else None, self.request.get("cwd")
+        return DialContext(env, cwd, ask, self.notify, force, warn=self.notify, confirms=ask is not None)
 
     def starter(self) -> programs.Lookup | None:
         """The program that ran the command."""

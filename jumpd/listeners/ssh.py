@@ -24,8 +24,8 @@ from jumpd.report.log import warn_once
 from jumpd.ssh import internals, keys
 from jumpd.ssh.negotiation import Negotiation, full_offer
 from jumpd.ssh.transport import ChannelStream, SshTransport
-from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import LAST_BYTES, Client, Request, TunnelOptions
+from jumpd.tunnel.scope import Scope
 
 LOGIN_WITHIN = 20.0
 MAX_KEYS_OFFERED = 64
@@ -38,8 +38,8 @@ _DENIALS = (Cause.DENIED, Cause.FORWARD_PROHIBITED, Cause.NO_ROUTE)
 
 
 class SshListener:
-    def __init__(self, tunnels: Tunnels, owner: OwnerKeys) -> None:
-        self.tunnels, self.owner = tunnels, owner
+    def __init__(self, scope: Scope, owner: OwnerKeys) -> None:
+        self.scope, self.owner = scope, owner
         self.strangers: dict[_Connection, None] = {}
         self.connections: set[_Connection] = set()
         self.guests: set[_Connection] = set()
@@ -72,7 +72,7 @@ class SshListener:
         return self
 
     def serve(self, sock: socket.socket) -> None:
-        limits = self.tunnels.config().limits
+        limits = self.scope.config().limits
         peer = sock.getpeername()[:2]
         # Until it has logged in, a client from another machine counts as a guest.
         remote = 0 if Address(*peer).loopback else sum(not one.local for one in self.strangers) + 1
@@ -96,7 +96,7 @@ class SshListener:
             self._refused.popleft().close()
 
     def refuse(self, sock: socket.socket, failure: Failure) -> None:
-        self.tunnels.turn_away(failure)
+        self.scope.turn_away(failure)
         with contextlib.suppress(OSError):
             sock.send(banner.disconnect_packet(f"jumpd: [{failure.cause}] {failure.message}"))
             sock.recv(1 << 16)  # Closing on unread input would reset the connection.
@@ -121,12 +121,12 @@ class _Connection(asyncssh.SSHServer):
 
     def __init__(self, listener: SshListener, transport: SshTransport, peer: str) -> None:
         self._listener, self.transport, self._peer = listener, transport, peer
-        self._config = listener.tunnels.config
+        self._config = listener.scope.config
         self._candidate: tuple[str, Principal] | None = None
         self._refused: dict[bytes, str | None] = {}
         self._in_agents: set[bytes] | None = None
         self._checks = 0
-        self._context = listener.tunnels.context.anew()
+        self._context = listener.scope.context.anew()
         self._wants_in = False
         self.local = Address(peer, 0).loopback
         self.tunnels: set[_Channel] = set()
@@ -195,7 +195,7 @@ class _Connection(asyncssh.SSHServer):
         return None
 
     def _turn_away(self, failure: Failure) -> bool:
-        self._listener.tunnels.turn_away(failure)
+        self._listener.scope.turn_away(failure)
         internals.disconnect(self.transport.conn, f"jumpd: [{failure.cause}] {failure.message}")
         return False
 
@@ -224,7 +224,7 @@ class _Connection(asyncssh.SSHServer):
                     "key_refused", f"refused {keys.fingerprint(blob)} from {self._peer}: {why or ALLOW}"
                 )
             if self._wants_in and not self._candidate:
-                self._listener.tunnels.login_refused(self._refusal())
+                self._listener.scope.login_refused(self._refusal())
         self.transport.fail_channels(None)
 
     def _refusal(self) -> Failure:
@@ -248,7 +248,7 @@ class _Connection(asyncssh.SSHServer):
         request = Request(
             dest_host, dest_port, "ssh", TunnelOptions(via), self._context, self._principal, refusal
         )
-        self._listener.tunnels.start(request, channel)
+        self._listener.scope.start(request, channel)
         return chan, channel.confirmation
 
     def session_requested(self) -> Any:

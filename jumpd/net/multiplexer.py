@@ -82,6 +82,12 @@ class Multiplexer:
             (self._short if short else self._bulk)[channel] = None
             self.writable()
 
+    def first_window(self) -> int:
+        return self.meter.first_window()
+
+    def next_window(self, channel: "Channel", consumed: int) -> int:
+        return self.meter.next_window(channel, consumed)
+
     def forget(self, channel: "Channel") -> None:
         for among in (self.channels, self._short, self._bulk):
             among.pop(channel, None)
@@ -99,7 +105,7 @@ class Channel(Stream):
         super().__init__()
         self._multiplexer = multiplexer
         self._queued = ByteQueue()
-        self.window = multiplexer.meter.first_window()
+        self.window = multiplexer.first_window()
         self.moved = 0
         # The meter's notes on this channel.
         self.typing: Typing | None = None
@@ -135,7 +141,7 @@ class Channel(Stream):
 
     def _demand_changed(self) -> None:
         if self._confirmed and self._owed >= self._grant_at and (self._closing or not self._paused):
-            window = self._multiplexer.meter.next_window(self, self._owed)
+            window = self._multiplexer.next_window(self, self._owed)
             grant = self._owed + window - self.window
             self.window, self._owed, self._grant_at = window, 0, min(window // 16, LARGEST_GRANT)
             if grant:

@@ -111,7 +111,13 @@ class _KernelPath:
         waiting, sample = tcp.unacknowledged(self._sock), tcp.sample(self._sock)
         if waiting is None or sample is None:
             return None
-        return TcpCounters(self._stream.written - waiting, waiting, sample, *tcp.segments(self._sock))
+        return TcpCounters(
+            self._stream.written - waiting,
+            waiting,
+            sample,
+            *tcp.segments(self._sock),
+            tcp.delivered(self._sock),
+        )
 
     def persist(self, seconds: float) -> None:
         tcp.retry_promptly(self._sock, seconds)

@@ -27,6 +27,7 @@ class TcpCounters(NamedTuple):
     sample: TcpSample
     segments: int
     lost: int  # Segments that were sent again, or arrived out of order.
+    delivered: int = 0  # As `acknowledged`, with what other processes have written to the socket.
 
 
 class Stall(NamedTuple):

@@ -80,6 +80,11 @@ def segments(sock: socket.socket) -> Tuple[int, int]:
     return sent + received, resent + out_of_order
 
 
+def delivered(sock: socket.socket) -> int:
+    info = _tcp_info(sock, 128)  # Linux 4.1
+    return int(struct.unpack_from("Q", info, 120)[0]) if info else 0
+
+
 def sample(sock: socket.socket) -> Optional[TcpSample]:
     info = _tcp_info(sock, 60)
     if info is None:

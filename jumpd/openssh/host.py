@@ -146,7 +146,8 @@ class SshHost:
         if not self.jump:
             return self.command or None
         user, host, port = ssh_arguments.split_hop(self._last)
-        flags = (("-l", user), ("-p", port), ("-J", self._before), ("-F", self.config))
+        batch_mode = "BatchMode=yes" if self.settings.get("batchmode") == "yes" else None
+        flags = (("-l", user), ("-p", port), ("-J", self._before), ("-F", self.config), ("-o", batch_mode))
         words = [word for flag, value in flags if value for word in (flag, value)]
         return shlex.join([self.program, *words, "-W", f"[{self.host}]:{self.port}", "--", host])
 

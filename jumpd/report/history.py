@@ -37,14 +37,15 @@ def parse(text: str | bytes) -> Record | None:
         record = Record(**fields, outages=outages)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         return None
-    client, alias = fields.pop("client", None), fields.pop("alias", None)
+    client, alias, run = (fields.pop(key, None) for key in ("client", "alias", "run"))
     fits = (isinstance(value, str if _TYPES[key] is str else (int, float)) for key, value in fields.items())
     named = (
         isinstance(client, dict)
         and isinstance(client.get("pid"), int)
         and isinstance(client.get("name"), str)
     )
-    return record if all(fits) and (client is None or named) and isinstance(alias, str | None) else None
+    optional = (client is None or named) and isinstance(alias, str | None) and isinstance(run, int | None)
+    return record if all(fits) and optional else None
 
 
 def read(state: str) -> list[Record]:

@@ -29,8 +29,8 @@ from jumpd.routing import proxy
 from jumpd.routing.plan import Plan, named_plan
 from jumpd.routing.settings import HostSettings
 from jumpd.routing.ssh_config import Cached, SshConfig, aliases_of
-from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import Chain, Hop, Proxy, chain_name
+from jumpd.ssh.context import DialContext, Run
+from jumpd.ssh.hop import Chain, Hop, Proxy, SshCommand, chain_name
 from jumpd.ssh.proxy_command import DIALING
 
 _OURSELVES = re.compile(r"(?:^|[\s/\"'])jumpd[\"']?\s+(?:--config[ =]\S+\s+)?connect\b(.*)")
@@ -50,13 +50,16 @@ class Ways(NamedTuple):
 
 
 class Resolver:
-    def __init__(
-        self, config: Callable[[], Config], listener: Callable[[], Address | None], *, one_run: bool = False
-    ) -> None:
-        self._config, self._listener, self._one_run = config, listener, one_run
-        # The first hops that `jumpd login` was run for.
-        self.logins: set[Hop] = set()
+    def __init__(self, config: Callable[[], Config], listener: Callable[[], Address | None]) -> None:
+        self._daemons_config, self._listener = config, listener
+        # The first hops that `jumpd login` was run for: outside any run, or inside that one.
+        self.logins: set[tuple[Run | None, Hop]] = set()
+        # Has a person logged in along that chain, on a link that this caller may use?
+        self.spares_a_prompt: Callable[[Chain, DialContext], bool] = lambda chain, context: False
         self.ssh_config = SshConfig()
+
+    def _config(self, context: DialContext) -> Config:
+        return context.run.config if context.run else self._daemons_config()
 
     async def ways(self, plan: Plan) -> Ways:
         """A way whose settings can't be used is left out while another remains."""
@@ -89,7 +92,7 @@ class Resolver:
         The hops of a host's `own` way mean what its caller's ssh says, and [bastions] does not redirect them.
         `pending` are the hops whose own way there is being worked out.
         """
-        config = self._config()
+        config = self._config(context)
         chain: Chain = ()
         for index, name in enumerate(hops):
             # `Host *` sends the bastion through itself. That means: go straight there.
@@ -97,7 +100,7 @@ class Resolver:
                 break
             entry = config.bastions.get(name.host.lower()) or Bastion()
             if own:
-                entry = Bastion(entry.name, max_age=entry.max_age, share=entry.share)
+                entry = Bastion(entry.name, max_age=entry.max_age, share=entry.share, login=entry.login)
                 spelt_out = own.hop_arguments if not pending else []
                 question = own.hop_program, spelt_out or _as_hop(name, own.hop_config, hops[:index])
             else:
@@ -109,7 +112,7 @@ class Resolver:
                 )
             chain += await self.chain(before, context, own, (*pending, name))
             if chain or not self._is_our_listener(hop):
-                chain += (hop,)
+                chain += (hop if self.spares_a_prompt((*chain, hop), context) else _with_keys(hop, context),)
             elif len(hops) == 1 and not pending:
                 raise Failure(Cause.BAD_REQUEST, f"{hop} is jumpd's own listener. Name the real bastion.")
             elif hop.user.startswith("via="):
@@ -120,17 +123,18 @@ class Resolver:
     async def target(self, target: Address, plan: Plan) -> Hop:
         """The target as one more hop. The tunnel's route leads there, whatever ssh_config says."""
         name, login = HopName(target.host), plan.target_login
-        question = "ssh", _as_hop(_asked(name, login), self._config().ssh_config)
+        question = "ssh", _as_hop(_asked(name, login), self._config(plan.context).ssh_config)
         if plan.own:
             host, login = plan.own.host, replace(login, port=login.port or target.port)
             name = HopName(host.alias, login.user or host.settings["user"])
             ours = [("l", name.user), ("p", str(login.port)), ("N", None)]
             question = host.program, ssh_arguments.join([*ours, *host.options], [host.destination])
         hop, _ = await self._hop(name, login, question, plan.context, first=False)
+        hop = _with_keys(hop, plan.context)
         return replace(hop, address=Address(target.host, hop.address.port), bastion=DYNAMIC, is_target=True)
 
     async def _about(self, name: str, context: DialContext) -> tuple[list[str], Cached]:
-        source = self._config().ssh_config
+        source = self._config(context).ssh_config
         arguments = [*(["-F", source] if isinstance(source, str) else []), "-N", "--", name]
         return arguments, await self.ssh_config.ask(
             "ssh", arguments, context.env, context.folder
@@ -170,7 +174,7 @@ class Resolver:
     async def configured(self, context: DialContext) -> list[Chain]:
         """The chains of the config's routes and forwards, and its bastions that none of those names."""
         chains = []
-        for hops in self._config().ways[:MAX_CONFIGURED]:
+        for hops in self._config(context).ways[:MAX_CONFIGURED]:
             with contextlib.suppress(Failure):  # Each tunnel that needs this way is told what is wrong.
                 chains.append(await self.chain(hops, context))
         return list(filter(None, chains))
@@ -198,13 +202,15 @@ class Resolver:
         first: bool,
     ) -> tuple[Hop, Hops]:
         """The hop, and those that ssh_config puts before it. `question` is an ssh and its arguments."""
-        config, asked = self._config(), _asked(name, own)
+        config, asked = self._config(context), _asked(name, own)
         env = {**context.env, **dict(own.env)} if own.env else context.env
         answer = await self.ssh_config.ask(*question, env, context.folder) if question[1] else Cached()
         try:
             view = HostSettings(asked, own, answer, env, context.cwd)
             label = name.host.lower() if name.host.lower() in config.bastion_labels else DYNAMIC
-            hop = view.hop(str(name), label, first=first)
+            arguments, files = question[1] or _as_hop(asked, os.devnull), own.identity_files or ()
+            ssh = SshCommand(question[0], arguments, env, context.folder, answer.answer.settings, files)
+            hop = replace(view.hop(str(name), label, config.login, first=first), ssh=ssh)
             if not first:
                 return hop, ()
             command = own.proxy_command or view.one("proxycommand")
@@ -215,8 +221,6 @@ class Resolver:
                 ours := our_options(view.expand(command) if "jumpd" in command else "", config, context)
             ) is not None:
                 return hop, _our_way(config, name, hop.address, ours.get("via"))
-            if view.one("proxyusefdpass") == "yes" and not own.proxy_command:
-                raise ValueError("jumpd can't honour ProxyUseFdpass; give it a proxy_command that copies")
             found = await proxy.describe(view.expand(command, quote=True), own, env, context.cwd)
             return self._scoped(replace(hop, folder=hop.folder or found.folder), found, own, context), ()
         except ValueError as error:
@@ -225,10 +229,20 @@ class Resolver:
     def _scoped(self, hop: Hop, command: Proxy, own: Bastion, context: DialContext) -> Hop:
         """The hop with its ProxyCommand, marked with the callers that may share its link."""
         shared = replace(hop, proxy=command)
-        if own.share or context.force or shared in self.logins:
+        run = context.run
+        if own.share or (context.force and not run) or (None, shared) in self.logins:
             return shared
-        invocation = None if own.name or self._one_run else context.invocation
+        if run:
+            shared = replace(hop, proxy=replace(command, invocation=run.invocation))
+            if context.force or (run, shared) in self.logins:
+                return shared
+        invocation = None if own.name else run.invocation if run else context.invocation
         return replace(hop, proxy=replace(command, caller=context.fingerprint, invocation=invocation))
+
+
+def _with_keys(hop: Hop, context: DialContext) -> Hop:
+    """A run that has keys of its own has links of its own."""
+    return replace(hop, run=context.run) if context.run and context.run.keyring.added else hop
 
 
 def _asked(name: HopName, entry: Bastion) -> HopName:

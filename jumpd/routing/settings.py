@@ -7,6 +7,7 @@ import re
 import shlex
 import socket
 from collections.abc import Mapping
+from dataclasses import replace
 
 from jumpd.config.schema import Bastion
 from jumpd.control.paths import user_name
@@ -25,8 +26,8 @@ _METHODS = {
     "password": "passwordauthentication",
 }
 # Going on without one of these would trust or reach something other than ssh does.
-REFUSED = ("KnownHostsCommand", "RevokedHostKeys", "BindInterface")
-LACKING = ("PKCS11Provider", "GSSAPIAuthentication", "GSSAPIKeyExchange", "HostbasedAuthentication")
+BINDING = ("KnownHostsCommand", "RevokedHostKeys", "BindInterface", "ProxyUseFdpass")
+SSH_ONLY = (*BINDING, "PKCS11Provider", "GSSAPIKeyExchange", "HostbasedAuthentication")
 _OFF = (None, "none", "no", "false")
 
 
@@ -51,7 +52,7 @@ class HostSettings:
         # A known_hosts file is relative, so which host this is depends on the caller's folder.
         self._pinned_by_folder = False
         self._asked, self._own, self._settings, self._env = asked, own, cached.answer.settings, env
-        self._usual_keys = cached.usual_keys
+        self._usual_keys, self._keychain = cached.usual_keys, cached.keychain
         self._address = _address(self.one("hostname") or asked.host, self.one("port") or asked.port or 22)
         self._user = self.one("user") or asked.user or user_name()
 
@@ -110,12 +111,21 @@ class HostSettings:
         ways = (self._own.proxy_command, self.one("proxycommand"), self.one("proxyjump"))
         return any(way not in (None, "none") for way in ways)
 
-    def hop(self, name: str, label: str, *, first: bool) -> Hop:
-        for keyword in REFUSED:
-            if self.one(keyword.lower()) not in _OFF:
-                raise ValueError(
-                    f"jumpd can't honour {keyword}; unset it for this host, or set ssh_config = false"
-                )
+    def _ssh_only(self, *, first: bool) -> tuple[tuple[str, str], ...]:
+        command = self.one("proxycommand") or "none"
+        idle = {
+            "BindInterface": not first or self._has_way,
+            "ProxyUseFdpass": not first or self._own.proxy_command or command == "none" or "jumpd" in command,
+        }
+        values = ((keyword, self.one(keyword.lower())) for keyword in SSH_ONLY if not idle.get(keyword))
+        return tuple((keyword, value) for keyword, value in values if value and value not in _OFF)
+
+    def hop(self, name: str, label: str, by: str, *, first: bool) -> Hop:
+        """`by` says who logs in, unless the host's own entry does."""
+        login = replace(self._login(), ssh_only=self._ssh_only(first=first), by=self._own.login or by)
+        for keyword, _ in login.ssh_only:
+            if login.by == "jumpd" and keyword in BINDING:
+                raise ValueError(f'only ssh can honour {keyword}; set login = "auto" in jumpd\'s config')
         kinds = ("kexalgorithms", "ciphers", "macs", "hostkeyalgorithms")
         return Hop(
             name=name,
@@ -123,7 +133,7 @@ class HostSettings:
             address=self._address,
             user=self._user,
             host_keys=self._host_keys(local=first and not self._has_way and self._address.loopback),
-            login=self._login(),
+            login=login,
             algorithms=tuple((kind, names) for kind in kinds if (names := self._list(kind))),
             family=_FAMILIES.get(self.one("addressfamily") or "", socket.AF_UNSPEC),
             bind=self.one("bindaddress"),
@@ -170,6 +180,7 @@ class HostSettings:
             ca_algorithms=self._list("casignaturealgorithms"),
             least_rsa_bits=self._least_rsa_bits(),
             rotation=users if self.one("updatehostkeys") in (None, "true", "yes") else None,
+            in_dns=self.one("verifyhostkeydns") not in _OFF,
             may_ask=self.one("batchmode") != "yes",
         )
 
@@ -206,7 +217,10 @@ class HostSettings:
             methods=tuple(
                 m for m in methods if m in _METHODS and self.one(_METHODS[m]) not in ("no", "false")
             ),
-            lacking=tuple(keyword for keyword in LACKING if self.one(keyword.lower()) not in _OFF),
+            gssapi=self.one("gssapiauthentication") == "yes"
+            and ("gssapi-with-mic" in methods or methods is _METHODS),
+            add_to_agent=self.one("addkeystoagent") or "false",
+            keychain=self._keychain,
             least_rsa_bits=self._least_rsa_bits(),
             answer_tries=min(ANSWER_TRIES, int(self.one("numberofpasswordprompts") or ANSWER_TRIES)),
             devices=self.one("kbdinteractivedevices") or "",

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pwd
 import re
 import sys
 import time
@@ -40,6 +41,8 @@ class Cached:
     usual_keys: bool = True
     # What stands on the files' `Host` lines.
     names: Sequence[str] = ()
+    # Apple's UseKeychain is set for some host. `ssh -G` does not show it.
+    keychain: bool = False
 
     def holds_for(self, env: Mapping[str, str]) -> bool:
         if self.varies or real_time() >= self.expires:
@@ -92,7 +95,8 @@ class SshConfig:
 
 
 def _ask(name: str, arguments: list[str], env: Mapping[str, str], folder: str) -> Cached:
-    if (program := name if os.path.isabs(name) else find_program(name, env)) is None:
+    program = name if os.path.isabs(name) else find_program(name, env)
+    if program is None or not _user_exists():
         return Cached(expires=real_time() + FRESH_FOR)
     query, began = Query(program, env, folder, TIMEOUT), time.time_ns() - STAMP_GRAIN
     answer = query.ask(arguments)
@@ -114,7 +118,16 @@ def _ask(name: str, arguments: list[str], env: Mapping[str, str], folder: str) -
         real_time() + FRESH_FOR,
         usual,
         [*map(sys.intern, block.host_patterns("\n".join(texts)))],
+        sys.platform == "darwin" and any(re.search(r"(?im)^\s*usekeychain[\s=]+yes", text) for text in texts),
     )
+
+
+def _user_exists() -> bool:
+    """ssh refuses to run for a uid that has no passwd entry, so such a user has no ssh."""
+    try:
+        return bool(pwd.getpwuid(os.geteuid()))
+    except KeyError:
+        return False
 
 
 def _watched(answer: Answer) -> set[str]:

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from jumpd.config.schema import Config
+from jumpd.ssh.keyring import Keyring
+
 # Variables that tell one terminal or shell from the next, and nothing about where a command leads.
 _INCIDENTAL = re.compile(
     r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|WINDOWID|TMUX_PANE|GPG_TTY|SSH_(TTY|CLIENT|CONNECTION)"
@@ -24,6 +27,17 @@ class Invocation:
 
     # It makes tunnels for as long as its port is open, as `ssh -L` does.
     lasting: bool = False
+
+
+@dataclass(eq=False)
+class Run:
+    """What one `jumpd run` brings to the dials that are made for it."""
+
+    pid: int
+    config: Config
+    # Its own keys and agent, which serve nobody else.
+    keyring: Keyring
+    invocation: Invocation = field(default_factory=lambda: Invocation(lasting=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +58,20 @@ class DialContext:
     trial: bool = False
     # Tells the person of a host key that was trusted. Unlike `notify`, it also reaches a `jumpd run`.
     warn: Callable[[str], None] = lambda text: None
+    # An unknown host key is put to this caller's person. A run does not stop its command for that.
+    confirms: bool = False
+    run: Run | None = None
+    # The run's own way to ask, which still works once the client has the terminal.
+    ask_run: Ask | None = None
 
     def unattended(self) -> "DialContext":
         """The same caller for work in the background, which may never prompt."""
-        return replace(self, ask=None, notify=lambda text: None, force=False)
+        return replace(self, ask=None, notify=lambda text: None, force=False, confirms=False)
+
+    def while_held(self) -> "DialContext":
+        """The same caller once its tunnel is open. Only a run can ask then."""
+        context = self.unattended()
+        return replace(context, ask=self.ask_run, notify=self.warn) if self.ask_run is not None else context
 
     def anew(self, *, lasting: bool = False) -> "DialContext":
         """Another ssh with the same folder and environment."""
@@ -58,6 +82,15 @@ class DialContext:
         """The agent that the caller brought. Without one, it borrows the owner's."""
         path = None if self.env is os.environ else self.env.get("SSH_AUTH_SOCK")
         return os.path.join(self.cwd or "/", path) if path else None
+
+    @property
+    def ticket_cache(self) -> str:
+        return self.env.get("KRB5CCNAME", "")
+
+    @property
+    def wallet(self) -> tuple[object, ...]:
+        """Callers with equal wallets have the same to log in with."""
+        return self.agent or self.run, self.ticket_cache
 
     @property
     def folder(self) -> str:

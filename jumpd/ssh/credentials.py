@@ -15,8 +15,8 @@ from jumpd.ssh import keys
 from jumpd.ssh.algorithms import signature_names
 from jumpd.ssh.certificates import certificate_flaw, certifies
 from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import LoginRules
-from jumpd.ssh.keyring import Keyring, agent_keys
+from jumpd.ssh.hop import Hop, LoginRules
+from jumpd.ssh.keyring import PROMPT, Held, Keyring
 from jumpd.ssh.keys import KeyFile
 
 
@@ -38,6 +38,13 @@ class Credentials:
     offers: list[Credential] = field(default_factory=list)
     # Why something that was configured can't be used.
     problems: list[str] = field(default_factory=list)
+    # The keys that are in memory only.
+    added: list[asyncssh.SSHKey] = field(default_factory=list)
+    # The agent's socket, unless it has failed, and its list of keys for as long as that has yet to come.
+    agent: str = ""
+    awaited: "asyncio.Task[Held] | None" = None
+    # Why some key can be used only by ssh.
+    needs_ssh: str = ""
 
     @property
     def marks(self) -> set[bytes]:
@@ -79,17 +86,22 @@ def _read_files(rules: LoginRules, problems: list[str]) -> tuple[list[tuple[str,
     return files, certificates
 
 
-async def gather(rules: LoginRules, keyring: Keyring, context: DialContext) -> Credentials:
+async def gather(hop: Hop, keyring: Keyring, context: DialContext) -> Credentials:
     """Configured keys go first, so that an agent with twenty does not use up sshd's six tries."""
-    found = Credentials(partial(gather, rules, keyring, context))
+    rules, found = hop.login, Credentials(partial(gather, hop, keyring, context))
     if "publickey" not in rules.methods:
         found.problems.append("PubkeyAuthentication or PreferredAuthentications rules out keys")
         return found
     files, certificates = await asyncio.to_thread(_read_files, rules, found.problems)
-    agent = next(iter(keyring.agents(context)), "") if rules.agent is None else rules.agent
-    held: list[bytes] = []
+    agents = (context.run.keyring if context.run else keyring).agents(context.agent)
+    agent = next(iter(agents), "") if rules.agent is None else rules.agent
+    held, bound = list[bytes](), set[bytes]()
     try:
-        held = await agent_keys(agent) if agent else []
+        if agent and (await asyncio.wait([listing := keyring.listing(agent)], timeout=PROMPT))[0]:
+            held, bound = listing.result()
+        elif agent:
+            found.awaited = listing
+        found.agent = agent
     except ValueError as error:
         found.problems.append(str(error))
 
@@ -120,7 +132,10 @@ async def gather(rules: LoginRules, keyring: Keyring, context: DialContext) -> C
             if file.public and not (file.public_only or keys.kind(file.public).startswith("sk-")):
                 kind = "is a key that only an agent can use"
             found.problems.append(f"{path} {kind}, and no agent holds it; run ssh-add")
-    from_added = [offer for key in keyring.added for offer in added(key)]
+            if file.public and not (file.public_only or found.awaited):
+                found.needs_ssh = f"jumpd can't sign with {path}, and no agent holds it"
+    found.added = [*(hop.run.keyring.added if hop.run else ()), *keyring.added]
+    from_added = [offer for key in found.added for offer in added(key)]
     from_agent = [
         o for blob in held if not rules.identities_only for o in with_certificates("the agent", blob, None)
     ]
@@ -137,6 +152,10 @@ async def gather(rules: LoginRules, keyring: Keyring, context: DialContext) -> C
         elif offer.blob not in seen:
             found.problems.append(f"PubkeyAcceptedAlgorithms rules out {offer.source}")
         seen.add(offer.blob)
+    if any(offer.agent and offer.agent[1] in bound for offer in found.offers):
+        found.needs_ssh = "a key in the agent is bound to a host"
+    if locked and rules.keychain:
+        found.needs_ssh = f"the keychain may have the passphrase of {locked[0].source}"
     offered = {offer.blob for offer in found.offers}
     for certificate, path in certificates.items():
         if (

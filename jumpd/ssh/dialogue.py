@@ -9,6 +9,7 @@ from jumpd.core.text import printable
 from jumpd.report.log import log
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import chain_name
+from jumpd.ssh.keyring import AGENT_TIMEOUT, PROMPT
 from jumpd.ssh.login_failure import LoginFacts, quoted
 from jumpd.ssh.prompter import Prompter
 
@@ -37,11 +38,15 @@ class Dialogue:
         self._hold: asyncio.TimerHandle | None = None
         self._our_turn = self._over = False
         self._prompts = 0
-        self.person_answered = self.was_held = False
+        self.person_answered = self.was_held = self.agent_waited = False
 
     @property
     def attended(self) -> bool:
         return self._prompter.attended
+
+    @property
+    def confirms(self) -> bool:
+        return self._prompter.confirms and self._hop.host_keys.may_ask
 
     # The deadline.
 
@@ -93,6 +98,21 @@ class Dialogue:
             self._our_turn = False
             self.progressed()
 
+    @contextlib.contextmanager
+    def agents_turn(self, what: str) -> Iterator[None]:
+        """An agent that is slow has asked its person something, as it would at each later login."""
+
+        def slow() -> None:
+            self.agent_waited = self._prompter.prompting = True
+            self.warn(f"waiting for {what}; it may need you to unlock or confirm something")
+
+        notice = self._loop.call_later(PROMPT, slow)
+        try:
+            with self.our_turn(AGENT_TIMEOUT):
+                yield
+        finally:
+            notice.cancel()
+
     # Asking.
 
     def another_round(self) -> bool:
@@ -105,7 +125,7 @@ class Dialogue:
     async def ask(self, prompt: str, what: str, echo: bool = False) -> str | None:
         """`what` names the answer in the cause, should nobody give it."""
         wanted, self._facts.wanted = self._facts.wanted, what
-        if not self.another_round():
+        if not (self.attended and self.another_round()):
             return None
         preface, self._unshown = self._unshown, ""
         with self.our_turn(PERSON_TIMEOUT):

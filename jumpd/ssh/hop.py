@@ -4,12 +4,13 @@ import hashlib
 import re
 import shlex
 import socket
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from jumpd.core.address import Address
 from jumpd.core.causes import Place
-from jumpd.ssh.context import Invocation
+from jumpd.ssh.context import Invocation, Run
 
 # Each wrong answer is a failure to fail2ban, and a second push is the person's own decision.
 ANSWER_TRIES = 2
@@ -50,7 +51,9 @@ class HostKeyRules:
     least_rsa_bits: int
     # UpdateHostKeys: None if it is off, or else those of `files` whose keys may vouch for new ones.
     rotation: tuple[str, ...] | None = None
-    # False under BatchMode, where nobody is asked about an unknown key.
+    # VerifyHostKeyDNS.
+    in_dns: bool = False
+    # False under BatchMode, where nobody is asked anything.
     may_ask: bool = field(default=True, compare=False)
 
 
@@ -65,14 +68,34 @@ class LoginRules:
     agent: str | None
     key_algorithms: tuple[str, ...] | None
     methods: tuple[str, ...]
-    # Ways to log in that ssh_config asks for and jumpd lacks, to be named if the login fails.
-    lacking: tuple[str, ...]
+    # The settings that only ssh can honour, with their values.
+    ssh_only: tuple[tuple[str, str], ...] = ()
+    gssapi: bool = False
+    # AddKeysToAgent.
+    add_to_agent: str = "false"
+    # Apple's ssh may have a locked key's passphrase in the keychain.
+    keychain: bool = False
+    # `auto`, `jumpd` or `ssh`.
+    by: str = "auto"
     least_rsa_bits: int = 1024
     answer_tries: int = ANSWER_TRIES
     # KbdInteractiveDevices.
     devices: str = ""
     # Keyboard-interactive may be started with nobody at hand, since this server asks nothing.
     unattended: bool = False
+
+
+@dataclass(frozen=True)
+class SshCommand:
+    """The ssh that would reach a hop for its caller, and what `ssh -G` said of it."""
+
+    program: str
+    arguments: Sequence[str]
+    env: Mapping[str, str] = field(repr=False)
+    folder: str
+    settings: Mapping[str, list[str]] = field(repr=False)
+    # The keys of its [bastions] entry.
+    identity_files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -94,6 +117,9 @@ class Hop:
     folder: str | None = None
     # Where ssh would look for a master of its own.
     control_path: str | None = field(default=None, compare=False)
+    # The run whose own keys are offered. Nobody else may use a link that they have made.
+    run: Run | None = None
+    ssh: SshCommand | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         where = self.address.host if self.address.port == 22 else str(self.address)
@@ -116,6 +142,11 @@ def for_any_invocation(chain: Chain) -> Chain:
     """The chain less the ssh that its ProxyCommand is run for. Failed logins are remembered under this."""
     first = chain[0]
     return (replace(first, proxy=replace(first.proxy, invocation=None)), *chain[1:]) if first.proxy else chain
+
+
+def owner_of(chain: Chain) -> Run | None:
+    """The run whose keys are on the way, if any are."""
+    return next((hop.run for hop in chain if hop.run), None)
 
 
 def network_name(chain: Chain) -> str:

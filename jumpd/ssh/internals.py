@@ -1,6 +1,7 @@
 """What jumpd needs of asyncssh's private names. pyproject.toml pins the version for it."""
 
 import contextlib
+import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import asyncssh
 from asyncssh import encryption, kex, mac, public_key
 from asyncssh.constants import DEFAULT_LANG, MSG_CHANNEL_WINDOW_ADJUST, MSG_IGNORE
 from asyncssh.logging import SSHLogger
-from asyncssh.packet import SSHPacketLogger, UInt32
+from asyncssh.packet import Boolean, SSHPacketLogger, String, UInt32
 
 Connection = asyncssh.SSHClientConnection | asyncssh.SSHServerConnection
 CERTIFICATE = "-cert-v01@openssh.com"
+_AGENT_SUCCESS, _AGENT_EXTENSION = 6, 27
 
 
 def _log_nothing(*_: object, **__: object) -> None:
@@ -86,6 +88,14 @@ class Signer(asyncssh.SSHKeyPair):
 
 def _suffix(name: str) -> str:
     return "@openssh.com" if name.startswith("sk-") else ""
+
+
+async def bind_to_unknown_host(agent: Any) -> bool:
+    """OpenSSH's PROTOCOL.agent: say that this connection is for a new host. False if refused."""
+    host, session = asyncssh.generate_private_key("ssh-ed25519"), os.urandom(32)
+    fields = (b"session-bind@openssh.com", host.public_data, session, host.sign(session, b"ssh-ed25519"))
+    kind, _ = await agent._make_request(_AGENT_EXTENSION, *map(String, fields), Boolean(False))
+    return bool(kind == _AGENT_SUCCESS)
 
 
 def is_open(conn: Any) -> bool:

@@ -12,12 +12,12 @@ from jumpd.control.messages import peer_uid
 from jumpd.core.causes import Cause, Failure
 from jumpd.net.sockets import EXHAUSTED
 from jumpd.report.log import warn_once
-from jumpd.ssh.context import DialContext
+from jumpd.ssh import internals
 
 MAX_ADDED = 64
-LIST_TIMEOUT = 2.0
-# Long enough to touch a hardware key or to confirm in a password manager.
-SIGN_TIMEOUT = 30.0
+# An agent that takes longer is waiting for a person, to touch a key or to unlock a password manager.
+PROMPT = 2.0
+AGENT_TIMEOUT = 120.0
 _SIGN_FLAGS = {"rsa-sha2-256": 2, "rsa-sha2-512": 4}
 
 
@@ -28,11 +28,21 @@ class AddedKey(NamedTuple):
     timer: asyncio.TimerHandle
 
 
+class Held(NamedTuple):
+    """What an agent holds."""
+
+    keys: list[bytes]
+    # Those that `ssh-add -h` has bound to hosts.
+    bound: set[bytes]
+
+
 class Keyring:
-    def __init__(self, real_time: Callable[[], float]) -> None:
-        self._real_time = real_time
+    def __init__(self, real_time: Callable[[], float], agent: str | None) -> None:
+        """`agent` is that of the daemon itself, or of the run."""
+        self._real_time, self._own_agent = real_time, agent
         self._added: dict[bytes, AddedKey] = {}
         self.lent_agent: str | None = None
+        self._listings: dict[str, asyncio.Task[Held]] = {}
 
     def add(self, key: asyncssh.SSHKey, lifetime: float) -> None:
         blob = key.public_data
@@ -59,17 +69,32 @@ class Keyring:
     def added(self) -> list[asyncssh.SSHKey]:
         return [entry.key for entry in self.entries]
 
-    def note_agent(self, context: DialContext) -> None:
+    def clear(self) -> None:
+        for blob in list(self._added):
+            self.remove(blob)
+
+    def listing(self, agent: str) -> "asyncio.Task[Held]":
+        """All who ask meanwhile share one request, since each might open a dialog."""
+
+        def ended(task: "asyncio.Task[Held]") -> None:
+            del self._listings[agent]
+            if not task.cancelled():
+                task.exception()  # Its callers may all have left.
+
+        if agent not in self._listings:
+            self._listings[agent] = asyncio.create_task(_list(agent))
+            self._listings[agent].add_done_callback(ended)
+        return self._listings[agent]
+
+    def note_agent(self, agent: str | None) -> None:
         """Remember the owner's current agent, for clients that bring none, such as Terraform."""
         # An old shell or tmux pane may still name an agent that has gone.
-        if context.agent and os.path.exists(context.agent):
-            self.lent_agent = context.agent
+        if agent and os.path.exists(agent):
+            self.lent_agent = agent
 
-    def agents(self, context: DialContext | None = None) -> list[str]:
-        """The sockets that exist: the caller's own, the last that a caller brought, the daemon's."""
-        paths = dict.fromkeys(
-            (context.agent if context else None, self.lent_agent, os.environ.get("SSH_AUTH_SOCK"))
-        )
+    def agents(self, callers: str | None = None) -> list[str]:
+        """The sockets that exist: the caller's, the last that a caller brought, our own."""
+        paths = dict.fromkeys((callers, self.lent_agent, self._own_agent))
         return [path for path in paths if path and os.path.exists(path)]
 
 
@@ -107,10 +132,26 @@ async def _agent(path: str, timeout: float) -> AsyncIterator[asyncssh.SSHAgentCl
 
 async def agent_keys(path: str) -> list[bytes]:
     """Raises ValueError with the reason."""
-    async with _agent(path, LIST_TIMEOUT) as agent:
+    async with _agent(path, PROMPT) as agent:
         return [pair.public_data for pair in await agent.get_keys()]
 
 
+async def _list(path: str) -> Held:
+    """An agent hides a bound key from a connection that is for another host, so we show it a made-up one."""
+    async with _agent(path, AGENT_TIMEOUT) as agent:
+        keys, bound = [pair.public_data for pair in await agent.get_keys()], set()
+        with contextlib.suppress(OSError, ValueError):
+            async with asyncio.timeout(PROMPT / 2):
+                if keys and await internals.bind_to_unknown_host(agent):
+                    bound = set(keys) - {pair.public_data for pair in await agent.get_keys()}
+        return Held(keys, bound)
+
+
+async def agent_add(path: str, key: asyncssh.SSHKey, lifetime: int | None, *, confirm: bool) -> None:
+    async with _agent(path, PROMPT) as agent:
+        await agent.add_keys([key], lifetime=lifetime, confirm=confirm)
+
+
 async def agent_sign(path: str, blob: bytes, data: bytes, algorithm: str) -> bytes:
-    async with _agent(path, SIGN_TIMEOUT) as agent:
+    async with _agent(path, AGENT_TIMEOUT) as agent:
         return await agent.sign(blob, data, _SIGN_FLAGS.get(algorithm, 0))

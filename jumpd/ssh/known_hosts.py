@@ -330,12 +330,20 @@ class HostKeyJudge:
     def _refusal(self, what: str) -> Failure:
         return Failure(Cause.HOST_KEY_REJECTED, f"{self._hop} {what}")
 
+    @property
+    def learnt(self) -> list[bytes]:
+        """The keys that only jumpd's own file vouches for."""
+        return [entry.blob for entry in self._announced + self._learnt]
+
+    @property
+    def knows_host(self) -> bool:
+        return bool(self._trusted or self._portless or self._authorities)
+
     def learn(self) -> str | None:
         """File a new key, once the host has proved that it holds it. Returns what to tell the caller."""
-        if not (self._new and self.accepted):
-            return None
-        blob = self.accepted.public_data
+        return self.file(self.accepted.public_data) if self._new and self.accepted else None
 
+    def file(self, blob: bytes) -> str:
         def change(ours: list[str]) -> list[str]:
             # Another login may have filed a key meanwhile. Announced keys have lost their voucher.
             return [key for key in ours if VOUCHER not in key] or [keys.public_line(blob)]

@@ -1,20 +1,23 @@
 """One SSH handshake and login. asyncssh speaks the protocol, and asks this class for each move."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
 import asyncssh
 
+from jumpd.core.causes import Failure
 from jumpd.net.stream import Stream
 from jumpd.net.tasks import first
 from jumpd.report.log import warn_once
 from jumpd.ssh import algorithms, handshake, internals, keys
 from jumpd.ssh.credentials import Credential, Credentials
 from jumpd.ssh.dialogue import PERSON_TIMEOUT, Dialogue
+from jumpd.ssh.handshake import Handshake, Proposal
 from jumpd.ssh.hop import Chain
-from jumpd.ssh.keyring import SIGN_TIMEOUT, agent_sign
+from jumpd.ssh.keyring import Held, agent_add, agent_sign
 from jumpd.ssh.known_hosts import HostKeyJudge
 from jumpd.ssh.login_failure import ITS_PROMPT, LoginFacts, quoted
 from jumpd.ssh.prompter import Prompter
@@ -48,7 +51,9 @@ class Login(asyncssh.SSHClient):
         self.agent_key: bytes | None = None
         self.on_lost: Callable[[Exception | None], None] | None = None
         self.on_key_exchanged: Callable[[], None] = lambda: None
-        self.host_key = b""
+        self.host_key = ""
+        # Told of what the server offers. It returns why ssh must log in instead, if ssh must.
+        self.on_offer: Callable[[Handshake, Proposal], Failure | None] = lambda heard, ours: None
 
     @property
     def marks(self) -> set[bytes]:
@@ -63,7 +68,7 @@ class Login(asyncssh.SSHClient):
     @property
     def needed_touch(self) -> bool:
         """A hardware key signed, or the server waited for an approval. Neither suits the background."""
-        return self._touched or self._dialogue.was_held
+        return self._touched or self._dialogue.was_held or self._dialogue.agent_waited
 
     async def run(self, transport: SshTransport, timeout: float) -> asyncssh.SSHClientConnection:
         """`timeout` is for each of the server's replies: see LoginTimer."""
@@ -133,15 +138,25 @@ class Login(asyncssh.SSHClient):
         handshake.skip_version(conn, OUR_VERSION)
         internals.judge_host_keys(conn, self._judge_host_key)
         follow_rotation(conn, self._hop, self._judge, self._proposal.hostkeyalgorithms)
-        heard.on_progress, heard.on_not_yet = self._dialogue.progressed, self._facts.not_yet
+        heard.on_progress, heard.on_not_yet = self._dialogue.progressed, self._not_yet
+        heard.on_proposal = lambda _: self._check_offer()
         heard.watch(conn)
+
+    def _not_yet(self, partial_success: bool) -> None:
+        self._facts.not_yet(partial_success)
+        if not self._facts.refused:  # A second login would double the failures that the server counts.
+            self._check_offer()
+
+    def _check_offer(self) -> None:
+        if reason := self.on_offer(self._facts.handshake, self._proposal):
+            self._transport.stream.abort(reason)
 
     def _judge_host_key(self, blob: bytes) -> asyncssh.SSHKey:
         key = self._judge.judge(blob)
         if self._judge.unconfirmed and not self._confirming:
             # ssh asks about its own bastions, so that the answer goes into its known_hosts.
             ssh_asks = self._for_ssh and not self._hop.is_target
-            if self._dialogue.attended and self._hop.host_keys.may_ask and not ssh_asks:
+            if self._dialogue.confirms and not ssh_asks:
                 # As in ssh, nothing more is sent until the person has answered, not even the user's name.
                 self._transport.cork()
                 self._confirming = asyncio.create_task(self._confirm(keys.fingerprint(key.public_data)))
@@ -175,7 +190,7 @@ class Login(asyncssh.SSHClient):
             warn_once("host_key_uncertified", warning)
             self._dialogue.warn(warning)
         assert self._judge.accepted is not None
-        self.host_key = self._judge.accepted.public_data
+        self.host_key = keys.fingerprint(self._judge.accepted.public_data)
         self.on_key_exchanged()
 
     def auth_banner_received(self, msg: str, lang: str) -> None:
@@ -187,7 +202,12 @@ class Login(asyncssh.SSHClient):
     # From asyncssh: keys.
 
     async def public_key_auth_requested(self) -> list[asyncssh.SSHKeyPair] | None:
-        while self._untried:
+        while self._untried or self._credentials.awaited:
+            head = self._untried[0].file if self._untried else None
+            # Keys that need nobody go first. No passphrase is asked for while the agent may have the key.
+            if self._credentials.awaited and not (head and head.private):
+                await self._wait_for_agent(self._credentials.awaited)
+                continue
             offer = self._untried.pop(0)
             unlocked = None if offer.blob else await self._unlock(offer)
             blob = unlocked.public_data if unlocked else offer.blob
@@ -197,6 +217,21 @@ class Login(asyncssh.SSHClient):
                 handshake.allow_signatures(self._conn, signer.sig_algorithms)
                 return [signer]
         return None
+
+    async def _wait_for_agent(self, listing: "asyncio.Task[Held]") -> None:
+        before = self._credentials
+        tried = before.offers[: len(before.offers) - len(self._untried)]
+        try:
+            with self._dialogue.agents_turn(f"the agent at {before.agent} to list its keys"):
+                await asyncio.shield(listing)
+                self._credentials = await before.afresh()
+        except ValueError as error:
+            self._facts.problems.append(str(error))
+        self._credentials.awaited, blobs = None, {offer.blob for offer in tried}
+        self._untried = [offer for offer in self._credentials.offers if offer.blob not in blobs]
+        if self._credentials is not before:
+            self._facts.problems = [one for one in self._facts.problems if one not in before.problems]
+            self._facts.problems += self._credentials.problems
 
     def _offering(self, offer: Credential) -> None:
         self._facts.offering = offer.source
@@ -220,10 +255,27 @@ class Login(asyncssh.SSHClient):
                 self._facts.wanted = what
                 return None
             with self._dialogue.our_turn(PERSON_TIMEOUT):
-                if key := await asyncio.to_thread(offer.file.unlock, passphrase):
-                    return key
+                key = await asyncio.to_thread(offer.file.unlock, passphrase)
+            if key:
+                await self._add_to_agent(key, offer.source)
+                return key
         self._facts.problems.append(f"the passphrase for {offer.source} was wrong")
         return None
+
+    async def _add_to_agent(self, key: asyncssh.SSHKey, source: str) -> None:
+        """AddKeysToAgent, as `ssh -G` prints it: true, ask or confirm, a number of seconds, or both."""
+        words, agent = self._hop.login.add_to_agent.split(), self._credentials.agent
+        if not agent or "false" in words:
+            return
+        if "ask" in words and not await self._dialogue.confirm(
+            f"Add {source} to the agent (yes/no)? ", "yes"
+        ):
+            return
+        key.set_comment(key.get_comment_bytes() or source)
+        with contextlib.suppress(ValueError):  # As with ssh, the login goes on without.
+            await agent_add(
+                agent, key, next(map(int, filter(str.isdigit, words)), None), confirm="confirm" in words
+            )
 
     async def _sign(
         self, offer: Credential, key: asyncssh.SSHKey | None, data: bytes, algorithm: str
@@ -234,7 +286,7 @@ class Login(asyncssh.SSHClient):
         if offer.agent:
             self._touched |= keys.kind(offer.agent[1]).startswith("sk-")
             try:
-                with self._dialogue.our_turn(SIGN_TIMEOUT):
+                with self._dialogue.agents_turn(f"the agent at {offer.agent[0]} to sign"):
                     signature = await agent_sign(*offer.agent, data, algorithm)
             except ValueError as error:
                 self._facts.problems.append(f"it would take a key, but {error}")

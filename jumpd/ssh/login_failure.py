@@ -201,7 +201,9 @@ class LoginFacts:
                 advice = "Name the right key in identity_files or IdentityFile, so that it is offered first."
         # Debian's ssh_config turns GSSAPI on for every host, so it is news only where the server has it too.
         gssapi = any(method.startswith("gssapi") for method in methods or ())
-        keywords = (keyword for keyword in hop.login.lacking if gssapi or not keyword.startswith("GSSAPI"))
-        lacking = "".join(f" jumpd can't honour {keyword}." for keyword in keywords)
+        unused = [keyword for keyword, _ in hop.login.ssh_only] + ["GSSAPIAuthentication"] * (
+            gssapi and hop.login.gssapi
+        )
+        lacking = "".join(f' Only ssh can honour {keyword}: try login = "ssh".' for keyword in unused)
         evidence = f"{hop} {what} for {hop.user}{hung_up}."
         return Failure(Cause.AUTH_FAILED, evidence, advice + self._notes + lacking, retryable=True)

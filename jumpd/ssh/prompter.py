@@ -9,7 +9,8 @@ from jumpd.ssh.context import DialContext
 
 
 class Prompter:
-    def __init__(self) -> None:
+    def __init__(self, *, batch_mode: bool = False) -> None:
+        self._batch_mode = batch_mode
         # Each waiting caller, by the event that is set when it leaves.
         self._waiting: dict[asyncio.Event, DialContext] = {}
         # The login under way has involved a person, so no fallback should start a second prompt.
@@ -34,8 +35,17 @@ class Prompter:
         return any(context.force for context in self._waiting.values())
 
     @property
-    def attended(self) -> bool:
+    def has_person(self) -> bool:
         return any(context.ask for context in self._waiting.values())
+
+    @property
+    def attended(self) -> bool:
+        """This hop may ask. Under its BatchMode, only `jumpd login` is asked."""
+        return self.has_person and (self.force or not self._batch_mode)
+
+    @property
+    def confirms(self) -> bool:
+        return any(context.confirms for context in self._waiting.values())
 
     async def ask(self, prompt: str, echo: bool) -> str | None:
         """If the one who is asked leaves, it gets its terminal back and the next is asked."""

@@ -23,9 +23,14 @@ class ChannelRefused(Exception):
 class Session(Protocol):
     """An open must not be cancelled: asyncssh would leak the channel if its confirmation came later."""
 
-    host_key: bytes
+    # Its fingerprint.
+    host_key: str
     # The key with which an agent signed the login, if one did.
     agent_key: bytes | None
+    # The login was made with a Kerberos ticket.
+    used_ticket: bool
+    # Why ssh made the login, if it did.
+    by_ssh: str
     # The server's version line.
     software: str
     # Told once, when the connection ends, of the reason that the hop gave, if any.
@@ -33,6 +38,10 @@ class Session(Protocol):
 
     @property
     def transport(self) -> Multiplexer: ...
+
+    @property
+    def worn_out(self) -> bool:
+        """It should take no new tunnels."""
 
     def ping(self, answered: Callable[[], None]) -> None:
         """Send a keepalive."""
@@ -53,7 +62,9 @@ class Session(Protocol):
 
 
 class SshSession:
-    def __init__(self, hop: Hop, transport: SshTransport, host_key: bytes, agent_key: bytes | None) -> None:
+    used_ticket, by_ssh, worn_out = False, "", False
+
+    def __init__(self, hop: Hop, transport: SshTransport, host_key: str, agent_key: bytes | None) -> None:
         assert isinstance(transport.conn, asyncssh.SSHClientConnection)
         self._hop, self._conn = hop, transport.conn
         self.transport, self.host_key, self.agent_key = transport, host_key, agent_key
@@ -82,7 +93,7 @@ class SshSession:
         stream = ChannelStream(self.transport)
         opening = self._conn.create_connection(lambda: stream, *target, window=stream.window)
         if error := await self._open(stream, opening):
-            raise self._refusal(target, error)
+            raise refusal(self._hop, self.software, target, error.code, error.reason)
         return stream
 
     async def open_unix(self, path: str) -> Channel:
@@ -113,24 +124,26 @@ class SshSession:
             return error
         return None
 
-    def _refusal(self, target: Address, error: asyncssh.Error) -> Failure:
-        hop, reason = self._hop, f"{error.reason:.200}"
-        if error.code == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
-            advice = "Check its AllowTcpForwarding and PermitOpen, and your key's or certificate's options."
-            # Before 7.5, sshd gave this code for a name that it could not resolve too.
-            if (openssh_release(self.software) or (7, 5)) < (7, 5) and not as_ip(target.host):
-                what = f"{target} can't be reached from {hop}, which can't resolve it, or does not allow it."
-                advice = f"Its sshd is too old to say which. Check the name. {advice}"
-                return Failure(Cause.TARGET_UNREACHABLE, f"{what} {advice}", retryable=True)
-            said = "" if reason in ("", "open failed") else f" It said {quoted(reason)}."
-            what = f"{hop} does not allow forwarding to {target}."
-            return Failure(Cause.FORWARD_PROHIBITED, f"{what} {advice}{said}")
-        if error.code == asyncssh.OPEN_UNKNOWN_CHANNEL_TYPE:
-            what = f"{hop} can't forward TCP at all: it said {quoted(reason)}."
-            return Failure(Cause.FORWARD_PROHIBITED, f"{what} Reach the target through another host.")
-        if error.code == asyncssh.OPEN_RESOURCE_SHORTAGE or "too many open files" in reason.lower():
-            return Failure(Cause.OVERLOADED, f"{hop} is out of resources ({reason}). Open fewer tunnels.")
-        return connect_failure(target, reason, str(hop))
+
+def refusal(hop: Hop, software: str, target: Address, code: int, reason: str) -> Failure:
+    """The cause for a forward that the hop would not open."""
+    reason = f"{reason:.200}"
+    if code == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
+        advice = "Check its AllowTcpForwarding and PermitOpen, and your key's or certificate's options."
+        # Before 7.5, sshd gave this code for a name that it could not resolve too.
+        if (openssh_release(software) or (7, 5)) < (7, 5) and not as_ip(target.host):
+            what = f"{target} can't be reached from {hop}, which can't resolve it, or does not allow it."
+            advice = f"Its sshd is too old to say which. Check the name. {advice}"
+            return Failure(Cause.TARGET_UNREACHABLE, f"{what} {advice}", retryable=True)
+        said = "" if reason in ("", "open failed") else f" It said {quoted(reason)}."
+        what = f"{hop} does not allow forwarding to {target}."
+        return Failure(Cause.FORWARD_PROHIBITED, f"{what} {advice}{said}")
+    if code == asyncssh.OPEN_UNKNOWN_CHANNEL_TYPE:
+        what = f"{hop} can't forward TCP at all: it said {quoted(reason)}."
+        return Failure(Cause.FORWARD_PROHIBITED, f"{what} Reach the target through another host.")
+    if code == asyncssh.OPEN_RESOURCE_SHORTAGE or "too many open files" in reason.lower():
+        return Failure(Cause.OVERLOADED, f"{hop} is out of resources ({reason}). Open fewer tunnels.")
+    return connect_failure(target, reason, str(hop))
 
 
 class _UnixStream(ChannelStream, asyncssh.SSHUNIXSession[bytes]):

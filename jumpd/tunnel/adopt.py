@@ -18,8 +18,8 @@ from jumpd.routing.plan import Plan, SshWay, TunnelOptions, make_plan
 from jumpd.routing.resolve import Resolver
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.known_hosts import UnconfirmedKey
-from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Request
+from jumpd.tunnel.scope import Scope
 
 # ssh may get past these, with a setting or a way to log in that jumpd lacks. A rejected host key is not
 # among them: whoever caused it must not get a second try.
@@ -50,14 +50,14 @@ async def addresses_of(target: Address) -> list[Address]:
 
 
 class Adopter:
-    def __init__(self, tunnels: Tunnels, resolver: Resolver, pool: Pool) -> None:
-        self._tunnels, self._resolver, self._pool = tunnels, resolver, pool
+    def __init__(self, scope: Scope, resolver: Resolver, pool: Pool) -> None:
+        self._scope, self._resolver, self._pool = scope, resolver, pool
 
     async def plan(
         self, target: Address, options: TunnelOptions, context: DialContext
     ) -> tuple[Plan, TunnelOptions]:
         """The plan, and the options that lead to it."""
-        config, defaults, own = self._tunnels.config(), self._tunnels.defaults, options.own
+        config, defaults, own = self._scope.config(), self._scope.defaults, options.own
         assert own is not None
         plan = replace(make_plan(config, defaults, target, options), context=context)
         if not plan.is_own and await self._is_on_its_way(plan, target, own):
@@ -81,7 +81,7 @@ class Adopter:
 
     async def captured(self, target: Address) -> Address | None:
         """The address by which this run's --capture would take a connection to the target, if it would."""
-        selection = self._tunnels.defaults.selection
+        selection = self._scope.defaults.selection
         if selection is None or selection.excepts(target):
             return None
         if selection.takes(target):
@@ -101,7 +101,7 @@ class Adopter:
         except Failure as failure:
             if failure.cause in _SSH_MAY_MANAGE:
                 raise LeftToSsh(f"[{failure.cause}] {failure.message}") from None
-            if isinstance(failure, UnconfirmedKey) and plan.context.ask:
+            if isinstance(failure, UnconfirmedKey) and plan.context.confirms:
                 raise LeftToSsh("a bastion's host key is new, and ssh asks about that itself") from None
             tries_again = plan.settings.wait or (plan.settings.resume and failure.outage)
             if not tries_again:
@@ -113,8 +113,8 @@ class Adopter:
         if not chain or self._pool.group(chain).ready(plan.context):
             return
         config, defaults, context, settings = (
-            self._tunnels.config(),
-            self._tunnels.defaults,
+            self._scope.config(),
+            self._scope.defaults,
             plan.context,
             plan.settings,
         )

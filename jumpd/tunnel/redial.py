@@ -43,8 +43,7 @@ class Redial:
         self, holder: Holder, connection: Connection, old: Link, plan: Plan, replan: Callable[[], Plan]
     ) -> None:
         self._holder, self._clock, self._connection, self._old = holder, holder.clock, connection, old
-        # The terminal belongs to the client by now, so a prompt must come from `jumpd login`.
-        self._plan, self._replan = replace(plan, context=plan.context.unattended()), replan
+        self._plan, self._replan = replace(plan, context=plan.context.while_held()), replan
         self._turns, self._intercepted = itertools.count(), 0
         # Links that led to another machine than the helper's.
         self._astray: list[Link] = []
@@ -59,7 +58,7 @@ class Redial:
     def likeness(self) -> object:
         """Equal for holds whose tries would end the same way."""
         plan, movable = self._plan, self._connection.resumable is not None
-        return self._old, plan.label, plan.settings, movable, plan.context.fingerprint
+        return self._old, plan.label, plan.settings, movable, plan.context.fingerprint, plan.context.ask
 
     async def attempt(self, within: float, *, last: bool) -> None:
         """Get a link `within` that time, and make use of it for as long as it answers. Raises Failure."""

@@ -1,12 +1,10 @@
 """All of a daemon's tunnels. Each record goes from here to the log, the metrics and the history."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from jumpd.access.principal import GUEST_SHARE, check_guest_name
+from jumpd.access.principal import GUEST_SHARE
 from jumpd.config.schema import Config
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure, Outcome, Record
@@ -15,10 +13,8 @@ from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, Work
 from jumpd.report.log import log, warn_once
 from jumpd.report.metrics import Metrics
-from jumpd.routing.plan import Plan, TunnelOptions, make_plan
-from jumpd.ssh.context import DialContext
-from jumpd.targets.monitor import Monitors, TellPerson
-from jumpd.tunnel.alias import Aliases
+from jumpd.routing.plan import Plan
+from jumpd.targets.monitor import Monitors
 from jumpd.tunnel.connect import Opener
 from jumpd.tunnel.hold_log import HoldLog
 from jumpd.tunnel.redial import Holder
@@ -41,27 +37,18 @@ class Tunnels:
         metrics: Metrics,
     ) -> None:
         clock, rng = holder.clock, holder.rng
-        self.config, self.clock = config, clock
-        self._save, self._metrics, self._rng = save, metrics, rng
+        self.config, self.clock, self.resolver = config, clock, holder.resolver
+        self._save, self.metrics, self._rng = save, metrics, rng
         self._services = Services(opener, holder, Monitors(clock, metrics), HoldLog(clock), metrics)
         self.tasks = Tasks()
-        # Under `jumpd run`, its OPTIONS, and its folder and environment for clients that bring none.
-        self.defaults, self.context = TunnelOptions(), DialContext()
         self.watchers: list[Callable[[Record], None]] = []
-        # Under `jumpd run`, it shows the notices that a client can't.
-        self.announce: Callable[[str, str], None] = lambda text, event: None
-        self.tell_person: TellPerson | None = None
         # Fires when the last tunnel has ended.
         self.emptied = Signal()
         # Fires when one is asked for, opens or ends.
         self.changed = Signal()
-        # While the config on disk is bad, for a daemon that follows it.
-        self.bad_config: Failure | None = None
         # Set once the daemon takes no new tunnels.
         self.refusal: Failure | None = None
         self.used_at = clock.real()
-        # The latest clients that were refused before they named a target, for `doctor`.
-        self.turned_away: deque[Record] = deque(maxlen=3)
         self._open: dict[Tunnel, None] = {}
         self._guests = self._bytes_up = self._bytes_down = 0
         self._sweep_alarm = Alarm(clock, self._sweep)
@@ -72,22 +59,23 @@ class Tunnels:
     def __iter__(self) -> Iterator[Tunnel]:
         return iter(list(self._open))
 
-    def start(self, request: Request, client: Client) -> None:
-        if refusal := self.why_refuse(request):
-            request = replace(request, refusal=refusal)
-        client.unshown, client.tell_person = self.announce, client.tell_person or self.tell_person
+    def start(
+        self,
+        request: Request,
+        client: Client,
+        plan_for: Callable[[Request, Address], Plan],
+        ended: Callable[[Tunnel, Record], None],
+    ) -> Tunnel:
         tunnel = Tunnel(request, client, self._services)
         self._open[tunnel], tunnel.on_open = None, self.changed.fire
         self.changed.fire()
         self._guests += request.principal.guest
         self._sweep_alarm.set_by(self.clock.now() + SWEEP)
-        self.tasks.spawn(tunnel.run(self._plan, partial(self._publish, tunnel)))
+        self.tasks.spawn(tunnel.run(plan_for, partial(self._publish, tunnel, ended)))
+        return tunnel
 
     def why_refuse(self, request: Request) -> Failure | None:
-        return self.refusal or self._over_limit(request) or self.bad_config
-
-    def aliases(self, context: DialContext | None) -> Aliases:
-        return Aliases(self.config(), self.defaults, self._services.holder.resolver, context or self.context)
+        return self.refusal or self._over_limit(request)
 
     def _over_limit(self, request: Request) -> Failure | None:
         limit = self.config().limits.tunnels
@@ -103,35 +91,22 @@ class Tunnels:
             )
         return None
 
-    def _plan(self, request: Request, target: Address) -> Plan:
-        guest = request.principal.guest
-        request.principal.check_target(target)
-        plan = make_plan(
-            self.config(), self.defaults, target, request.options, guest=guest, or_direct=request.or_direct
-        )
-        if guest:
-            check_guest_name(target.host, plan.targets)
-        return replace(plan, context=request.context or self.context)
-
-    def turn_away(self, failure: Failure) -> None:
+    def turn_away(self, failure: Failure) -> Record | None:
         """Count a client that was refused before it could name a target. A repeat gets no record."""
         if not warn_once("client_turned_away", failure.message):
-            self._metrics.ended.labels(failure.cause).inc()
-            return
+            self.metrics.ended.labels(failure.cause).inc()
+            return None
         name = self._rng.randbytes(4).hex()
         record = Record(name, NO_TARGET, "", failure.cause.value, failure.message, timestamp(), 0, 0)
-        self.turned_away.append(record)
-        self._metrics.tunnel_ended(record)
+        self.metrics.tunnel_ended(record)
         for watcher in self.watchers:
             watcher(record)
         self.tasks.spawn(self._save(record))
+        return record
 
-    def login_refused(self, failure: Failure) -> None:
-        self._metrics.logins_refused.inc()
-        self.turn_away(failure)
-
-    async def _publish(self, tunnel: Tunnel, record: Record) -> None:
+    async def _publish(self, tunnel: Tunnel, ended: Callable[[Tunnel, Record], None], record: Record) -> None:
         del self._open[tunnel]
+        ended(tunnel, record)
         self.changed.fire()
         self._guests -= tunnel.request.principal.guest
         if len(self.tasks) - len(self._open) > MAX_PARTING:
@@ -139,7 +114,7 @@ class Tunnels:
         self.used_at = self.clock.real()
         self._bytes_up += record.bytes_up
         self._bytes_down += record.bytes_down
-        self._metrics.tunnel_ended(record)
+        self.metrics.tunnel_ended(record)
         (log.info if record.ordinary else log.warning)(
             "tunnel_ended",
             tunnel=record.id,
@@ -169,9 +144,9 @@ class Tunnels:
         for tunnel in self:
             tunnel.end(outcome)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, among: Iterable[Tunnel] | None = None) -> dict[str, Any]:
         return {
-            "tunnels": [tunnel.describe() for tunnel in self._open if tunnel.life.outcome is None],
+            "tunnels": [tunnel.describe() for tunnel in among or self._open if tunnel.life.outcome is None],
             "bytes_up": self._bytes_up + sum(tunnel.bytes_up for tunnel in self._open),
             "bytes_down": self._bytes_down + sum(tunnel.bytes_down for tunnel in self._open),
         }

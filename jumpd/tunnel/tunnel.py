@@ -62,6 +62,7 @@ class Tunnel:
         self._target = printable(f"{request.host}:{request.port}", 100)
         self._route = printable(request.options.via or "", 100)
         self._bastion = ""
+        self._run = request.context.run.pid if request.context and request.context.run else None
         self._began = clock.real()
         self._ended = asyncio.Event()
         self.plan: Plan | None = None
@@ -381,6 +382,7 @@ class Tunnel:
             client=self.request.program or self.client.program,
             outages=self.outages,
             alias=self.request.alias,
+            run=self._run,
         )
 
     @property
@@ -419,6 +421,7 @@ class Tunnel:
             "id": self.id,
             "target": self._target,
             "alias": self.request.alias,
+            "run": self._run,
             "route": self._route,
             "bastion": self._bastion,
             "guard": "probe" if probed else connection.guard if connection else "none",

@@ -33,6 +33,7 @@ def wire(
     gates = Gates(clock, tasks)
     dialer = Dialer(network, ssh, gates.open_forward, config, clock, tasks, metrics)
     pool = Pool(dialer, network.changed, clock, tasks, rng)
+    resolver.spares_a_prompt = pool.spares_a_prompt
     launcher = Launcher(pool, clock, tasks, rng)
     direct = DirectConnector(network, gates, clock, serves_only_owner)
     helper = HelperConnector(resolver, pool, gates, launcher, direct, clock)

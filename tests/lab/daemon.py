@@ -190,7 +190,7 @@ class Jumpd:
             if self._serving() and not self.replaced:
                 self.stop(timeout=3)
             elif self._socket_owner() or not self.env.get("JUMPD_SOCKET"):
-                self.run("stop", timeout=5)
+                self.run("stop", "--now", timeout=5)
         self._family.kill()
         for path in {event.get("socket", "") for event in self.events("ready")}:
             if path.startswith("/tmp/jumpd-"):

@@ -10,7 +10,7 @@ from hashlib import sha256
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 _TYPE, _APPLICATION = b"sk-ssh-ed25519@openssh.com", b"ssh:"
-_LIST, _LISTED, _SIGNED = 11, b"\x0c", b"\x0e"
+_LIST, _SIGN, _FAILED, _LISTED, _SIGNED = 11, 13, b"\x05", b"\x0c", b"\x0e"
 _USER_PRESENT = 1
 
 
@@ -41,6 +41,8 @@ class TokenAgent:
     def _answer(self, request):
         if request[0] == _LIST:
             return _LISTED + struct.pack("!I", 1) + _strings(self._blob, b"token")
+        if request[0] != _SIGN:
+            return _FAILED
         self.touches += 1
         data = request[1 + 4 + len(self._blob) + 4 : -4]  # between the key and the flags
         presence = struct.pack("!BI", _USER_PRESENT, self.touches)

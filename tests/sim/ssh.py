@@ -107,6 +107,7 @@ class Session(Connection):
     """jumpd's end."""
 
     agent_key, software = None, "SSH-2.0-OpenSSH_sim"
+    used_ticket, by_ssh, worn_out = False, "", False
 
     def __init__(self, stream, hop):
         super().__init__(stream)
@@ -191,6 +192,7 @@ class Client:
 
 class _Login:
     marks, needed_person, needed_touch = frozenset({b"key"}), False, False
+    by_ssh, makes_own_way = "", False
 
     def __init__(self, hop, clock):
         self._hop, self._clock = hop, clock

@@ -24,6 +24,7 @@ from jumpd.routing.resolve import Resolver
 from jumpd.ssh.context import DialContext
 from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Request
+from jumpd.tunnel.scope import Scope
 from jumpd.tunnel.wiring import wire
 
 from . import ssh
@@ -129,6 +130,7 @@ class World(Stage):
             rng,
         )
         self.pool, self.tunnels = holder.pool, Tunnels(config, opener, holder, save, _metrics())
+        self.scope = Scope(self.tunnels, DialContext(), TunnelOptions())
         self.invite_callers()
         if self.scenario.reload_at:
             self.at_time(self.scenario.reload_at, self._reload, Bastion("unrelated", "192.0.2.9"))
@@ -150,7 +152,7 @@ class World(Stage):
         super().call(caller)
         options = TunnelOptions(via, _given(caller.spec, "dead_after", "resume", "helper", "wait"))
         context = context or DialContext({"PATH": "/nowhere"})
-        self.tunnels.start(Request(*self.destination(caller), "sim", options, context), caller)
+        self.scope.start(Request(*self.destination(caller), "sim", options, context), caller)
 
     # The run.
 

@@ -15,8 +15,8 @@ from jumpd.listeners.proxy.stream import ProxyStream
 from jumpd.net import programs, tcp
 from jumpd.net.tasks import Tasks
 from jumpd.ssh.context import Invocation
-from jumpd.tunnel.registry import Tunnels
 from jumpd.tunnel.request import Client, Request
+from jumpd.tunnel.scope import Scope
 
 HANDSHAKE_WITHIN = 10.0
 _PATIENCE = ("dead_after", "resume")
@@ -24,10 +24,10 @@ _PATIENCE = ("dead_after", "resume")
 
 class ProxyListener:
     def __init__(
-        self, tunnels: Tunnels, credentials: Credentials | None = None, selection: Selection | None = None
+        self, scope: Scope, credentials: Credentials | None = None, selection: Selection | None = None
     ) -> None:
         """With no `selection`, every connection is a tunnel."""
-        self._tunnels, self._credentials, self._selection = tunnels, credentials, selection
+        self._scope, self._credentials, self._selection = scope, credentials, selection
         # The clients that have yet to name a target, oldest first.
         self._greeting: dict[ProxyStream, None] = {}
         self.bypasses: set[bypass.Bypass] = set()
@@ -36,7 +36,7 @@ class ProxyListener:
     def serve(self, sock: socket.socket) -> None:
         rule = "this proxy serves only its owner. Run a jumpd of your own"
         admit = None if self._credentials else owner_only(sock, rule)
-        if len(self._greeting) >= self._tunnels.config().limits.unauthenticated:
+        if len(self._greeting) >= self._scope.config().limits.unauthenticated:
             # The oldest goes, so that idlers can't lock the owner out.
             oldest = next(iter(self._greeting))
             del self._greeting[oldest]
@@ -50,7 +50,7 @@ class ProxyListener:
         return len(self._tasks) > 0
 
     def refuse(self, sock: socket.socket, failure: Failure) -> None:
-        self._tunnels.turn_away(failure)
+        self._scope.turn_away(failure)
         tcp.reset(sock)
 
     async def close(self) -> None:
@@ -60,7 +60,7 @@ class ProxyListener:
 
     async def _converse(self, stream: ProxyStream, admit: Check | None) -> None:
         try:
-            async with self._tunnels.clock.timeout(HANDSHAKE_WITHIN):
+            async with self._scope.clock.timeout(HANDSHAKE_WITHIN):
                 handshake = await self._handshake(stream)
         except TimeoutError:
             handshake = None
@@ -102,16 +102,16 @@ class ProxyListener:
     def _tunnel(
         self, stream: ProxyStream, handshake: Handshake, target: Address, admit: Check | None = None
     ) -> None:
-        context = replace(self._tunnels.context, invocation=self._invocation)
+        context = replace(self._scope.context, invocation=self._invocation)
         request = Request(*target, "proxy", context=context, or_direct=self._selection is not None)
         client = _Proxied(stream, handshake)
         client.admit = admit
-        self._tunnels.start(request, client)
+        self._scope.start(request, client)
 
     async def _bypass(
         self, stream: ProxyStream, handshake: Handshake, target: Address, selection: Selection
     ) -> None:
-        limit = self._tunnels.config().limits.tunnels
+        limit = self._scope.config().limits.tunnels
         try:
             if len(self._tasks) - len(self._greeting) > limit:
                 what = f"The proxy is at its limit of {limit} direct connections."
@@ -127,9 +127,9 @@ class ProxyListener:
             stream.turn_away(handshake.failure(failure.cause, f"jumpd: [{failure.cause}] {failure.message}"))
             return
         stream.reply(handshake.success())
-        settings = self._tunnels.config().supervise
-        patience = max(self._tunnels.defaults.overrides.get(key, getattr(settings, key)) for key in _PATIENCE)
-        self.bypasses.add(one := bypass.Bypass(stream, server, patience, self._tunnels.clock))
+        settings = self._scope.config().supervise
+        patience = max(self._scope.defaults.overrides.get(key, getattr(settings, key)) for key in _PATIENCE)
+        self.bypasses.add(one := bypass.Bypass(stream, server, patience, self._scope.clock))
         try:
             await one.run()
         finally:

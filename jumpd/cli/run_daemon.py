@@ -1,0 +1,90 @@
+"""Gets a run a daemon: the user's if that can serve it just as well, and otherwise one of its own."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jumpd.control import paths, private_runs, run_folder
+from jumpd.control.client import Session
+from jumpd.control.errors import CommandError
+from jumpd.control.finder import reach
+from jumpd.control.interpreter import python
+from jumpd.control.launch import launch, own_environment, serve_command, surroundings
+from jumpd.control.messages import Message
+
+STOP_WITHIN = 10.0
+# A daemon that takes longer to say hello is stalled, and one of the run's own is quicker.
+HELLO_WITHIN = 2.0
+
+
+class Joined(NamedTuple):
+    # The run lasts as long as this does.
+    session: Session
+    # The run's own control socket, in a folder of its own.
+    socket: str
+    # Its ports, and the key for its SSH listener.
+    doors: Message
+
+
+@contextlib.contextmanager
+def joined(option: str | None, fields: Message, *, private: bool) -> Iterator[Joined]:
+    """The daemon ends the run with this session, also if we are killed, and removes its folder."""
+    # A socket's path is limited to about 100 bytes, and ssh adds 17 to that of a new master.
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 52 else "/tmp"
+    config, folder = paths.named_config(option), tempfile.mkdtemp(prefix=paths.RUN_PREFIX, dir=parent)
+    with contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        os.mkdir(os.path.join(folder, run_folder.STAND_INS), 0o700)
+        run = None if private or _is_wrapped() else _join_users(option, folder, fields)
+        if run is None:
+            path = os.path.join(folder, "daemon.sock")
+            command = serve_command(python(), "private", config)
+            stack.callback(_end, launch(command, own_environment() | {"JUMPD_SOCKET": path}))
+            run = _join(Session(path), folder, fields)
+            stack.enter_context(private_runs.listed(config, run.socket))
+        stack.callback(run.session.close)
+        yield run
+
+
+def _is_wrapped() -> bool:
+    """An outer run, or a program such as proxychains, would redirect a daemon's dials only if we start it."""
+    return bool(run_folder.find() or os.environ.get("LD_PRELOAD") or os.environ.get("DYLD_INSERT_LIBRARIES"))
+
+
+def _join_users(option: str | None, folder: str, fields: Message) -> Joined | None:
+    with contextlib.suppress(CommandError):
+        session = reach(option, within=HELLO_WITHIN)
+        # Keys and learnt host keys are found by way of these folders.
+        same_state = "JUMPD_STATE_DIR" not in os.environ or session.daemon.get("state") == paths.state_dir()
+        if same_state and session.daemon.get("home") == os.path.expanduser("~"):
+            return _join(session, folder, fields)
+        session.close()
+    return None
+
+
+def _join(session: Session, folder: str, fields: Message) -> Joined:
+    path = os.path.join(folder, "control.sock")
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+    try:
+        with socket.socket(socket.AF_UNIX) as sock:
+            sock.bind(path)
+            about = {"pid": str(os.getpid()), "socket": path, "surroundings": surroundings()}
+            session.request("join", fields | about, (sock.fileno(),))
+            return Joined(session, path, session.receive())
+    except BaseException:
+        session.close()
+        raise
+
+
+def _end(daemon: "subprocess.Popen[bytes]") -> None:
+    daemon.terminate()
+    try:
+        daemon.wait(STOP_WITHIN)
+    except subprocess.TimeoutExpired:
+        daemon.kill()

@@ -1,0 +1,55 @@
+"""Runs that have a daemon of their own. Each leaves a link to its socket beside the usual daemon's."""
+
+import contextlib
+import glob
+import os
+from collections.abc import Iterator
+
+from jumpd import __version__
+from jumpd.control import paths
+from jumpd.control.client import Session
+from jumpd.control.errors import CommandError
+from jumpd.control.finder import greet
+
+# A run that is slower than this to answer is passed over.
+ANSWER_WITHIN = 2.0
+
+
+@contextlib.contextmanager
+def listed(config: str | None, socket: str) -> Iterator[None]:
+    links = [f"{path}.run-{os.urandom(4).hex()}" for path in paths.socket_paths(config)]
+    for path, link in zip(paths.socket_paths(config), links, strict=True):
+        with contextlib.suppress(OSError):  # The run works without, though only its own commands find it.
+            paths.prepare_socket_folder(path)
+            os.symlink(socket, link)
+    try:
+        yield
+    finally:
+        for link in links:
+            _remove(link)
+
+
+def sessions(option: str | None) -> Iterator[Session]:
+    """One with each private run, for a single request."""
+    config, seen = paths.named_config(option), set()
+    for path in paths.socket_paths(config):
+        for link in sorted(glob.glob(glob.escape(path) + ".run-*")):
+            if not os.path.exists(link):  # Its run was killed.
+                _remove(link)
+            elif (socket := os.path.realpath(link)) not in seen:
+                seen.add(socket)
+                if session := _greet(socket, config):
+                    with contextlib.closing(session):
+                        yield session
+
+
+def _greet(socket: str, config: str | None) -> Session | None:
+    with contextlib.suppress(CommandError):
+        session = greet([socket], config, ANSWER_WITHIN)
+        return session if session and session.daemon["version"] == __version__ else None
+    return None
+
+
+def _remove(link: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(link)

@@ -1,0 +1,248 @@
+"""The daemon's side of `jumpd run`: a scope with doors of its own, which ends with the run."""
+
+import dataclasses
+import json
+import os
+import secrets
+import shutil
+import socket
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from jumpd.access.owner_keys import certificate_for
+from jumpd.config import load
+from jumpd.config.schema import Config
+from jumpd.control import run_folder
+from jumpd.control.errors import CommandError
+from jumpd.control.launch import surroundings
+from jumpd.core.address import Address, as_ip
+from jumpd.core.causes import Cause, Failure, Record
+from jumpd.core.selection import Selection
+from jumpd.core.text import printable
+from jumpd.daemon import last_bytes
+from jumpd.daemon.daemon import SHUTDOWN, Daemon, Mode
+from jumpd.daemon.doors import Doors
+from jumpd.daemon.ports import Listener, ListenSpec
+from jumpd.daemon.sockets import BACKLOG
+from jumpd.listeners import capture as captured
+from jumpd.listeners.control import ControlListener, Handler
+from jumpd.listeners.peer import Peer
+from jumpd.listeners.proxy.handshake import Credentials
+from jumpd.listeners.proxy.listener import ProxyListener
+from jumpd.net.sockets import Acceptor
+from jumpd.net.tasks import in_own_thread
+from jumpd.openssh.host import SshHost
+from jumpd.routing.adoption import why_left
+from jumpd.routing.plan import SshWay
+from jumpd.ssh import keys
+from jumpd.ssh.context import Ask, Run
+from jumpd.ssh.keyring import Keyring
+from jumpd.tunnel.adopt import Adopter, addresses_of
+from jumpd.tunnel.scope import Scope
+
+ANY_PORT = Address("127.0.0.1", 0)
+ENDED = Failure(Cause.SHUTDOWN, "The command under `jumpd run` has ended. Start this one inside a run.")
+# How long a run's commands have to read their last replies.
+GOODBYE = 1.5
+MAX_NOTES = 20
+
+
+class _Announcer:
+    """One outage holds all of a run's tunnels, so the first speaks for the rest."""
+
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+        self._notes: set[str] = set()
+        # The events that have been announced since the last resume.
+        self._events: set[str] = set()
+
+    def __call__(self, text: str, event: str) -> None:
+        if event == "resumed":
+            news, self._events = bool(self._events), set()
+        elif event:
+            news = event != "progress" and event not in self._events
+            self._events |= {event} if news else set()
+        else:
+            news = text not in self._notes and len(self._notes) < MAX_NOTES
+            self._notes |= {text} if news else set()
+        if news:
+            self._peer.say("notice", text=printable(text, 2000), event=event)
+
+    def ended(self, record: Record) -> None:
+        """A hold that ends in a cut has no resume, and the next one is news again."""
+        self._events.discard("waiting")
+        if record.held_seconds and not record.ordinary:
+            self._events.clear()
+
+
+class _Person:
+    """A run's way to ask. It is false while nobody seems to be there, since each try may send a push."""
+
+    def __init__(self, ask: Ask) -> None:
+        self._ask, self._present = ask, True
+
+    def __bool__(self) -> bool:
+        return self._present
+
+    async def __call__(self, prompt: str, echo: bool) -> str | None:
+        answer = await self._ask(prompt, echo)
+        self._present = answer is not None
+        return answer
+
+    def noticed(self, event: str) -> None:
+        """The next outage is worth a question again."""
+        self._present |= event == "resumed"
+
+
+async def read_config(daemon: Daemon) -> Config:
+    """A run has the file as it is now, whatever the daemon has in force, and keeps that."""
+    try:
+        return await in_own_thread(partial(load.load, daemon.config_file.named))
+    except load.ConfigError as error:
+        raise CommandError(str(error), 2) from None
+
+
+async def join(daemon: Daemon, dispatcher: Callable[[Doors], Handler], peer: Peer) -> None:
+    """The run brings the socket on which its commands will come. It is served until it ends or is killed."""
+    request = peer.request
+    here = request["surroundings"] == surroundings() and os.path.exists(request["socket"])
+    if daemon.stopping or not (here and peer.descriptors):
+        raise CommandError("this daemon can't serve the run")
+    doors, proxy_login = _doors_for(daemon, peer, await read_config(daemon))
+    doors.owner_keys.generated.add((key := keys.generate()).public_data)
+    await doors.ssh.prepare(daemon.host_key)
+    sock = socket.socket(fileno=peer.descriptors.pop())
+    sock.listen(BACKLOG)  # Clients learn the daemon's pid from whoever calls this.
+    control = ControlListener(doors.scope, daemon.hello | {"mode": Mode.PRIVATE.value}, dispatcher(doors))
+    acceptor, ending = Acceptor(sock, control.serve, control.refuse), None
+    command = printable(request["command"], 64)
+    daemon.runs[doors] = {"pid": int(request["pid"]), "command": command, "socket": request["socket"]}
+    try:
+        open_ports(daemon, doors)
+        addresses = doors.addresses()
+        if not addresses["ssh"] or (doors.proxy and not addresses["proxy"]):
+            raise CommandError("no local port is free for the run")
+        peer.stop_pulse()
+        peer.say(
+            "done",
+            ssh=addresses["ssh"],
+            proxy=addresses["proxy"] or "",
+            proxy_login=proxy_login,
+            key=key.export_private_key().decode(),
+            certificate=certificate_for(key),
+            host_key=keys.public_line(daemon.host_key.public_data),
+        )
+        ending = await peer.next()
+    finally:
+        # This goes on even if `jumpd run` has been killed, since its command may have written all the same.
+        doors.scope.refusal, failed = ENDED, not ending or bool(ending.get("failed"))
+        daemon.tasks.spawn(_finish(daemon, doors, peer, acceptor, control, failed=failed))
+    await peer.wait_closed()
+
+
+def _doors_for(daemon: Daemon, peer: Peer, config: Config) -> tuple[Doors, str]:
+    """With the user and password of the run's proxy."""
+    request, defaults, caller = peer.request, peer.options(config), peer.context()
+    if targets := [text for key in ("capture", "proxy") if (text := request.get(key))]:
+        defaults = dataclasses.replace(defaults, selection=Selection.parse(targets, config.routes))
+    run = Run(int(request["pid"]), config, Keyring(daemon.clock.real, caller.agent))
+    person, announcer = _Person(caller.ask) if caller.ask else None, _Announcer(peer)
+
+    def announce(text: str, event: str = "") -> None:
+        announcer(text, event)
+        if person is not None:
+            person.noticed(event)
+
+    context = dataclasses.replace(caller.unattended(), run=run, ask=person, ask_run=person)
+    scope = Scope(
+        daemon.tunnels, dataclasses.replace(context, notify=announce) if person else context, defaults
+    )
+    scope.announce, scope.tell_person = announce, peer.tell_person
+    scope.watchers += [
+        lambda record: peer.say("record", json=json.dumps(dataclasses.asdict(record))),
+        announcer.ended,
+    ]
+    proxy, login = None, Credentials("jumpd", secrets.token_hex(16))
+    if request.get("proxy"):
+        proxy = ProxyListener(scope, login, Selection.parse([request["proxy"]], config.routes))
+    return Doors(scope, run.keyring, proxy), ":".join(login)
+
+
+def open_ports(daemon: Daemon, doors: Doors) -> None:
+    wanted: dict[ListenSpec, Listener] = {ListenSpec(ANY_PORT, "a run's SSH listener"): doors.ssh}
+    if doors.proxy:
+        wanted[ListenSpec(ANY_PORT, "--proxy")] = doors.proxy
+    if daemon.mode is Mode.PRIVATE:  # Any other daemon has these open already.
+        wanted |= doors.configured_forwards(doors.scope.config())
+    doors.ports.apply(wanted, optional=True)
+
+
+async def _finish(
+    daemon: Daemon, doors: Doors, peer: Peer, acceptor: Acceptor, control: ControlListener, *, failed: bool
+) -> None:
+    run, socket_path = doors.scope.run, daemon.runs[doors]["socket"]
+    assert run is not None
+    peer.start_pulse()
+    try:
+        bypasses = list(doors.proxy.bypasses) if doors.proxy else []
+        whole = await last_bytes.deliver(doors.scope, bypasses, peer.notify, failed=failed)
+        while any(doors.scope):  # Their records are the run's last news.
+            await daemon.clock.wait(doors.scope.emptied)
+    finally:
+        acceptor.close()
+        await doors.close()
+        run.keyring.clear()
+        daemon.resolver.logins = {pair for pair in daemon.resolver.logins if pair[0] is not run}
+        for group in sorted(daemon.pool.groups.values(), key=lambda group: len(group.chain), reverse=True):
+            group.run_ended(run)
+        del daemon.runs[doors]
+    peer.say("delivered" if whole else "undelivered")
+    peer.close()
+    if daemon.mode is Mode.PRIVATE and not daemon.runs:
+        daemon.stop(drain=False)
+    try:
+        await control.tasks.wait(GOODBYE)
+    finally:
+        await control.tasks.close()
+    if folder := run_folder.of_socket(socket_path):  # A run that was killed has left it behind.
+        await in_own_thread(partial(shutil.rmtree, folder, ignore_errors=True))
+
+
+async def stop(daemon: Daemon, doors: Doors, peer: Peer) -> None:
+    """Inside a run, `jumpd stop` ends the run's tunnels, and nobody else's."""
+    scope, drain = doors.scope, doors.scope.config().limits.drain
+    scope.refusal = SHUTDOWN
+    peer.say("stopping", tunnels=len(list(scope)), drain=drain)
+    if any(scope) and not peer.request.get("now"):
+        await daemon.clock.wait(scope.emptied, until=daemon.clock.now() + drain)
+    for tunnel in scope:
+        tunnel.end(SHUTDOWN.outcome)
+    doors.close_ports()
+
+
+def names(runs: list[dict[str, Any]]) -> str:
+    return ", ".join(f"the run of {run['command']} (pid {run['pid']})" for run in runs)
+
+
+async def capture(daemon: Daemon, doors: Doors, peer: Peer) -> None:
+    """One connection of a command under `--capture`."""
+    await captured.serve(doors.scope, peer)
+
+
+async def fate(daemon: Daemon, doors: Doors, peer: Peer) -> None:
+    """Tells a stand-in what is to become of an ssh whose host has no bastion that jumpd could take over."""
+    config, defaults, host = doors.scope.config(), doors.scope.defaults, SshHost.read(peer.request)
+    options = dataclasses.replace(peer.options(), own=SshWay.of(host, peer.context().env))
+    target = Address(host.host.lower(), int(host.port))
+    if defaults.via and not defaults.selection:
+        # A public host, such as a forge, is reached without the bastion, which may have no way there.
+        addresses = [as_ip(one.host) for one in await addresses_of(target)]
+        if addresses and all(ip and ip.is_global for ip in addresses):
+            defaults = dataclasses.replace(defaults, via=None)
+    if not why_left(config, defaults, options):
+        peer.say("done", fate="taken")
+        return
+    proxied = defaults.selection and (host.jump or host.command)
+    carried = proxied or await Adopter(doors.scope, daemon.resolver, daemon.pool).captured(target)
+    peer.say("done", fate="carried" if carried else "left")

@@ -1,0 +1,87 @@
+"""The terms on which the daemon serves a set of callers: those of one `jumpd run`, or all the others."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from jumpd.access.principal import check_guest_name
+from jumpd.config.schema import Config
+from jumpd.core.address import Address
+from jumpd.core.causes import Failure, Record
+from jumpd.net.signal import Signal
+from jumpd.routing.plan import Plan, TunnelOptions, make_plan
+from jumpd.ssh.context import DialContext
+from jumpd.targets.monitor import TellPerson
+from jumpd.tunnel.alias import Aliases
+from jumpd.tunnel.registry import Tunnels
+from jumpd.tunnel.request import Client, Request
+from jumpd.tunnel.tunnel import Tunnel
+
+
+class Scope:
+    def __init__(self, tunnels: Tunnels, context: DialContext, defaults: TunnelOptions) -> None:
+        """`context` is for clients that bring none, and `defaults` are a run's OPTIONS."""
+        self._tunnels, self.clock, self.resolver = tunnels, tunnels.clock, tunnels.resolver
+        self.context, self.run, self.defaults = context, context.run, defaults
+        self.watchers: list[Callable[[Record], None]] = []
+        # A run shows the notices that a client can't.
+        self.announce: Callable[[str, str], None] = lambda text, event: None
+        self.tell_person: TellPerson | None = None
+        # Why it takes no new tunnels: the config on disk is bad, or the run has ended.
+        self.refusal: Failure | None = None
+        # The latest clients that were refused before they named a target, for `doctor`.
+        self.turned_away: deque[Record] = deque(maxlen=3)
+        self.emptied = Signal()
+        self._open: dict[Tunnel, None] = {}
+
+    def __iter__(self) -> Iterator[Tunnel]:
+        return iter(list(self._open))
+
+    def config(self) -> Config:
+        return self.run.config if self.run else self._tunnels.config()
+
+    def context_of(self, caller: DialContext, *, batch_mode: bool = False) -> DialContext:
+        """A command inside a run has the run's keys, and the run asks where the command can't."""
+        ask = None if batch_mode else self.context.ask
+        return replace(caller, run=self.run, ask=caller.ask or ask, ask_run=ask)
+
+    def aliases(self, context: DialContext | None) -> Aliases:
+        return Aliases(self.config(), self.defaults, self.resolver, context or self.context)
+
+    def why_refuse(self, request: Request) -> Failure | None:
+        return self._tunnels.why_refuse(request) or self.refusal
+
+    def start(self, request: Request, client: Client) -> None:
+        context = request.context or self.context
+        if request.principal.guest:
+            context = replace(context, run=None, ask=None, ask_run=None)
+        request = replace(request, context=context, refusal=self.why_refuse(request) or request.refusal)
+        client.unshown, client.tell_person = self.announce, client.tell_person or self.tell_person
+        self._open[self._tunnels.start(request, client, self._plan, self._ended)] = None
+
+    def _plan(self, request: Request, target: Address) -> Plan:
+        guest = request.principal.guest
+        request.principal.check_target(target)
+        plan = make_plan(
+            self.config(), self.defaults, target, request.options, guest=guest, or_direct=request.or_direct
+        )
+        if guest:
+            check_guest_name(target.host, plan.targets)
+        return replace(plan, context=request.context or self.context)
+
+    def _ended(self, tunnel: Tunnel, record: Record) -> None:
+        del self._open[tunnel]
+        for watcher in self.watchers:
+            watcher(record)
+        if not self._open:
+            self.emptied.fire()
+
+    def turn_away(self, failure: Failure) -> None:
+        if record := self._tunnels.turn_away(failure):
+            self.turned_away.append(record)
+            for watcher in self.watchers:
+                watcher(record)
+
+    def login_refused(self, failure: Failure) -> None:
+        self._tunnels.metrics.logins_refused.inc()
+        self.turn_away(failure)
