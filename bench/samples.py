@@ -3,6 +3,7 @@
 import os
 import re
 import select
+import socket
 import statistics
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 
-from tests.lab import JUMPD, remote_exec
+from tests.lab import JUMPD, remote_exec, wait_for
 from tests.lab.processes import kill_group
 
 from .rig import JUMP
@@ -124,6 +125,27 @@ def plain_download(rig, way, server):
             return _rate(partial(_written, sink.pid), FAR_RAMP, FAR_SECONDS)
         finally:
             kill_group(netcat)
+
+
+def plain_bulk(rig, way, direction, server, jumpd):
+    """With no SSH inside, on a socket, which the daemon takes over. `server` floods or drains."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs, open("/dev/zero") as zeros:
+        netcat = rig.client.spawn(
+            rig.netcat(way, server), env=jumpd.env, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL
+        )
+        ends = (
+            {"stdin": zeros, "stdout": ours}
+            if direction == "up"
+            else {"stdin": ours, "stdout": subprocess.DEVNULL}
+        )
+        cat = rig.client.spawn(["cat"], **ends)
+        try:
+            wait_for(lambda: _written(cat.pid) > 8 << 20, PATIENCE, f"data through {way}")
+            return _rate(partial(_written, cat.pid), BULK_RAMP, BULK_SECONDS)
+        finally:
+            kill_group(netcat)
+            kill_group(cat)
 
 
 def echo(rig, way, direction):

@@ -3,7 +3,7 @@
 from functools import partial
 
 from . import samples
-from .rig import CONGESTION, CONNECT, JUMP, MASTER, RESUME
+from .rig import CIPHER, CONGESTION, CONNECT, JUMP, MASTER, RESUME, route_through
 from .rows import compared, interleave
 
 UPLOADS, LOSS = 8, 0.005
@@ -68,10 +68,33 @@ def far(rig, rounds=2):
         yield compared(name, "MB/s", taken[CONNECT], {other: taken[JUMP]}, {other: ("at least", 3)})
 
 
+def by_ssh(rig, rounds=5):
+    """A link that an `ssh` master of jumpd's has logged in to."""
+    for delay in (0, 50):
+        line = rig(delay)
+        (config := line.lab.folder("ssh") / "config").write_text(
+            f"Ciphers {CIPHER}\nIdentityFile {line.lab.key.path}\nUserKnownHostsFile {config.parent}/hosts\n"
+        )
+        top = f'login = "ssh"\nssh_config = "{config}"\n'
+        jumpd = line.lab.jumpd(top + route_through(line.bastion), host=line.client)
+        for direction, handler in (("up", _drain), ("down", _zeros)):
+            server = line.lab.server(handler, host=line.target.host)
+            sample = partial(samples.plain_bulk, line, direction=direction, server=server, jumpd=jumpd)
+            taken = interleave(rounds, [CONNECT, JUMP], sample)
+            name, other = f"plain TCP {direction}load on a link that ssh made, {line.label}", "ssh -W"
+            yield compared(name, "MB/s", taken[CONNECT], {other: taken[JUMP]}, {other: ("at least", 0.7)})
+
+
+def _drain(sock):
+    block = bytearray(1 << 20)
+    while sock.recv_into(block):
+        pass
+
+
 def _zeros(sock):
     block = bytes(1 << 20)
     while True:
         sock.sendall(block)
 
 
-MEASURES = {"loss": loss, "echo": echo, "far": far}
+MEASURES = {"loss": loss, "echo": echo, "far": far, "by_ssh": by_ssh}

@@ -3,6 +3,7 @@ import os
 import click
 
 from jumpd.cli.shared import config_option, daemon_state, load_config
+from jumpd.control import paths
 from jumpd.control.client import CommandError
 from jumpd.core.causes import Failure
 
@@ -15,6 +16,7 @@ def forget(hop: str, config: str | None) -> None:
 
     Of hops joined by commas, the last one's key is dropped. Your own known_hosts is never changed.
     """
+    paths.fill_in_user()
     import asyncio
 
     from jumpd.routing.plan import named_plan

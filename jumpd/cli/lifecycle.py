@@ -55,6 +55,7 @@ def serve(
 
     try:
         loaded = load_config(config)
+        paths.fill_in_user()
         from jumpd.daemon import daemon, main
 
         main.serve(loaded, named, daemon.Mode(mode), replaces, report)

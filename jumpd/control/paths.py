@@ -73,6 +73,13 @@ def user_name() -> str:
         return os.environ.get("USER") or str(os.geteuid())
 
 
+def fill_in_user() -> None:
+    """asyncssh can't be imported or used without a home and a user's name, which a container may lack."""
+    os.environ.setdefault("LOGNAME", user_name())
+    if os.path.expanduser("~") == "~":
+        os.environ["HOME"] = "/"
+
+
 def socket_paths(config: str | None) -> list[str]:
     """The sockets of the daemon that serves `config`, which is None for the default file.
 

@@ -49,8 +49,6 @@ def serve(
     if mode is Mode.ON_DEMAND:
         os.umask(0o077)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    # asyncssh wants the local user's name, which a container's uid may not have.
-    os.environ.setdefault("LOGNAME", paths.user_name())
     _load_all_code()
     sockets = ControlSockets(paths.socket_paths(named_config))
 

@@ -10,7 +10,7 @@ from tests.lab.site import PIPES
 
 from .gate import Gate
 
-PROMPT = "Password: "
+PROMPT = "@gate) Password: "
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from jumpd.net.multiplexer import Channel, Multiplexer
 from jumpd.net.stream import Stream
 
 KIB, MIB = 1024, 1024 * 1024
-# A hello of version 4, and the request for proxy mode. Their replies are of the same sizes.
+# A hello of version 4, and the request for proxy mode.
 GREETING = struct.pack("!6I", 8, 1, 4, 8, 0x1000000F, 0)
 PROXY_GRANTED = 0x8000000F
 MAX_PACKET = 128 * KIB

@@ -6,7 +6,6 @@ import os
 import re
 import shlex
 import socket
-import struct
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -319,14 +318,18 @@ async def _enter_proxy_mode(master: Master) -> socket.socket:
         sock.setblocking(False)
         await loop.sock_connect(sock, os.path.join(master.folder, "socket"))
         await loop.sock_sendall(sock, GREETING)
-        replies = b""
-        while len(replies) < len(GREETING) and (
-            more := await loop.sock_recv(sock, len(GREETING) - len(replies))
-        ):
-            replies += more
-        if replies[16:20] != struct.pack("!I", PROXY_GRANTED):
+        for _ in ("hello", "verdict"):
+            reply = await _receive(sock, int.from_bytes(await _receive(sock, 4)))
+        if int.from_bytes(reply[:4]) != PROXY_GRANTED:
             raise ConnectionError(0, "its master has no proxy mode, which came with OpenSSH 7.4")
     except BaseException:
         sock.close()
         raise
     return sock
+
+
+async def _receive(sock: socket.socket, count: int) -> bytes:
+    data = b""
+    while len(data) < count and (more := await asyncio.get_running_loop().sock_recv(sock, count - len(data))):
+        data += more
+    return data
