@@ -14,7 +14,7 @@ class ByteQueue:
         self._pieces: list[memoryview] = []
         self.size = 0
 
-    def add(self, data: bytes) -> None:
+    def add(self, data: bytes | memoryview) -> None:
         self.size += len(data)
         if self._pieces and len(self._pieces[-1]) + len(data) <= SMALL:
             data = b"".join((self._pieces.pop(), data))

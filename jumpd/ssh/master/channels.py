@@ -28,6 +28,7 @@ MAX_MESSAGE = 512 * KIB
 # are busy share a small total, and an idle one has little.
 FIRST_WINDOW, LEAST_WINDOW, LARGEST_WINDOW, ALL_WINDOWS = 128 * KIB, 32 * KIB, 2 * MIB, 4 * MIB
 BUSY_FOR = 1.0
+PACKETS_PER_TURN = 4
 
 _HEAD = struct.Struct("!IxBI")
 _DATA = struct.Struct("!IxBII")
@@ -111,24 +112,25 @@ class MuxChannel(Channel):
 
     # As a Channel.
 
+    def take_turn(self, most: int) -> int:
+        """The master encrypts, so what a turn costs us hardly depends on its size."""
+        return super().take_turn(most * PACKETS_PER_TURN)
+
     def _send_data(self, pieces: list[memoryview], size: int) -> None:
-        if size <= min(self._room, self._most) and not self._kept.size:
-            self._write(pieces, size)
-            return
         for piece in pieces:
-            self._kept.add(bytes(piece))
+            self._kept.add(piece)
         self._send_kept()
 
     def _send_kept(self) -> None:
         while size := min(self._kept.size, self._room, self._most):
-            self._write(self._kept.take(size), size)
+            self._room -= size
+            head, pieces = (
+                _DATA.pack(_DATA.size - 4 + size, ssh.MSG_CHANNEL_DATA, self._peer, size),
+                self._kept.take(size),
+            )
+            if not self._sent_close:
+                self._transport.write(b"".join((head, *pieces)))
         self._out_of_window = bool(self._kept.size)
-
-    def _write(self, pieces: list[memoryview], size: int) -> None:
-        self._room -= size
-        if not self._sent_close:
-            head = _DATA.pack(_DATA.size - 4 + size, ssh.MSG_CHANNEL_DATA, self._peer, size)
-            self._transport.write(b"".join((head, *pieces)))
 
     def _send_eof(self) -> None:
         if not self._sent_eof:
