@@ -9,11 +9,13 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from urllib.parse import urlsplit
 
 import pytest
 
 from tests.lab import Lab, echo, echoes, free_port, need, read_all, receive, wait_for
+from tests.lab.macos import as_on_macos
 from tests.lab.site import PIPES, Site, as_nobody
 from tests.scenes import blocks, digest, pieces, send_in_background
 
@@ -52,7 +54,7 @@ def exchange(site, request, port=None):
         return read_all(sock)
 
 
-def origin(site, response, until=b"\r\n\r\n"):
+def origin(site, response, until=b"\r\n\r\n", stays=False):
     """A server that keeps each request in `heard`, and answers with these bytes."""
 
     def serve(sock):
@@ -61,6 +63,8 @@ def origin(site, response, until=b"\r\n\r\n"):
             request += more
         server.heard.append(request)
         sock.sendall(response)
+        if stays and request:
+            serve(sock)
 
     server = site.lab.server(serve)
     server.heard, server.url = [], f"http://127.0.0.1:{server.port}"
@@ -95,20 +99,34 @@ def test_a_failed_open_gives_the_protocols_error_and_in_http_the_sentence(site):
             assert said.startswith(f"HTTP/1.1 {status} {sentence}") and f"\r\n\r\n{sentence}" in said
 
 
-def test_a_plain_request_loses_what_was_for_the_proxy_and_a_second_does_not_follow_it(site):
-    server = origin(site, b"HTTP/1.1 200 OK\r\nKeep-Alive: 5\r\nContent-Length: 2\r\n\r\nhi", b"0\r\n\r\n")
+def test_a_plain_request_loses_what_was_for_the_proxy_and_one_for_another_host_goes_there(site):
+    other = origin(site, b"HTTP/1.1 204 \r\nConnection: close\r\n\r\n")
+    server = origin(
+        site, b"HTTP/1.1 200 OK\r\nKeep-Alive: 5\r\nContent-Length: 2\r\n\r\nhi", b"0\r\n\r\n", True
+    )
     said = exchange(
         site,
         f"POST {server.url}?q=1 HTTP/1.1\r\nHost: other\r\nProxy-Authorization: Basic eDp5\r\n"
         "Connection: X-Hop\r\nX-Hop: 1\r\nX-Kept: 2\r\nContent-Length: 3\r\n"
         "Transfer-Encoding: chunked\r\n\r\n"
-        "4\r\nbody\r\n0\r\n\r\nGET http://elsewhere/ HTTP/1.1\r\nHost: elsewhere\r\n\r\n".encode(),
+        f"4\r\nbody\r\n0\r\n\r\nGET {other.url}/ HTTP/1.1\r\nHost: elsewhere\r\n\r\n".encode(),
     )
-    assert said == b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nConnection: close\r\n\r\nhi"
-    assert server.heard == [
+    assert said == b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhiHTTP/1.1 204 \r\nConnection: close\r\n\r\n"
+    assert other.heard == [b"GET / HTTP/1.1\r\nHost: 127.0.0.1:%d\r\n\r\n" % other.port]
+    assert server.heard[:1] == [
         b"POST /?q=1 HTTP/1.1\r\nHost: 127.0.0.1:%d\r\nX-Kept: 2\r\nTransfer-Encoding: chunked\r\n"
-        b"Connection: close\r\n\r\n4\r\nbody\r\n0\r\n\r\n" % server.port
+        b"\r\n4\r\nbody\r\n0\r\n\r\n" % server.port
     ]
+
+
+def test_a_connection_lasts_as_long_as_its_client_and_its_target_keep_it(site):
+    response = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi"
+    keeps, closes = origin(site, response, stays=True), origin(site, response)
+    with dial(site) as sock:
+        for server in (keeps, keeps, keeps, closes):
+            sock.sendall(f"GET {server.url}/ HTTP/1.1\r\nHost: a\r\n\r\n".encode())
+            assert receive(sock, len(response)) == response
+        assert (keeps.accepted, read_all(sock)) == (1, b"")
 
 
 def test_a_large_upload_and_a_large_download_arrive_whole(site):
@@ -197,7 +215,8 @@ def test_a_runs_proxy_needs_its_password_and_carries_only_its_targets(site):
     run, other = Run(site), site.lab.server(echo)
     authority = run.url.netloc
     for name, scheme in [("ALL_PROXY", "socks5h"), ("HTTPS_PROXY", "http"), ("HTTP_PROXY", "http")]:
-        assert run.env[name] == run.env[name.lower()] == f"{scheme}://{authority}"
+        assert run.env[name] == f"{scheme}://{authority}"
+        assert run.env[name.lower()] == ("" if scheme == "socks5h" else run.env[name])
     assert run.env["NO_PROXY"] == ".mine" and len(run.url.password) >= 32
 
     assert run.connect(site.echo.port, password="wrong")[1].startswith("HTTP/1.1 407 ")
@@ -252,3 +271,18 @@ def test_run_refuses_to_override_a_proxy_and_does_not_print_it(site):
     done = site.jumpd.run("run", "--proxy", "*", "--", "echo", env={"https_proxy": "http://me:secret@gate"})
     assert (done.returncode, done.stdout) == (2, "")
     assert "--proxy would override https_proxy" in done.stderr and "secret" not in done.stderr
+
+
+def test_on_macos_a_client_that_half_closes_gets_a_late_answer(lab):
+    def late(sock):
+        request = read_all(sock)
+        time.sleep(2.5)
+        sock.sendall(request)
+
+    site, server = Site(lab, start=False), lab.server(late)
+    site.jumpd.start(as_on_macos(lab))
+    port = site.jumpd.run("forward", "--allow", "all", "127.0.0.1", server.port).stdout.split(":")[1]
+    with lab.local.connect("127.0.0.1", int(port)) as sock:
+        sock.sendall(b"ping")
+        sock.shutdown(socket.SHUT_WR)
+        assert read_all(sock) == b"ping"

@@ -9,15 +9,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from jumpd import __version__
-from jumpd.capture import rendezvous, seccomp, sockaddr
+from jumpd.capture import daemon, rendezvous, seccomp, sockaddr
 from jumpd.capture.rendezvous import Rendezvous
 from jumpd.capture.seccomp import Call
-from jumpd.control import messages
-from jumpd.control.client import ANSWER_WITHIN
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause
-from jumpd.net.tasks import Tasks
+from jumpd.net.tasks import Tasks, Work
 
 # Any other cause means that the way to the target's network is broken: ENETUNREACH.
 ERRORS: dict[str, int] = {
@@ -30,6 +27,7 @@ ERRORS: dict[str, int] = {
 # We never learn that a socket has closed, so we forget the oldest. Its `getpeername` then shows loopback.
 MAX_REMEMBERED = 16384
 SIGNAL_POLL = 0.05
+MAX_SEARCHES = 100
 
 
 @dataclass(eq=False)
@@ -58,11 +56,36 @@ class Connections:
         self._tasks = Tasks()
         # By the socket's inode.
         self._sockets: dict[int, Captured] = {}
+        self._searches: dict[int, int] = {}
         self._sent_elsewhere: deque[int] = deque(maxlen=1024)
 
     # The program's calls.
 
-    def connect(self, call: Call, target: Address, raw: bytes) -> None:
+    def connect(self, call: Call, target: Address, raw: bytes, address: str | None = None) -> None:
+        """Make a tunnel. `address` is the one of the target's that the program has chosen."""
+
+        async def tunnel(opening: Rendezvous, pid: int, name: str) -> int:
+            request = {"host": target.host, "port": str(target.port), "pid": str(pid), "name": name}
+            descriptors = opening.ours.fileno(), opening.reservation.fileno()
+            reply = await daemon.ask(
+                self._control_path, "capture", request | {"address": address or ""}, descriptors
+            )
+            return 0 if reply["kind"] == "open" else ERRORS.get(reply.get("cause", ""), errno.ENETUNREACH)
+
+        self._capture(call, raw, tunnel)
+
+    def connect_to_us(self, call: Call, raw: bytes, serve: Callable[[socket.socket], None]) -> None:
+        """Hand the other end to `serve`, in the place of the server that the program has dialled."""
+
+        async def meet(opening: Rendezvous, _pid: int, _name: str) -> int:
+            rendezvous.complete(opening.ours, opening.reservation)
+            serve(opening.ours.dup())
+            return 0
+
+        self._capture(call, raw, meet)
+
+    def _capture(self, call: Call, raw: bytes, open_way: Callable[[Rendezvous, int, str], Work[int]]) -> None:
+        """`open_way` gives 0 once it has completed the handshake, or else the errno for the program."""
         if known := self._sockets.get(inode := call.inode()):
             self._connect_again(call, inode, known)
             return
@@ -72,8 +95,7 @@ class Connections:
         self._sockets[inode] = captured = Captured(sockaddr.trimmed(raw), opening)
         if len(self._sockets) > MAX_REMEMBERED:
             del self._sockets[next(iter(self._sockets))]
-        request = {"host": target.host, "port": str(target.port), "pid": str(pid), "name": name}
-        self._tasks.spawn(self._open(inode, captured, opening, request))
+        self._tasks.spawn(self._open(inode, captured, opening, open_way(opening, pid, name)))
         if flags & os.O_NONBLOCK:
             captured.started = call.finish(errno.EINPROGRESS)
         elif has_timeout:
@@ -178,13 +200,14 @@ class Connections:
         """The rendezvous, the inode of the socket that is in it, and whether that has a send timeout."""
         state = rendezvous.CLOSED
         with contextlib.suppress(OSError), call.borrow() as sock:
-            if (state := rendezvous.tcp_state(sock)) == rendezvous.CLOSED:
+            on_device = sock.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)
+            if (state := rendezvous.tcp_state(sock)) == rendezvous.CLOSED and not on_device:
                 has_timeout = any(sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, 16))
                 return Rendezvous(sock), os.fstat(sock.fileno()).st_ino, has_timeout
         if state != rendezvous.CLOSED:
             raise OSError(errno.EALREADY if state == rendezvous.SYN_SENT else errno.EISCONN, "in use")
         # We may not borrow it, or it is of a kind that can't meet us: MPTCP, or bound to a device.
-        if call.in_epoll():
+        if self._may_be_in_epoll(call):
             self._warn(
                 f"{name} put a socket in an epoll set before connecting it, and capture had to replace "
                 "that socket, so it may wait for ever; allow pidfd_getfd here, or use --proxy"
@@ -199,13 +222,18 @@ class Connections:
                 raise
             return opening, os.fstat(sock.fileno()).st_ino, False
 
+    def _may_be_in_epoll(self, call: Call) -> bool:
+        """The search is through all of a program's descriptors, so each program is searched only so often."""
+        self._searches[pid] = searches = self._searches.get(pid := call.process()[0], 0) + 1
+        if len(self._searches) > MAX_REMEMBERED:
+            del self._searches[next(iter(self._searches))]
+        return searches <= MAX_SEARCHES and call.in_epoll()
+
     # The daemon.
 
-    async def _open(
-        self, inode: int, captured: Captured, opening: Rendezvous, request: messages.Message
-    ) -> None:
+    async def _open(self, inode: int, captured: Captured, opening: Rendezvous, way: Work[int]) -> None:
         try:
-            error = await self._ask(opening, request)
+            error = await way
         except OSError:  # The daemon has gone, or hangs.
             error = errno.ENETUNREACH
         captured.opening, captured.error = None, error
@@ -216,29 +244,3 @@ class Connections:
         waiter, captured.waiter = captured.waiter, None
         if waiter:
             self._connect_again(waiter, inode, captured)
-
-    async def _ask(self, opening: Rendezvous, request: messages.Message) -> int:
-        """0 once the daemon has completed the handshake, or else the errno for the program."""
-        loop, buffer = asyncio.get_running_loop(), bytearray()
-        head = {"op": "capture", "version": __version__}
-        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as daemon:
-            async with asyncio.timeout(ANSWER_WITHIN):
-                while (error := daemon.connect_ex(self._control_path)) == errno.EAGAIN:
-                    await asyncio.sleep(0.05)  # Its backlog is full.
-            # Once the run's folder has gone, anyone could make a socket of that name.
-            if error or messages.peer_uid(daemon) != os.geteuid():
-                return errno.ENETUNREACH
-            descriptors = [opening.ours.fileno(), opening.reservation.fileno()]
-            socket.send_fds(daemon, [messages.encode(head | request)], descriptors)
-            while True:
-                reply = messages.take(buffer, messages.MAX_REQUEST)
-                if reply is None:
-                    async with asyncio.timeout(ANSWER_WITHIN):
-                        data = await loop.sock_recv(daemon, 4096)
-                    if not data:
-                        return errno.ENETUNREACH
-                    buffer += data
-                elif reply["kind"] == "open":
-                    return 0
-                elif reply["kind"] != "pending":
-                    return ERRORS.get(reply.get("cause", ""), errno.ENETUNREACH)

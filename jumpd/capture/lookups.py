@@ -1,161 +1,233 @@
-"""Sees the queries of a UDP socket that a resolver connects to its name server.
+"""Takes the place of the name server on each socket with which a program asks one.
 
-The socket is connected to one of ours in the server's place. We answer for a name that is taken. At
-any other query we connect the socket to the real server after all, and send the query from it, so the
-reply, or the lack of one, is the server's own.
+A UDP socket is connected to one of ours. A resolver checks who has replied, so the calls that would show
+our address are made here in its place, and show the server's.
 """
 
 import asyncio
 import contextlib
-import errno
+import os
 import socket
-from typing import Any
+import struct
+from functools import partial
 
-import dns.exception
-import dns.flags
-import dns.message
-import dns.opcode
-import dns.rcode
-import dns.rdataclass
-import dns.rdatatype
-import dns.rrset
-
-from jumpd.capture import sockaddr
+from jumpd.capture import dns_messages, sockaddr
 from jumpd.capture.names import Names
 from jumpd.capture.rendezvous import LOOPBACK, as_seen_by
 from jumpd.capture.seccomp import Call
 from jumpd.core.address import Address
 from jumpd.net.tasks import Tasks
 
-DNS_PORT = 53
-# Past this many, the oldest goes back to its real server.
-MAX_SOCKETS = 256
-# A resolver sends its first query at once, and each further one as soon as it has a reply.
-IDLE = 5.0
-# Time for a query that was being sent just as the socket went back to the real server.
-STRAGGLERS = 0.1
-TTL = 60
+MAX_MESSAGE = 65535
+# Queries under way. Past this they are dropped, and the resolver asks again.
+MAX_QUERIES = 4096
+# Longer than any resolver waits.
+SERVER_TIMEOUT = 30.0
+TCP_IDLE = 120.0
+# How often we look for the sockets that their programs have closed.
+SWEEP = 0.5
+# Name, its size, the buffers, their count, ancillary data, its size, and flags.
+_MSGHDR = struct.Struct("PI4xPNPNi")
+_FIRST_BUFFER = struct.Struct("PN")
+
+
+class _Asker:
+    """A program's UDP socket, and ours that replies to it."""
+
+    def __init__(self, call: Call, raw: bytes) -> None:
+        self.fd, self._path = call.fd, f"/proc/{call.process()[0]}/fd/{call.fd}"
+        # The sockaddr that the program has connected to, and that of the server to which each query went.
+        self.connected_to: bytes | None = None
+        self._servers: dict[bytes, bytes] = {}
+        with contextlib.ExitStack() as undo:
+            try:
+                self.theirs = undo.enter_context(call.borrow())
+            except PermissionError:
+                self.theirs = undo.enter_context(socket.socket(sockaddr.family(raw), socket.SOCK_DGRAM))
+                call.replace(self.theirs, call.flags())
+            self.inode = os.fstat(self.theirs.fileno()).st_ino
+            if not self.theirs.getsockname()[1]:
+                self.theirs.bind(("", 0))
+            host, port = self.theirs.getsockname()[:2]
+            if host in ("0.0.0.0", "::"):
+                host = as_seen_by(self.theirs, LOOPBACK)
+                if self.theirs.family == socket.AF_INET6 and self.theirs.getsockopt(
+                    socket.IPPROTO_IPV6, socket.IPV6_V6ONLY
+                ):
+                    host = "::1"
+            # It is connected, so that nobody else can send to it.
+            self.ours = undo.enter_context(
+                socket.socket(self.theirs.family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+            )
+            self.ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 21)
+            self.ours.bind((host, 0))
+            self.ours.connect((host, port))
+            undo.pop_all()
+
+    @property
+    def is_open(self) -> bool:
+        try:
+            return os.stat(self._path).st_ino == self.inode
+        except OSError:
+            return False
+
+    def reply(self, wire: bytes, server: bytes) -> None:
+        self._servers[wire] = server
+        if len(self._servers) > MAX_QUERIES:
+            del self._servers[next(iter(self._servers))]
+        with contextlib.suppress(OSError):
+            self.ours.send(wire)
+
+    def receive(self, room: int, flags: int) -> tuple[bytes, bytes, int]:
+        """The next datagram, its sender's sockaddr, and its whole size. Raises OSError if there is none."""
+        data, sender = self.theirs.recvfrom(MAX_MESSAGE, flags & socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        server = self._servers.get(data) if sender[:2] == self.ours.getsockname()[:2] else None
+        return data[:room], sockaddr.trimmed(server) if server else sockaddr.pack(sender), len(data)
 
 
 class Lookups:
     def __init__(self, names: Names) -> None:
-        self._names = names
-        self._tasks = Tasks()
-        self._serving: dict[asyncio.Task[None], None] = {}
+        self._names, self._tasks, self._loop = names, Tasks(), asyncio.get_running_loop()
+        # By the socket's inode. Their numbers are kept too, which tells most other sockets apart at no cost.
+        self._askers: dict[int, _Asker] = {}
+        self._numbers: set[int] = set()
 
-    def connect(self, call: Call, server: Address, raw: bytes) -> None:
-        with contextlib.ExitStack() as undo:
-            try:
-                theirs, borrowed = call.borrow(), True
-            except PermissionError:
-                theirs, borrowed = socket.socket(sockaddr.family(raw), socket.SOCK_DGRAM), False
-            undo.enter_context(theirs)
-            real: tuple[Any, ...] = (as_seen_by(theirs, server.host), server.port)
-            if theirs.family == socket.AF_INET6:
-                real += (0, sockaddr.scope(raw))
-            ours = undo.enter_context(_pair(theirs, real, server))
-            if not borrowed:
-                call.replace(theirs, call.flags())
-            undo.pop_all()
+    # The program's calls.
+
+    def connect(self, call: Call, raw: bytes) -> None:
+        asker = self._asker(call) or self._adopt(call, raw)
+        asker.theirs.connect(asker.ours.getsockname())
+        asker.connected_to = raw
         call.finish()
-        task = self._tasks.spawn(self._serve(theirs, ours, real))
-        self._serving[task] = None
-        task.add_done_callback(self._serving.pop)
-        if len(self._serving) > MAX_SOCKETS:
-            next(iter(self._serving)).cancel()
 
-    async def _serve(self, theirs: socket.socket, ours: socket.socket, real: tuple[Any, ...]) -> None:
-        loop, patience = asyncio.get_running_loop(), IDLE
-        # The A and the AAAA query for a name share one decision, which may have needed a slow look-up.
-        decided: dict[str, str | None] = {}
-        with theirs, ours:
-            try:
+    def send_to(self, call: Call, raw: bytes) -> None:
+        """A resolver that does not connect its socket, as musl's."""
+        query = call.read(call.arguments[1], min(call.arguments[2], MAX_MESSAGE))
+        self._asked(self._asker(call) or self._adopt(call, raw), query, raw)
+        call.return_count(len(query))
+
+    def receive_from(self, call: Call) -> None:
+        if not (asker := self._asker(call)):
+            call.proceed()
+            return
+        _, buffer, room, flags, name, name_size = call.arguments
+        data, sender, size = asker.receive(room, flags)
+        call.write((buffer, data))
+        call.give(sender, name, name_size)
+        call.return_count(size if flags & socket.MSG_TRUNC else len(data))
+
+    def receive_message(self, call: Call) -> None:
+        if not (asker := self._asker(call)):
+            call.proceed()
+            return
+        head, flags = call.arguments[1:3]
+        name, name_room, buffers, count, control, _, _ = _MSGHDR.unpack(call.read(head, _MSGHDR.size))
+        if count != 1:
+            call.proceed()
+            return
+        buffer, room = _FIRST_BUFFER.unpack(call.read(buffers, _FIRST_BUFFER.size))
+        data, sender, size = asker.receive(room, flags)
+        filled = _MSGHDR.pack(name, len(sender), buffers, count, control, 0, socket.MSG_TRUNC * (size > room))
+        call.write((buffer, data), (head, filled), *([(name, sender[:name_room])] if name else []))
+        call.return_count(size if flags & socket.MSG_TRUNC else len(data))
+
+    def peer_of(self, call: Call) -> bytes | None:
+        asker = self._asker(call)
+        return sockaddr.trimmed(asker.connected_to) if asker and asker.connected_to else None
+
+    def serve_tcp(self, server: Address, sock: socket.socket) -> None:
+        self._tasks.spawn(self._serve_tcp(server, sock))
+
+    # The sockets.
+
+    def _asker(self, call: Call) -> _Asker | None:
+        return self._askers.get(call.inode()) if call.fd in self._numbers else None
+
+    def _adopt(self, call: Call, raw: bytes) -> _Asker:
+        asker = _Asker(call, raw)
+        if old := self._askers.get(asker.inode):  # The program has moved it to another number.
+            self._close(old)
+        elif not self._askers:
+            self._loop.call_later(SWEEP, self._sweep)
+        self._askers[asker.inode] = asker
+        self._numbers.add(asker.fd)
+        self._loop.add_reader(asker.ours, self._read, asker)
+        return asker
+
+    def _sweep(self) -> None:
+        for asker in [one for one in self._askers.values() if not one.is_open]:
+            del self._askers[asker.inode]
+            # Another process may have inherited it, and is better off with the real server than with none.
+            with contextlib.suppress(OSError):
+                if asker.connected_to:
+                    asker.theirs.connect(sockaddr.for_socket(asker.connected_to))
+            self._close(asker)
+        self._numbers = {asker.fd for asker in self._askers.values()}
+        if self._askers:
+            self._loop.call_later(SWEEP, self._sweep)
+
+    def _close(self, asker: _Asker) -> None:
+        self._loop.remove_reader(asker.ours)
+        asker.ours.close()
+        asker.theirs.close()
+
+    # The queries.
+
+    def _read(self, asker: _Asker) -> None:
+        with contextlib.suppress(OSError):
+            while asker.connected_to:
+                self._asked(asker, asker.ours.recv(MAX_MESSAGE), asker.connected_to)
+            asker.ours.recv(MAX_MESSAGE)
+
+    def _asked(self, asker: _Asker, query: bytes, server: bytes) -> None:
+        async def answer() -> None:
+            if reply := await self._names.answer(query, partial(_ask_by_udp, server), by_udp=True):
+                asker.reply(reply, server)
+
+        if len(self._tasks) < MAX_QUERIES:
+            self._tasks.spawn(answer())
+
+    async def _serve_tcp(self, server: Address, sock: socket.socket) -> None:
+        with sock, contextlib.suppress(OSError, EOFError):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 0, 0))
+            reader, writer = await asyncio.open_connection(sock=sock)
+            with contextlib.closing(writer):
                 while True:
-                    async with asyncio.timeout(patience):
-                        query = await loop.sock_recv(ours, 4096)
-                    if reply := await self._reply(query, decided):
-                        ours.send(reply)
-                    elif _pass_on(theirs, real, query):
-                        patience = STRAGGLERS
-                    elif refusal := _failure(query):
-                        ours.send(refusal)
-            except OSError:  # The time is up, or the program has shut its socket down.
-                pass
-            finally:
-                with contextlib.suppress(OSError):
-                    if theirs.getpeername() == ours.getsockname():  # The program may have moved it since.
-                        theirs.connect(real)
-
-    async def _reply(self, wire: bytes, decided: dict[str, str | None]) -> bytes | None:
-        query = _parse(wire)
-        if query is None or query.opcode() != dns.opcode.QUERY or len(query.question) != 1:
-            return None
-        [question] = query.question
-        if question.rdclass != dns.rdataclass.IN or question.rdtype not in (
-            dns.rdatatype.A,
-            dns.rdatatype.AAAA,
-        ):
-            return None
-        if (name := question.name.to_text(omit_final_dot=True).lower()) not in decided:
-            decided.clear()
-            decided[name] = await self._names.address_for(name)
-        if (address := decided[name]) is None:
-            return None
-        reply = dns.message.make_response(query, recursion_available=True)
-        reply.flags |= dns.flags.AA
-        # With an IPv6 address too, a program would race the two and open each tunnel twice.
-        if question.rdtype == dns.rdatatype.A:
-            reply.answer.append(dns.rrset.from_text(question.name, TTL, "IN", "A", address))
-        return reply.to_wire()
+                    async with asyncio.timeout(TCP_IDLE):
+                        query = await _read_framed(reader)
+                    if reply := await self._names.answer(query, partial(_ask_by_tcp, server), by_udp=False):
+                        writer.write(len(reply).to_bytes(2) + reply)
+                        await writer.drain()
 
 
-def _pair(theirs: socket.socket, real: tuple[Any, ...], server: Address) -> socket.socket:
-    """A socket that is connected to `theirs` and back, so that nobody else can send to either.
+async def _read_framed(reader: asyncio.StreamReader) -> bytes:
+    return await reader.readexactly(int.from_bytes(await reader.readexactly(2)))
 
-    Connecting to the real server first fixes a source address that can reach it later.
-    """
-    if theirs.connect_ex(real):
-        theirs.connect((as_seen_by(theirs, LOOPBACK), DNS_PORT))
-    source = theirs.getsockname()
-    # c-ares checks that a reply comes from the server's address, which on loopback we can use.
-    host = real[0] if server.loopback else source[0]
-    ours = socket.socket(theirs.family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+
+async def _ask_by_udp(server: bytes, query: bytes) -> bytes | None:
+    """Where the program would have been refused at once, it gets a failure at once."""
     try:
-        ours.bind((host, 0, *source[2:]))
-        ours.connect(source)
-        theirs.connect(ours.getsockname())
+        with socket.socket(sockaddr.family(server), socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sock:
+            sock.connect(sockaddr.for_socket(server))
+            sock.send(query)
+            async with asyncio.timeout(SERVER_TIMEOUT):
+                while (reply := await asyncio.get_running_loop().sock_recv(sock, MAX_MESSAGE))[:2] != query[
+                    :2
+                ]:
+                    pass
+            return reply
+    except TimeoutError:
+        return None
     except OSError:
-        ours.close()
-        raise
-    return ours
+        return dns_messages.failure(query)
 
 
-def _pass_on(theirs: socket.socket, real: tuple[Any, ...], query: bytes) -> bool:
-    """False if there is no route to the server."""
-    if theirs.connect_ex(real):
-        return False
-    # An error here is the ICMP refusal of an earlier query. Sending again draws one for the program.
-    for _ in range(2):
-        try:
-            theirs.send(query, socket.MSG_DONTWAIT)
-        except OSError as error:
-            if error.errno == errno.ECONNREFUSED:
-                continue
-        break
-    return True
-
-
-def _parse(wire: bytes) -> dns.message.Message | None:
+async def _ask_by_tcp(server: Address, query: bytes) -> bytes | None:
     try:
-        message = dns.message.from_wire(wire)
-    except (dns.exception.DNSException, ValueError):
-        return None
-    return None if message.flags & dns.flags.QR else message
-
-
-def _failure(wire: bytes) -> bytes | None:
-    if (query := _parse(wire)) is None:
-        return None
-    reply = dns.message.make_response(query, recursion_available=True)
-    reply.set_rcode(dns.rcode.SERVFAIL)
-    return reply.to_wire()
+        async with asyncio.timeout(SERVER_TIMEOUT):
+            reader, writer = await asyncio.open_connection(*server)
+            with contextlib.closing(writer):
+                writer.write(len(query).to_bytes(2) + query)
+                return await _read_framed(reader)
+    except (OSError, EOFError):
+        return dns_messages.failure(query)

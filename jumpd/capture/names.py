@@ -1,66 +1,118 @@
-"""Stand-in addresses for the names that are taken, so that a connection reaches us with its name."""
+"""Answers the command's DNS queries: a taken name as on the bastion, and any other as without jumpd."""
 
-import hashlib
+import asyncio
+import contextlib
 import ipaddress
-import itertools
-import socket
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
 
-from jumpd.capture.resolvers import SearchList
-from jumpd.core.address import parse_host
-from jumpd.core.selection import Claim, Selection
+import dns.exception
+import dns.message
+import dns.name
+import dns.rcode
+import dns.reversename
+import dns.rrset
+from dns.message import Message
+from dns.rdatatype import AAAA, PTR, A
 
-# Reserved and routed nowhere, so a stand-in that gets out of the command reaches no host.
-STAND_INS = ipaddress.IPv4Network("240.0.0.0/5")
-MAX_NAMES = 65536
+from jumpd.capture import dns_messages, resolvers
+from jumpd.capture.addresses import STAND_INS, Addresses, Meaning
+from jumpd.capture.far_side import FarSide
+from jumpd.capture.orders import Orders
+from jumpd.core.address import Address
+from jumpd.core.causes import Failure
+from jumpd.core.selection import Claim, means_here
+from jumpd.net import sockets
 
-# This machine's own addresses for a name: none if it has no such name, and None if it did not answer.
-LookUp = Callable[[str], Awaitable[list[tuple[int, str]] | None]]
-
-
-class StandIn(NamedTuple):
-    name: str
-    # This machine's own address for the name, for a connection that is not taken by name.
-    real: str | None
+# Less than the 5 s that resolvers give a name server.
+ANSWER_WITHIN = 3.0
+# Asks the name server that the program chose. None is silence.
+AskHere = Callable[[bytes], Awaitable[bytes | None]]
 
 
 class Names:
-    def __init__(self, selection: Selection, search: SearchList, look_up: LookUp) -> None:
-        self._selection, self._search, self._look_up = selection, search, look_up
-        self.stand_ins: dict[str, StandIn] = {}
+    def __init__(self, orders: Orders) -> None:
+        self._selection, self._route_of = orders.selection, orders.route_of
+        self.addresses, self._far_side = Addresses(), FarSide(orders.control_path)
 
-    async def address_for(self, name: str) -> str | None:
-        """A stand-in, or None to leave the name to the real name server."""
-        try:
-            claim = self._selection.claim(parse_host(name))
-        except ValueError:
-            return None
-        if claim is Claim.NONE or self._search.is_early_guess(name):
-            return None
-        if claim is Claim.ALL_PORTS:
-            return self._assign(StandIn(name, None))
-        # Under `*`, only a name that this machine has no answer for needs a stand-in. That rules out
-        # the resolver's guesses, after which it asks for the name as it was written.
-        if claim is Claim.CATCH_ALL and self._search.stems(name):
-            return None
-        found = await self._look_up(name)
-        if claim is Claim.CATCH_ALL and found != []:
-            return None
-        real = next((host for family, host in found or () if family == socket.AF_INET), None)
-        if claim is Claim.EXCEPTED and real is None:
-            return None
-        return self._assign(StandIn(name, real))
+    async def answer(self, wire: bytes, ask_here: AskHere, *, by_udp: bool) -> bytes | None:
+        if (query := dns_messages.parse_query(wire)) is None:
+            return await ask_here(wire)
+        reply = await self._answer(query, lambda: ask_here(wire))
+        return dns_messages.to_wire(reply, query, by_udp=by_udp) if isinstance(reply, Message) else reply
 
-    def _assign(self, stand_in: StandIn) -> str | None:
-        """The address comes from the name, so one that a program kept from another run is no other host's."""
-        start = int.from_bytes(hashlib.sha256(stand_in.name.encode()).digest()[:4])
-        for number in itertools.count(start):
-            address = str(STAND_INS[number % STAND_INS.num_addresses])
-            holder = self.stand_ins.get(address)
-            if holder is None or holder.name == stand_in.name:
-                break
-        if holder is None and len(self.stand_ins) >= MAX_NAMES:
-            return None
-        self.stand_ins[address] = stand_in
-        return address
+    async def _answer(
+        self, query: Message, ask_here: Callable[[], Awaitable[bytes | None]]
+    ) -> Message | bytes | None:
+        [question] = query.question
+        name = subject = question.name.to_text(omit_final_dot=True).lower()
+        with contextlib.suppress(dns.exception.DNSException, ValueError):
+            subject = dns.reversename.to_address(question.name)
+        if known := self.addresses.meanings.get(subject):
+            if ipaddress.ip_address(subject) in STAND_INS:
+                return dns_messages.reply(query, [known.name + "."] * (question.rdtype == PTR))
+            subject = known.name
+        claim = Claim() if resolvers.is_this_machine(subject) else self._selection.claim(subject)
+        route = self._route_of(subject) if claim.taken else None
+        meaning = Meaning(name, claim, route, None, None)
+        if route is None:
+            return self._from_here(await ask_here(), meaning)
+        if not claim.whole:  # On its other ports the name means what it means here, if it means anything.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(ANSWER_WITHIN / 2):
+                    if dns_messages.finds_name(local := await ask_here()):
+                        return self._from_here(local, meaning)
+        if question.rdtype in (A, AAAA):
+            return await self._address_there(query, meaning)
+        said = await self._far_side.ask(subject, query)
+        if said.reply or said.failed:
+            return said.reply or dns_messages.reply(query, [], dns.rcode.SERVFAIL)
+        return await ask_here()
+
+    def _from_here(self, wire: bytes | None, meaning: Meaning) -> Message | bytes | None:
+        """The server's very reply, unless one of its addresses has another meaning already."""
+
+        def shown(address: str) -> str | None:
+            its = meaning._replace(here=address, there=None if meaning.route else address)
+            # Loopback is never moved by a name, so it needs no meaning.
+            if (means_here(address) and not its.claim.taken) or self._keeps(address, its):
+                return address
+            return None if ":" in address else self.addresses.stand_in(its)
+
+        reply = dns_messages.parse(wire)
+        return reply if reply and dns_messages.change_addresses(reply, shown) else wire
+
+    def _keeps(self, address: str, meaning: Meaning) -> bool:
+        return not means_here(address) and self.addresses.keep(address, meaning)
+
+    async def _address_there(self, query: Message, meaning: Meaning) -> Message:
+        def shown(address: str) -> str | None:
+            its = meaning._replace(there=address)
+            # The command may reach a neighbour of this machine's by that address, with no look-up.
+            free = self._selection.claim(address).whole or not resolvers.is_neighbour(address)
+            if free and self._keeps(address, its):
+                return address
+            return None if ":" in address else self.addresses.stand_in(its)
+
+        stems = resolvers.stems(meaning.name)
+        said = await self._far_side.ask(meaning.name, query, ANSWER_WITHIN, probe=bool(stems))
+        if said.reply:
+            dns_messages.change_addresses(said.reply, shown)
+            return said.reply
+        # A stand-in for a name that the resolver has made up from its search list would end that search.
+        if said.exists is False or (said.exists is None and await _any_known_here(stems)):
+            return dns_messages.reply(query, [], dns.rcode.NXDOMAIN)
+        # With an IPv6 address too, a program would race the two and open each tunnel twice.
+        if query.question[0].rdtype == AAAA:
+            return dns_messages.reply(query, [])
+        address = self.addresses.stand_in(meaning)
+        return dns_messages.reply(
+            query, [address] if address else [], dns.rcode.NOERROR if address else dns.rcode.SERVFAIL
+        )
+
+
+async def _any_known_here(names: list[str]) -> bool:
+    for name in names:
+        with contextlib.suppress(OSError, Failure):
+            async with asyncio.timeout(ANSWER_WITHIN / 2):
+                return bool(await sockets.resolve(Address(name, 0)))
+    return False

@@ -14,15 +14,15 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NoReturn
 
 from jumpd.capture import rendezvous, seccomp, sockaddr
+from jumpd.capture.orders import Orders
 from jumpd.capture.seccomp import Abi, Listener
 from jumpd.capture.supervisor import Supervisor
 from jumpd.control import messages
 from jumpd.core.address import Address
-from jumpd.core.selection import Selection
 
 TRIAL_WITHIN = 10.0
 _TRIAL = Address("127.0.0.1", 9)
@@ -40,9 +40,7 @@ def this_abi() -> Abi:
     return seccomp.ABIS[platform.machine()]
 
 
-def start(
-    selection: Selection, control_path: str, own_ports: Collection[Address], execute: Callable[[], NoReturn]
-) -> tuple[int, socket.socket]:
+def start(orders: Orders, execute: Callable[[], NoReturn]) -> tuple[int, socket.socket]:
     """Fork the supervisor, whose child calls `execute` under the filter. Call this before any thread.
 
     Returns the supervisor's id, and a socket for its messages, each followed by a SIGCHLD. The first is
@@ -65,11 +63,10 @@ def start(
 
     try:
         seccomp.prctl(seccomp.PR_SET_CHILD_SUBREAPER, 1)
-        command, listener = _start_command(abi, execute)
+        command, listener = _start_command(abi, execute, names=orders.selection.has_names)
         _detach(keep={theirs.fileno(), listener.fd})
         report("started", command)
-        supervisor = Supervisor(abi, selection, control_path, own_ports, lambda text: report("warning", text))
-        asyncio.run(_serve(listener, supervisor, command, report))
+        asyncio.run(_serve(listener, abi, orders, command, report))
     except Unavailable as error:
         report("unavailable", error)
     except OSError as error:
@@ -78,12 +75,12 @@ def start(
         os._exit(0)
 
 
-def _start_command(abi: Abi, execute: Callable[[], NoReturn]) -> tuple[int, Listener]:
+def _start_command(abi: Abi, execute: Callable[[], NoReturn], *, names: bool) -> tuple[int, Listener]:
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     if not (pid := os.fork()):
         try:
             ours.close()
-            _become_command(abi, theirs, execute)
+            _become_command(abi, theirs, execute, names=names)
         finally:
             os._exit(126)
     theirs.close()
@@ -105,9 +102,11 @@ def _start_command(abi: Abi, execute: Callable[[], NoReturn]) -> tuple[int, List
     return pid, listener
 
 
-def _become_command(abi: Abi, supervisor: socket.socket, execute: Callable[[], NoReturn]) -> None:
+def _become_command(
+    abi: Abi, supervisor: socket.socket, execute: Callable[[], NoReturn], *, names: bool
+) -> None:
     try:
-        listener = seccomp.install(abi)
+        listener = seccomp.install(abi, names=names)
         socket.send_fds(supervisor, [b"0"], [listener])
         os.close(listener)
         with socket.socket() as sock:
@@ -119,6 +118,8 @@ def _become_command(abi: Abi, supervisor: socket.socket, execute: Callable[[], N
 
 
 def _why_no_filter(number: int) -> str:
+    if number == errno.EBUSY and "microsoft" in platform.release().lower():
+        return "WSL's mirrored networking, or another capture, watches this process; set networkingMode=nat"
     if number == errno.EBUSY:
         return "this process is under another capture already, or under a sandbox that works the same way"
     if number == errno.EINVAL:
@@ -161,9 +162,10 @@ def _detach(keep: set[int]) -> None:
 
 
 async def _serve(
-    listener: Listener, supervisor: Supervisor, command: int, report: Callable[[str, object], None]
+    listener: Listener, abi: Abi, orders: Orders, command: int, report: Callable[[str, object], None]
 ) -> None:
     loop, alone = asyncio.get_running_loop(), asyncio.Event()
+    supervisor = Supervisor(abi, orders, lambda text: report("warning", text))
 
     def receive() -> None:
         if call := listener.receive():

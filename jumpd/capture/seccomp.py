@@ -21,9 +21,15 @@ class Abi(NamedTuple):
     connect: int
     getpeername: int
     getsockopt: int
+    sendto: int
+    recvfrom: int
+    recvmsg: int
 
 
-ABIS = {"x86_64": Abi(0xC000003E, 317, 42, 52, 55), "aarch64": Abi(0xC00000B7, 277, 203, 205, 209)}
+ABIS = {
+    "x86_64": Abi(0xC000003E, 317, 42, 52, 55, 44, 45, 47),
+    "aarch64": Abi(0xC00000B7, 277, 203, 205, 209, 206, 207, 212),
+}
 _PIDFD_OPEN, _PIDFD_GETFD = 434, 438
 
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 15, 36, 38
@@ -70,29 +76,40 @@ def bpf_program(*instructions: Instruction) -> Iterator[bytes]:
     yield struct.pack("HP", len(instructions), ctypes.addressof(code))
 
 
-def instructions(abi: Abi) -> list[Instruction]:
-    """Report `connect`, `getpeername` and `getsockopt(SO_ERROR)`. The offsets are of struct seccomp_data."""
-    return [
-        (LOAD_WORD, 0, 0, 4),
-        (JUMP_IF_EQUAL, 0, 9, abi.audit_arch),
-        (LOAD_WORD, 0, 0, 0),
-        (JUMP_IF_EQUAL, 6, 0, abi.connect),
-        (JUMP_IF_EQUAL, 5, 0, abi.getpeername),
-        (JUMP_IF_EQUAL, 0, 5, abi.getsockopt),
-        (LOAD_WORD, 0, 0, 24),
-        (JUMP_IF_EQUAL, 0, 3, socket.SOL_SOCKET),
-        (LOAD_WORD, 0, 0, 32),
-        (JUMP_IF_EQUAL, 0, 1, socket.SO_ERROR),
-        (RETURN, 0, 0, _USER_NOTIF),
-        (RETURN, 0, 0, _ALLOW),
-    ]
+def instructions(abi: Abi, *, names: bool) -> list[Instruction]:
+    """Report `connect`, `getpeername` and `getsockopt(SO_ERROR)`. The offsets are of struct seccomp_data.
+
+    For `names`, also report the calls by which a resolver names its server, or learns who has replied.
+    """
+    report, allow = (RETURN, 0, 0, _USER_NOTIF), (RETURN, 0, 0, _ALLOW)
+
+    def argument(number: int) -> Instruction:
+        return LOAD_WORD, 0, 0, 16 + 8 * number
+
+    blocks = {
+        abi.connect: [report],
+        abi.getpeername: [report],
+        abi.getsockopt: [
+            *(argument(1), (JUMP_IF_EQUAL, 0, 3, socket.SOL_SOCKET)),
+            *(argument(2), (JUMP_IF_EQUAL, 0, 1, socket.SO_ERROR), report, allow),
+        ],
+    }
+    if names:
+        sizes = (JUMP_IF_EQUAL, 1, 0, 16), (JUMP_IF_EQUAL, 0, 1, 28)
+        blocks[abi.sendto] = [argument(5), *sizes, report, allow]
+        blocks[abi.recvfrom] = [argument(4), (JUMP_IF_EQUAL, 1, 0, 0), report, allow]
+        blocks[abi.recvmsg] = [report]
+    program = [(LOAD_WORD, 0, 0, 4), (JUMP_IF_EQUAL, 1, 0, abi.audit_arch), allow, (LOAD_WORD, 0, 0, 0)]
+    for number, block in blocks.items():
+        program += [(JUMP_IF_EQUAL, 0, len(block), number), *block]
+    return [*program, allow]
 
 
-def install(abi: Abi) -> int:
+def install(abi: Abi, *, names: bool) -> int:
     """Put this process and its descendants under the filter for good. Returns the listener."""
     prctl(PR_SET_NO_NEW_PRIVS, 1)
     flags = _NEW_LISTENER | _SPEC_ALLOW
-    with bpf_program(*instructions(abi)) as program:
+    with bpf_program(*instructions(abi, names=names)) as program:
         try:
             # From Linux 5.19, a signal can't interrupt a call once we have received it.
             return _syscall(abi.seccomp, _SET_MODE_FILTER, flags | _WAIT_KILLABLE_RECV, program)
@@ -121,9 +138,12 @@ class Call:
         """Return 0 or this errno, without running the call. False if the thread no longer waits."""
         return self._answer(-error, 0)
 
-    def _answer(self, error: int, flags: int) -> bool:
+    def return_count(self, count: int) -> None:
+        self._answer(0, 0, count)
+
+    def _answer(self, error: int, flags: int, value: int = 0) -> bool:
         try:
-            fcntl.ioctl(self._listener, _SEND, struct.pack("=QqiI", self._id, 0, error, flags))
+            fcntl.ioctl(self._listener, _SEND, struct.pack("=QqiI", self._id, value, error, flags))
         except OSError:
             return False
         return True
@@ -144,11 +164,14 @@ class Call:
     def give(self, value: bytes, address: int, size_address: int) -> None:
         """Fill in a buffer and its socklen_t, as the kernel would."""
         room = int.from_bytes(self.read(size_address, 4), "little")
+        self.write((address, value[:room]), (size_address, struct.pack("I", len(value))))
+
+    def write(self, *pieces: tuple[int, bytes]) -> None:
         memory = os.open(f"/proc/{self.thread}/mem", os.O_WRONLY)
         try:
             self.check_waiting()
-            os.pwrite(memory, value[:room], _untagged(address))
-            os.pwrite(memory, struct.pack("I", len(value)), _untagged(size_address))
+            for address, value in pieces:
+                os.pwrite(memory, value, _untagged(address))
         finally:
             os.close(memory)
 
@@ -185,10 +208,10 @@ class Call:
         request = struct.pack("=QIIII", self._id, _SETFD, sock.fileno(), self.fd, flags & os.O_CLOEXEC)
         fcntl.ioctl(self._listener, _ADDFD, request)
 
-    def in_epoll(self, among: int = 64) -> bool:
-        """Is the socket in an epoll set? Event loops are made early, so the first descriptors will do."""
+    def in_epoll(self) -> bool:
+        """Is the socket in an epoll set?"""
         entry = f" ino:{self.inode():x} "
-        for fd in range(among):
+        for fd in os.listdir(f"/proc/{self.thread}/fd"):
             with contextlib.suppress(OSError):
                 if os.readlink(f"/proc/{self.thread}/fd/{fd}") == "anon_inode:[eventpoll]":
                     with open(f"/proc/{self.thread}/fdinfo/{fd}") as registrations:

@@ -2,6 +2,7 @@
 
 import socket
 import struct
+from typing import Any
 
 from jumpd.core.address import Address
 
@@ -36,3 +37,20 @@ def trimmed(raw: bytes) -> bytes:
     """As `getpeername` would give it back."""
     size = SIZES[socket.AddressFamily(family(raw))]
     return raw[:size].ljust(size, b"\0")
+
+
+def for_socket(raw: bytes) -> tuple[Any, ...]:
+    """As Python's sockets take it."""
+    port = int.from_bytes(raw[2:4])
+    if family(raw) == socket.AF_INET:
+        return socket.inet_ntoa(raw[4:8]), port
+    return socket.inet_ntop(socket.AF_INET6, raw[8:24]), port, 0, scope(raw)
+
+
+def pack(address: tuple[Any, ...]) -> bytes:
+    """From what Python's sockets give."""
+    host, port = address[0].partition("%")[0], address[1].to_bytes(2)
+    if len(address) == 2:
+        return trimmed(struct.pack("H", socket.AF_INET) + port + socket.inet_aton(host))
+    packed = socket.inet_pton(socket.AF_INET6, host)
+    return struct.pack("H2sI16sI", socket.AF_INET6, port, 0, packed, address[3])

@@ -6,13 +6,13 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NoReturn
 
+from jumpd.capture.orders import Orders
 from jumpd.cli.child import RESTORED, Child
 from jumpd.control import messages
 from jumpd.control.client import CommandError, say
-from jumpd.core.address import Address
 from jumpd.core.selection import Selection
 from jumpd.core.text import printable
 
@@ -37,21 +37,14 @@ def check(command: Sequence[str], selection: Selection) -> None:
         )
     if selection.has_names and (why := resolvers.blind_spot()):
         say(
-            f"jumpd: {why}, so only programs with Go's own resolver will find names that just the bastion "
-            "knows; for others, use addresses or --proxy"
+            f"jumpd: {why}, so most programs will get this machine's meaning of a taken name, and not the "
+            "bastion's; use addresses or --proxy"
         )
 
 
 class CapturedChild(Child):
-    def __init__(
-        self,
-        command: Sequence[str],
-        env: Mapping[str, str],
-        selection: Selection,
-        control_path: str,
-        own_ports: Collection[Address],
-    ) -> None:
-        self._capture = (selection, control_path, own_ports)
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], orders: Orders) -> None:
+        self._orders = orders
         self._orphaned = False
         super().__init__(command, env)
 
@@ -68,7 +61,7 @@ class CapturedChild(Child):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os.execvpe(command[0], list(command), env)
 
-        self._supervisor, self._news = process.start(*self._capture, execute)
+        self._supervisor, self._news = process.start(self._orders, execute)
         kind, value = self._next(0)
         if kind == "started":
             return int(value)

@@ -19,4 +19,6 @@ def check() -> None:
 
 
 def variables(authority: str) -> dict[str, str]:
-    return {name: f"{scheme}://{authority}" for name, scheme in SCHEMES.items()}
+    """httpx can't start beside a SOCKS proxy. An empty `all_proxy` hides ours, from Python alone."""
+    urls = {name: f"{scheme}://{authority}" for name, scheme in SCHEMES.items()}
+    return urls | {"all_proxy": "", "NODE_USE_ENV_PROXY": os.environ.get("NODE_USE_ENV_PROXY", "1")}

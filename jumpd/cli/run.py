@@ -9,6 +9,7 @@ from functools import partial
 
 import click
 
+from jumpd.capture.orders import Orders
 from jumpd.cli import captured, proxy_variables, run_prompts
 from jumpd.cli.add_key import key_fields, read_key
 from jumpd.cli.child import Child, exit_as, interruptible
@@ -22,10 +23,11 @@ from jumpd.control.errors import Stalled
 from jumpd.control.interpreter import callers_environment, python
 from jumpd.control.messages import Message
 from jumpd.control.notices import Notices
-from jumpd.core.address import parse_address
+from jumpd.core.address import Address, parse_address, parse_target, split_port
 from jumpd.core.selection import Selection
 from jumpd.core.text import printable
 from jumpd.report import history
+from jumpd.routing.names import far_route
 
 
 def _environment(run: Joined, config: str | None) -> dict[str, str]:
@@ -73,6 +75,18 @@ def _selection(option: str, targets: tuple[str, ...], config: str | None) -> Sel
         return Selection.parse(targets, load_config(config).routes) if targets else None
     except ValueError as error:
         raise CommandError(f"{option}: {error}", 2) from None
+
+
+def _name_server(text: str | None, *, taken: bool) -> Address | None:
+    if text is None:
+        return None
+    if not taken:
+        raise CommandError("--dns is for the names that --capture or --proxy takes; add one of those", 2)
+    try:
+        host, port = split_port(text)
+        return parse_target(host, port or 53)
+    except ValueError as error:
+        raise CommandError(f"--dns: {error}", 2) from None
 
 
 def _check_values(context: click.Context) -> None:
@@ -150,6 +164,9 @@ def _see_off(session: Session, follower: threading.Thread, summary: Summary, sta
 @click.option(
     "--proxy", metavar="TARGETS", multiple=True, help="Export proxy variables that carry these targets."
 )
+@click.option(
+    "--dns", metavar="ADDRESS", help="A name server behind the bastion, for the names that are taken."
+)
 @click.option("--fail-if-unused", is_flag=True, help="Exit 1 if the command succeeded with no tunnel.")
 @click.option(
     "--identity", "identities", metavar="FILE", multiple=True, type=click.Path(), help="A bastion's key."
@@ -165,6 +182,7 @@ def _see_off(session: Session, follower: threading.Thread, summary: Summary, sta
 def run(
     capture: tuple[str, ...],
     proxy: tuple[str, ...],
+    dns: str | None,
     fail_if_unused: bool,
     identities: tuple[str, ...],
     logins: tuple[str, ...],
@@ -191,6 +209,7 @@ def run(
         captured.check(command, to_capture)
     if _selection("--proxy", proxy, config):
         proxy_variables.check()
+    server = _name_server(dns, taken=bool(capture or proxy))
     _check_writable("--report", report)
     _check_writable("--summary", markdown)
     keys = [key_fields(path, read_key(path)) for path in identities]
@@ -198,6 +217,7 @@ def run(
     summary = Summary(f"no connection matched {' or '.join(ways)}") if ways else Summary()
     ending = threading.Event()
     fields = {"proxy": ",".join(proxy), "capture": ",".join(capture), "command": os.path.basename(command[0])}
+    fields |= {"dns": str(server)} if server else {}
     with joined(config, caller_fields() | given(options) | fields, private=private) as run:
         session = run.session
         for key in keys:
@@ -207,7 +227,10 @@ def run(
         env = _environment(run, config) | _stand_ins(run, config, given(options))
         if to_capture:
             own_ports = [parse_address(run.doors[name]) for name in ("ssh", "proxy") if run.doors[name]]
-            child: Child = captured.CapturedChild(command, env, to_capture, run.socket, own_ports)
+            route_of = partial(far_route, load_config(config), options["via"], has_server=bool(dns))
+            child: Child = captured.CapturedChild(
+                command, env, Orders(to_capture, run.socket, own_ports, route_of)
+            )
         else:
             child = Child(command, env)
         session.on_prompt = partial(run_prompts.answer, session, child.pid)

@@ -16,11 +16,14 @@ class HungUp(BaseException):
 
 def peer_closed(fd: int) -> bool:
     """Has the other end of this pipe or socket been closed?"""
+    import fcntl
+    import os
     import select
 
     poll = select.poll()
-    # Linux reports a hang-up whatever is asked for. macOS reports one only with reading or writing.
-    poll.register(fd, select.POLLIN | select.POLLOUT)
+    # macOS reports a hang-up only of the direction that is asked for, and a half-close is one of reading.
+    can_write = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+    poll.register(fd, select.POLLOUT if can_write else select.POLLIN)
     return any(events & (select.POLLHUP | select.POLLERR | select.POLLNVAL) for _, events in poll.poll(0))
 
 

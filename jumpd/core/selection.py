@@ -4,8 +4,7 @@ import ipaddress
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from enum import Enum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from jumpd.core.address import Address, as_ip, parse_port
 from jumpd.core.patterns import Pattern, any_covers
@@ -32,16 +31,15 @@ _LOCAL_NAMES = {
 _LOCAL_DOMAINS = (".localhost", ".docker.internal")
 
 
-class Claim(Enum):
-    """How far a name is taken, which is all that can be known when it is looked up."""
+class Claim(NamedTuple):
+    """The ports on which a name is taken, and those on which it is excepted. 0 stands for all."""
 
-    NONE = auto()
-    # By `*` alone, which takes the name's addresses too.
-    CATCH_ALL = auto()
-    # By a `!`, which must hold even where the name's addresses are taken.
-    EXCEPTED = auto()
-    SOME_PORTS = auto()
-    ALL_PORTS = auto()
+    taken: frozenset[int] = frozenset()
+    excepted: frozenset[int] = frozenset()
+
+    @property
+    def whole(self) -> bool:
+        return 0 in self.taken and not self.excepted
 
 
 class RouteLike(Protocol):
@@ -59,9 +57,6 @@ class Rule:
 
     def covers(self, target: Address) -> bool:
         return (not self.ports or target.port in self.ports) and any_covers(self.patterns, target.host)
-
-    def without_catch_all(self) -> "Rule":
-        return replace(self, patterns=tuple(one for one in self.patterns if one.value != "*"))
 
     def naming_local_hosts(self) -> "Rule":
         """Only the patterns that were plainly written for this machine or its link."""
@@ -124,14 +119,13 @@ class Selection:
         return any(rule.covers(target) for rule in self.exceptions)
 
     def claim(self, name: str) -> Claim:
-        rules = [rule for rule in self._rules_for(name) if any_covers(rule.patterns, name)]
-        exceptions = [rule for rule in self.exceptions if any_covers(rule.patterns, name)]
-        named = [rule for rule in rules if any_covers(rule.without_catch_all().patterns, name)]
-        if not named or any(not rule.ports for rule in exceptions):
-            if any(any_covers(rule.without_catch_all().patterns, name) for rule in exceptions):
-                return Claim.EXCEPTED
-            return Claim.CATCH_ALL if rules else Claim.NONE
-        return Claim.SOME_PORTS if exceptions or all(rule.ports for rule in named) else Claim.ALL_PORTS
+        def ports(rules: Iterable[Rule]) -> frozenset[int]:
+            covering = (rule for rule in rules if any_covers(rule.patterns, name))
+            found = frozenset(port for rule in covering for port in rule.ports or (0,))
+            return frozenset({0}) if 0 in found else found
+
+        excepted = ports(self.exceptions)
+        return Claim(frozenset() if 0 in excepted else ports(self._rules_for(name)) - excepted, excepted)
 
     @property
     def has_names(self) -> bool:

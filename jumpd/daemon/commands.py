@@ -102,7 +102,7 @@ async def report(daemon: Daemon, doors: Doors, peer: Peer) -> None:
 def dispatcher(daemon: Daemon, doors: Doors) -> Handler:
     commands = (
         *(status, unsaved, reload, stop, report, add_key, forward, login.login, doctor.doctor),
-        *(handover.restart, handover.hand_over, runs.capture, runs.fate),
+        *(handover.restart, handover.hand_over, runs.capture, runs.look_up, runs.fate),
         *(undo.close, undo.remove_forward, undo.list_keys, undo.remove_key, undo.logout),
     )
     handlers: dict[str, Handler] = {one.__name__: partial(one, daemon, doors) for one in commands}

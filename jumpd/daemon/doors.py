@@ -8,6 +8,7 @@ from jumpd.listeners.forward import ForwardListener
 from jumpd.listeners.proxy.listener import ProxyListener
 from jumpd.listeners.ssh import SshListener
 from jumpd.ssh.keyring import Keyring
+from jumpd.tunnel.far_names import FarNames
 from jumpd.tunnel.scope import Scope
 
 
@@ -17,6 +18,8 @@ class Doors:
         self.owner_keys = OwnerKeys(keyring, self._bastion_key_files)
         self.ssh = SshListener(scope, self.owner_keys)
         self.ports = Ports()
+        # Only a run has this.
+        self.far_names: FarNames | None = None
         self.forwards = Forwards(scope, scope.resolver, self.ports)
 
     async def _bastion_key_files(self) -> set[str]:

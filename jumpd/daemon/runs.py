@@ -16,8 +16,8 @@ from jumpd.config.schema import Config
 from jumpd.control import run_folder
 from jumpd.control.errors import CommandError
 from jumpd.control.launch import surroundings
-from jumpd.core.address import Address, as_ip
-from jumpd.core.causes import Cause, Failure, Record
+from jumpd.core.address import Address, as_ip, parse_address
+from jumpd.core.causes import NOT_CONNECTED, Cause, Failure, Record
 from jumpd.core.selection import Selection
 from jumpd.core.text import printable
 from jumpd.daemon import last_bytes
@@ -33,12 +33,14 @@ from jumpd.listeners.proxy.listener import ProxyListener
 from jumpd.net.sockets import Acceptor
 from jumpd.net.tasks import in_own_thread
 from jumpd.openssh.host import SshHost
+from jumpd.resume.protocol import Lookup
 from jumpd.routing.adoption import why_left
 from jumpd.routing.plan import SshWay
 from jumpd.ssh import keys
 from jumpd.ssh.context import Ask, Run
 from jumpd.ssh.keyring import Keyring
 from jumpd.tunnel.adopt import Adopter, addresses_of
+from jumpd.tunnel.far_names import FarNames, NoResolver
 from jumpd.tunnel.scope import Scope
 
 ANY_PORT = Address("127.0.0.1", 0)
@@ -166,7 +168,13 @@ def _doors_for(daemon: Daemon, peer: Peer, config: Config) -> tuple[Doors, str]:
     proxy, login = None, Credentials("jumpd", secrets.token_hex(16))
     if request.get("proxy"):
         proxy = ProxyListener(scope, login, Selection.parse([request["proxy"]], config.routes))
-    return Doors(scope, run.keyring, proxy), ":".join(login)
+    doors, server = (
+        Doors(scope, run.keyring, proxy),
+        parse_address(request["dns"]) if "dns" in request else None,
+    )
+    doors.far_names = FarNames(scope, server, daemon.opener, daemon.pool, daemon.launcher)
+    scope.follow_name = doors.far_names.follow if server else None
+    return doors, ":".join(login)
 
 
 def open_ports(daemon: Daemon, doors: Doors) -> None:
@@ -228,6 +236,26 @@ def names(runs: list[dict[str, Any]]) -> str:
 async def capture(daemon: Daemon, doors: Doors, peer: Peer) -> None:
     """One connection of a command under `--capture`."""
     await captured.serve(doors.scope, peer)
+
+
+async def look_up(daemon: Daemon, doors: Doors, peer: Peer) -> None:
+    """One DNS query of a command under `--capture`, for a name that is taken."""
+    fields, name = peer.request, peer.request["name"]
+    if doors.far_names is None or doors.scope.refusal:
+        raise ENDED
+    try:
+        lookup = Lookup(fields["query"], name if fields["addresses"] else "")
+        said = await doors.far_names.look_up(name, lookup, probe=bool(fields["probe"]))
+    except Failure as failure:
+        if failure.cause in NOT_CONNECTED or not fields["addresses"]:  # Otherwise the connection will say it.
+            doors.scope.announce(
+                f"a look-up behind the bastion failed [{failure.cause}]: {failure.message}", ""
+            )
+        raise
+    if isinstance(said, NoResolver):
+        peer.say("no_resolver", exists={True: "yes", False: "no", None: ""}[said.exists])
+    else:
+        peer.say("answer", reply=said.reply, addresses=" ".join(said.addresses), missing="1" * said.missing)
 
 
 async def fate(daemon: Daemon, doors: Doors, peer: Peer) -> None:

@@ -22,7 +22,15 @@ async def serve(scope: Scope, peer: Peer) -> None:
     peer.descriptors = []
     client, fields = _Captured(peer, ours, reservation), peer.request
     program = Program(pid=int(fields["pid"]), name=printable(fields["name"], 64))
-    scope.start(Request(fields["host"], fields["port"], "capture", program=program, or_direct=True), client)
+    request = Request(
+        fields["host"],
+        fields["port"],
+        "capture",
+        program=program,
+        or_direct=True,
+        address=fields["address"] or None,
+    )
+    scope.start(request, client)
     await client.settled.wait()
 
 

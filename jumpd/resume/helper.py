@@ -20,7 +20,9 @@ from jumpd.resume.protocol import (
     PING,
     TOO_MANY,
     Announcement,
+    Answer,
     Flow,
+    Lookup,
     Order,
     Parser,
     ProtocolError,
@@ -53,6 +55,9 @@ class System(abc.ABC):
     @abc.abstractmethod
     def connect(self, order: Order, done: Callable[[Union[socket.socket, str]], None]) -> None:
         """Call `done` later with a non-blocking socket, or with the reason why there is none."""
+
+    @abc.abstractmethod
+    def look_up(self, lookup: Lookup, done: Callable[[Answer], None]) -> None: ...
 
     @abc.abstractmethod
     def sample(self, sock: socket.socket) -> Optional[TcpSample]: ...
@@ -92,6 +97,8 @@ class Attachment:
             self.close()
         if self.stream:
             self.stream.advance()
+        elif self.outbox and self in self.helper.attachments:
+            self.flush()
 
     def _read(self) -> None:
         data = self.sock.recv(CHUNK)
@@ -106,6 +113,10 @@ class Attachment:
     def _hello(self, kind: int, payload: bytes) -> None:
         helper = self.helper
         hello = read_hello(kind, payload, helper.announcement.secret)
+        if hello.lookup:
+            helper.used()
+            helper.system.look_up(hello.lookup, self._answer)
+            return
         for name in hello.drop:
             if name in helper.streams:
                 helper.streams[name].abandon()
@@ -114,6 +125,12 @@ class Attachment:
         if hello.stream not in helper.streams:
             raise ProtocolError("no such stream")
         helper.streams[hello.stream].attach(self, hello.attempt, hello.received)
+
+    def _answer(self, answer: Answer) -> None:
+        """jumpd closes the attachment once it has read this."""
+        if self in self.helper.attachments:
+            self.outbox += answer.encode(self.helper.announcement.proof)
+            self.flush()
 
     def flush(self) -> None:
         try:
@@ -393,6 +410,9 @@ class Helper:
 
     def stream_ended(self, name: str) -> None:
         self.streams.pop(name, None)
+        self.used()
+
+    def used(self) -> None:
         self._used_at = self.system.now()
 
     @property

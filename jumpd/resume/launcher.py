@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 import re
 from collections import deque
 from importlib import resources
@@ -21,7 +22,14 @@ from jumpd.resume.protocol import Announcement, ProtocolError, find_announcement
 from jumpd.resume.session import HelperSession
 from jumpd.ssh.session import ChannelRefused
 
-PARTS = ("core/tcpwatch.py", "net/tcp.py", "resume/protocol.py", "resume/helper.py", "resume/remote.py")
+PARTS = (
+    "core/tcpwatch.py",
+    "net/tcp.py",
+    "resume/protocol.py",
+    "resume/resolver.py",
+    "resume/helper.py",
+    "resume/remote.py",
+)
 START_WITHIN = 10.0
 # A start that failed is tried again after this many times what it took, so it costs tunnels little.
 RETRY_FACTOR = 30
@@ -72,6 +80,11 @@ class Launcher:
     def give_up(self, place: object, why: str, seconds: float) -> Unavailable:
         self.unavailable[place] = self._clock.now() + seconds, why
         return Unavailable(why)
+
+    def unreachable(self, link: Link) -> Unavailable:
+        """sshd reads its rules at the login, so this link will never reach a helper's socket."""
+        advice = "check AllowStreamLocalForwarding, AllowTcpForwarding and PermitOpen"
+        return self.give_up(link, f"sshd does not forward to its socket; {advice}", math.inf)
 
     def dismiss(self, session: HelperSession) -> None:
         """Give it no new tunnels. It leaves when it has none."""

@@ -14,6 +14,8 @@ attachment carries frames: a kind, a four-byte length and a payload.
                                     <-   END {reason}: the target's side is over
     CLOSE (whole or not)            ->
 
+A HELLO with a `lookup` belongs to no stream. It gets one ANSWER, and the attachment ends.
+
 The secret shows the helper that it is jumpd who calls. The proof shows jumpd that it is the helper
 who answers, and not another user who has taken the socket's path since a reboot.
 
@@ -22,14 +24,17 @@ not acknowledged, and after a new HELLO or READY sends again from where the othe
 """
 
 import hmac
+import ipaddress
 import json
 import re
 import struct
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 _ANNOUNCEMENT = b"jumpd-helper 1 "
-HELLO, READY, DATA, EOF, ACK, END, CLOSE, PING, STALL = range(1, 10)
+HELLO, READY, DATA, EOF, ACK, END, CLOSE, PING, STALL, ANSWER = range(1, 11)
 MAX_PAYLOAD = 128 * 1024
+# In hex, a longer DNS reply would not fit a frame.
+MAX_REPLY = 48 * 1024
 # No window is smaller than twice this, so a sender never waits for an acknowledgement held back.
 ACK_AFTER = 16 * 1024
 # The helper keeps a stream this much longer than its hold, for jumpd's last try.
@@ -88,6 +93,35 @@ class Order(NamedTuple):
     patience: float
 
 
+class Lookup(NamedTuple):
+    """A DNS query in hex for the host's name server, and a name, if any, to look up as its programs do."""
+
+    query: str
+    name: str
+
+
+class Answer(NamedTuple):
+    # In hex, and empty if no name server replied.
+    reply: str
+    addresses: List[str]
+    # The host's programs can't find the name.
+    missing: bool
+
+    def encode(self, proof: str) -> bytes:
+        return frame(ANSWER, json.dumps(dict(self._asdict(), proof=proof)).encode())
+
+
+def read_answer(kind: int, payload: bytes, proof: str) -> Answer:
+    try:
+        said = json.loads(payload.decode())
+        if kind != ANSWER or not hmac.compare_digest(said["proof"], proof):
+            raise ProtocolError("another program is on its socket")
+        addresses = [str(ipaddress.ip_address(one)) for one in said["addresses"]]
+        return Answer(bytes.fromhex(said["reply"]).hex(), addresses, bool(said["missing"]))
+    except (ValueError, KeyError, TypeError, RuntimeError):
+        raise ProtocolError("a malformed answer") from None
+
+
 class Hello(NamedTuple):
     stream: str
     attempt: int
@@ -95,6 +129,7 @@ class Hello(NamedTuple):
     order: Optional[Order] = None
     # Streams that jumpd gave up while it could not say so.
     drop: Sequence[str] = ()
+    lookup: Optional[Lookup] = None
 
     def encode(self, secret: str) -> bytes:
         fields: Dict[str, object] = dict(
@@ -113,7 +148,8 @@ def read_hello(kind: int, payload: bytes, secret: str) -> Hello:
             times = (float(new[key]) for key in Order._fields[2:])
             order = Order(str(new["host"]), int(new["port"]), *times)
         drop = [str(name) for name in said.get("drop", ())]
-        return Hello(str(said["stream"]), int(said["attempt"]), int(said["received"]), order, drop)
+        lookup = Lookup(*map(str, said["lookup"])) if said.get("lookup") else None
+        return Hello(str(said["stream"]), int(said["attempt"]), int(said["received"]), order, drop, lookup)
     except (ValueError, KeyError, TypeError, OverflowError, RuntimeError):
         raise ProtocolError("a malformed greeting") from None
 
@@ -168,7 +204,7 @@ class Parser:
         frames = []
         while len(buffer) >= _HEADER.size:
             kind, size = _HEADER.unpack_from(buffer)
-            if not HELLO <= kind <= STALL or size > MAX_PAYLOAD:
+            if not HELLO <= kind <= ANSWER or size > MAX_PAYLOAD:
                 raise ProtocolError("a malformed frame")
             end = _HEADER.size + size
             if len(buffer) < end:

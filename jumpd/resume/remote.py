@@ -16,13 +16,15 @@ import sys
 import tempfile
 import threading
 import time
-from typing import Callable, List, Optional, Union
+from typing import Callable, List, Optional, TypeVar, Union
 
 from jumpd.core.tcpwatch import TcpSample
 from jumpd.net.tcp import Resets, keep_alive, reset_on_close, sample, unacknowledged
 from jumpd.resume.helper import Helper, System
-from jumpd.resume.protocol import MAX_STREAMS, SOCKET_CHECK, Announcement, Order
+from jumpd.resume.protocol import MAX_STREAMS, SOCKET_CHECK, Announcement, Answer, Lookup, Order
+from jumpd.resume.resolver import look_up
 
+T = TypeVar("T")
 TOUCH_EVERY = 3600.0
 # A file of this name beside a helper's socket says that its daemon has died.
 ORPHANED = "orphaned"
@@ -63,25 +65,35 @@ class Process(System):
         # This machine is the target at the address by which jumpd came in.
         host = order.host or [*os.environ.get("SSH_CONNECTION", "").split()[2:], "localhost"][0]
 
-        def in_thread() -> None:
-            """A name lookup blocks."""
-            result: Union[socket.socket, str]
+        def connect() -> Union[socket.socket, str]:
             try:
-                result = socket.create_connection((host, order.port), order.timeout)
-                result.setblocking(False)
-                result.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                keep_alive(result, order.dead_after, order.patience)
-                reset_on_close(result)
+                sock = socket.create_connection((host, order.port), order.timeout)
+                sock.setblocking(False)
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                keep_alive(sock, order.dead_after, order.patience)
+                reset_on_close(sock)
+                return sock
             except (OSError, ValueError, OverflowError) as error:
-                result = getattr(error, "strerror", None) or str(error)
+                return getattr(error, "strerror", None) or str(error)
+
+        self._in_thread(connect, done, lambda: "the helper can't start a thread")
+
+    def look_up(self, lookup: Lookup, done: Callable[[Answer], None]) -> None:
+        self._in_thread(lambda: look_up(lookup), done, lambda: Answer("", [], False))
+
+    def _in_thread(
+        self, work: Callable[[], T], done: Callable[[T], None], otherwise: Callable[[], T]
+    ) -> None:
+        """A name's look-up blocks."""
+
+        def hand(result: T) -> None:
             self._handed.append(lambda: done(result))
             self._waker.send(b".")
 
         try:
-            threading.Thread(target=in_thread, daemon=True).start()
+            threading.Thread(target=lambda: hand(work()), daemon=True).start()
         except RuntimeError:
-            self._handed.append(lambda: done("the helper can't start a thread"))
-            self._waker.send(b".")
+            hand(otherwise())
 
     def sample(self, sock: socket.socket) -> Optional[TcpSample]:
         return sample(sock)

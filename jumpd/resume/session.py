@@ -12,7 +12,17 @@ from jumpd.links.link import Link
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.signal import Signal
 from jumpd.net.stream import Stall, Stream
-from jumpd.resume.protocol import MAX_STREAMS, SOCKET_CHECK, Announcement, Hello
+from jumpd.resume.protocol import (
+    MAX_STREAMS,
+    SOCKET_CHECK,
+    Announcement,
+    Answer,
+    Hello,
+    Lookup,
+    Parser,
+    ProtocolError,
+    read_answer,
+)
 from jumpd.resume.stream import ResumableStream
 from jumpd.ssh.session import ChannelRefused
 
@@ -61,6 +71,24 @@ class HelperSession:
             raise
         self.served = True
         return stream
+
+    async def look_up(self, link: Link, lookup: Lookup) -> Answer:
+        """Raises ChannelRefused if the helper is not there."""
+        channel, changed, parser = await link.open_unix(self.helper.path), Signal(), Parser()
+        channel.on_change = changed.fire
+        try:
+            channel.write(Hello("", 0, 0, lookup=lookup).encode(self.helper.secret))
+            while not (frames := parser.feed(bytes(channel.inbox))):
+                if channel.at_eof or channel.is_closed:
+                    raise channel.failure or ChannelRefused
+                channel.inbox.clear()
+                channel.resume()
+                await self._clock.wait(changed)
+            return read_answer(*frames[0], self.helper.proof)
+        except ProtocolError:
+            raise ChannelRefused from None
+        finally:
+            channel.abort()
 
     async def rejoin(self, stream: ResumableStream, link: Link) -> None:
         """Move the stream to this link. Raises ChannelRefused if the helper is not to be found there."""

@@ -1,7 +1,6 @@
 """The three ways from the last hop to a target: direct, a plain forward, and through the helper."""
 
 import asyncio
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -234,9 +233,7 @@ class HelperConnector:
                     launcher.dismiss(session)
                     if last_try:
                         raise Unavailable(failure.evidence) from None
-            # sshd reads its rules at the login, so this link will never allow it.
-            advice = "check AllowStreamLocalForwarding, AllowTcpForwarding and PermitOpen"
-            raise launcher.give_up(link, f"sshd does not forward to its socket; {advice}", math.inf)
+            raise launcher.unreachable(link)
 
         # The helper's start is not the target's time.
         await launcher.session(link)

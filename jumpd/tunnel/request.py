@@ -83,5 +83,7 @@ class Request:
     or_direct: bool = False
     # The name in ssh_config by which the host was asked for.
     alias: str | None = None
+    # The one of the host's addresses that the client has chosen. The name still chooses the route.
+    address: str | None = None
     # For a host that may be such a name. It gives the request for what that stands for.
     follow: "Callable[[Request], Awaitable[Request]] | None" = None

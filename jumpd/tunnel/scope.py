@@ -1,7 +1,7 @@
 """The terms on which the daemon serves a set of callers: those of one `jumpd run`, or all the others."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 
 from jumpd.access.principal import check_guest_name
@@ -31,6 +31,8 @@ class Scope:
         self.refusal: Failure | None = None
         # The latest clients that were refused before they named a target, for `doctor`.
         self.turned_away: deque[Record] = deque(maxlen=3)
+        # Under --dns, it finds the address for a name that --capture or --proxy has taken.
+        self.follow_name: Callable[[Request], Awaitable[Request]] | None = None
         self.emptied = Signal()
         self._open: dict[Tunnel, None] = {}
 
@@ -55,6 +57,8 @@ class Scope:
         context = request.context or self.context
         if request.principal.guest:
             context = replace(context, run=None, ask=None, ask_run=None)
+        if request.or_direct and self.follow_name:
+            request = replace(request, follow=self.follow_name)
         request = replace(request, context=context, refusal=self.why_refuse(request) or request.refusal)
         client.unshown, client.tell_person = self.announce, client.tell_person or self.tell_person
         self._open[self._tunnels.start(request, client, self._plan, self._ended)] = None
@@ -62,6 +66,8 @@ class Scope:
     def _plan(self, request: Request, target: Address) -> Plan:
         guest = request.principal.guest
         request.principal.check_target(target)
+        if request.address and not self.config().route_for(target):
+            target = Address(request.address, target.port)
         plan = make_plan(
             self.config(), self.defaults, target, request.options, guest=guest, or_direct=request.or_direct
         )

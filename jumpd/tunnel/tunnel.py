@@ -122,7 +122,9 @@ class Tunnel:
         if self.request.follow:
             self.request = await self.request.follow(self.request)
         target = self._read_target()
-        plan = self.plan = plan_for(self.request, target)
+        replan = partial(plan_for, self.request, target)
+        plan = self.plan = replan()
+        target = Address(self.request.address or target.host, target.port)
         self._route, settings = plan.label, plan.settings
         retries = Retries(self._clock.now(), settings.wait, settings.open_patience)
         waiting = partial(self._waiting, retries)
@@ -139,7 +141,7 @@ class Tunnel:
                 self._patience,
                 connection,
                 plan,
-                partial(plan_for, self.request, target),
+                replan,
                 self._report,
             )
             return connection

@@ -1,13 +1,8 @@
 """The TARGETS of `--capture` and `--proxy`, and the names that get stand-in addresses."""
 
-import asyncio
-import ipaddress
-import socket
 
 import pytest
 
-from jumpd.capture.names import STAND_INS, Names
-from jumpd.capture.resolvers import SearchList
 from jumpd.config.schema import Route
 from jumpd.core.address import parse_address
 from jumpd.core.patterns import Pattern
@@ -60,37 +55,17 @@ def test_bad_targets_are_explained(targets, complaint):
         Selection.parse([targets])
 
 
-def stand_in(targets, name, resolv_conf=""):
-    """What a connection to the name's stand-in is taken to mean, or None if the name is left alone."""
-
-    async def look_up(name):
-        return [(socket.AF_INET, "192.0.2.1")] if name.startswith("known") else None if "slow" in name else []
-
-    names = Names(Selection.parse([targets]), SearchList.parse(resolv_conf), look_up)
-    address = asyncio.run(names.address_for(name))
-    assert address is None or ipaddress.ip_address(address) in STAND_INS
-    return address and tuple(names.stand_ins[address])
-
-
-KUBERNETES = "search svc.cluster.local ec2.internal\noptions ndots:5\n"
-
-
 @pytest.mark.parametrize(
-    ("targets", "name", "resolv_conf", "meaning"),
+    ("targets", "taken", "excepted"),
     [
-        ("*.internal", "known.internal", "", ("known.internal", None)),
-        ("*.internal", "example.test", "", None),
-        ("*.internal", "a\\032b.internal", "", None),
-        ("*.internal:22", "known.internal", "", ("known.internal", "192.0.2.1")),
-        ("*.internal", "db.ec2.internal", KUBERNETES, ("db.ec2.internal", None)),
-        ("*.internal", "sts.amazonaws.com.ec2.internal", KUBERNETES, None),
-        ("*:22", "known.test", "", None),
-        ("*:22", "slow.test", "", None),
-        ("*:22", "db", "search corp.test", ("db", None)),
-        ("*:22", "db.corp.test", "search corp.test", None),
-        ("*,!*.test", "known.test", "", ("known.test", "192.0.2.1")),
-        ("*,!*.test", "other.test", "", None),
+        ("*.internal", {0}, set()),
+        ("*.test", set(), set()),
+        ("*.internal:22,db.internal:5432", {22, 5432}, set()),
+        ("*:22,*.internal", {0}, set()),
+        ("*,!*.internal", set(), {0}),
+        ("*,!*:443", {0}, {443}),
+        ("*:443,!db.internal:443", set(), {443}),
     ],
 )
-def test_which_names_get_a_stand_in(targets, name, resolv_conf, meaning):
-    assert stand_in(targets, name, resolv_conf) == meaning
+def test_the_ports_on_which_a_name_is_taken(targets, taken, excepted):
+    assert Selection.parse([targets]).claim("db.internal") == (taken, excepted)

@@ -5,7 +5,7 @@ from pathlib import Path
 from .daemon import JUMPD
 
 _PROGRAM = """
-import builtins, sys
+import builtins, select, sys
 
 import psutil, uvloop
 
@@ -25,11 +25,25 @@ def importing(name, globals=None, *more, real=builtins.__import__, **keywords):
     return real(name, globals, *more, **keywords)
 
 
+class Poll:
+    # XNU reports a hang-up at the peer's FIN, if reading was asked about.
+    def __init__(self, real=select.poll):
+        self._poll = real()
+        self.unregister = self._poll.unregister
+
+    def register(self, fd, events):
+        self._poll.register(fd, events | select.POLLRDHUP * bool(events & select.POLLIN))
+
+    def poll(self, *timeout):
+        found = self._poll.poll(*timeout)
+        return [(fd, events | select.POLLHUP * bool(events & select.POLLRDHUP)) for fd, events in found]
+
+
 def for_root_alone(*_, **__):
     raise psutil.AccessDenied
 
 
-builtins.__import__, psutil.net_connections = importing, for_root_alone
+builtins.__import__, psutil.net_connections, select.poll = importing, for_root_alone, Poll
 
 from jumpd.cli import main
 

@@ -14,15 +14,15 @@ from .util import USER, free_port, wait_for
 
 
 class Realm:
-    """MIT's KDC on loopback, with the lab's user and one host, 127.0.0.1."""
+    """MIT's KDC, by default on loopback, with the lab's user and one host, 127.0.0.1."""
 
-    def __init__(self, lab):
-        self._host, self.dir = lab.local, lab.folder("krb")
+    def __init__(self, lab, host=None, realm="LAB", port=None):
+        self._host, self.dir = host or lab.local, lab.folder("krb")
+        place = f"{self._host.address}:{port or free_port()}"
         (self.dir / "krb5.conf").write_text(
-            "[libdefaults]\ndefault_realm = LAB\nrdns = false\ndns_canonicalize_hostname = false\n"
+            f"[libdefaults]\ndefault_realm = {realm}\nrdns = false\ndns_canonicalize_hostname = false\n"
             'dns_lookup_kdc = false\ndns_lookup_realm = false\nqualify_shortname = ""\n'
-            f"[realms]\nLAB = {{\nkdc = 127.0.0.1:{(port := free_port())}\n"
-            f"kdc_listen = 127.0.0.1:{port}\nkdc_tcp_listen = 127.0.0.1:{port}\n"
+            f"[realms]\n{realm} = {{\nkdc = {place}\nkdc_listen = {place}\nkdc_tcp_listen = {place}\n"
             f"database_name = {self.dir}/db\nkey_stash_file = {self.dir}/stash\n}}\n"
             f"[logging]\nkdc = FILE:{self.dir}/log\n"
         )
@@ -33,7 +33,7 @@ class Realm:
         for name, keytab in ((USER, "user"), ("host/127.0.0.1", "host")):
             self._run(need("kadmin.local"), "addprinc", "-randkey", name)
             self._run(need("kadmin.local"), "ktadd", "-k", self.dir / keytab, name)
-        lab.local.spawn([need("krb5kdc"), "-n"], env=self.env, stderr=subprocess.DEVNULL)
+        self._host.spawn([need("krb5kdc"), "-n"], env=self.env, stderr=subprocess.DEVNULL)
         log = self.dir / "log"
         wait_for(lambda: log.exists() and "commencing operation" in log.read_text(), what="the KDC")
 

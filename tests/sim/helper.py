@@ -172,6 +172,9 @@ class HelperProcess(Process, System):
         stream = self.host.connect(order.host or self.host.address, order.port, self, connected)
         self._loop.later(order.timeout, connected, errno.ETIMEDOUT)
 
+    def look_up(self, lookup, done):
+        raise AssertionError("no simulated caller looks a name up")
+
     def sample(self, sock):
         return sock.stream.sample()
 

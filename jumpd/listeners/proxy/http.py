@@ -1,6 +1,7 @@
 """An HTTP proxy's side of CONNECT and of plain requests (RFC 9110, sections 7.6 and 9.3.6)."""
 
 import base64
+import contextlib
 import re
 
 import h11
@@ -45,49 +46,98 @@ def _end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse,
     return [(name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped]
 
 
-class Exchange:
-    """One plain request and its response.
+def _destination(request: h11.Request) -> tuple[Address, h11.Request]:
+    """Where a plain request leads, and the request as it is sent there. Raises ValueError."""
+    url = _ABSOLUTE.fullmatch(request.target.decode())
+    if url is None:
+        raise ValueError("this is a proxy; send CONNECT HOST:PORT, or a request for a whole http:// URL")
+    authority, path = url.groups()
+    host, port = split_port(authority)
+    headers = [(b"Host", authority.encode()), *_end_to_end(request, b"host")]
+    onward = h11.Request(
+        method=request.method, target=path if path.startswith("/") else f"/{path}", headers=headers
+    )
+    return parse_target(host, port or 80), onward
 
-    Both sides are told to close after it. A client's next request may be for another host, and must
-    not go down this tunnel. Each method raises h11.ProtocolError at bytes that are not HTTP.
+
+class Exchange:
+    """A client's plain requests to one target, and their responses.
+
+    They share one connection, since NTLM logs the connection in. Each method raises h11.ProtocolError at
+    bytes that are not HTTP.
     """
 
-    def __init__(self, client: h11.Connection, request: h11.Request, authority: bytes, path: bytes) -> None:
-        self._client = client
-        self._target = h11.Connection(h11.CLIENT, MAX_HEAD)
-        headers = [(b"Host", authority), *_end_to_end(request, b"host"), (b"Connection", b"close")]
-        self._unsent = self._target.send(h11.Request(method=request.method, target=path, headers=headers))
+    def __init__(self, client: h11.Connection, request: h11.Request) -> None:
+        self._client, self._target = client, h11.Connection(h11.CLIENT, MAX_HEAD)
+        self.target, onward = _destination(request)
+        self._unsent = self._target.send(onward)
+        # What the client has sent after its last request that we took.
+        self._next = b""
+        self.reused = self._spoilt = False
+        # The client's next request is not for this target. These are its bytes so far.
+        self.elsewhere: bytes | None = None
 
     @property
-    def answered(self) -> bool:
-        """The response's head has gone to the client."""
-        return self._client.our_state is not h11.SEND_RESPONSE
+    def owes_response(self) -> bool:
+        return self._client.our_state is h11.SEND_RESPONSE
+
+    @property
+    def mid_response(self) -> bool:
+        return self._client.our_state is h11.SEND_BODY
 
     @property
     def finished(self) -> bool:
-        return self._client.our_state in (h11.DONE, h11.MUST_CLOSE, h11.CLOSED)
+        """No request can follow."""
+        return self._spoilt or self._client.our_state in (h11.MUST_CLOSE, h11.CLOSED)
+
+    @property
+    def waiting(self) -> int:
+        """The bytes of requests that the client has sent ahead of their turn."""
+        return len(self._client.trailing_data[0]) if self._client.their_state is h11.DONE else 0
 
     def from_client(self, data: bytes) -> bytes:
-        """What to send the target."""
-        pieces, self._unsent = [self._unsent], b""
-        if data and self._client.their_state is h11.SEND_BODY:
-            self._client.receive_data(data)
-        while self._client.their_state is h11.SEND_BODY:
-            event = self._client.next_event()
-            if not isinstance(event, h11.Data | h11.EndOfMessage):
-                break
+        """What to send the target. Call it with nothing after a response, for any request that waited."""
+        client, pieces, self._unsent = self._client, [self._unsent], b""
+        if data and client.their_state is not h11.MUST_CLOSE:
+            client.receive_data(data)
+            self._next += data if client.their_state is h11.IDLE else b""
+        while True:
+            if client.our_state is client.their_state is h11.DONE and not self._spoilt:
+                client.start_next_cycle()
+                self._target.start_next_cycle()
+                self._next, self.reused = client.trailing_data[0], True
+            if client.their_state is h11.IDLE:
+                event: object = self._next_request()
+            else:
+                event = client.next_event() if client.their_state is h11.SEND_BODY else None
+            if not isinstance(event, h11.Request | h11.Data | h11.EndOfMessage):
+                return b"".join(pieces)
             pieces.append(self._target.send(event))
-        return b"".join(pieces)
+
+    def _next_request(self) -> h11.Request | None:
+        with contextlib.suppress(h11.ProtocolError, ValueError):  # A new handshake says what is wrong.
+            if not isinstance(request := self._client.next_event(), h11.Request):
+                return None
+            target, onward = _destination(request)
+            if target == self.target:
+                return onward
+        self.elsewhere = self._next
+        return None
 
     def from_target(self, data: bytes) -> bytes:
         """What to send the client. No data means that the target has closed."""
-        pieces = []
-        modern = self._client.their_http_version != b"1.0"
-        if not self.finished:
-            self._target.receive_data(data)
-        while not self.finished and isinstance(event := self._target.next_event(), h11.Event):
+        pieces, client = [], self._client
+        modern = client.their_http_version != b"1.0"
+        if self.finished:
+            return b""
+        if not (self.owes_response or self.mid_response):
+            raise h11.RemoteProtocolError("it has closed, or spoken out of turn")
+        self._target.receive_data(data)
+        while (self.owes_response or self.mid_response) and isinstance(
+            event := self._target.next_event(), h11.Event
+        ):
             if isinstance(event, h11.Response):
-                headers = [*_end_to_end(event), (b"Connection", b"close")]
+                headers = _end_to_end(event) + [(b"Connection", b"close")] * _is_last(event)
                 event = h11.Response(status_code=event.status_code, reason=event.reason, headers=headers)
             elif isinstance(event, h11.InformationalResponse):
                 if not modern:
@@ -97,8 +147,18 @@ class Exchange:
                 )
             elif isinstance(event, h11.EndOfMessage) and not modern:
                 event = h11.EndOfMessage()
-            pieces.append(self._client.send(event) or b"")
+            pieces.append(client.send(event) or b"")
+        # Bytes past a response's end must not pass for the next response.
+        self._spoilt |= client.our_state is h11.DONE and bool(self._target.trailing_data[0])
         return b"".join(pieces)
+
+
+def _is_last(response: h11.Response) -> bool:
+    """Will the target close after this response?"""
+    fields = dict(response.headers)
+    options = b",".join(value for name, value in response.headers if name == b"connection").lower()
+    is_framed = bool(_FRAMING & fields.keys()) or response.status_code in (204, 304)
+    return b"close" in options or response.http_version < b"1.1" or not is_framed
 
 
 class Http(Handshake):
@@ -144,16 +204,9 @@ class Http(Handshake):
         if request.method == b"CONNECT":
             self.early = self._client.trailing_data[0]
             return parse_address(request.target.decode())
-        url = _ABSOLUTE.fullmatch(request.target.decode())
-        if url is None:
-            raise ValueError("this is a proxy; send CONNECT HOST:PORT, or a request for a whole http:// URL")
-        authority, path = url.groups()
-        host, port = split_port(authority)
-        target = parse_target(host, port or 80)
-        path = path if path.startswith("/") else f"/{path}"
-        self.exchange = Exchange(self._client, request, authority.encode(), path.encode())
+        self.exchange = Exchange(self._client, request)
         self.early = self.exchange.from_client(b"")
-        return target
+        return self.exchange.target
 
     def success(self) -> bytes:
         return b"" if self.exchange else b"HTTP/1.1 200 Connection established\r\n\r\n"

@@ -33,7 +33,7 @@ class ProxyListener:
         self.bypasses: set[bypass.Bypass] = set()
         self._tasks, self._invocation = Tasks(), Invocation(lasting=True)
 
-    def serve(self, sock: socket.socket) -> None:
+    def serve(self, sock: socket.socket, unread: bytes = b"", unsent: bytes = b"") -> None:
         rule = "this proxy serves only its owner. Run a jumpd of your own"
         admit = None if self._credentials else owner_only(sock, rule)
         if len(self._greeting) >= self._scope.config().limits.unauthenticated:
@@ -42,6 +42,9 @@ class ProxyListener:
             del self._greeting[oldest]
             oldest.abort()
         stream = ProxyStream(sock)
+        stream.on_elsewhere = self.serve
+        stream.reply(unsent)
+        stream.take_unread(unread)
         self._greeting[stream] = None
         self._tasks.spawn(self._converse(stream, admit))
 

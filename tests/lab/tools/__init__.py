@@ -32,6 +32,10 @@ DEBIAN = {
     "kadmin.local": "krb5-admin-server",
     "kinit": "krb5-user",
     "softhsm2-util": "softhsm2",
+    "dnsmasq": "dnsmasq-base",
+    "dig": "bind9-dnsutils",
+    "musl-gcc": "musl-tools",
+    "go": "golang-go",
     "promtool": "prometheus",
     "prometheus": "prometheus",
     "systemd-analyze": "systemd",
@@ -54,24 +58,30 @@ CONDA = {
 
 # Name, which is also its folder under CACHE: what pip is to put there, for a PYTHONPATH of its own.
 PYPI = {
+    "clients": ["httpx", "pycares>=4,<5", "requests", "requests-ntlm"],
     "fabric": ["fabric>=3,<4"],
     # paramiko 3 comes without `invoke`, which it needs for any `Match exec`.
     "docker-sdk": ["docker>=7,<8", "paramiko>=3,<4"],
     "ansible-collections": ["--no-deps", "ansible>=10,<13"],
 }
 
+# Name, which is also its folder under CACHE: Debian's packages to unpack there. Installing these would take
+# over the machine's own look-ups.
+UNPACKED = {"resolved": ["systemd-resolved", "libnss-resolve"]}
+FOLDERS = {*PYPI, *UNPACKED}
+
 
 def cached(name):
-    if name in PYPI:
+    if name in FOLDERS:
         return CACHE / name
     return CACHE / name / "bin" / CONDA[name][0]
 
 
 def find(name):
     """The program's path, or None. Our own copy comes first, since one on PATH may be of any age."""
-    if name in (*CONDA, *PYPI) and cached(name).exists():
+    if name in (*CONDA, *FOLDERS) and cached(name).exists():
         return str(cached(name))
-    return None if name in PYPI else shutil.which(name, path=SEARCH_PATH)
+    return None if name in FOLDERS else shutil.which(name, path=SEARCH_PATH)
 
 
 def how_to_get(name):
@@ -79,7 +89,7 @@ def how_to_get(name):
         return f"run `apt-get install {DEBIAN[name]}`"
     if name in CONDA:
         return "put micromamba, mamba or conda on PATH and run `python -m tests.lab.tools`"
-    if name in PYPI:
+    if name in FOLDERS:
         return "run `python -m tests.lab.tools`"
     return "run `pip install -e '.[dev]'`"
 

@@ -4,8 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 
-from . import CACHE, CONDA, DEBIAN, PYPI, cached, find, how_to_get
+from . import CACHE, CONDA, DEBIAN, PYPI, UNPACKED, cached, find, how_to_get
 
 APT_INSTALL = ["apt-get", "install", "-y", "-qq", "--no-install-recommends"]
 
@@ -24,6 +25,10 @@ def install_debian():
     if not packages or os.geteuid() != 0 or not shutil.which("apt-get"):
         return
     print("installing", *packages, flush=True)
+    apt_install(packages)
+
+
+def apt_install(packages):
     attempt(["apt-get", "update", "-qq"])
     # Packages ask this script before they start a service, and 101 means no. One already there is kept.
     policy = "/usr/sbin/policy-rc.d"
@@ -37,6 +42,20 @@ def install_debian():
     finally:
         if ours:
             os.unlink(policy)
+
+
+def unpack_debian():
+    for name, packages in UNPACKED.items():
+        if shutil.which("apt-get") and not cached(name).exists():
+            print("unpacking", *packages, flush=True)
+            CACHE.mkdir(parents=True, exist_ok=True)
+            # They must be of the installed systemd's version, so that is brought up to date first.
+            if os.geteuid() == 0:
+                apt_install(["systemd"])
+            with tempfile.TemporaryDirectory() as folder:
+                attempt(["env", "--chdir", folder, "apt-get", "download", "-qq", *packages])
+                for package in os.listdir(folder):
+                    attempt(["dpkg", "-x", os.path.join(folder, package), cached(name)])
 
 
 def install_conda():
@@ -70,9 +89,10 @@ def install_pypi():
 
 def main():
     install_debian()
+    unpack_debian()
     install_conda()
     install_pypi()
-    for name in [*DEBIAN, *CONDA, *PYPI, "ansible-playbook"]:
+    for name in [*DEBIAN, *CONDA, *PYPI, *UNPACKED, "ansible-playbook"]:
         if not find(name):
             print(f"{name} is missing, so its tests will be skipped: {how_to_get(name)}")
 

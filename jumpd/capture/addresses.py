@@ -1,0 +1,56 @@
+"""What each address means to the command. A `connect` shows only the address, and not the name behind it.
+
+An address has one meaning in a run. It keeps the first that a look-up gives it, and a later name that would
+give it another gets a stand-in.
+"""
+
+import hashlib
+import ipaddress
+import itertools
+from typing import NamedTuple
+
+from jumpd.core.selection import Claim
+
+# Reserved and routed nowhere, so a stand-in that gets out of the command reaches no host.
+STAND_INS = ipaddress.IPv4Network("240.0.0.0/5")
+MAX_ADDRESSES = 262_144
+
+
+class Meaning(NamedTuple):
+    name: str
+    claim: Claim
+    route: str | None
+    # Where a connection leads that is not taken by name. None if this machine does not know the name.
+    here: str | None
+    # Where one leads that is. None leaves the name to the bastion.
+    there: str | None
+
+    @property
+    def effect(self) -> object:
+        """Equal for two names that need not be told apart."""
+        if self.claim.taken:
+            return self.claim, self.route, self.here, self.there or self.name
+        return self.claim, self.here
+
+
+class Addresses:
+    def __init__(self) -> None:
+        self.meanings: dict[str, Meaning] = {}
+
+    def keep(self, address: str, meaning: Meaning) -> bool:
+        """Give a real address this meaning, unless it has another."""
+        if address not in self.meanings and len(self.meanings) >= MAX_ADDRESSES:
+            return meaning.claim == Claim()
+        return self.meanings.setdefault(address, meaning).effect == meaning.effect
+
+    def stand_in(self, meaning: Meaning) -> str | None:
+        """It comes from the meaning, so one that a program kept from another run is no other host's."""
+        seed = " ".join(filter(None, (meaning.name, meaning.here, meaning.there)))
+        for number in itertools.count(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:4])):
+            address = str(STAND_INS[number % STAND_INS.num_addresses])
+            if self.meanings.get(address, meaning) == meaning:
+                break
+        if address not in self.meanings and len(self.meanings) >= MAX_ADDRESSES:
+            return None
+        self.meanings[address] = meaning
+        return address
