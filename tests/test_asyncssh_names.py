@@ -17,6 +17,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # Under the module or class of asyncssh whose own code must use them.
 NAMES = {
+    "agent.SSHAgentClient": "_make_request",
     "channel.SSHChannel": (
         "_accept_data _conn _init_recv_window _open _recv_state _recv_window _send_buf _send_chan "
         "_send_pktsize _send_state _send_window send_packet"
@@ -39,7 +40,7 @@ NAMES = {
     "logging": "SSHLogger",
     "logging.SSHLogger": "log",
     "mac": "get_mac_algs",
-    "packet": "PacketDecodeError SSHPacket SSHPacketLogger String UInt32",
+    "packet": "Boolean PacketDecodeError SSHPacket SSHPacketLogger String UInt32",
     "packet.SSHPacketLogger": "log_received_packet log_sent_packet",
     "public_key": (
         "CERT_TYPE_HOST decode_ssh_certificate decode_ssh_public_key get_certificate_algs get_public_key_algs"
@@ -72,7 +73,9 @@ def undocumented_names(source):
             owner, name, is_set = ast.unparse(node.args[0]), node.args[1].value, True
         else:
             continue
-        private = re.fullmatch(r"_[^_]\w*", name) and owner not in ("self", "cls", "super()")
+        private = (
+            re.fullmatch(r"_[^_]\w*", name) and name != "_replace" and owner not in ("self", "cls", "super()")
+        )
         theirs = owner in imported or re.search(r"^asyncssh\b|(\b|_)(conn|chan)$", owner)
         in_submodule = owner in modules or re.fullmatch(r"asyncssh\.(?!constants)[a-z_.]+", owner)
         if private or in_submodule or (is_set and theirs):

@@ -158,7 +158,7 @@ def test_when_the_daemon_is_killed_its_connections_are_reset_and_the_others_go_o
     assert ask(run, "read") == "ECONNRESET"
     assert ask(run, office.target.address) == "ENETUNREACH"
     assert ask(run, office.public.address) == "ok"
-    assert "the private daemon died" in run.communicate(timeout=20)[1]
+    assert "the daemon died" in run.communicate(timeout=20)[1]
 
 
 @pytest.mark.slow

@@ -52,6 +52,8 @@ def test_one_totp_login_serves_fifty_tunnels_through_an_outage(lab):
     during = open_tunnels(25)
     wait_for(lambda: jumpd.events("link_suspect"))
     during += open_tunnels(25)
+    assert proxy.connections == 1
+    # A person's own ssh would have dialled, so this one does. It asks nothing once the old link answers.
     attended = at_terminal(lab, jumpd, *Trips(lab, jumpd, server).arguments("b"))
     time.sleep(max(1.0, began + 4 - time.monotonic()))  # the rest of the outage
     proxy.restore()
@@ -60,7 +62,7 @@ def test_one_totp_login_serves_fifty_tunnels_through_an_outage(lab):
     for sock in before:
         assert echoes(sock)
     assert attended.finish("ping")[:2] == (0, "ping")
-    assert (attended.screen, gate.challenges, proxy.connections) == ("", 1, 1)
+    assert (attended.screen, gate.challenges) == ("", 1)
     assert {record["cause"] for record in jumpd.why()} == {"finished"}
     for sock in before + during:
         sock.close()
@@ -187,7 +189,9 @@ def test_next_caller_is_asked_when_the_first_leaves(lab):
 def test_ssh_shows_the_prompt_of_its_proxy_command_and_the_person_may_take_their_time(lab):
     gate, target = PromptingBastion(lab), lab.sshd()
     jumpd = lab.jumpd('[supervise]\nconnect_timeout = "2s"\n' + bastion(gate))
-    argv = lab.ssh_argv(target, "echo in", through=jumpd, connect_options=["--via", "b"])
+    argv = lab.ssh_argv(
+        target, "echo in", through=jumpd, options=["-oBatchMode=no"], connect_options=["--via", "b"]
+    )
     terminal = Terminal(lab, lab.local, argv, jumpd.env)
     terminal.expect(CODE_PROMPT)
     time.sleep(2.5)  # longer than connect_timeout

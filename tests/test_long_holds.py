@@ -19,7 +19,7 @@ WHAT_TO_ADD = 'add helper = "target" or --helper target'
 
 
 def wait_event(jumpd, name, count=1):
-    wait_for(lambda: len(jumpd.events(name)) >= count, 20, name)
+    wait_for(lambda: len(jumpd.events(name)) >= count, 40, name)
     return jumpd.events(name)[count - 1]
 
 

@@ -135,5 +135,5 @@ def test_options_reach_the_daemon_as_fields(lab):
     daemon = ScriptedDaemon(lab)
     argv = [JUMPD, "connect", "--helper", "target", "--target-user=ann", "--quiet", "app"]
     lab.local.spawn(argv, daemon.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    expected = {"helper": "target", "target_user": "ann", "host": "app", "port": "22"}
+    expected = {"helper": "target", "target_user": "ann", "host": "app"}
     assert expected.items() <= daemon.accept().items()

@@ -321,7 +321,7 @@ def test_a_dead_private_daemon_is_not_reported_as_a_healthy_network(lab, bare):
     script = "jumpd status --json | tr -d '\\n'; echo; read go"
     run = bare.spawn("run", "--report", report, "--", "sh", "-c", script, stdin=subprocess.PIPE, **PIPES)
     os.kill(json.loads(run.stdout.readline())["daemon"]["pid"], signal.SIGKILL)
-    assert "the private daemon has died" in run.stderr.readline()
+    assert "the daemon has died" in run.stderr.readline()
     run.communicate("\n", 20)
     assert json.loads(report.read_text())["verdict"] == "unknown"
 

@@ -316,14 +316,19 @@ def test_tilde_follows_home_unlike_ssh(world):
     ],
     ids=lambda config: config.split()[0],
 )
-def test_setting_that_cannot_be_honoured_is_named(world, config):
+def test_a_setting_that_only_ssh_can_honour_is_never_passed_over(world, config):
     world.write(config)
-    assert f"jumpd can't honour {config.split()[0]};" in world.trips.fail(BAD)
+    if "Fdpass" in config:
+        assert "ssh could not log in" in world.trips.fail("bastion_unreachable")
+    else:
+        world.trips.succeed()
+        reasons = [link["login_reason"] for link in world.trips.jumpd.status()["links"]]
+        assert f"ssh_config sets {config.split()[0]}" in reasons
 
 
 def test_missing_way_to_log_in_is_named_when_the_login_fails(world):
     world.write("HostbasedAuthentication yes\nIdentityFile {lab}/stranger")
-    assert "jumpd can't honour HostbasedAuthentication." in world.trips.fail(AUTH)
+    assert "since ssh_config sets HostbasedAuthentication." in world.trips.fail(AUTH)
 
 
 def test_jumps_that_form_a_ring_do_not_loop(world):

@@ -6,6 +6,7 @@ our address are made here in its place, and show the server's.
 
 import asyncio
 import contextlib
+import errno
 import os
 import socket
 import struct
@@ -78,9 +79,15 @@ class _Asker:
         with contextlib.suppress(OSError):
             self.ours.send(wire)
 
-    def receive(self, room: int, flags: int) -> tuple[bytes, bytes, int]:
-        """The next datagram, its sender's sockaddr, and its whole size. Raises OSError if there is none."""
-        data, sender = self.theirs.recvfrom(MAX_MESSAGE, flags & socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    def receive(self, call: Call, room: int, flags: int) -> tuple[bytes, bytes, int] | None:
+        """The next datagram, its sender's sockaddr, and its whole size. With none, the call is answered."""
+        try:
+            data, sender = self.theirs.recvfrom(MAX_MESSAGE, flags & socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            # The kernel might find a reply that comes a moment later, and would show our address with it.
+            waits = not (flags & socket.MSG_DONTWAIT or call.flags() & os.O_NONBLOCK)
+            call.proceed() if waits else call.finish(errno.EAGAIN)
+            return None
         server = self._servers.get(data) if sender[:2] == self.ours.getsockname()[:2] else None
         return data[:room], sockaddr.trimmed(server) if server else sockaddr.pack(sender), len(data)
 
@@ -111,7 +118,9 @@ class Lookups:
             call.proceed()
             return
         _, buffer, room, flags, name, name_size = call.arguments
-        data, sender, size = asker.receive(room, flags)
+        if not (received := asker.receive(call, room, flags)):
+            return
+        data, sender, size = received
         call.write((buffer, data))
         call.give(sender, name, name_size)
         call.return_count(size if flags & socket.MSG_TRUNC else len(data))
@@ -126,7 +135,9 @@ class Lookups:
             call.proceed()
             return
         buffer, room = _FIRST_BUFFER.unpack(call.read(buffers, _FIRST_BUFFER.size))
-        data, sender, size = asker.receive(room, flags)
+        if not (received := asker.receive(call, room, flags)):
+            return
+        data, sender, size = received
         filled = _MSGHDR.pack(name, len(sender), buffers, count, control, 0, socket.MSG_TRUNC * (size > room))
         call.write((buffer, data), (head, filled), *([(name, sender[:name_room])] if name else []))
         call.return_count(size if flags & socket.MSG_TRUNC else len(data))
@@ -211,11 +222,10 @@ async def _ask_by_udp(server: bytes, query: bytes) -> bytes | None:
             sock.connect(sockaddr.for_socket(server))
             sock.send(query)
             async with asyncio.timeout(SERVER_TIMEOUT):
-                while (reply := await asyncio.get_running_loop().sock_recv(sock, MAX_MESSAGE))[:2] != query[
-                    :2
-                ]:
-                    pass
-            return reply
+                while True:
+                    reply = await asyncio.get_running_loop().sock_recv(sock, MAX_MESSAGE)
+                    if reply[:2] == query[:2]:
+                        return reply
     except TimeoutError:
         return None
     except OSError:

@@ -73,6 +73,9 @@ class Names:
 
         def shown(address: str) -> str | None:
             its = meaning._replace(here=address, there=None if meaning.route else address)
+            # An exception for a name changes nothing where its address is not taken either.
+            if not (its.claim.taken or self._selection.claim(address).taken):
+                its = its._replace(claim=Claim())
             # Loopback is never moved by a name, so it needs no meaning.
             if (means_here(address) and not its.claim.taken) or self._keeps(address, its):
                 return address

@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from jumpd.capture import seccomp
 
 LOOPBACK = "127.0.0.1"
-_IP_MINTTL, _TCP_FASTOPEN_CONNECT = 21, 30
+_IP_MINTTL, _IP_BIND_ADDRESS_NO_PORT, _TCP_FASTOPEN_CONNECT = 21, 24, 30
 _IGNORED_TTL, _FULL_TTL = 1, 64
 # The most that Linux allows, about four hours' worth. The tunnel's own deadline comes first.
 _SYN_RETRIES = 127
@@ -95,6 +95,7 @@ class Rendezvous:
             seccomp.disconnect(theirs)  # An earlier attempt on this socket may have left an error.
             with contextlib.suppress(OSError):  # It would put the SYN off until the first write.
                 theirs.setsockopt(socket.IPPROTO_TCP, _TCP_FASTOPEN_CONNECT, 0)
+            theirs.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 0)  # We need its port now.
             with contextlib.suppress(OSError):  # Both fail if the program has bound the socket itself.
                 if theirs.family == socket.AF_INET6:
                     theirs.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)

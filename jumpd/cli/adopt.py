@@ -7,7 +7,7 @@ from _collections_abc import Callable
 from jumpd.cli.fallback import step_aside
 from jumpd.control import paths, run_folder
 from jumpd.control.audience import say_to_parent
-from jumpd.control.client import BATCH_MODE, say
+from jumpd.control.client import say
 from jumpd.control.errors import CommandError, NotServed
 from jumpd.control.messages import Message
 from jumpd.openssh import arguments as ssh_arguments
@@ -36,7 +36,7 @@ def adopt(fields: Message, connect: Callable[[Message], int], *, muffled: bool) 
     ):
         fields["fdpass"] = "1"
     if host.settings.get("batchmode") == "yes":
-        fields |= BATCH_MODE
+        fields |= {"batch_mode": "1"}
     if host.settings.get("forkafterauthentication") == "yes":
         fields["background"] = "1"
     if timeout := host.number("connecttimeout"):  # There must be time left to go round a stalled daemon.

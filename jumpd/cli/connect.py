@@ -8,7 +8,6 @@ from _collections_abc import Callable
 from jumpd.control import run_folder
 from jumpd.control.client import (
     ANSWER_WITHIN,
-    BATCH_MODE,
     Session,
     at_raw_terminal,
     caller_fields,
@@ -132,7 +131,7 @@ def _what_the_caller_means(fields: Message) -> Message:
             return meant
         raise CommandError(f"{error}; add %p to the ProxyCommand", error.status) from None
     meant["port"] = fields.get("port") or answer.one("port")
-    return meant | BATCH_MODE if answer.one("batchmode") == "yes" else meant
+    return meant | {"batch_mode": "1"} if answer.one("batchmode") == "yes" else meant
 
 
 def _first_reply(session: Session, fields: Message) -> Message:

@@ -149,7 +149,8 @@ class Peer(DescriptorStream):
         env = {key[4:]: value for key, value in self.request.items() if key.startswith("env.")}
         for name in env:
             del self.request["env." + name]
-        ask, cwd = self._ask if self.request.get("terminal") else None, self.request.get("cwd")
+        may_ask = self.request.get("terminal") and "batch_mode" not in self.request
+        ask, cwd = self._ask if may_ask else None, self.request.get("cwd")
         return DialContext(env, cwd, ask, self.notify, force, warn=self.notify, confirms=ask is not None)
 
     def starter(self) -> programs.Lookup | None:

@@ -152,8 +152,9 @@ class Dialogue:
             self._prompter.tell(line)
 
     def warn(self, text: str) -> None:
-        for caller in self._prompter.callers:
-            caller.warn(text)
+        # The callers of one run share their way to warn.
+        for warn in dict.fromkeys(caller.warn for caller in self._prompter.callers):
+            warn(text)
 
     def banner(self, text: str, *, may_hold: bool) -> None:
         self.preface(text)
@@ -163,7 +164,7 @@ class Dialogue:
 
     def logged_in(self) -> None:
         """As ssh does, show the banner even if nothing hung on it."""
-        for caller in self._prompter.callers:
+        for caller in {caller.notify: caller for caller in self._prompter.callers}.values():
             self._show(caller, self._unshown)
 
     def _show(self, caller: DialContext, text: str) -> None:

@@ -153,12 +153,12 @@ def test_the_helper_on_the_target_logs_in_as_the_alias_says(shared):
     assert (estate.servers["db"].logins() - before, estate.done.stderr) == (2, "")
 
 
-def test_a_host_that_jumpd_cannot_carry_works_as_it_did(estate):
+def test_a_host_whose_settings_only_ssh_can_honour_works_as_it_did(estate):
     (estate.dir / "revoked").write_text("")
     refused = f"Host b1\nRevokedHostKeys {estate.dir}/revoked\nHost web\nProxyUseFdpass yes\n"
     for host, legs in [("web", {"b1>web"}), ("deep", {"b1>b3", "b3>deep"})]:
         assert estate.same(host, before=refused) == (host, legs)
-        assert re.search(f"leaving {host} to plain ssh, unsupervised: .*RevokedHostKeys", estate.done.stderr)
+        assert "unsupervised" not in estate.done.stderr
     argv = ["ssh", "-F", estate.file, "-4", "-b", "127.0.0.7", "near", "echo $SSH_CLIENT"]
     assert estate.observe(argv)[0].startswith("127.0.0.7 ")
 

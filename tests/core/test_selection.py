@@ -1,6 +1,5 @@
 """The TARGETS of `--capture` and `--proxy`, and the names that get stand-in addresses."""
 
-
 import pytest
 
 from jumpd.config.schema import Route

@@ -197,7 +197,7 @@ class Jumpd:
                 for ending in ("", ".lock", ".start"):
                     Path(path + ending).unlink(missing_ok=True)
         log = self.log()
-        failed = "Traceback" in log or "internal_error" in log
+        failed = bool(re.search("(?m)^Traceback", log)) or "internal_error" in log
         assert self.allow_errors or not failed, f"the daemon logged an internal error:\n{log[-8000:]}"
 
     def _serving(self):

@@ -18,11 +18,11 @@ from .zones import LONG_TEXTS, MANY, SEARCH, Zones, table
 RESOLVERS = pytest.mark.parametrize("resolver", ["glibc", "go", "c-ares", "musl"])
 SOURCES = pytest.mark.parametrize("source", ["helper", "dns"])
 ANY_SOURCE = pytest.mark.parametrize("source", ["helper", "dns", "neither"])
-PATTERNS = "*.corp.test,!pub.corp.test,ssh.example.test:7"
+PATTERNS = "*.corp.test,!pub.corp.test,ssh.example.test:7,mail.example.test:25"
 TAKEN = [
     f"{name}.corp.test" for name in ("app", "split", "two", "alias", "none", *(f"p{n}" for n in range(MANY)))
 ]
-OTHERS = ["www.example.test", "printer", "pub.corp.test", "ssh.example.test", "none.example.test", "none"]
+OTHERS = ["www.example.test", "printer", "pub.corp.test", "mail.example.test", "none.example.test", "none"]
 OTHERS += [f"q{number}.example.test" for number in range(MANY)]
 # Prints who answers at each HOST:PORT, or with a third part, at that one of the host's sorted addresses.
 WHO = """
@@ -50,7 +50,7 @@ def who(zones, source, *places, **kw):
 def expected(zones, program):
     there, here = table(zones.bastion.host.run([*program, *TAKEN])), table(zones.as_user([*program, *OTHERS]))
     assert there["split.corp.test"] == [zones.target.address] and there["none.corp.test"] == ["missing"]
-    assert here["printer"] == [zones.public.address] and here["none"] == ["missing"]
+    assert here["printer"] == [zones.public.address] and here["none.example.test"] == ["missing"]
     return there | here
 
 

@@ -20,7 +20,7 @@ for name, found in zip(sys.argv[1:], ThreadPoolExecutor(200).map(find, sys.argv[
 """
 _C_ARES = """
 import pycares, queue, socket, sys
-channel, results = pycares.Channel(), queue.Queue()
+channel, results = pycares.Channel(event_thread=True), queue.Queue()
 for name in sys.argv[1:]:
     channel.getaddrinfo(name, None, lambda *said, name=name: results.put((name, *said)), socket.AF_INET)
 for _ in sys.argv[1:]:
@@ -101,7 +101,8 @@ class Zones(Office):
         self.bastion.host.set_hosts({"inhosts.corp.test": inside})
         names = dict.fromkeys(["www.example.test", "ssh.example.test", "printer.home.test"], public)
         names |= dict.fromkeys(["split.corp.test", "pub.corp.test"], public) | {
-            "shared.example.test": "192.0.2.9"
+            "shared.example.test": "192.0.2.9",
+            "mail.example.test": "192.0.2.25",
         }
         names |= {f"q{number}.example.test": f"198.51.100.{number}" for number in range(MANY)}
         self.local_server = self._serve(
