@@ -36,5 +36,4 @@ def test_the_docs_say_what_the_code_does():
     source = "".join(path.read_text() for path in ROOT.glob("jumpd/routing/*.py")).lower()
     assert {word for word in documented("Honoured") if f'"{word}"' not in source} == set()
     assert {word for word in documented("No effect", "Only for") if f'"{word}"' in source} == set()
-    assert documented("Refused") == {*map(str.lower, settings.REFUSED), "proxyusefdpass"}
-    assert documented("Not available") == set(map(str.lower, settings.LACKING))
+    assert documented("ssh logs in |") == set(map(str.lower, settings.SSH_ONLY))
