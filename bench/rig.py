@@ -8,7 +8,7 @@ from tests.lab.openssh import CHEAP_KEX
 
 CIPHER = "aes128-gcm@openssh.com"
 CONGESTION = ("bbr", "cubic")
-JUMP, MASTER = "ssh -J", "ControlMaster"
+JUMP, MASTER, LOCAL = "ssh -J", "ControlMaster", "ssh -L"
 CONNECT, LISTENER, RESUME = "`connect`", "the SSH listener", "`resume`"
 
 
@@ -26,7 +26,7 @@ class Rig:
         for host in (self.client, self.bastion.host):
             host.ip(f"route replace 10.200.0.0/24 dev eth0 congctl {congestion}")
         self.jumpd = self.new_daemon()
-        self._warm = {}
+        self._warm, self._ports = {}, {}
 
     def new_daemon(self, more=""):
         """`more` continues the route's table."""
@@ -49,6 +49,24 @@ class Rig:
         if way == JUMP:
             return [*self._configured(self.bastion), "-W", f"{server.address}:{server.port}", "hop0"]
         return [JUMPD, "connect", server.address, str(server.port)]
+
+    def bastion_ssh(self):
+        """ssh's command line, less the host. The bastion is `hop0`."""
+        return self._configured(self.bastion)
+
+    def forward(self, way, host, port, option=""):
+        """A local port that leads there. All those of `ssh -L` share one connection."""
+        if (key := (way, host, port)) not in self._ports:
+            if way == LOCAL:
+                if way not in self._warm:
+                    self._warm[way] = self._start_master()
+                self._ports[key] = 20000 + len(self._ports)
+                spec = f"-L127.0.0.1:{self._ports[key]}:{host}:{port}"
+                self.client.run([*self._warm[way], "-O", "forward", spec, "hop0"], check=True)
+            else:
+                said = self.jumpd.run("forward", *filter(None, [option]), host, str(port), check=True).stdout
+                self._ports[key] = int(said.rpartition(":")[2])
+        return self._ports[key]
 
     def _ssh(self, way):
         if way == MASTER:

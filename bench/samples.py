@@ -28,12 +28,14 @@ FAR_RAMP, FAR_SECONDS = 4.0, 3.0
 LOSS_RAMP, LOSS_SECONDS = 10.0, 12.0
 
 
-def _timed(rig, argv, status=0, says=""):
+def timed(rig, argv, status=0, says="", jumpd=None):
     """Milliseconds from spawn to exit. A thread enters the namespace, so no wrapper is timed."""
 
     def run():
         began = time.perf_counter()
-        with subprocess.Popen(argv, env=rig.jumpd.env, stdin=PIPE, stdout=PIPE, stderr=PIPE) as child:
+        with subprocess.Popen(
+            argv, env=(jumpd or rig.jumpd).env, stdin=PIPE, stdout=PIPE, stderr=PIPE
+        ) as child:
             with open(os.pidfd_open(child.pid)) as exited:  # Popen's wait with a timeout polls
                 select.select([exited], [], [], PATIENCE)
             took = time.perf_counter() - began
@@ -46,14 +48,14 @@ def _timed(rig, argv, status=0, says=""):
 
 
 def login(rig, way):
-    return _timed(rig, rig.argv(way, "true"))
+    return timed(rig, rig.argv(way, "true"))
 
 
 def start_up(rig, program):
     """Nothing listens on the namespace's port 1, so the daemon answers with a refusal."""
     if program == "jumpd":
-        return _timed(rig, [JUMPD, "connect", "--via", "direct", "127.0.0.1", "1"], 1, "target_refused")
-    return _timed(rig, [sys.executable, "-c", "import re"])
+        return timed(rig, [JUMPD, "connect", "--via", "direct", "127.0.0.1", "1"], 1, "target_refused")
+    return timed(rig, [sys.executable, "-c", "import re"])
 
 
 def apply(rig, way, resources):
@@ -127,6 +129,17 @@ def plain_download(rig, way, server):
             kill_group(netcat)
 
 
+def download(rig, sock, ramp=FAR_RAMP, seconds=FAR_SECONDS):
+    """From a socket whose other end floods it. It is closed afterwards."""
+    with sock:
+        sock.settimeout(None)
+        sink = rig.client.spawn(["cat"], stdin=sock, stdout=subprocess.DEVNULL)
+    try:
+        return _rate(partial(_written, sink.pid), ramp, seconds)
+    finally:
+        kill_group(sink)
+
+
 def plain_bulk(rig, way, direction, server, jumpd):
     """With no SSH inside, on a socket, which the daemon takes over. `server` floods or drains."""
     ours, theirs = socket.socketpair()
@@ -148,13 +161,13 @@ def plain_bulk(rig, way, direction, server, jumpd):
             kill_group(cat)
 
 
-def echo(rig, way, direction):
+def echo(rig, way, direction, jumpd=None):
     """Percentiles in milliseconds, while a second session on the same way fills a slow link."""
     command = "stty raw -echo; echo ready; exec cat"
-    with _session(rig, way, command, "-tt", stdin=PIPE, stdout=PIPE) as (ssh, ready):
+    with _session(rig, way, command, "-tt", jumpd=jumpd, stdin=PIPE, stdout=PIPE) as (ssh, ready):
         assert ready.strip() == b"ready", ready
         rig.network.link.limit(SLOW_LINK)
-        with _flood(rig, way, direction) as moved:
+        with _flood(rig, way, direction, jumpd) as moved:
             time.sleep(QUEUE_FILLS)
             before, began = moved(), time.perf_counter()
             delays = _type(ssh)

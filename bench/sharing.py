@@ -1,53 +1,123 @@
 """What sharing one link costs: under loss, beside bulk data, and over a long round trip."""
 
+import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import partial
 
+from tests.lab import echo as echoing
+from tests.lab import echoes
+from tests.lab.processes import kill_group
+
 from . import samples
-from .rig import CIPHER, CONGESTION, CONNECT, JUMP, MASTER, RESUME, route_through
+from .rig import CIPHER, CONGESTION, CONNECT, JUMP, LOCAL, MASTER, RESUME, route_through
 from .rows import compared, interleave
 
-UPLOADS, LOSS = 8, 0.005
-LINKS = {"`links = 8`": "links = 8\n", "one link": ""}
+LOSS, IDLE = 0.005, 300
+# For so many uploads and such a setting, the least share of what as many `ssh -J` move.
+LOSS_TARGETS = {4: {"": 0.9}, 8: {"": 0.5, "links = 8": 0.9}}
+ONE_LINK = "one link"
 
 
-def loss(rig, rounds=3):
+def loss(rig, rounds=5):
     lossy = rig(50, "cubic")
     for way in (JUMP, CONNECT):
         lossy.argv(way, "true")
     lossy.network.link.lose(LOSS)
 
-    def sample(way):
-        if way == JUMP:
-            return samples.uploads(lossy, JUMP, UPLOADS, None)
-        jumpd = lossy.new_daemon(LINKS[way])
+    def sample(count, setting):
+        if setting == JUMP:
+            return samples.uploads(lossy, JUMP, count, None)
+        jumpd = lossy.new_daemon(setting + "\n")
         try:
-            return samples.uploads(lossy, CONNECT, UPLOADS, jumpd)
+            return samples.uploads(lossy, CONNECT, count, jumpd)
         finally:
             jumpd.stop()
 
-    taken = interleave(rounds, [JUMP, *LINKS], sample)
-    for way, config in LINKS.items():
-        name = f"eight uploads at once, 0.5% loss, {lossy.label}, {way}"
-        targets = {JUMP: ("at least", 0.9)} if "links" in config else {}
-        yield compared(name, "MB/s", taken[way], {JUMP: taken[JUMP]}, targets)
+    for count, targets in LOSS_TARGETS.items():
+        taken = interleave(rounds, [JUMP, *targets], partial(sample, count))
+        for setting, least in targets.items():
+            name = f"{count} uploads at once, 0.5% loss, {lossy.label}, {setting or 'default settings'}"
+            yield compared(name, "MB/s", taken[setting], {JUMP: taken[JUMP]}, {JUMP: ("at least", least)})
 
 
 def echo(rig, rounds=3):
     for congestion in CONGESTION:
+        slow = rig(50, congestion)
+        single = slow.new_daemon("links = 1\n")
         for direction, bulk in (("up", "an upload"), ("down", "a download")):
-            slow = rig(50, congestion)
-            in_depth = (congestion, direction) == ("bbr", "up")
-            ways = [CONNECT, JUMP, MASTER, RESUME] if in_depth else [CONNECT, JUMP]
-            taken = interleave(rounds, ways, partial(samples.echo, slow, direction=direction))
-            beside = f"{bulk} at 10 Mbit/s, {slow.label}"
-            name = f"echo, 90th percentile, beside {beside}"
-            yield _row(name, "ms", taken, 90, {JUMP: ("at most", 1.5)})
-            if in_depth:
-                # The helper's session makes the bastion's sshd turn Nagle's algorithm off.
-                yield _row(f"the same with {RESUME}", "ms", taken, 90, {}, ours=RESUME)
-                name = f"echo, 99th percentile, beside {beside}"
-                yield _row(name, "ms", taken, 99, {MASTER: ("at most", 1)})
-            yield _row(f"meanwhile, the {direction}load", "MB/s", taken, "rate", {})
+
+            def sample(way, slow=slow, single=single, direction=direction):
+                ours = (CONNECT, direction, single) if way == ONE_LINK else (way, direction)
+                return samples.echo(slow, *ours)
+
+            taken = interleave(rounds, [CONNECT, JUMP, ONE_LINK, MASTER], sample)
+            name = f"echo, 90th percentile, beside {bulk} at 10 Mbit/s, {slow.label}"
+            yield _row(name, "ms", taken, 90, {JUMP: ("at most", 1.2)})
+            yield _row(f"the same on {ONE_LINK}", "ms", taken, 90, {MASTER: ("under", 1)}, ours=ONE_LINK)
+            yield _row(f"meanwhile, the {direction}load on {ONE_LINK}", "MB/s", taken, "rate", {}, ONE_LINK)
+
+
+def _beside_local(name, rounds, sample):
+    taken = interleave(rounds, [CONNECT, LOCAL], sample)
+    return compared(name, "MB/s", taken[CONNECT], {LOCAL: taken[LOCAL]}, {LOCAL: ("at least", 0.9)})
+
+
+def _dial(line, way, server, option=""):
+    return line.client.connect("127.0.0.1", line.forward(way, server.address, server.port, option))
+
+
+def _servers(line):
+    return (line.lab.server(handler, host=line.target.host) for handler in (_zeros, echoing))
+
+
+def contended(rig, rounds=5):
+    """Both tunnels are on one link, as they are under `ssh -L`."""
+    line = rig(50, "cubic")
+    line.jumpd = line.new_daemon("links = 1\n")
+    source, mirror = _servers(line)
+    other = line.lab.server(_zeros, host=line.bastion.host, address=line.bastion.address)
+
+    def sample(way, obstacle):
+        with _dial(line, way, mirror) as typist, ThreadPoolExecutor(1) as thread:
+            assert echoes(typist)
+            with obstacle():
+                rate = thread.submit(samples.download, line, _dial(line, way, source), 8, 10)
+                while not wait([rate], 1 / 3).done:
+                    typist.sendall(bytes(40))
+                return rate.result()
+
+    @contextmanager
+    def another_download():
+        line.network.link.limit(samples.SLOW_LINK)
+        with line.client.connect(other.address, other.port) as sock:
+            sock.settimeout(None)
+            cat = line.client.spawn(["cat"], stdin=sock, stdout=subprocess.DEVNULL)
+        yield
+        kill_group(cat)
+        line.network.link.limit(None)
+
+    @contextmanager
+    def longer_path():
+        line.network.link.delay(150)
+        yield
+        line.network.link.delay(50)
+
+    name = "a download beside typing and another program's download, 10 Mbit/s"
+    yield _beside_local(name, rounds, partial(sample, obstacle=another_download))
+    name = "a download beside typing, after the round trip has gone from 50 to 150 ms"
+    yield _beside_local(name, rounds, partial(sample, obstacle=longer_path))
+
+
+def beside_idle(rig, rounds=3):
+    line = rig(80)
+    source, mirror = _servers(line)
+    idle = [_dial(line, way, mirror, "--resume=90s") for way in (CONNECT, LOCAL) for _ in range(IDLE)]
+    assert all(ThreadPoolExecutor(32).map(echoes, idle))
+    name = f"a download with {RESUME} beside {IDLE} idle tunnels, 80 ms"
+    yield _beside_local(
+        name, rounds, lambda way: samples.download(line, _dial(line, way, source, "--resume=90s"))
+    )
 
 
 def _row(name, unit, taken, key, targets, ours=CONNECT):
@@ -97,4 +167,11 @@ def _zeros(sock):
         sock.sendall(block)
 
 
-MEASURES = {"loss": loss, "echo": echo, "far": far, "by_ssh": by_ssh}
+MEASURES = {
+    "loss": loss,
+    "echo": echo,
+    "contended": contended,
+    "beside_idle": beside_idle,
+    "far": far,
+    "by_ssh": by_ssh,
+}

@@ -5,7 +5,7 @@ from functools import cache, partial
 
 from tests.lab import Lab
 
-from . import capture, held, samples, sharing
+from . import capture, held, opening, samples, sharing
 from .crowd import crowd
 from .report import hardware, table_head, table_row
 from .rig import CONNECT, JUMP, LISTENER, MASTER, RESUME, Rig
@@ -14,7 +14,7 @@ from .rows import compared, interleave, limited
 HEAD = ["Measure", "jumpd", "Beside", "Ratio", "Target", "Result"]
 DELAYS = (0, 50)
 # The least share of the throughput of ssh -J, by round trip.
-BULK_TARGETS = {CONNECT: {0: 0.9, 50: 1.0}, LISTENER: {0: 0.6, 50: 0.9}, RESUME: {0: 0.5, 50: 0.8}}
+BULK_TARGETS = {CONNECT: {0: 0.9, 50: 1.0}, LISTENER: {0: 0.8, 50: 0.9}, RESUME: {0: 0.5, 50: 0.8}}
 RESOURCES, FEW, MANY = 20, 200, 2000
 
 
@@ -80,6 +80,7 @@ MEASURES = {
     **{f"bulk{delay}": partial(bulk, delay, "bbr") for delay in DELAYS},
     "bulk50-cubic": partial(bulk, 50, "cubic", rounds=3),
     **sharing.MEASURES,
+    **opening.MEASURES,
     "idle": idle,
     **capture.MEASURES,
     **held.MEASURES,

@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from tests.lab import echo, echoes, remote_exec, wait_for
 
@@ -129,3 +130,7 @@ def drain(sock, seen=lambda count: None):
     with suppress(OSError):
         for piece in pieces(sock):
             seen(len(piece))
+
+
+def helpers(bastion):
+    return [pid for pid in bastion.pids() if b"jumpd-helper" in Path(f"/proc/{pid}/cmdline").read_bytes()]

@@ -1,12 +1,12 @@
-"""`links`, and the advice to raise it."""
+"""How tunnels are spread over links."""
 
 import json
-import threading
+import shlex
 
 import pytest
 
 from tests.lab import echo, echoes, wait_for
-from tests.scenes import blocks, drain, flood, route, tunnel
+from tests.scenes import helpers, route, tunnel
 
 
 @pytest.mark.parametrize(("limit", "spread"), [("", [1] * 8), ("limits.dials = 4\n", [2] * 4)])
@@ -28,35 +28,52 @@ def test_links_spreads_tunnels_over_the_least_loaded_as_far_as_a_set_limit_allow
     assert echoes(tunnel(jumpd, server).sock) and loads() == spread
 
 
-def test_busy_tunnels_on_a_link_that_loses_packets_are_told_of_links(lab):
-    network = lab.network(delay_ms=20)
-    sink = lab.server(drain, host=network.targets[0].host)
+def test_by_default_tunnels_that_are_open_together_get_up_to_four_links(lab):
+    cable, server = lab.proxy(lab.sshd()), lab.server(echo)
+    jumpd = lab.jumpd(route(cable))
+    streams = [tunnel(jumpd, server) for _ in range(8)]
+    assert all(echoes(stream.sock) for stream in streams)
+    assert cable.connections == 4 and all(link["tunnels"] for link in jumpd.status()["links"])
+
+
+@pytest.mark.parametrize("options", [[], ["--resume", "90s"]], ids=["plain", "resume"])
+def test_one_ssh_after_another_costs_no_new_login(lab, options):
+    network = lab.network(delay_ms=150)
     jumpd = lab.jumpd(route(network.bastions[0]), host=network.client)
-    network.link.limit(20_000_000)
-    network.link.lose(0.03)
-
-    def advice():
-        return jumpd.status()["links"][0]["advice"]
-
-    for number in range(2):
-        threading.Thread(target=flood, args=[tunnel(jumpd, sink).sock], daemon=True).start()
-        wait_for(lambda: sink.accepted > number, 30, "the tunnel")  # noqa: B023
-        assert number or advice() is None
-    assert "2 busy tunnels" in wait_for(advice, 30, "the advice") and "`links`" in advice()
-    assert advice() in jumpd.run("status", env={"COLUMNS": "400"}).stdout
-    assert advice() in jumpd.run("doctor").stdout
+    ssh = shlex.join(lab.ssh_argv(network.targets[0], "true", through=jumpd, connect_options=options))
+    network.client.run(["sh", "-ec", f"{ssh}; {ssh}; {ssh}"], env=jumpd.env, check=True)
+    assert network.bastions[0].logins() == 1
 
 
-def test_the_summary_of_a_run_names_links_after_downloads_that_shared_a_lossy_link(lab):
-    network = lab.network(delay_ms=20)
-    source = lab.server(lambda sock: list(map(sock.sendall, blocks(1 << 30))), host=network.targets[0].host)
-    jumpd = lab.jumpd(route(network.bastions[0]), host=network.client, start=False)
-    network.link.limit(20_000_000)
-    network.link.lose(0.03)
-    download = f"jumpd connect {source.address} {source.port} >/dev/null </dev/null"
-    advised = "until jumpd status --json | grep -q 'busy tunnels'; do sleep 0.5; done"
-    script = f"{download} & a=$!; {download} & b=$!; {advised}; kill $a $b"
-    done = jumpd.run("run", "--report", "report.json", "--", "sh", "-c", script, timeout=60)
-    assert "Raise `links`" in done.stderr
-    report = json.loads((network.client.dir / "report.json").read_text())
-    assert report["verdict"] == "no_fault" and all("`links`" in one["advice"] for one in report["tunnels"])
+def test_a_connection_to_a_forward_never_waits_for_a_link(lab):
+    sshd, server = lab.sshd(), lab.server(echo)
+    jumpd = lab.jumpd(route(cable := lab.proxy(sshd)))
+    port = json.loads(jumpd.run("forward", "--json", server.address, str(server.port)).stdout)["port"]
+    first = lab.local.connect("127.0.0.1", port)
+    assert echoes(first)
+    second = lab.local.connect("127.0.0.1", port)
+    assert echoes(second)
+    wait_for(lambda: len(jumpd.events("link_up")) == 2, 10, "a link for the next one")
+    assert [link["tunnels"] for link in jumpd.status()["links"]] == [2, 0] and cable.connections == 2
+
+
+def test_links_to_one_host_share_one_helper(lab):
+    sshd, server = lab.sshd(), lab.server(echo)
+    jumpd = lab.jumpd(route(sshd, resume=90))
+    streams = []
+    for _ in range(4):
+        streams.append(tunnel(jumpd, server))
+        assert echoes(streams[-1].sock)
+    assert sshd.logins() == 4 and len(helpers(sshd)) == 1
+
+
+def test_a_further_login_that_is_refused_is_not_tried_again(lab):
+    sshd, server = lab.sshd(), lab.server(echo)
+    jumpd = lab.jumpd(route(cable := lab.proxy(sshd)))
+    streams = [tunnel(jumpd, server)]
+    assert echoes(streams[0].sock)
+    sshd.authorized_keys.write_text("")
+    for _ in range(4):
+        streams.append(tunnel(jumpd, server))
+        assert echoes(streams[-1].sock)
+    assert cable.connections == 2

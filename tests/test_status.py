@@ -83,11 +83,11 @@ def test_each_forward_is_shown_with_the_route_and_settings_that_its_next_tunnel_
     }
 
 
-def test_a_links_advice_and_a_tunnels_note_are_printed_once_each_as_text(site, capsys):
+def test_a_links_message_and_a_tunnels_note_are_printed_once_each_as_text(site, capsys):
     site.tunnel("--via", "direct", "--resume", "1m")
     site.tunnel()
     snapshot = site.jumpd.status()
-    snapshot["links"] = 2 * [snapshot["links"][0] | {"advice": "Set links = 4.\x1b[2J"}]
+    snapshot["links"] = 2 * [snapshot["links"][0] | {"message": "Set links = 4.\x1b[2J"}]
     console().print(_render(snapshot, None))
     shown = capsys.readouterr().out
     assert shown.count("\nSet links = 4.\\x1b[2J\n") == 1

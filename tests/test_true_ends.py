@@ -15,7 +15,7 @@ from tests.lab import JUMPD, need, read_all, wait_for
 from tests.lab.office import INSIDE, Office
 from tests.lab.site import PIPES, Site
 from tests.lab.terminal import Terminal
-from tests.scenes import answers, causes, cuts, route, seconds_to_exit, shell, tunnel
+from tests.scenes import answers, causes, cuts, helpers, route, seconds_to_exit, shell, tunnel
 from tests.test_run import THROUGH_RUN
 
 slow = pytest.mark.slow
@@ -257,10 +257,6 @@ def test_the_target_hears_of_a_cut_once_the_path_is_back(lab, way, dead_after, w
     ends = [served.wait_end(within), ran.wait_end(within)]
     # sshd ends a plain forward with a close, whatever became of its client.
     assert way == "captured" or ends == ["reset", "reset"]
-
-
-def helpers(bastion):
-    return [pid for pid in bastion.pids() if b"jumpd-helper" in Path(f"/proc/{pid}/cmdline").read_bytes()]
 
 
 @pytest.mark.parametrize("victim", ["daemon", "helper"])

@@ -139,7 +139,7 @@ def _render(now: Snapshot, before: Snapshot | None) -> "RenderableType":
         f"A replaced daemon ({old['version']}, pid {old['pid']}) has {counted(old['tunnels'], 'tunnel')}."
         for old in now["predecessors"]
     ]
-    notes += [link[key] for link in now["links"] for key in ("message", "advice")]
+    notes += [link["message"] for link in now["links"]]
     notes += [
         f"ssh logged in to {one['name']}, since {one['login_reason']}."
         for one in now["links"]

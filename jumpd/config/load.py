@@ -60,7 +60,7 @@ def warnings(config: Config) -> list[str]:
     for place, settings in places:
         if settings.resume > TERRAFORM_PATIENCE:
             found.append(f"{place}: {TERRAFORM_NOTE}")
-        if "dials" in config.limits.explicit and settings.links > config.limits.dials:
+        if "dials" in config.limits.explicit and (settings.links or 0) > config.limits.dials:
             found.append(
                 f"{place}: only {config.limits.dials} of the {settings.links} links can open in half a "
                 "minute; remove limits.dials if the bastion does not limit new connections"
@@ -102,10 +102,10 @@ def _count(value: Any) -> int:
     return value
 
 
-def _links(value: Any) -> int:
-    if _count(value) > MAX_LINKS:
-        raise ValueError(f"{value} is too many; use at most {MAX_LINKS}")
-    return int(value)
+def _links(value: Any) -> int | None:
+    if value != "auto" and not (type(value) is int and 1 <= value <= MAX_LINKS):
+        raise ValueError(f'{value!r:.60} is not "auto", or a count of at most {MAX_LINKS}')
+    return None if value == "auto" else value
 
 
 def _choice(*choices: str) -> Callable[[Any], str]:

@@ -35,7 +35,8 @@ class Supervise:
     helper: str | None = None
     resume: float = 0.0
     link_idle: float = 600.0
-    links: int = 1
+    # None is "auto".
+    links: int | None = None
     # `dead_after` was set beside `resume`, or more specifically.
     dead_after_wins: bool = False
 

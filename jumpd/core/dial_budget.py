@@ -20,6 +20,8 @@ class Need(Enum):
     RETRY = auto()
     # A held tunnel is cut if this fails.
     LAST_TRY = auto()
+    # It spreads tunnels that one link could carry, so it leaves one dial for others.
+    FURTHER = auto()
     # Nothing depends on it, so it leaves two dials for others and troubles no person.
     SPARE = auto()
 
@@ -84,7 +86,7 @@ class DialBudget:
         retried = any(dial.need in (Need.RETRY, Need.LAST_TRY) for dial in self._dials)
         if need is Need.ASKED and not (self.failing or retried or binds_all):
             return 0.0
-        ready, room = now, max(1, limit - 2) if need is Need.SPARE else limit
+        ready, room = now, max(1, limit - {Need.SPARE: 2, Need.FURTHER: 1}.get(need, 0))
         counted = sorted(now if dial.counted is None else dial.counted for dial in self._dials)
         if len(counted) >= room:
             ready = counted[-room] + WINDOW

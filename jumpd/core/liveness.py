@@ -84,7 +84,6 @@ class Liveness:
         self._lookups: deque[float] = deque()
         self._budget = FIRST_BUDGET
         # The most data between two pings. A tight limit on what is in flight needs finer confirmation.
-        self.stride = MAX_STRIDE
         self._sent = self._sent_at_ping = self._confirmed = 0
 
         # TCP's acknowledgements, where the kernel shows them.
@@ -133,7 +132,7 @@ class Liveness:
     def payload_sent(self, count: int) -> bool:
         """Count channel data. True when a ping should follow it."""
         self._sent += count
-        return self._sent - self._sent_at_ping >= min(self._budget // 4, self.stride)
+        return self._sent - self._sent_at_ping >= min(self._budget // 4, MAX_STRIDE)
 
     def data_arrived(self, now: float, count: float = math.inf) -> None:
         self.last_arrival = now

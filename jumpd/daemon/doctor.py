@@ -225,8 +225,6 @@ class _Examination:
             first = "TCP" if len(chain) > 1 or group.hop.proxy else "DNS"
             unfinished = _STEP_AFTER[done[-1]] if done else first
             self._fail(_STEP_OF.get(failure.cause, unfinished), failure, max(0.0, took))
-        for advice in filter(None, (link.advice for link in group.links)):
-            self._step("note", "link", advice)
 
     async def _target(self, plan: Plan, target: Address) -> Connection | None:
         plan = replace(plan, context=self._context)

@@ -14,8 +14,8 @@ from jumpd.core.address import Address
 from jumpd.core.backoff import LoginBackoff
 from jumpd.core.causes import CUTS, REFUSALS, STILL_RUNNING, Cause, Failure, Unanswered, connect_failure
 from jumpd.core.dial_budget import DialBudget, Entry, Need
-from jumpd.core.pacing import WindowPool
 from jumpd.core.text import span
+from jumpd.core.windows import WindowPool
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link, Origin
 from jumpd.links.reconcile import Demand, Dial, Waiter

@@ -167,7 +167,7 @@ class LinkGroup:
             due = [self._review_redial(now), *(self._serve(waiter, now) for waiter in list(self._waiters))]
             if not self._waiters:
                 self._news.unsubscribe(self._review)
-                for request in [one for one in self._dials if not (one.dial.sent and self._wanted)]:
+                for request in [one for one in self._dials if not (one.dial.goes_on and self._wanted)]:
                     self._cancel_dial(request)
             due += [self._close_if_idle(link, now) for link in self.links if not link.leases]
             if (state := self.state) is GroupState.UP:
@@ -193,6 +193,7 @@ class LinkGroup:
             history.needs_touch,
             [request.dial for request in self._dials if request.dial.further],
             self.prompter.prompting,
+            now + self._dialer.delay(history, Need.FURTHER) if self._spreads(demand) else math.inf,
         )
         step = decide(waiter, facts, now)
         if isinstance(step, Link | Failure):
@@ -220,6 +221,14 @@ class LinkGroup:
             waiter.earlier = (alike and waiter.dial and waiter.dial.failure) or waiter.earlier
             waiter.dial = dial
         return step
+
+    def _spreads(self, demand: Demand) -> bool:
+        """Would a further link be a TCP connection of its own, and cost nothing but a dial?"""
+        history, first = self.history, self.chain[0]
+        # A target that runs the helper has one link, and behind a bastion that is all that it carries.
+        useless = demand.settings.helper_on == "target" and not first.is_target
+        costly = first.proxy or history.needs_person or history.needs_touch or history.failure
+        return not (useless or costly) and (self.parent is None or self.parent._spreads(demand))
 
     def _closed(self, link: Link, now: float) -> None:
         failure = link.failure
@@ -415,7 +424,7 @@ class LinkGroup:
                 "message": self.failure.message if self.failure and not link else None,
                 "login": link and ("ssh" if link.session.by_ssh else "jumpd"),
                 "login_reason": (link and link.session.by_ssh) or None,
-                "advice": link.advice if link else None,
+                "advice": None,
             }
 
         rows = [

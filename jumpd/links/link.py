@@ -11,9 +11,8 @@ from jumpd.config.schema import Supervise
 from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure, Place
 from jumpd.core.liveness import LATE_AFTER, LONGEST_BACKOFF, LinkState, Liveness
-from jumpd.core.loss import LossWatch, Segments
-from jumpd.core.pacing import WindowPool
 from jumpd.core.text import span
+from jumpd.core.windows import WindowPool
 from jumpd.links.lease import Lease
 from jumpd.links.traffic import Traffic
 from jumpd.net.clock import Alarm, Clock
@@ -88,7 +87,6 @@ class Link:
         self._agents: set[object] = {context.agent or context.run, context.run}
         self.born, self.used_at = clock.real(), clock.now()
         self.life = Liveness(self.used_at, idle.ping_interval)
-        self._loss = LossWatch(self.used_at)
         self.failure: Failure | None = None
         # It takes no new tunnels, and is closed when its last has ended.
         self.retired = False
@@ -97,6 +95,7 @@ class Link:
         # `changed` fires when its state does, when it falls idle and when it closes.
         self.changed, self.answered = Signal(), Signal()
         self.leases = self.tunnels = self.received = self._root_received = 0
+        self._parting: set[Stream] = set()
         self.recovered_at = -math.inf
         # Leases by their timers, so that a verdict costs the same for any number of them.
         self._leases: dict[Timers, dict[Lease[Link], None]] = {}
@@ -163,12 +162,9 @@ class Link:
         return self.life.silence(self._now()) + self.life.slept
 
     @property
-    def advice(self) -> str | None:
-        """What to do about busy tunnels that share it while it loses packets."""
-        if not (busy := self._loss.sufferers(self._clock.now())):
-            return None
-        what = f"{busy} busy tunnels share a link to {self.hop} that is losing packets, which slows them all."
-        return f"{what} Raise `links` to give each its own."
+    def load(self) -> int:
+        """Its leases, less the tunnels that are about to end."""
+        return self.leases - len(self._parting)
 
     @property
     def culprit(self) -> Place:
@@ -226,6 +222,12 @@ class Link:
             self.tunnels += 1
             stream.on_close.append(ended)
 
+    def let_go(self, stream: Stream) -> None:
+        """A tunnel's client has finished, so the next caller need not look for another link."""
+        if not (stream.is_closed or stream in self._parting):
+            self._parting.add(stream)
+            stream.on_close.append(partial(self._parting.discard, stream))
+
     def carry_link(self, stream: Stream) -> None:
         """An inner link judges for its own tunnels."""
         if not stream.is_closed:
@@ -282,15 +284,13 @@ class Link:
         now = self._now()
         self._answers_keepalives |= keepalive
         self.life.ping_answered(now, number)
-        self.traffic.ping_answered(now)
         self._publish(now)
         self.answered.fire()
 
     def _arrived(self, count: int) -> None:
         self.received += count
-        if (
-            self.parent
-        ):  # An inner hop has only a share of the line, so what fills the rest explains a delay too.
+        # An inner hop has only a share of the line, so what fills the rest explains a delay too.
+        if self.parent:
             count, self._root_received = self.root.received - self._root_received, self.root.received
         now = self._now()
         if self.life.upload_stalled(now):
@@ -315,8 +315,6 @@ class Link:
             self.ping()
             self._read_acknowledgements(now)
         self._publish(now)
-        if self.tunnels > 1 and self.root._loss.losing:
-            self._loss.shared(now, self.traffic.busy(now))
         for timers, leases in list(self._leases.items()):
             if verdict := self.blame(timers.dead_after):
                 for lease in list(leases):
@@ -329,6 +327,7 @@ class Link:
 
     def _read_acknowledgements(self, now: float) -> None:
         if parent := self.parent:
+            self.traffic.tcp_rtt = parent.traffic.tcp_rtt
             self.life.handed_on(now, self.session.transport.written - self._stream.unsent)
             if self.life.last_life > self._way_counted_to:
                 self._way_proven_for, self._way_counted_to = 0.0, self.life.last_life
@@ -337,7 +336,7 @@ class Link:
                 self._way_proven_for += parent.life.proven_until - since
                 self._way_counted_to = parent.life.proven_until
         elif self._stream.path and (counters := self._stream.path.counters()):
-            self._loss.counted(now, Segments(counters.segments, counters.lost))
+            self.traffic.tcp_rtt = counters.rtt
             sample, self._reachable = counters.sample, not counters.sample.unanswered
             # The kernel gives up after 15 window probes, so those are spaced for the most patient holder.
             patient = sample.unanswered > sample.retransmissions or sample.silence > LONGEST_BACKOFF

@@ -20,7 +20,9 @@ from jumpd.ssh.known_hosts import UnconfirmedKey
 
 # A dial that began this shortly before a caller came counts as that caller's own try.
 SAME_TRY = 0.25
-# How long a tunnel waits for a further link under `links`, before it takes a busy one.
+# The most links under "auto". With one redial, that stays within `ufw limit`.
+AUTO_LINKS = 4
+# How long a tunnel waits for a further link, before it takes a busy one.
 FURTHER_LINK_WAIT = 2.0
 # How much silence a new tunnel bears before it tries for a link of its own.
 SILENCE_WAITED = 3.0
@@ -39,6 +41,8 @@ class Demand(NamedTuple):
     prefer: str | None = None
     # It may be given a further link. A caller's own ssh would have made only one.
     spreads: bool = True
+    # Plain ssh would have put it on a connection that is up, so it never waits for a further link.
+    hurried: bool = False
 
 
 @dataclass(eq=False)
@@ -69,6 +73,11 @@ class Dial:
     connected: bool = False
     failure: Failure | None = None
 
+    @property
+    def goes_on(self) -> bool:
+        """It is worth finishing with nobody waiting."""
+        return self.sent or self.further
+
 
 class Facts(NamedTuple):
     """A group, as one caller finds it."""
@@ -87,6 +96,8 @@ class Facts(NamedTuple):
     further: Sequence[Dial] = ()
     # That dial has asked a person something.
     prompting: bool = False
+    # When "auto" may add a link. Infinite where another login is of no use, or might cost something.
+    further_at: float = math.inf
 
 
 class Action(Enum):
@@ -101,12 +112,14 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     demand, settings, dial = waiter.demand, waiter.demand.settings, facts.dial
     troubles_someone = facts.needs_person or facts.needs_touch
     if answering := [link for link in facts.links if not link.late]:
-        link = min(answering[: settings.links], key=lambda link: link.leases)
-        if link.leases and not (troubles_someone or (waiter.dial and waiter.dial.failure)):
-            wanted = waiter.need is Need.ASKED and len(facts.links) + len(facts.further) < settings.links
-            if wanted and demand.spreads and now >= facts.turn_at:
+        most = settings.links or AUTO_LINKS
+        link = min(answering[:most], key=lambda link: link.load)
+        if link.load and not (troubles_someone or (waiter.dial and waiter.dial.failure)):
+            wanted = waiter.need is Need.ASKED and len(facts.links) + len(facts.further) < most
+            if wanted and demand.spreads and now >= (facts.turn_at if settings.links else facts.further_at):
                 return Action.DIAL_FURTHER
-            if facts.further and now < (until := facts.further[0].began + FURTHER_LINK_WAIT):
+            waits = settings.links or not demand.hurried
+            if waits and facts.further and now < (until := facts.further[0].began + FURTHER_LINK_WAIT):
                 return until
         return link
     failure = waiter.dial.failure if waiter.dial and _settles(waiter.dial, waiter, now) else None

@@ -16,7 +16,7 @@ from jumpd.access.principal import GUEST_SHARE, OWNER, Principal
 from jumpd.core import banner
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure, Record
-from jumpd.core.pacing import WINDOW
+from jumpd.core.windows import WINDOW
 from jumpd.net import programs, sockets
 from jumpd.net.descriptors import TcpStream
 from jumpd.net.multiplexer import Meter

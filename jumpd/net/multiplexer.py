@@ -8,11 +8,13 @@ Subclasses supply the framing.
 from abc import abstractmethod
 
 from jumpd.core.causes import Failure
-from jumpd.core.pacing import SHORT_WRITE, WINDOW, RateMeter, Typing
+from jumpd.core.windows import WINDOW, RateMeter
 from jumpd.net.byte_queue import ByteQueue
 from jumpd.net.stream import Stream
 
 TURN = 32 * 1024
+# A keystroke with SSH's framing around it, or a short query.
+SHORT_WRITE = 512
 HIGH_WATER = 256 * 1024
 # Window is given back in steps of a sixteenth, and of at most this.
 LARGEST_GRANT = 256 * 1024
@@ -21,22 +23,14 @@ LARGEST_GRANT = 256 * 1024
 class Meter:
     """Watches a multiplexer's traffic, and may hold it back. This one does neither."""
 
-    turn = TURN
-
     def arrived(self, count: int) -> None:
         pass
 
-    def may_send(self, *, short: bool) -> bool:
+    def may_send(self) -> bool:
         return True
 
     def sent(self, count: int) -> None:
         pass
-
-    def short_write(self, channel: "Channel") -> None:
-        pass
-
-    def first_window(self) -> int:
-        return WINDOW
 
     def next_window(self, channel: "Channel", consumed: int) -> int:
         """The channel's reader has taken this much more. The window can shrink by no more than that."""
@@ -68,12 +62,10 @@ class Multiplexer:
             return
         self._pumping = True
         try:
-            while (waiting := self._short or self._bulk) and self._has_room():
-                if not self.meter.may_send(short=waiting is self._short):
-                    break
+            while (waiting := self._short or self._bulk) and self._has_room() and self.meter.may_send():
                 channel = next(iter(waiting))
                 del waiting[channel]
-                self.meter.sent(channel.take_turn(self.meter.turn))
+                self.meter.sent(channel.take_turn(TURN))
         finally:
             self._pumping = False
 
@@ -83,7 +75,7 @@ class Multiplexer:
             self.writable()
 
     def first_window(self) -> int:
-        return self.meter.first_window()
+        return WINDOW
 
     def next_window(self, channel: "Channel", consumed: int) -> int:
         return self.meter.next_window(channel, consumed)
@@ -106,9 +98,7 @@ class Channel(Stream):
         self._multiplexer = multiplexer
         self._queued = ByteQueue()
         self.window = multiplexer.first_window()
-        self.moved = 0
         # The meter's notes on this channel.
-        self.typing: Typing | None = None
         self.inflow: RateMeter | None = None
         # The end of what a command has printed there.
         self.stderr = b""
@@ -133,7 +123,6 @@ class Channel(Stream):
 
     def _received(self, data: bytes, *, deliver: bool = True) -> None:
         self._owed += len(data)
-        self.moved += len(data)
         if deliver and not (self._closing or self.is_closed):
             self._arrived(data)
         if self._owed >= self._grant_at:
@@ -160,9 +149,6 @@ class Channel(Stream):
             return
         short = len(data) <= SHORT_WRITE and not self._queued.size
         self._queued.add(data)
-        self.moved += len(data)
-        if short:
-            self._multiplexer.meter.short_write(self)
         self._multiplexer.queue(self, short=short)
         if self._queued.size >= HIGH_WATER:
             self._was_full = True

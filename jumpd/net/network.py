@@ -115,7 +115,7 @@ class _KernelPath:
             self._stream.written - waiting,
             waiting,
             sample,
-            *tcp.segments(self._sock),
+            tcp.round_trip(self._sock),
             tcp.delivered(self._sock),
         )
 

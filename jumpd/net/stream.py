@@ -25,8 +25,7 @@ class TcpCounters(NamedTuple):
     acknowledged: int  # Bytes that the peer has confirmed, since the connection began.
     waiting: int  # Bytes that the kernel has taken and the peer has not confirmed.
     sample: TcpSample
-    segments: int
-    lost: int  # Segments that were sent again, or arrived out of order.
+    rtt: float
     delivered: int = 0  # As `acknowledged`, with what other processes have written to the socket.
 
 

@@ -9,7 +9,7 @@ import socket
 import struct
 import sys
 import termios
-from typing import Dict, Optional, Tuple
+from typing import Dict, Optional
 
 from jumpd.core.tcpwatch import TcpSample
 
@@ -71,13 +71,9 @@ def _tcp_info(sock: socket.socket, size: int) -> Optional[bytes]:
     return info if len(info) == size else None
 
 
-def segments(sock: socket.socket) -> Tuple[int, int]:
-    """The segments sent and received, and those of them that were resent or came out of order."""
-    info = _tcp_info(sock, 228)  # Linux 5.4
-    if info is None:
-        return 0, 0
-    resent, sent, received, out_of_order = struct.unpack_from("100xI32xII80xI", info)
-    return sent + received, resent + out_of_order
+def round_trip(sock: socket.socket) -> float:
+    info = _tcp_info(sock, 72)
+    return float(struct.unpack_from("I", info, 68)[0]) / 1e6 if info else 0.0
 
 
 def delivered(sock: socket.socket) -> int:

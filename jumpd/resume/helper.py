@@ -32,9 +32,11 @@ from jumpd.resume.protocol import (
     stall,
 )
 
-# Each direction of a stream may buffer an equal share of the pool, within these bounds.
-POOL = 16 << 20
+# Each direction of a stream may buffer an equal share of the pool, or a quarter of what the streams have
+# left unused of the reserve, within these bounds.
+POOL, RESERVE = 16 << 20, 20 << 20
 LEAST_SHARE, MOST_SHARE = 32 << 10, 4 << 20
+UP, DOWN = 0, 1
 CHUNK = 256 << 10
 HELLO_WITHIN = 30.0
 IDLE_EXIT = 10.0
@@ -169,6 +171,8 @@ class HeldStream:
         self.attachment: Optional[Attachment] = None
         self.flow = Flow()
         self.to_target = bytearray()
+        # What it has drawn on the reserve, in each direction.
+        self.drawn = [0, 0]
         self.outcome: Optional[Tuple[str, str]] = None
         self.watch = TcpWatch(order.dead_after, order.patience)
         self.attempt = -1
@@ -244,6 +248,7 @@ class HeldStream:
             self.drop()
 
     def drop(self, gently: bool = False) -> None:
+        self._account(0, 0)
         self.helper.stream_ended(self.name)
         self._hang_up(gently)
 
@@ -262,7 +267,11 @@ class HeldStream:
     def _room(self) -> int:
         if self.flow.finished:
             return 0
-        return CHUNK if self.closed_at else min(self.flow.credit, self.helper.share() - self.flow.kept, CHUNK)
+        return (
+            CHUNK
+            if self.closed_at
+            else min(self.flow.credit, self.helper.share(DOWN) - self.flow.kept, CHUNK)
+        )
 
     def _target_ready(self, events: int) -> None:
         if events & EVENT_READ and self.sock and self._room() > 0:
@@ -314,13 +323,22 @@ class HeldStream:
             self._hang_up(gently=True)
         if self.attachment and (self.sock or self.outcome):
             self._feed_jumpd(self.attachment)
+        if self.helper.streams.get(self.name) is self:
+            self._account(self.flow.promised + len(self.to_target), self.flow.kept)
         if self.sock:
             self.helper.system.watch(self.sock, self._room() > 0, bool(self.to_target), self._target_ready)
+
+    def _account(self, *buffered: int) -> None:
+        for direction, size in enumerate(buffered):
+            drawn = max(0, size - LEAST_SHARE)
+            self.helper.reserve[direction] += self.drawn[direction] - drawn
+            self.drawn[direction] = drawn
 
     def _feed_jumpd(self, attachment: Attachment) -> None:
         flow = self.flow
         # The window starts small, so that a crowd of quiet tunnels commits little memory.
-        flow.grant(min(self.helper.share(), 2 * LEAST_SHARE + 4 * flow.received) - len(self.to_target))
+        needed = max(min(self.helper.equal_share(), 2 * LEAST_SHARE), 4 * flow.received)
+        flow.grant(min(self.helper.share(UP), needed) - len(self.to_target))
         if not self.told_ready and not (self.outcome and self.outcome[0] == "unconnected"):
             self.told_ready = True
             attachment.outbox += ready(flow.received, self.helper.announcement.proof) + flow.ack()
@@ -380,10 +398,14 @@ class Helper:
         self.attachments: Dict[Attachment, None] = {}
         # False once the link that started the helper has closed.
         self.linked = True
+        self.reserve = [RESERVE, RESERVE]
         self.sweep_at = self._used_at = system.now()
 
-    def share(self) -> int:
-        return max(LEAST_SHARE, min(MOST_SHARE, POOL // max(1, len(self.streams))))
+    def equal_share(self) -> int:
+        return max(LEAST_SHARE, POOL // max(1, len(self.streams)))
+
+    def share(self, direction: int) -> int:
+        return min(MOST_SHARE, max(self.equal_share(), self.reserve[direction] // 4))
 
     def accept(self, sock: socket.socket) -> None:
         attachment = Attachment(self, sock)

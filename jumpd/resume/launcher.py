@@ -86,18 +86,21 @@ class Launcher:
         advice = "check AllowStreamLocalForwarding, AllowTcpForwarding and PermitOpen"
         return self.give_up(link, f"sshd does not forward to its socket; {advice}", math.inf)
 
-    def dismiss(self, session: HelperSession) -> None:
-        """Give it no new tunnels. It leaves when it has none."""
+    def dismiss(self, session: HelperSession, link: Link) -> None:
+        """Give it no new tunnels from that link. If that is its own, it leaves when it has none."""
+        if link is not session.link:
+            session.strangers.add(link)
+            return
         session.process.abort()
         if session in self._sessions:
             self._sessions.remove(session)
 
     async def session(self, link: Link) -> HelperSession:
-        """A session on this link that has room for a tunnel."""
+        """A session behind this link that has room for a tunnel."""
         while True:
             self.check(link)
             for session in self._sessions:
-                if session.link is link and session.usable and not session.full:
+                if session.serves(link) and session.usable and not session.full:
                     return session
             if link not in self._starting:
                 self._starting[link] = self._tasks.spawn(self._start(link))
@@ -129,7 +132,7 @@ class Launcher:
             return failure
         finally:
             del self._starting[link]
-        session = HelperSession(helper, process, link, self._clock)
+        session = HelperSession(helper, process, link, self._clock, self._tasks)
         session.on_abandoned.subscribe(self._tell_abandoned)
         spent = [one for one in self._sessions if one.abandoned and not (one.streams or one.usable)]
         live = [one for one in self._sessions if one.streams or one.usable]

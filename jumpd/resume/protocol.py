@@ -307,6 +307,11 @@ class Flow:
         self._granted = max(self._granted, self.received + room)
 
     @property
+    def promised(self) -> int:
+        """How much more the peer may send."""
+        return self._granted - self.received
+
+    @property
     def unreported(self) -> int:
         return self.received - self._told_received
 

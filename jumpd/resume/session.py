@@ -1,7 +1,10 @@
 """Our session with one helper: its streams, whether it still answers, and the way back to it."""
 
+import asyncio
+import contextlib
 import itertools
 from functools import partial
+from weakref import WeakKeyDictionary, WeakSet
 
 from jumpd.config.schema import Supervise
 from jumpd.core.address import Address
@@ -12,6 +15,7 @@ from jumpd.links.link import Link
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.signal import Signal
 from jumpd.net.stream import Stall, Stream
+from jumpd.net.tasks import Tasks
 from jumpd.resume.protocol import (
     MAX_STREAMS,
     SOCKET_CHECK,
@@ -26,13 +30,21 @@ from jumpd.resume.protocol import (
 from jumpd.resume.stream import ResumableStream
 from jumpd.ssh.session import ChannelRefused
 
+# The helper closes a channel that has said nothing for 30 s.
+SPARE_FOR = 20.0
+
 
 class HelperSession:
-    def __init__(self, helper: Announcement, process: Stream, link: Link, clock: Clock) -> None:
+    def __init__(self, helper: Announcement, process: Stream, link: Link, clock: Clock, tasks: Tasks) -> None:
         self.helper, self.process, self.link, self._clock = helper, process, link, clock
         self._host_key = link.session.host_key
         # A tunnel has gone through it.
         self.served = False
+        # The links that look like its own, but lead to another machine behind the same address.
+        self.strangers: WeakSet[Link] = WeakSet()
+        # For each link, a channel to the helper that was opened ahead of the next tunnel, and when.
+        self._spares: WeakKeyDictionary[Link, tuple[float, asyncio.Task[Stream | None]]] = WeakKeyDictionary()
+        self._tasks = tasks
         self._names = itertools.count(1)
         self.streams: dict[ResumableStream, None] = {}
         # The streams that ended while the helper could not be told. It would keep them for their whole hold.
@@ -50,6 +62,28 @@ class HelperSession:
     def full(self) -> bool:
         return len(self.streams) >= self.helper.room
 
+    def serves(self, link: Link) -> bool:
+        alike = link.chain == self.link.chain and self.is_behind(link) and link not in self.strangers
+        return link is self.link or (alike and self.served and not self.link.late)
+
+    async def _channel(self, link: Link) -> Stream:
+        """With one in hand, a tunnel's open takes one round trip."""
+
+        async def spare() -> Stream | None:
+            with contextlib.suppress(ChannelRefused, Failure):
+                opened = await link.open_unix(self.helper.path)
+                opened.on_change = opened.abort
+                return opened
+            return None
+
+        now, (since, task) = self._clock.now(), self._spares.get(link, (0.0, None))
+        channel = task.result() if task and task.done() else None
+        if task is None or task.done():
+            self._spares[link] = now, self._tasks.spawn(spare())
+        if channel and now - since > SPARE_FOR:
+            channel.abort()
+        return channel if channel and not channel.is_closed else await link.open_unix(self.helper.path)
+
     async def open(self, link: Link, target: Address, settings: Supervise) -> ResumableStream:
         """Have the helper connect to the target. Raises ChannelRefused if its socket can't be reached."""
         stream = ResumableStream(str(next(self._names)), self.helper, link, target, settings, self._clock)
@@ -57,7 +91,7 @@ class HelperSession:
         stream.on_close.insert(0, partial(self._forget, stream))
         self._alarm.set_by(self._clock.now() + _beat_interval(settings))
         try:
-            stream.attach_to(await link.open_unix(self.helper.path), link)
+            stream.attach_to(await self._channel(link), link)
             # The helper reports a target that does not answer, so silence past that time is its own.
             timer, timeout = ProvenTimer(self._clock.now()), settings.connect_timeout + 1
             while not (stream.established or stream.is_closed):
@@ -137,6 +171,7 @@ class HelperSession:
         """Ping the helper on each link, and judge whether it is still there."""
         now, streams = self._clock.now(), [(one, one.attachment) for one in self.streams if one.attachment]
         self._alarm.set(now + min(_beat_interval(stream.settings) for stream in self.streams))
+        self.link.used_at = now  # logind may end the helper with the link that started it.
         self._heard = max([self._heard, *(stream.heard for stream in self.streams)])
         links = {attachment.link for stream, attachment in streams if stream.established}
         if not links or any(link.late or link.life.silence(now) > 2 * link.life.interval for link in links):

@@ -91,6 +91,8 @@ class Plan:
     context: DialContext = field(default_factory=DialContext, compare=False)
     # This try is jumpd's own repeat, which the caller's ssh would not have made.
     need: Need = Need.ASKED
+    # It takes the place of a connection through `ssh -L` or `ssh -D`, which costs no login.
+    hurried: bool = False
 
     @classmethod
     def of(cls, config: Config, route: Route) -> "Plan":

@@ -72,7 +72,7 @@ class Connection:
 
 
 def demand_of(plan: Plan) -> Demand:
-    return Demand(plan.context, plan.settings, plan.need)
+    return Demand(plan.context, plan.settings, plan.need, hurried=plan.hurried)
 
 
 def _share(plan: Plan) -> float:
@@ -224,13 +224,13 @@ class HelperConnector:
                     opened.append(Connection(stream, gate, "helper", bastion, session, stream))
                     return stream
                 except ChannelRefused:
-                    launcher.dismiss(session)
-                    if not session.served:
+                    launcher.dismiss(session, link)
+                    if not session.served and session.link is link:
                         break
                 except Failure as failure:
                     if failure.cause is not Cause.RESUME_FAILED:
                         raise
-                    launcher.dismiss(session)
+                    launcher.dismiss(session, link)
                     if last_try:
                         raise Unavailable(failure.evidence) from None
             raise launcher.unreachable(link)

@@ -93,7 +93,7 @@ class FarNames:
             with contextlib.suppress(ChannelRefused):
                 async with self._clock.timeout(ANSWER_WITHIN):
                     return await session.look_up(link, lookup)
-            self._launcher.dismiss(session)
+            self._launcher.dismiss(session, link)
         raise self._launcher.unreachable(link)
 
     async def _exists(self, link: Link, name: str) -> bool | None:

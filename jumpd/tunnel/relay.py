@@ -9,6 +9,8 @@ from jumpd.targets.monitor import TargetMonitor
 class _Pump:
     """Reads `source` into `sink`."""
 
+    on_eof: Callable[[], None] | None = None
+
     def __init__(self, source: Stream, sink: Stream, monitor: TargetMonitor) -> None:
         self.source, self.sink, self.monitor = source, sink, monitor
         self.count = 0
@@ -22,6 +24,8 @@ class _Pump:
             self.source.pause()
 
     def eof(self) -> None:
+        if self.on_eof:
+            self.on_eof()
         self.passed_eof = True
         self.sink.write_eof()
         if self.other.passed_eof:
@@ -49,12 +53,6 @@ class _Down(_Pump):
     other: _Up
     # Told of each of the target's turns in the conversation, until it returns False.
     on_turn: Callable[[bytes], bool] | None = None
-    on_eof: Callable[[], None] | None = None
-
-    def eof(self) -> None:
-        if self.on_eof:
-            self.on_eof()
-        super().eof()
 
     def data(self, data: bytes) -> None:
         self.monitor.heard = True

@@ -73,7 +73,8 @@ class Scope:
         )
         if guest:
             check_guest_name(target.host, plan.targets)
-        return replace(plan, context=request.context or self.context)
+        hurried = request.source not in ("connect", "ssh") and target.port != 22
+        return replace(plan, context=request.context or self.context, hurried=hurried)
 
     def _ended(self, tunnel: Tunnel, record: Record) -> None:
         del self._open[tunnel]

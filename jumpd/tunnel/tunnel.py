@@ -219,8 +219,12 @@ class Tunnel:
         upstream.on_close.append(self._upstream_closed)
         if upstream.is_closed:
             self._upstream_closed()
-        relay.down.on_eof = self._target_hung_up
+        relay.down.on_eof, relay.up.on_eof = self._target_hung_up, self._let_go
         relay.start(already_up, turn)
+
+    def _let_go(self) -> None:
+        if self.connection and (link := self.connection.carrier):
+            link.let_go(self.connection.stream)
 
     def _target_hung_up(self) -> None:
         """sshd leaves the hanging up to its client, unless it has given that client up."""
@@ -318,6 +322,7 @@ class Tunnel:
         if upstream and upstream.is_closed:
             self.life.upstream_closed(None)
         elif upstream and self.life.state is TunnelState.CLOSING:
+            self._let_go()
             self._unsent = upstream.unsent
             self._linger = Alarm(self._clock, lambda: self._stuck(upstream))
             self._linger.set(self._clock.now() + LINGER)
@@ -364,7 +369,7 @@ class Tunnel:
 
     def record(self, outcome: Outcome) -> Record:
         """The record that it would leave if it ended now."""
-        real, link = self._clock.real(), self._link()
+        real = self._clock.real()
         no_helper = self.connection.no_helper if self.connection and outcome.cause in CUTS else None
         return Record(
             id=self.id,
@@ -380,7 +385,7 @@ class Tunnel:
             silent_seconds=self.life.silent_for,
             held_seconds=round(self._patience.time_held(real), 3),
             bastion=self._bastion,
-            advice=self._hint or no_helper or (link and link.advice) or "",
+            advice=self._hint or no_helper or "",
             client=self.request.program or self.client.program,
             outages=self.outages,
             alias=self.request.alias,

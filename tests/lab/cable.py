@@ -3,6 +3,7 @@
 import fcntl
 import os
 import struct
+import subprocess
 import sys
 from pathlib import Path
 
@@ -18,12 +19,15 @@ def join(left, left_name, right, right_name, delay_ms=0):
     """Make a device in each namespace, with `delay_ms` as the round trip. Each has yet to be set `up`."""
     if not delay_ms:
         left.ip(f"link add {left_name} {_VETH} type veth peer name {right_name} {_VETH} netns {right.pid}")
-        return
+        return None
     fds = [left.inside(lambda: _open_tun(left_name)), right.inside(lambda: _open_tun(right_name))]
     script = Path(__file__).with_name("delay.py")
-    left.spawn([sys.executable, "-IS", script, *fds, delay_ms / 2000], pass_fds=fds)
+    line = left.spawn(
+        [sys.executable, "-IS", script, *fds, delay_ms / 2000], pass_fds=fds, stdin=subprocess.PIPE
+    )
     for fd in fds:
         os.close(fd)
+    return line
 
 
 def up(name):

@@ -1,6 +1,6 @@
 """A delay line between two tun devices, since not every kernel has netem: `delay.py FD FD SECONDS`.
 
-It is a process of its own, so that the test's threads add no jitter.
+It is a process of its own, so that the test's threads add no jitter. A line on stdin gives a new delay.
 """
 
 import os
@@ -21,7 +21,10 @@ def carry(left, right, delay):
     queue = deque()  # one delay for all, so the order of arrival is the order of departure
     while True:
         timeout = max(0, queue[0][0] - time.monotonic()) if queue else None
-        for fd in select.select([left, right], [], [], timeout)[0]:
+        for fd in select.select([left, right, 0], [], [], timeout)[0]:
+            if fd == 0:
+                delay = float(os.read(0, 64) or sys.exit())
+                continue
             with suppress(BlockingIOError):
                 for _ in range(BATCH):
                     queue.append((time.monotonic() + delay, other_end[fd], os.read(fd, LARGEST_PACKET)))

@@ -6,6 +6,7 @@ Every link has a middle box of its own. Packets are dropped and queued there, so
 would on a real network: silence and delay, with no local error and no early back-pressure.
 """
 
+import os
 import re
 
 from . import cable
@@ -75,7 +76,7 @@ class Link:
         self.host = host
         self.address = subnet.new_address()
         cable.join(box, "near", host, self._device)
-        cable.join(box, "far", subnet.router, self._port, delay_ms)
+        self._line = cable.join(box, "far", subnet.router, self._port, delay_ms)
         box.ip(
             cable.up("near"),
             cable.up("far"),
@@ -124,6 +125,10 @@ class Link:
             f"qdisc replace dev {device} root {one}\n" for device in ("near", "far") for one in disciplines
         )
         self._box.run(["tc", "-batch", "-"], input=commands, check=True)
+
+    def delay(self, milliseconds):
+        """Change the round trip of a link that was made with one."""
+        os.write(self._line.stdin.fileno(), f"{milliseconds / 2000}\n".encode())
 
     def lose(self, share):
         """Drop this share of the packets at random, both ways."""

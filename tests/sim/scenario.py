@@ -184,7 +184,7 @@ def draw(seed):
         callers=_callers(rng, way, rate, fault, strike, length),
         flaps=(rng.uniform(2, 5), rng.uniform(2, 3)),
         loss=rng.choice([0.005, 0.02]),
-        links=rng.choice([None] * 5 + [3]),
+        links=rng.choice([None] * 4 + [1, 3]),
         reload_at=rng.choice([None] * 5 + [strike + rng.uniform(-5, 10)]),
         ufw=rng.random() < 0.5,
         twins=way == "one hop" and fault not in ON_FIRST_BASTION and rng.random() < 0.25,

@@ -133,7 +133,7 @@ class Socket(Stream):
         self._out, self._acked, self._next, self._limit = bytearray(), 0, 0, self._buffer
         self._cwnd, self._threshold, self._recover, self._duplicates = 4 * line.segment, math.inf, 0, 0
         self._rtt, self._timed, self._backoff, self._rto_at, self._timer_at = 0.3, None, 0, math.inf, math.inf
-        self.unanswered, self._heard, self.segments, self.retransmitted = 0, self.loop.real, 0, 0
+        self.unanswered, self._heard = 0, self.loop.real
         # Inbound.
         self._received, self._early, self._unread, self._unread_size = 0, {}, deque(), 0
         self._syn = self._done = None
@@ -199,7 +199,6 @@ class Socket(Stream):
 
     def _send(self, offset, data, fin=False, probe=False):
         if not self._deaf:
-            self.segments += 1
             limit = self._received + self._buffer - self._unread_size
             self.line.send(
                 len(data) + HEADER, self.peer.take, offset, data, fin, probe, self._received, limit
@@ -256,7 +255,6 @@ class Socket(Stream):
         self._resend()
 
     def _resend(self):
-        self.retransmitted += 1
         self._send_from(self._acked, self._next - self._acked)
 
     # Receiving.
@@ -413,7 +411,7 @@ class Socket(Stream):
         )
 
     def counters(self):
-        return TcpCounters(self._acked, len(self._out), self.sample(), self.segments, self.retransmitted)
+        return TcpCounters(self._acked, len(self._out), self.sample(), self._rtt)
 
     def persist(self, seconds):
         self.longest_rto, self.retries = min(max(1.0, 0.08 * seconds), LONGEST_RTO), math.inf

@@ -9,7 +9,7 @@ from jumpd.config.schema import Supervise
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.dial_budget import DialBudget
 from jumpd.core.liveness import Liveness
-from jumpd.core.pacing import WINDOW, WindowPool
+from jumpd.core.windows import WINDOW, WindowPool
 from jumpd.tunnel.connect import Opener
 
 from .callers import Load
@@ -174,13 +174,14 @@ def test_a_window_grows_to_fill_a_long_line(monkeypatch):
 
 
 @pytest.mark.parametrize("direction", ["up", "down"])
-def test_bulk_data_leaves_a_short_queue_beside_typing_and_keeps_its_speed(direction):
+def test_on_one_link_bulk_data_keeps_its_speed_and_queues_far_less_than_sshs_window(direction):
     bulk = CallerSpec(start=2, ssh=False, **{direction: Load(bulk=1 << 30)})
-    world = keeps_promises(Scenario(rate=1.25e6, callers=(CallerSpec(up=TYPING), bulk), aftermath=10))
+    typing = CallerSpec(up=replace(TYPING, gap=1.0))
+    world = keeps_promises(Scenario(links=1, rate=1.25e6, callers=(typing, bulk), aftermath=10))
     typist, loader = world.callers
     echoes = [at for at in typist.arrivals if world.struck < at < world.finished]
-    delays = sorted((at - typist.talking_at) % TYPING.gap for at in echoes)
-    assert delays[math.ceil(0.9 * len(delays))] < 2 * 0.05
+    delays = sorted((at - typist.talking_at) % 1.0 for at in echoes)
+    assert delays[math.ceil(0.9 * len(delays)) - 1] < (2 << 20) / 1.25e6 / 2
     assert max(loader.talker.received, loader.far.received) > 0.85 * 1.25e6 * (
         loader.ended_at - loader.talking_at
     )

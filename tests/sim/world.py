@@ -11,9 +11,9 @@ from random import Random
 import structlog
 
 from jumpd.config.schema import Bastion, Config, Route, Supervise
-from jumpd.core.pacing import WINDOW_POOL
 from jumpd.core.patterns import Pattern
 from jumpd.core.routes import DYNAMIC, parse_hops
+from jumpd.core.windows import WINDOW_POOL
 from jumpd.net.clock import Clock
 from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, staggered

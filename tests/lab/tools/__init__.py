@@ -33,6 +33,7 @@ DEBIAN = {
     "kinit": "krb5-user",
     "softhsm2-util": "softhsm2",
     "dnsmasq": "dnsmasq-base",
+    "sshuttle": "sshuttle",
     "dig": "bind9-dnsutils",
     "musl-gcc": "musl-tools",
     "go": "golang-go",
