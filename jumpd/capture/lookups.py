@@ -51,11 +51,7 @@ class _Asker:
                 self.theirs.bind(("", 0))
             host, port = self.theirs.getsockname()[:2]
             if host in ("0.0.0.0", "::"):
-                host = as_seen_by(self.theirs, LOOPBACK)
-                if self.theirs.family == socket.AF_INET6 and self.theirs.getsockopt(
-                    socket.IPPROTO_IPV6, socket.IPV6_V6ONLY
-                ):
-                    host = "::1"
+                host = _source_for(self.theirs, raw)
             # It is connected, so that nobody else can send to it.
             self.ours = undo.enter_context(
                 socket.socket(self.theirs.family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
@@ -90,6 +86,16 @@ class _Asker:
             return None
         server = self._servers.get(data) if sender[:2] == self.ours.getsockname()[:2] else None
         return data[:room], sockaddr.trimmed(server) if server else sockaddr.pack(sender), len(data)
+
+
+def _source_for(sock: socket.socket, server: bytes) -> str:
+    """Programs learn their own address by connecting to a name server, so ours must be on that address."""
+    with contextlib.suppress(OSError), socket.socket(sock.family, socket.SOCK_DGRAM) as query:
+        query.connect(sockaddr.for_socket(server))
+        if not (source := str(query.getsockname()[0])).startswith("fe80"):
+            return source
+    only_ipv6 = sock.family == socket.AF_INET6 and sock.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
+    return "::1" if only_ipv6 else as_seen_by(sock, LOOPBACK)
 
 
 class Lookups:

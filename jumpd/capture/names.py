@@ -56,11 +56,9 @@ class Names:
         meaning = Meaning(name, claim, route, None, None)
         if route is None:
             return self._from_here(await ask_here(), meaning)
-        if not claim.whole:  # On its other ports the name means what it means here, if it means anything.
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(ANSWER_WITHIN / 2):
-                    if dns_messages.finds_name(local := await ask_here()):
-                        return self._from_here(local, meaning)
+        # On its other ports the name means what it means here, if it means anything.
+        if not claim.whole and dns_messages.finds_name(local := await ask_here()):
+            return self._from_here(local, meaning)
         if question.rdtype in (A, AAAA):
             return await self._address_there(query, meaning)
         said = await self._far_side.ask(subject, query)

@@ -1,5 +1,6 @@
 """The command line, for every command but the fast path of `connect`."""
 
+import importlib
 import os
 import sys
 import warnings
@@ -7,27 +8,48 @@ import warnings
 import click
 
 from jumpd import __version__
-from jumpd.cli import (
-    add_key,
-    check,
-    demo,
-    doctor,
-    forget,
-    forward,
-    lifecycle,
-    login,
-    run,
-    setup,
-    status,
-    undo,
-    why,
-)
 from jumpd.cli import connect as fast
 from jumpd.cli.shared import config_option, given, tunnel_options
 from jumpd.control.client import CommandError, say
 
+# Each command and its module, under the heading that --help gives it.
+JOBS = {
+    "Carry connections": {"run": "run", "connect": "", "forward": "forward"},
+    "Set up": {"setup": "setup", "check": "check", "demo": "demo", "completion": ""},
+    "Find out what happened": {"status": "status", "why": "why", "doctor": "doctor"},
+    "Log in": {"login": "login", "logout": "undo", "add-key": "add_key", "keys": "undo", "forget": "forget"},
+    "Manage the daemon": {
+        **dict.fromkeys(("serve", "reload", "restart", "stop"), "lifecycle"),
+        "close": "undo",
+    },
+}
+MODULES = {name: module for commands in JOBS.values() for name, module in commands.items()}
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+
+class Commands(click.Group):
+    """Imports only the command that is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if module := MODULES.get(cmd_name):
+            self.add_command(
+                getattr(importlib.import_module(f"jumpd.cli.{module}"), cmd_name.replace("-", "_"))
+            )
+        elif module is None:  # click suggests the nearest of those that it has.
+            for name in MODULES:
+                self.get_command(ctx, name)
+        return self.commands.get(cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for job, names in JOBS.items():
+            commands = filter(None, (self.get_command(ctx, name) for name in names))
+            with formatter.section(job):
+                formatter.write_dl([(f"{one.name:10}", one.get_short_help_str(64)) for one in commands])
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="jumpd %(version)s")
 @config_option
 def jumpd(config: str | None) -> None:
@@ -61,33 +83,6 @@ def completion(shell: str, config: str | None) -> None:
     kind = get_completion_class(shell)
     assert kind is not None
     click.echo(kind(jumpd, {}, "jumpd", "_JUMPD_COMPLETE").source())
-
-
-for command in (
-    *(
-        lifecycle.serve,
-        lifecycle.reload,
-        lifecycle.restart,
-        lifecycle.stop,
-        check.check,
-        run.run,
-        forward.forward,
-    ),
-    *(
-        add_key.add_key,
-        undo.keys,
-        login.login,
-        undo.logout,
-        undo.close,
-        forget.forget,
-        status.status,
-        why.why,
-        doctor.doctor,
-        setup.setup,
-        demo.demo,
-    ),
-):
-    jumpd.add_command(command)
 
 
 def main() -> None:

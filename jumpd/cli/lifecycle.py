@@ -1,8 +1,11 @@
 """`jumpd serve`, `reload`, `restart` and `stop`."""
 
 import contextlib
+import gc
 import json
 import os
+import sys
+from collections.abc import Iterator
 
 import click
 
@@ -14,6 +17,17 @@ from jumpd.control.finder import reach, replace
 from jumpd.control.interpreter import python
 from jumpd.control.launch import LOG_NAME, launch, own_environment, serve_command, surroundings
 from jumpd.core.text import counted, span
+
+
+@contextlib.contextmanager
+def _quick_imports() -> Iterator[None]:
+    """Imports leave no garbage, and structlog would load rich for tracebacks that we print plain."""
+    gc.disable()
+    sys.modules["rich"] = None  # type: ignore[assignment]
+    yield
+    del sys.modules["rich"]
+    gc.freeze()
+    gc.enable()
 
 
 @click.command()
@@ -56,7 +70,8 @@ def serve(
     try:
         loaded = load_config(config)
         paths.fill_in_user()
-        from jumpd.daemon import daemon, main
+        with _quick_imports():
+            from jumpd.daemon import daemon, main
 
         main.serve(loaded, named, daemon.Mode(mode), replaces, report)
     except CommandError as error:

@@ -193,7 +193,7 @@ def run(
     command: tuple[str, ...],
     **options: str | None,
 ) -> None:
-    """Run a command, carry its connections, and say what the network did.
+    """Run a command, and carry its connections.
 
     It joins your daemon if one is running, and otherwise has its own. JUMPD_RUN_VIA, JUMPD_RUN_CAPTURE
     and so on give the options their defaults.

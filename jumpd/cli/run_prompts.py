@@ -7,6 +7,7 @@ whichever of its processes could read there is stopped until the question is ove
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Iterator
 
@@ -40,20 +41,18 @@ def decline(session: Session) -> None:
 
 @contextlib.contextmanager
 def _readers_stopped(command: int) -> Iterator[None]:
+    """A shell lets them go on, so that this happens even if we are killed."""
     stopped: set[int] = set()
-    try:
+    script = 'pids=; while read more; do pids="$pids $more"; done; kill -CONT $pids 2>/dev/null'
+    with subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, start_new_session=True) as shell:
         while readers := _readers(command) - stopped:  # One may fork before the signal reaches it.
             stopped |= readers
-            _signal(readers, signal.SIGSTOP)
+            assert shell.stdin is not None
+            os.write(shell.stdin.fileno(), " ".join(map(str, readers)).encode() + b"\n")
+            for pid in readers:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGSTOP)
         yield
-    finally:
-        _signal(stopped, signal.SIGCONT)
-
-
-def _signal(pids: set[int], number: int) -> None:
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            os.kill(pid, number)
 
 
 def _readers(command: int) -> set[int]:
@@ -70,9 +69,9 @@ def _readers(command: int) -> set[int]:
     masters = (
         one.pid for one in psutil.process_iter(["cmdline"]) if "[mux]" in " ".join(one.info["cmdline"] or ())
     )
-    readers = {
-        pid for pid in family if (its := _files(pid)).get("0") == terminal or "/dev/tty" in its.values()
-    }
+    # A pager has a pipe on stdin, and opens the terminal again.
+    inputs = ((pid, path) for pid in family for fd, path in _files(pid).items() if fd not in ("1", "2"))
+    readers = {pid for pid, path in inputs if path in (terminal, "/dev/tty")}
     return readers | {pid for pid in masters if terminal in _files(pid).values()}
 
 

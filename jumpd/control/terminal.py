@@ -35,7 +35,11 @@ class Prompt:
         # A run asks from a second thread, and withdraws the question itself when a signal comes.
         endings = _ENDINGS if threading.current_thread() is threading.main_thread() else ()
         self._handlers = {number: signal.signal(number, self._interrupt) for number in endings}
-        termios.tcsetattr(self._terminal, termios.TCSANOW, during)
+        if not endings:  # After Ctrl-Z, `fg` would wake the command's readers with the question still open.
+            during[6] = list(during[6])
+            during[6][termios.VSUSP] = os.fpathconf(self._terminal, "PC_VDISABLE")
+        # What was typed before the question was meant for someone else.
+        termios.tcsetattr(self._terminal, termios.TCSAFLUSH, during)
         os.write(self._terminal, self._text.encode("utf-8", "replace"))
         return self
 

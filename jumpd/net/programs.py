@@ -27,7 +27,7 @@ Lookup = asyncio.Future[Program | None]
 
 MAX_WAITING = 8192
 # The thread rests this many times as long as it has worked, which keeps it to a fifth of a core.
-REST = 4
+REST, LEAST_REST = 4, 0.01
 # How many of the latest clients' processes are searched before all others.
 RECENT = 4
 # How far from a process's last socket its next is looked for, before its descriptors are listed.
@@ -87,7 +87,7 @@ class _Finder:
                 pid = starter(about) if isinstance(about, int) else holders.get(inodes.get(about, 0))
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     answer.get_loop().call_soon_threadsafe(answer.set_result, named(pid) if pid else None)
-            time.sleep(REST * (time.thread_time() - began))
+            time.sleep(max(LEAST_REST, REST * (time.thread_time() - began)))
 
 
 _finder = functools.cache(_Finder)

@@ -16,6 +16,8 @@ from jumpd.report.log import warn_once
 MAX_UNSAVED = 5000
 BATCH = 250
 SAVED_WITHIN = 0.1
+# While tunnels keep ending, their records are written this often, since each write costs a thread.
+GATHER = 0.03
 
 
 class HistoryWriter:
@@ -45,6 +47,7 @@ class HistoryWriter:
                 saved = set(map(id, batch))
                 while self.unsaved and id(self.unsaved[0]) in saved:
                     self.unsaved.popleft()
+                await asyncio.sleep(GATHER * (0 < len(self.unsaved) < BATCH))
         except OSError as error:
             warn_once("history_not_saved", f"the history can't be written: {error.strerror}")
         finally:

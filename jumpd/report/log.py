@@ -15,6 +15,8 @@ from jumpd.core.text import printable
 
 MAX_QUEUED = 20_000
 BATCH = 100
+# Waking the thread for each line would cost more than the line.
+GATHER = 0.01
 MAX_FILE = 4 << 20
 REPEAT_AFTER = 600.0
 
@@ -70,6 +72,7 @@ class _Writer:
                 log.warning("log_lines_dropped", count=dropped)
             for _ in lines:
                 self._lines.task_done()
+            time.sleep(GATHER * (len(lines) < BATCH))
 
     def flush(self) -> None:
         deadline = time.monotonic() + 1

@@ -9,6 +9,7 @@ from jumpd.config.schema import Config
 from jumpd.core.address import Address
 from jumpd.core.causes import Failure, Record
 from jumpd.net.signal import Signal
+from jumpd.routing.names import usual_port
 from jumpd.routing.plan import Plan, TunnelOptions, make_plan
 from jumpd.ssh.context import DialContext
 from jumpd.targets.monitor import TellPerson
@@ -59,6 +60,14 @@ class Scope:
             context = replace(context, run=None, ask=None, ask_run=None)
         if request.or_direct and self.follow_name:
             request = replace(request, follow=self.follow_name)
+        elif request.address and not self.defaults.via:
+            # A look-up has no port. Its address means another host on the route that this port takes.
+            config, host = self.config(), request.host
+            ports = int(request.port), usual_port(config, host)
+            ours, its = (config.route_for(Address(host, port)) for port in ports)
+            request = (
+                request if (ours and ours.ways) == (its and its.ways) else replace(request, address=None)
+            )
         request = replace(request, context=context, refusal=self.why_refuse(request) or request.refusal)
         client.unshown, client.tell_person = self.announce, client.tell_person or self.tell_person
         self._open[self._tunnels.start(request, client, self._plan, self._ended)] = None

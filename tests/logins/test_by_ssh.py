@@ -327,3 +327,21 @@ def test_a_slow_upload_is_not_cut(lab):
     jumpd.run("add-key", lab.key.path, check=True)
     done = lab.ssh(network.targets[0], "wc -c", through=jumpd, connect_options=options, input="x" * size)
     assert done.stdout == f"{size}\n", done.stderr
+
+
+def test_a_runs_key_never_reaches_the_agent(lab):
+    env = {"SSH_AUTH_SOCK": start_agent(lab)}
+    gate = Gate(lab, lab.sshd(), "AddKeysToAgent yes\nRevokedHostKeys /dev/null", env, key=False)
+    assert gate.connect(under=["run", "--identity", lab.key.path]).stdout == "ping"
+    assert "no identities" in lab.local.run(["ssh-add", "-l"], env=env).stdout
+
+
+def test_a_learnt_key_does_not_outrank_a_strict_known_hosts_command(lab):
+    gate = Gate(lab, lab.sshd())
+    pinned = gate.known_hosts.read_text().split()[0] + f" {lab.key.pub}\n"
+    gate.known_hosts.write_text("")
+    assert "learnt" in gate.connect(under=["run"]).stderr
+    (gate.dir / "pins").write_text(pinned)
+    strict = f"KnownHostsCommand /bin/cat {gate.dir}/pins\nStrictHostKeyChecking yes\n"
+    gate.ssh_config.write_text(strict + gate.ssh_config.read_text())
+    assert "[host_key_rejected]" in gate.connect(under=["run"]).stderr

@@ -3,6 +3,7 @@
 import subprocess
 import time
 
+import psutil
 import pytest
 
 from tests.lab import JUMPD, need, wait_for
@@ -63,6 +64,32 @@ def test_a_command_that_is_reading_the_terminal_never_gets_the_code(gate):
         terminal.answer("resumed", word)
     terminal.expect("echo four")
     assert gate.bastion.code not in terminal.screen and terminal.echoing
+
+
+def test_neither_a_pager_nor_ctrl_z_nor_typing_ahead_mixes_up_the_code(gate):
+    go = gate.dir / "go"
+    pager = "exec 3<$(tty) </dev/null; (head -n1 <&3 | sed s/^/stolen:/) & echo started"
+    connect = f"echo ping | {JUMPD} connect --via gate 127.0.0.1 {gate.echo.port}"
+    script = f"{pager}; until [ -e {go} ]; do sleep 0.1; done; {connect}; wait"
+    terminal = gate.at_terminal([JUMPD, "run", "--", "sh", "-c", script])
+    terminal.expect("started")
+    terminal.type("ahead")
+    terminal.expect("ahead")
+    go.touch()
+    terminal.expect(PROMPT)
+    terminal.type(f"\x1a\x15{gate.bastion.code}\n")
+    terminal.answer("ping", "later")
+    terminal.expect("stolen:later")
+
+
+def test_the_command_goes_on_if_the_run_is_killed_at_a_prompt(gate):
+    terminal = gate.at_terminal(["sh", "-c", '"$@"; sleep 30', "sh", *gate.echoes()])
+    terminal.answer("started", "one")
+    terminal.expect(PROMPT)
+    [run] = psutil.Process(terminal.process.pid).children()
+    [command] = [one for one in run.children() if one.status() == psutil.STATUS_STOPPED]
+    run.kill()
+    wait_for(lambda: not command.is_running() or command.status() != psutil.STATUS_STOPPED, 5, "SIGCONT")
 
 
 def test_ctrl_c_at_a_runs_prompt_ends_the_command_and_restores_the_terminal(gate):

@@ -194,3 +194,16 @@ def test_systemd_resolved_is_covered_by_its_stub_and_by_its_nss_module(lab):
     module = f"LD_LIBRARY_PATH={next(root.rglob('libnss_resolve.so.2')).parent}"
     for program in (zones.program("glibc"), ["env", module, *zones.program("glibc")]):
         assert table(captured(zones, "helper", *program, *TAKEN, *OTHERS)) == expected(zones, program)
+
+
+def test_a_program_finds_its_own_address_by_connecting_to_a_name_server(zones):
+    code = f"import socket; s = socket.socket(2, 2); s.connect(('{zones.local_server}', 53)); "
+    done = captured(zones, "neither", sys.executable, "-c", code + "print(s.getsockname()[0])")
+    assert done.stdout == zones.client.address + "\n"
+
+
+def test_a_slow_name_server_does_not_break_the_ports_that_are_not_taken(lab):
+    zones = Zones(lab)
+    lab.server(lambda sock: sock.sendall(b"public"), zones.public.host, 8)
+    lab.slow_dns(zones.client, {"slow.example.test": zones.public.address}, 3.5)
+    assert who(zones, "neither", "slow.example.test:8", patterns="*:7") == ["public"]

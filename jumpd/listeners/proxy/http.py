@@ -93,7 +93,8 @@ class Exchange:
     @property
     def waiting(self) -> int:
         """The bytes of requests that the client has sent ahead of their turn."""
-        return len(self._client.trailing_data[0]) if self._client.their_state is h11.DONE else 0
+        ahead = self._client.their_state not in (h11.IDLE, h11.SEND_BODY)
+        return len(self._client.trailing_data[0]) if ahead else 0
 
     def from_client(self, data: bytes) -> bytes:
         """What to send the target. Call it with nothing after a response, for any request that waited."""

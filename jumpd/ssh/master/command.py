@@ -63,6 +63,8 @@ def arguments(
             settings["CanonicalizeHostname"] = "always"  # ssh would skip it under what looks like a proxy.
     if "ProxyUseFdpass" not in dict(rules.ssh_only):
         settings["ProxyUseFdpass"] = "no"
+    if keys:  # From the agent, a key of one run's would serve every caller, and for ever.
+        settings["AddKeysToAgent"] = "no"
     if not may_talk:  # Merely starting one of these can send a push.
         settings |= {"KbdInteractiveAuthentication": "no", "PasswordAuthentication": "no"}
     # Once ssh is given a key, it no longer tries its usual ones by itself.

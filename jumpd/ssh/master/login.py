@@ -125,9 +125,11 @@ class MasterLogin:
         hop, ssh, dialogue = self._hop, self._hop.ssh, self._dialogue
         assert ssh is not None
         self._known_hosts = os.path.join(master.folder, "known_hosts")
-        with open(self._known_hosts, "w") as file:
-            file.writelines(f"* {keys.public_line(blob)}\n" for blob in self._judge.learnt)
         policy = hop.host_keys.policy
+        # What jumpd has learnt must not admit a key that the user's command would refuse.
+        pinned = policy == "strict" and "KnownHostsCommand" in dict(hop.login.ssh_only)
+        with open(self._known_hosts, "w") as file:
+            file.writelines(f"* {keys.public_line(blob)}\n" for blob in self._judge.learnt if not pinned)
         if policy == "ask" and not (dialogue.confirms or self._for_ssh):
             policy = "accept-new"
         self._may_talk = dialogue.attended or hop.login.unattended
