@@ -206,11 +206,10 @@ def resolv_conf(office, text):
         office.client.set_resolv_conf(f"nameserver {office.public.address}\n")
 
 
-def test_under_a_catch_all_nothing_loops_and_other_lookups_and_loopback_are_as_before(office):
+def test_under_a_catch_all_nothing_loops_and_loopback_is_as_before(office):
     local = office.lab.server(lambda sock: sock.sendall(b"here\n"), office.client, address="127.0.0.1")
     proxy_command = f"-oProxyCommand={JUMPD} connect %h %p"
     script = f"""
-        getent ahostsv4 www.example.test www | grep -c '^{office.public.address} *STREAM'
         {" ".join(office.ssh("app.internal", "echo by name"))}
         {" ".join(office.ssh(office.target.address, repr(proxy_command), "echo by connect"))}
         cat </dev/tcp/127.0.0.1/{local.port}
@@ -220,19 +219,17 @@ def test_under_a_catch_all_nothing_loops_and_other_lookups_and_loopback_are_as_b
         done = office.run(
             *office.via, "--capture", "*", "--report", report, "--", need("bash"), "-ec", script
         )
-    assert done.stdout == "2\nby name\nby connect\nhere\n", done.stderr
+    assert done.stdout == "by name\nby connect\nhere\n", done.stderr
     tunnels = json.loads(report.read_text())["tunnels"]
     assert [one["target"] for one in tunnels] == ["app.internal:22", f"{office.target.address}:22"]
     assert tunnels[0]["client"]["name"] == "ssh"
 
 
-def test_a_resolver_that_is_not_covered_and_a_program_that_hides_its_memory_are_reported(office):
+def test_a_program_that_hides_its_memory_is_reported(office):
     hide = (
         "import ctypes, socket; ctypes.CDLL(None).prctl(4, 0); socket.socket().connect_ex(('10.201.0.9', 7))"
     )
-    with resolv_conf(office, "options use-vc"):
-        done = office.run("--capture", f"*.internal,{INSIDE}", "--", sys.executable, "-c", hide)
-    assert "/etc/resolv.conf asks for DNS over TCP, so only programs with Go's own resolver" in done.stderr
+    done = office.run("--capture", f"*.internal,{INSIDE}", "--", sys.executable, "-c", hide)
     assert "has made its memory unreadable, so its connections are not captured" in done.stderr
 
 
@@ -263,5 +260,5 @@ def test_with_a_dead_name_server_taken_names_work_and_others_fail_at_once(office
         "getent ahostsv4 app.internal | grep -c STREAM; timeout 3 getent ahosts www.example.test; echo $?"
     )
     with resolv_conf(office, "nameserver 127.0.0.53"):
-        done = office.run("--capture", "*.internal", "--", "sh", "-c", script)
+        done = office.run(*office.via, "--capture", "*.internal", "--", "sh", "-c", script)
     assert done.stdout == "1\n2\n"

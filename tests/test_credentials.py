@@ -90,6 +90,7 @@ def test_hardware_key_in_an_agent_logs_in_and_is_never_touched_in_the_background
     assert token.touches == 2
 
 
+@pytest.mark.parametrize("command", ["connect", "login", "run"])
 def test_daemon_with_a_stale_agent_uses_its_callers(lab, command):
     key = keygen(lab.dir / "held")
     sshd = lab.sshd(authorized=[key])

@@ -112,10 +112,10 @@ def test_a_plain_request_loses_what_was_for_the_proxy_and_one_for_another_host_g
         f"4\r\nbody\r\n0\r\n\r\nGET {other.url}/ HTTP/1.1\r\nHost: elsewhere\r\n\r\n".encode(),
     )
     assert said == b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhiHTTP/1.1 204 \r\nConnection: close\r\n\r\n"
-    assert other.heard == [b"GET / HTTP/1.1\r\nHost: 127.0.0.1:%d\r\n\r\n" % other.port]
+    assert other.heard == [b"GET / HTTP/1.1\r\nHost: elsewhere\r\n\r\n"]
     assert server.heard[:1] == [
-        b"POST /?q=1 HTTP/1.1\r\nHost: 127.0.0.1:%d\r\nX-Kept: 2\r\nTransfer-Encoding: chunked\r\n"
-        b"\r\n4\r\nbody\r\n0\r\n\r\n" % server.port
+        b"POST /?q=1 HTTP/1.1\r\nHost: other\r\nX-Kept: 2\r\nTransfer-Encoding: chunked\r\n"
+        b"\r\n4\r\nbody\r\n0\r\n\r\n"
     ]
 
 

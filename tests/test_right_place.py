@@ -372,7 +372,7 @@ def test_a_wide_pattern_leaves_this_machines_own_services_unless_they_are_named(
     """Only the matcher is asked. Nothing may be sent to these."""
     selection = Selection.parse([wide])
     assert not selection.takes(Address(host, 80))
-    assert selection.claim(host) is Claim.NONE
+    assert selection.claim(host) == Claim()
     assert selection.takes(Address(neighbour, 80))
     assert Selection.parse([wide, host]).takes(Address(host, 80))
 

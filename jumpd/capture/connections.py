@@ -27,7 +27,7 @@ ERRORS: dict[str, int] = {
 # We never learn that a socket has closed, so we forget the oldest. Its `getpeername` then shows loopback.
 MAX_REMEMBERED = 16384
 SIGNAL_POLL = 0.05
-MAX_SEARCHES = 100
+MAX_SEARCHES = 1000
 
 
 @dataclass(eq=False)

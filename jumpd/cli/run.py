@@ -225,6 +225,8 @@ def run(
         for hop in logins:
             ask(config, "login", caller_fields() | {"hop": hop}, path=run.socket)
         env = _environment(run, config) | _stand_ins(run, config, given(options))
+        # A run inside this one goes the same way.
+        env |= {f"JUMPD_RUN_{name.upper()}": value for name, value in given(options).items()}
         if to_capture:
             own_ports = [parse_address(run.doors[name]) for name in ("ssh", "proxy") if run.doors[name]]
             route_of = partial(far_route, load_config(config), options["via"], has_server=bool(dns))

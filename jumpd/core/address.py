@@ -65,6 +65,7 @@ def looks_numeric(host: str) -> bool:
     return _NUMBER.fullmatch(host.rstrip(".").rpartition(".")[2]) is not None
 
 
+@functools.lru_cache(maxsize=256)
 def as_reached(target: Address) -> Address:
     """The target with its address spelt the usual way. inet_aton(3) also takes 10.0.3.02 and 0xa.770."""
     parts = target.host.split(".")

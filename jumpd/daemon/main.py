@@ -38,7 +38,7 @@ def serve(
     # Freeing a block this large teaches glibc to keep twice as much. Otherwise it returns the heap's top
     # after each read of bulk data and faults it in again, which can cost more than the cipher.
     bytes(2 << 20)
-    state = paths.state_dir()
+    state, parent = paths.state_dir(), os.getppid()
     try:
         os.makedirs(state, 0o700, exist_ok=True)
         writer = logs.configure(None if mode is Mode.FOREGROUND else os.path.join(state, LOG_NAME))
@@ -75,7 +75,7 @@ def serve(
     finally:
         sockets.leave()
         resets.hand_on()
-        if mode is Mode.PRIVATE and (folder := run_folder.find()):
+        if mode is Mode.PRIVATE and os.getppid() != parent and (folder := run_folder.find()):
             shutil.rmtree(folder, ignore_errors=True)
         writer.flush()
 

@@ -191,6 +191,8 @@ async def _finish(
 ) -> None:
     run, socket_path = doors.scope.run, daemon.runs[doors]["socket"]
     assert run is not None
+    # While the run lives, its folder keeps its command's ssh from going another way.
+    killed = peer.is_closed and not daemon.stopping
     peer.start_pulse()
     try:
         bypasses = list(doors.proxy.bypasses) if doors.proxy else []
@@ -213,7 +215,7 @@ async def _finish(
         await control.tasks.wait(GOODBYE)
     finally:
         await control.tasks.close()
-    if folder := run_folder.of_socket(socket_path):  # A run that was killed has left it behind.
+    if killed and (folder := run_folder.of_socket(socket_path)):
         await in_own_thread(partial(shutil.rmtree, folder, ignore_errors=True))
 
 

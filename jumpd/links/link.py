@@ -28,6 +28,8 @@ from jumpd.ssh.session import Session
 # Each channel costs the bastion's sshd a descriptor, of 1,024 by default.
 MAX_CHANNELS = 900
 MAX_AGENTS = 4096
+# Channels that are opened within this time are followed by one ping.
+OPENS_SHARE_PING = 0.01
 
 
 @dataclass
@@ -107,7 +109,7 @@ class Link:
         self._slept, self._reachable, self._answers_keepalives = clock.slept, True, False
         self._published = (LinkState.UP, False)
         self._way_proven_for, self._way_counted_to = 0.0, self.used_at
-        self._alarm = Alarm(clock, self._check)
+        self._alarm, self._after_opens = Alarm(clock, self._check), Alarm(clock, self.ping)
         self.traffic = Traffic(session.transport, self.life, windows, clock, self._arrived, self.ping)
         session.transport.meter = self.traffic
         session.on_lost = self._lost
@@ -435,8 +437,8 @@ class Link:
         result: asyncio.Future[Channel] = asyncio.Future()
 
         async def attempt() -> None:
-            # This runs once the open is written, so its reply proves that the hop has seen the open.
-            asyncio.get_running_loop().call_soon(self.ping)
+            # The ping follows the open, so its reply proves that the hop has seen the open.
+            self._after_opens.set_by(self._clock.now() + OPENS_SHARE_PING)
             try:
                 channel = await start()
                 if self.failure:

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jumpd.config.schema import Bastion, Config
 from jumpd.control.errors import CommandError
@@ -206,11 +206,15 @@ class Resolver:
         env = {**context.env, **dict(own.env)} if own.env else context.env
         answer = await self.ssh_config.ask(*question, env, context.folder) if question[1] else Cached()
         try:
-            view = HostSettings(asked, own, answer, env, context.cwd)
             label = name.host.lower() if name.host.lower() in config.bastion_labels else DYNAMIC
-            arguments, files = question[1] or _as_hop(asked, os.devnull), own.identity_files or ()
-            ssh = SshCommand(question[0], arguments, env, context.folder, answer.answer.settings, files)
-            hop = replace(view.hop(str(name), label, config.login, first=first), ssh=ssh)
+            # A crowd of short connections asks the same again and again.
+            if answer.read_for != (key := (name, own, env, context.cwd, label, config.login, first)):
+                view = HostSettings(asked, own, answer, env, context.cwd)
+                arguments, files = question[1] or _as_hop(asked, os.devnull), own.identity_files or ()
+                ssh = SshCommand(question[0], arguments, env, context.folder, answer.answer.settings, files)
+                answer.read = view, replace(view.hop(str(name), label, config.login, first=first), ssh=ssh)
+                answer.read_for = key
+            view, hop = cast(tuple[HostSettings, Hop], answer.read)
             if not first:
                 return hop, ()
             command = own.proxy_command or view.one("proxycommand")

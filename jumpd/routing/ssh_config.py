@@ -43,6 +43,9 @@ class Cached:
     names: Sequence[str] = ()
     # Apple's UseKeychain is set for some host. `ssh -G` does not show it.
     keychain: bool = False
+    # What was last made of the answer, and for which caller.
+    read: object = None
+    read_for: object = None
 
     def holds_for(self, env: Mapping[str, str]) -> bool:
         if self.varies or real_time() >= self.expires:

@@ -70,9 +70,10 @@ class LoginRules:
     methods: tuple[str, ...]
     # The settings that only ssh can honour, with their values.
     ssh_only: tuple[tuple[str, str], ...] = ()
-    gssapi: bool = False
+    # Debian's system-wide ssh_config sets this, and `ssh -F` skips that file. Both mean the same login.
+    gssapi: bool = field(default=False, compare=False)
     # AddKeysToAgent.
-    add_to_agent: str = "false"
+    add_to_agent: str = field(default="false", compare=False)
     # Apple's ssh may have a locked key's passphrase in the keychain.
     keychain: bool = False
     # `auto`, `jumpd` or `ssh`.

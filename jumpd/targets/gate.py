@@ -141,9 +141,11 @@ class TargetGate:
 
     def _advance(self) -> None:
         now = self._clock.now()
-        while self._queue and (needs := [need for need in Need if self._has_room(now, need)]):
-            if not (waiter := next((one for one in self._queue if one.need in needs), None)):
+        while self._queue:
+            needs = [need for need in {one.need for one in self._queue} if self._has_room(now, need)]
+            if not needs:
                 return
+            waiter = next(one for one in self._queue if one.need in needs)
             del self._queue[waiter]
             if not waiter.result.done():
                 waiter.timer = ProvenTimer(now)

@@ -58,7 +58,7 @@ class Scope:
         context = request.context or self.context
         if request.principal.guest:
             context = replace(context, run=None, ask=None, ask_run=None)
-        if request.or_direct and self.follow_name:
+        if self.follow_name and self._name_is_taken(request):
             request = replace(request, follow=self.follow_name)
         elif request.address and not self.defaults.via:
             # A look-up has no port. Its address means another host on the route that this port takes.
@@ -71,6 +71,15 @@ class Scope:
         request = replace(request, context=context, refusal=self.why_refuse(request) or request.refusal)
         client.unshown, client.tell_person = self.announce, client.tell_person or self.tell_person
         self._open[self._tunnels.start(request, client, self._plan, self._ended)] = None
+
+    def _name_is_taken(self, request: Request) -> bool:
+        """A name that is asked for by another way means what it means there."""
+        selection, own, via = self.defaults.selection, request.options.own, request.options.via
+        elsewhere = via not in (None, self.defaults.via) or (own and (own.host.jump or own.host.command))
+        taken = (
+            selection and not (elsewhere or request.follow) and selection.claim(request.host.lower()).taken
+        )
+        return request.or_direct or bool(taken)
 
     def _plan(self, request: Request, target: Address) -> Plan:
         guest = request.principal.guest

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 
@@ -106,6 +107,24 @@ def test_stop_names_the_runs_that_it_would_end(gate):
     assert run.say("two") == "two"
     assert f"(pid {run.pid})" in gate.jumpd.run("stop", "--now", check=True).stderr
     assert "[shutdown]" in run.finish()[1]
+
+
+@pytest.mark.parametrize("nested", [False, True], ids=["after a stop", "in a nested run"])
+def test_an_ssh_never_goes_round_the_runs_via(lab, nested):
+    network = lab.network()
+    jumpd, near = lab.jumpd(host=network.client), network.direct_target()
+    network.bastions[0].host.ip(f"route add unreachable {near.address}")
+    ssh = shlex.join(["ssh", *lab.ssh_argv(near, "echo direct")[1:]])
+    assert network.client.run(["sh", "-c", ssh]).stdout == "direct\n"
+    script = f"{JUMPD} run -- {ssh}" if nested else f"echo started; read go; {ssh}"
+    via = "--via", network.bastions[0].hop
+    run = jumpd.spawn("run", *via, "--", "sh", "-c", script, stdin=PIPES["stdout"], **PIPES)
+    if not nested:
+        run.stdout.readline()
+        jumpd.run("stop", "--now", check=True)
+        jumpd.process.wait(10)
+    said, complaints = run.communicate("\n", timeout=30)
+    assert (said, run.returncode, "Warning:" in complaints) == ("", 255, False), complaints
 
 
 def test_stop_inside_a_run_spares_the_daemon_and_other_runs(gate):

@@ -102,3 +102,8 @@ def test_a_lost_epoll_registration_is_reported_past_a_hundred_open_files(zones):
     late += f"(e := select.epoll()).register(s); s.connect(('{zones.target.address}', 7))"
     done = zones.run(*zones.via, "--capture", INSIDE, "--", *python(late), under=forbidding("pidfd_getfd"))
     assert "allow pidfd_getfd here" in done.stderr
+
+
+def test_a_closed_local_port_still_fails_under_the_proxy(zones):
+    curl = [need("curl"), "-s", "http://localhost:9/"]
+    assert zones.as_user(curl).returncode and zones.run(*zones.via, "--proxy", INSIDE, "--", *curl).returncode

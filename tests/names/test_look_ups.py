@@ -193,7 +193,10 @@ def test_systemd_resolved_is_covered_by_its_stub_and_by_its_nss_module(lab):
     wait_for(lambda: zones.client.run(listening).returncode == 0, what="systemd-resolved")
     module = f"LD_LIBRARY_PATH={next(root.rglob('libnss_resolve.so.2')).parent}"
     for program in (zones.program("glibc"), ["env", module, *zones.program("glibc")]):
-        assert table(captured(zones, "helper", *program, *TAKEN, *OTHERS)) == expected(zones, program)
+        found, control = table(captured(zones, "helper", *program, *TAKEN, *OTHERS)), expected(zones, program)
+        # For a name with no dot that it can't find, the stub reports a failure and the module a miss.
+        assert {found.pop("none")[0], control.pop("none")[0]} <= {"missing", "Temporary"}
+        assert found == control
 
 
 def test_a_program_finds_its_own_address_by_connecting_to_a_name_server(zones):
@@ -207,3 +210,12 @@ def test_a_slow_name_server_does_not_break_the_ports_that_are_not_taken(lab):
     lab.server(lambda sock: sock.sendall(b"public"), zones.public.host, 8)
     lab.slow_dns(zones.client, {"slow.example.test": zones.public.address}, 3.5)
     assert who(zones, "neither", "slow.example.test:8", patterns="*:7") == ["public"]
+
+
+@pytest.mark.parametrize("way", ["--capture", "--proxy"])
+def test_the_runs_ssh_asks_the_server_of_dns_too(zones, way):
+    """The bastion's own name server does not know this name."""
+    server = zones.serve(zones.target.host, {"only.corp.test": zones.target.address})
+    ssh = ["ssh", *zones.ssh("only.corp.test", "echo in")[1:]]
+    done = zones.run(*zones.via, "--dns", server, way, "*.corp.test", "--", *ssh)
+    assert done.stdout == "in\n", done.stderr

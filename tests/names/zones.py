@@ -88,7 +88,7 @@ class Zones(Office):
         # The address of a neighbour of the client's, and one that a public name has too.
         private |= {"clash": public, "shared": "192.0.2.9"}
         private |= {f"p{number}": f"10.201.7.{number}" for number in range(MANY)}
-        self.server = self._serve(
+        self.server = self.serve(
             self.other.host,
             {f"{name}.corp.test": found for name, found in private.items()} | {"ssh.example.test": inside},
             "cname=alias.corp.test,app.corp.test",
@@ -105,7 +105,7 @@ class Zones(Office):
             "mail.example.test": "192.0.2.25",
         }
         names |= {f"q{number}.example.test": f"198.51.100.{number}" for number in range(MANY)}
-        self.local_server = self._serve(
+        self.local_server = self.serve(
             self.network.direct_target().host, names, "txt-record=example.test,public"
         )
         self.resolv_conf()
@@ -113,7 +113,7 @@ class Zones(Office):
     def resolv_conf(self, more=SEARCH):
         self.client.set_resolv_conf(f"nameserver {self.local_server}\n{more}\n")
 
-    def _serve(self, host, names, *more):
+    def serve(self, host, names, *more):
         folder = self.lab.folder("dnsmasq")
         lines = [
             "no-resolv",

@@ -16,6 +16,10 @@ def missing(then, now):
     return sorted(set(then) - set(now))
 
 
+# What has been broken on purpose, each with its upgrade step.
+IN_THE_CHANGELOG = {"run exports all_proxy=socks5h://"}
+
+
 def test_every_command_flag_and_choice_remains(lab):
     assert missing(recorded("command_line"), observe.command_line(lab, JUMPD)) == []
 
@@ -25,7 +29,8 @@ def test_scripts_see_the_same_exit_codes_causes_fields_and_series(lab, part):
     then, now = recorded(part), observe.tour(lab, JUMPD, part)
     assert now["outcomes"] == then["outcomes"]
     # Each cause is a series of jumpd_tunnels_ended_total, whether or not the tour met it.
-    assert missing(then["fields"], now["fields"]) + missing(then["series"], now["series"]) == []
+    gone = missing(then["fields"], now["fields"]) + missing(then["series"], now["series"])
+    assert [one for one in gone if one not in IN_THE_CHANGELOG] == []
 
 
 def test_connect_passes_ssh_a_socket(lab):

@@ -53,7 +53,9 @@ def _destination(request: h11.Request) -> tuple[Address, h11.Request]:
         raise ValueError("this is a proxy; send CONNECT HOST:PORT, or a request for a whole http:// URL")
     authority, path = url.groups()
     host, port = split_port(authority)
-    headers = [(b"Host", authority.encode()), *_end_to_end(request, b"host")]
+    # The client's own Host stands, as it would with no proxy.
+    named = dict(request.headers).get(b"host", authority.encode())
+    headers = [(b"Host", named), *_end_to_end(request, b"host")]
     onward = h11.Request(
         method=request.method, target=path if path.startswith("/") else f"/{path}", headers=headers
     )

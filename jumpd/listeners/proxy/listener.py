@@ -5,7 +5,7 @@ import socket
 from dataclasses import replace
 
 from jumpd.core.address import Address, as_reached
-from jumpd.core.causes import Cause, Failure, Record
+from jumpd.core.causes import NOT_CONNECTED, Cause, Failure, Record
 from jumpd.core.selection import Selection
 from jumpd.listeners.owner_only import Check, owner_only
 from jumpd.listeners.proxy import bypass, socks
@@ -127,7 +127,9 @@ class ProxyListener:
                 return
             server = await bypass.connect(target, candidates)
         except Failure as failure:
-            stream.turn_away(handshake.failure(failure.cause, f"jumpd: [{failure.cause}] {failure.message}"))
+            reply = handshake.failure(failure.cause, f"jumpd: [{failure.cause}] {failure.message}")
+            # To `until curl localhost:8080`, any response would mean that the server is up.
+            stream.abort() if stream.exchange and failure.cause in NOT_CONNECTED else stream.turn_away(reply)
             return
         stream.reply(handshake.success())
         settings = self._scope.config().supervise
