@@ -19,7 +19,7 @@ DENIED = Failure(Cause.AUTH_FAILED, "It refused the key.")
 @dataclass(eq=False)
 class Link:
     silence: float = 0.0
-    leases: int = 0
+    load: int = 0
 
     def __post_init__(self):
         self.late, self.suspect = self.silence >= 2, self.silence >= 3
@@ -42,7 +42,7 @@ def dial_of(waiter, **state):
 
 
 def test_a_link_that_answers_is_granted_and_none_is_dialled_for():
-    silent, well = Link(5), Link(leases=200)
+    silent, well = Link(5), Link(load=200)
     assert decide(caller(), facts(silent, well), 0) is well
     assert decide(caller(), facts(), 0) is Action.DIAL
 
@@ -81,7 +81,7 @@ def test_a_last_try_does_not_wait_for_a_dial_that_has_backed_off():
 
 
 def test_further_links_are_dialled_side_by_side_and_waited_for_briefly():
-    busy, further = Link(leases=1), [dial_of(caller(), further=True)]
+    busy, further = Link(load=1), [dial_of(caller(), further=True)]
     assert decide(caller(links=3), facts(busy, further=further), 0) is Action.DIAL_FURTHER
     assert decide(caller(links=2), facts(busy, further=further), 0) == 2
     assert decide(caller(links=2), facts(busy, further=further), 2) is busy
@@ -89,7 +89,7 @@ def test_further_links_are_dialled_side_by_side_and_waited_for_briefly():
 
 @pytest.mark.parametrize("cost", ["needs_person", "needs_touch"])
 def test_nobody_is_troubled_for_a_link_that_nothing_depends_on(cost):
-    busy = Link(leases=1)
+    busy = Link(load=1)
     assert decide(caller(links=8), facts(busy, **{cost: True}), 0) is busy
     assert isinstance(decide(caller(Need.SPARE), facts(**{cost: True}), 0), Failure)
 
@@ -102,3 +102,12 @@ def test_a_prompt_stops_the_clock_for_all_who_share_the_dial():
 def test_a_caller_does_not_wait_behind_a_spare_dial_that_has_yet_to_leave(sent, replaced):
     spare = Dial(caller(Need.SPARE), 0, Need.SPARE, sent=sent)
     assert (decide(caller(), facts(dial=spare), 1) is Action.DIAL) == replaced
+
+
+def test_auto_adds_a_link_only_where_it_may_and_a_hurried_caller_does_not_wait_for_it():
+    busy, further = Link(load=1), [dial_of(caller(), further=True)]
+    assert decide(caller(), facts(busy), 0) is busy
+    assert decide(caller(), facts(busy, further_at=0), 0) is Action.DIAL_FURTHER
+    assert decide(caller(), facts(busy, further=further), 0) == 2
+    hurried = Waiter(caller().demand._replace(hurried=True), since=0)
+    assert decide(hurried, facts(busy, further=further), 0) is busy
