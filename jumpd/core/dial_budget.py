@@ -86,7 +86,9 @@ class DialBudget:
         retried = any(dial.need in (Need.RETRY, Need.LAST_TRY) for dial in self._dials)
         if need is Need.ASKED and not (self.failing or retried or binds_all):
             return 0.0
-        ready, room = now, max(1, limit - {Need.SPARE: 2, Need.FURTHER: 1}.get(need, 0))
+        # Spreading must not cost a held tunnel the dial that finds out whether its path works.
+        spread = sum(dial.need is Need.FURTHER for dial in self._dials)
+        ready, room = now, max(1, limit - {Need.SPARE: max(0, 2 - spread), Need.FURTHER: 1}.get(need, 0))
         counted = sorted(now if dial.counted is None else dial.counted for dial in self._dials)
         if len(counted) >= room:
             ready = counted[-room] + WINDOW

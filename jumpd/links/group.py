@@ -289,7 +289,7 @@ class LinkGroup:
     # Dialling.
 
     def _start_dial(self, dial: Dial) -> None:
-        need = dial.need
+        need = Need.FURTHER if dial.further else dial.need
         if (replaced := self._dialing) and not dial.further:
             self._cancel_dial(replaced)
             # A caller that takes over a retry serves that too, so the budget still counts one.

@@ -113,12 +113,13 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     troubles_someone = facts.needs_person or facts.needs_touch
     if answering := [link for link in facts.links if not link.late]:
         most = settings.links or AUTO_LINKS
-        link = min(answering[:most], key=lambda link: link.load)
+        preferred = [link for link in answering if demand.prefer and link.origin.address == demand.prefer]
+        link = min((preferred or answering)[:most], key=lambda link: link.load)
         if link.load and not (troubles_someone or (waiter.dial and waiter.dial.failure)):
             wanted = waiter.need is Need.ASKED and len(facts.links) + len(facts.further) < most
             if wanted and demand.spreads and now >= (facts.turn_at if settings.links else facts.further_at):
                 return Action.DIAL_FURTHER
-            waits = settings.links or not demand.hurried
+            waits = demand.need is Need.ASKED and (settings.links or not demand.hurried)
             if waits and facts.further and now < (until := facts.further[0].began + FURTHER_LINK_WAIT):
                 return until
         return link

@@ -69,8 +69,9 @@ class TargetMonitor:
     def round(self, now: float) -> None:
         watch = self._watch
         proven = self._probe_link.life.proven_until if self._probe_link else 0.0
-        # In this order, a write and its answer in the same round cancel out.
-        if self.wrote:
+        # In this order, a write and its answer in the same round cancel out. A write that may be stuck
+        # on one link must not have the target probed through another.
+        if self.wrote and len({link.late for link, _ in self._kinds}) == 1:
             watch.client_wrote(now)
         if self.heard:
             watch.target_spoke(now, proven)
