@@ -11,6 +11,9 @@ from tests.lab import Lab
 
 # A suite started with & inherits SIGINT as ignored, and would hand that on to every program that it tests.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# So does one under nohup with SIGHUP. A handler ignores it just as well, and is not inherited.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from jumpd.capture import rendezvous, seccomp, sockaddr
 from jumpd.capture.orders import Orders
-from jumpd.capture.seccomp import Abi, Listener
+from jumpd.capture.seccomp import Abi, Notifications
 from jumpd.capture.supervisor import Supervisor
 from jumpd.control import messages
 from jumpd.core.address import Address
@@ -28,15 +28,15 @@ TRIAL_WITHIN = 10.0
 _TRIAL = Address("127.0.0.1", 9)
 
 
-class Unavailable(Exception):
+class CannotCapture(Exception):
     """Why capture can't work here."""
 
 
 def this_abi() -> Abi:
     if sys.platform != "linux":
-        raise Unavailable("it needs Linux")
+        raise CannotCapture("it needs Linux")
     if platform.machine() not in seccomp.ABIS or sys.maxsize < 1 << 32:
-        raise Unavailable("it needs a 64-bit Python on x86-64 or arm64")
+        raise CannotCapture("it needs a 64-bit Python on x86-64 or arm64")
     return seccomp.ABIS[platform.machine()]
 
 
@@ -67,7 +67,7 @@ def start(orders: Orders, execute: Callable[[], NoReturn]) -> tuple[int, socket.
         _detach(keep={theirs.fileno(), listener.fd})
         report("started", command)
         asyncio.run(_serve(listener, abi, orders, command, report))
-    except Unavailable as error:
+    except CannotCapture as error:
         report("unavailable", error)
     except OSError as error:
         report("not_run", error.errno)
@@ -75,7 +75,7 @@ def start(orders: Orders, execute: Callable[[], NoReturn]) -> tuple[int, socket.
         os._exit(0)
 
 
-def _start_command(abi: Abi, execute: Callable[[], NoReturn], *, names: bool) -> tuple[int, Listener]:
+def _start_command(abi: Abi, execute: Callable[[], NoReturn], *, names: bool) -> tuple[int, Notifications]:
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     if not (pid := os.fork()):
         try:
@@ -88,8 +88,8 @@ def _start_command(abi: Abi, execute: Callable[[], NoReturn], *, names: bool) ->
         try:
             error, descriptors, _, _ = socket.recv_fds(ours, 16, 1)
             if not descriptors:
-                raise Unavailable(_why_no_filter(int(error or errno.EPERM)))
-            listener = Listener(descriptors[0])
+                raise CannotCapture(_why_no_filter(int(error or errno.EPERM)))
+            listener = Notifications(descriptors[0])
             _try_out(listener)
             ours.send(b"go")
             # The socket closes at exec.
@@ -127,7 +127,7 @@ def _why_no_filter(number: int) -> str:
     return f"seccomp filters are not allowed ({os.strerror(number)})"
 
 
-def _try_out(listener: Listener) -> None:
+def _try_out(listener: Notifications) -> None:
     """Do to the child's trial `connect` all that a real one needs, so that any lack shows now."""
     step = "the filter's reports don't arrive"
     try:
@@ -145,7 +145,7 @@ def _try_out(listener: Listener) -> None:
             call.replace(sock, os.O_CLOEXEC)
         call.finish()
     except OSError as error:
-        raise Unavailable(f"{step} ({error.strerror or error})") from None
+        raise CannotCapture(f"{step} ({error.strerror or error})") from None
 
 
 def _detach(keep: set[int]) -> None:
@@ -162,7 +162,7 @@ def _detach(keep: set[int]) -> None:
 
 
 async def _serve(
-    listener: Listener, abi: Abi, orders: Orders, command: int, report: Callable[[str, object], None]
+    listener: Notifications, abi: Abi, orders: Orders, command: int, report: Callable[[str, object], None]
 ) -> None:
     loop, alone = asyncio.get_running_loop(), asyncio.Event()
     supervisor = Supervisor(abi, orders, lambda text: report("warning", text))

@@ -244,7 +244,7 @@ def _untagged(address: int) -> int:
     return address & (1 << 56) - 1
 
 
-class Listener:
+class Notifications:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._poll = select.poll()

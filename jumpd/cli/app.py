@@ -17,10 +17,16 @@ JOBS = {
     "Carry connections": {"run": "run", "connect": "", "forward": "forward"},
     "Set up": {"setup": "setup", "check": "check", "demo": "demo", "completion": ""},
     "Find out what happened": {"status": "status", "why": "why", "doctor": "doctor"},
-    "Log in": {"login": "login", "logout": "undo", "add-key": "add_key", "keys": "undo", "forget": "forget"},
+    "Log in": {
+        "login": "login",
+        "logout": "teardown",
+        "add-key": "add_key",
+        "keys": "teardown",
+        "forget": "forget",
+    },
     "Manage the daemon": {
         **dict.fromkeys(("serve", "reload", "restart", "stop"), "lifecycle"),
-        "close": "undo",
+        "close": "teardown",
     },
 }
 MODULES = {name: module for commands in JOBS.values() for name, module in commands.items()}

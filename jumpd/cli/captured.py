@@ -29,7 +29,7 @@ def check(command: Sequence[str], selection: Selection) -> None:
 
     try:
         process.this_abi()
-    except process.Unavailable as error:
+    except process.CannotCapture as error:
         raise _unavailable(error) from None
     if os.path.basename(command[0]) in ("sudo", "su", "doas") and os.geteuid() != 0:
         raise CommandError(

@@ -8,7 +8,7 @@ from _collections_abc import Callable
 from jumpd.control import run_folder
 from jumpd.control.client import (
     ANSWER_WITHIN,
-    Session,
+    ControlConnection,
     at_raw_terminal,
     caller_fields,
     can_ask,
@@ -94,7 +94,7 @@ def _refuse(reason: str, *, fdpass: bool) -> None:
     """Say why there will be no stream."""
     say(reason)
     if _stderr_discarded():
-        from jumpd.cli.in_stream import tell
+        from jumpd.cli.disconnect import tell
 
         tell(reason, fdpass=fdpass)
 
@@ -102,7 +102,7 @@ def _refuse(reason: str, *, fdpass: bool) -> None:
 def connect(fields: Message) -> int:
     """Carry the tunnel, and return the exit status."""
     if "adopt" in fields:
-        from jumpd.cli.adopt import adopt
+        from jumpd.cli.block_connect import adopt
 
         return adopt({"port": "22"} | fields, _connect, muffled=_stderr_discarded())
     return _connect(fields | _what_the_caller_means(fields))
@@ -134,7 +134,7 @@ def _what_the_caller_means(fields: Message) -> Message:
     return meant | {"batch_mode": "1"} if answer.one("batchmode") == "yes" else meant
 
 
-def _first_reply(session: Session, fields: Message) -> Message:
+def _first_reply(session: ControlConnection, fields: Message) -> Message:
     try:
         message = session.receive()
     except Refused as error:
@@ -193,7 +193,7 @@ def _connect(fields: Message) -> int:
         report.conclude("")
 
 
-def _carry(session: Session, fields: Message, report: _Report) -> int:
+def _carry(session: ControlConnection, fields: Message, report: _Report) -> int:
     if "fdpass" in fields:
         return _pass_socket(session, fields)
     if report.muffled or "background" in fields:
@@ -233,7 +233,7 @@ def _needs_copying(fd: int) -> bool:
 
 
 def _hand_over(
-    session: Session,
+    session: ControlConnection,
     fields: Message,
     report: _Report,
     source: int,
@@ -255,7 +255,7 @@ def _hand_over(
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sink)
             message = session.receive(patiently=True)
     except Stalled as error:
-        from jumpd.cli.in_stream import break_off
+        from jumpd.cli.disconnect import break_off
 
         say(f"jumpd: {error}")
         session.send({"op": "gave_up"})
@@ -278,7 +278,7 @@ def _go_to_background() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
-def _pass_socket(session: Session, fields: Message) -> int:
+def _pass_socket(session: ControlConnection, fields: Message) -> int:
     if not stat.S_ISSOCK(os.fstat(1).st_mode):
         raise CommandError("--fdpass needs a socket on stdout; set `ProxyUseFdpass yes` in ssh_config", 2)
     for_ssh, for_daemon = _socket.socketpair()

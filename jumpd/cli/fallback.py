@@ -19,7 +19,7 @@ _FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 CHUNK = 1 << 18
 
 
-def step_aside(host: SshHost, *, fdpass: bool, keepalive: bool) -> int:
+def connect_without_daemon(host: SshHost, *, fdpass: bool, keepalive: bool) -> int:
     """`keepalive` says that ours has replaced the user's own in ssh. The user's time is then kept here."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program would inherit that.
         signal.signal(number, signal.SIG_DFL)

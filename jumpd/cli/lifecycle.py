@@ -12,7 +12,7 @@ import click
 from jumpd import __version__
 from jumpd.cli.shared import ask, config_option, load_config
 from jumpd.control import paths
-from jumpd.control.client import CommandError, NotRunning, Session, say
+from jumpd.control.client import CommandError, ControlConnection, NotRunning, say
 from jumpd.control.finder import reach, replace
 from jumpd.control.interpreter import python
 from jumpd.control.launch import LOG_NAME, launch, own_environment, serve_command, surroundings
@@ -101,7 +101,7 @@ def restart(config: str | None) -> None:
     _restart(reach(config, any_version=True), config)
 
 
-def _restart(session: Session, config: str | None) -> None:
+def _restart(session: ControlConnection, config: str | None) -> None:
     old = session.daemon
     replace(session, paths.named_config(config))
     status = json.loads(ask(config, "status", {})["json"])

@@ -18,7 +18,7 @@ from jumpd.cli.shared import ask, config_option, given, load_config, tunnel_opti
 from jumpd.cli.ssh_settings import SshSettings, write_stand_ins
 from jumpd.cli.summary import Summary
 from jumpd.control import messages, paths, run_folder
-from jumpd.control.client import CommandError, Session, caller_fields, say
+from jumpd.control.client import CommandError, ControlConnection, caller_fields, say
 from jumpd.control.errors import Stalled
 from jumpd.control.interpreter import callers_environment, python
 from jumpd.control.messages import Message
@@ -115,7 +115,7 @@ def _write(path: str, mode: str, text: str) -> None:
         say(f"jumpd: can't write {path!r}: {error.strerror}")
 
 
-def _follow(session: Session, summary: Summary, ending: threading.Event) -> None:
+def _follow(session: ControlConnection, summary: Summary, ending: threading.Event) -> None:
     notices = Notices()
     notices.tunnel_open, session.on_notice = True, notices.show
     try:
@@ -135,7 +135,7 @@ def _follow(session: Session, summary: Summary, ending: threading.Event) -> None
         notices.restore_title()
 
 
-def _see_off(session: Session, follower: threading.Thread, summary: Summary, status: int) -> None:
+def _see_off(session: ControlConnection, follower: threading.Thread, summary: Summary, status: int) -> None:
     """Wait for the command's last bytes, for as long as the daemon shows life, or until a signal comes."""
     session.send({"op": "finish", "failed": "1" if status else ""})
     patiently = status >= 0  # Whoever sent the signal that ended the command wants the run to end too.

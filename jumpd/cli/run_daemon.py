@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jumpd.control import paths, private_runs, run_folder
-from jumpd.control.client import Session
+from jumpd.control.client import ControlConnection
 from jumpd.control.errors import CommandError
 from jumpd.control.finder import reach
 from jumpd.control.interpreter import python
@@ -24,7 +24,7 @@ HELLO_WITHIN = 2.0
 
 class Joined(NamedTuple):
     # The run lasts as long as this does.
-    session: Session
+    session: ControlConnection
     # The run's own control socket, in a folder of its own.
     socket: str
     # Its ports, and the key for its SSH listener.
@@ -45,7 +45,7 @@ def joined(option: str | None, fields: Message, *, private: bool) -> Iterator[Jo
             path = os.path.join(folder, "daemon.sock")
             command = serve_command(python(), "private", config)
             stack.callback(_end, launch(command, own_environment() | {"JUMPD_SOCKET": path}))
-            run = _join(Session(path), folder, fields)
+            run = _join(ControlConnection(path), folder, fields)
             stack.enter_context(private_runs.listed(config, run.socket))
         stack.callback(run.session.close)
         yield run
@@ -67,7 +67,7 @@ def _join_users(option: str | None, folder: str, fields: Message) -> Joined | No
     return None
 
 
-def _join(session: Session, folder: str, fields: Message) -> Joined:
+def _join(session: ControlConnection, folder: str, fields: Message) -> Joined:
     path = os.path.join(folder, "control.sock")
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)

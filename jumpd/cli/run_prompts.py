@@ -12,12 +12,12 @@ import sys
 from collections.abc import Iterator
 
 from jumpd.control import askpass
-from jumpd.control.client import Session, has_terminal, say
+from jumpd.control.client import ControlConnection, has_terminal, say
 from jumpd.control.errors import Closed, CommandError, Stalled
 from jumpd.control.messages import Message
 
 
-def answer(session: Session, command: int, prompt: Message) -> None:
+def answer(session: ControlConnection, command: int, prompt: Message) -> None:
     """`command` is the process id of the run's command."""
     try:
         if askpass.program(has_terminal=has_terminal()):
@@ -34,7 +34,7 @@ def answer(session: Session, command: int, prompt: Message) -> None:
         decline(session)
 
 
-def decline(session: Session) -> None:
+def decline(session: ControlConnection) -> None:
     """The daemon withdraws any question that is open."""
     session.send({"number": "any"})
 

@@ -10,7 +10,7 @@ import click
 from jumpd.config import load
 from jumpd.config.schema import Config
 from jumpd.control import paths
-from jumpd.control.client import CommandError, Session
+from jumpd.control.client import CommandError, ControlConnection
 from jumpd.control.finder import reach
 from jumpd.control.messages import Message
 from jumpd.core.causes import Program
@@ -63,7 +63,7 @@ def ask(
     config: str | None, op: str, fields: Message, *, start: bool = False, path: str | None = None
 ) -> Message:
     """One request and its reply."""
-    with contextlib.closing(Session(path) if path else reach(config, start=start)) as session:
+    with contextlib.closing(ControlConnection(path) if path else reach(config, start=start)) as session:
         session.request(op, fields)
         return session.receive()
 

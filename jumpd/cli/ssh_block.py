@@ -19,7 +19,7 @@ from jumpd.core.patterns import glob_matches
 from jumpd.core.text import printable
 from jumpd.openssh import block
 from jumpd.openssh.host import SshHost
-from jumpd.openssh.query import Answer, Query, find_program
+from jumpd.openssh.query import EffectiveConfig, Query, find_program
 from jumpd.routing.adoption import NO_BASTION, why_left, why_not_proxied
 from jumpd.routing.plan import SshWay, TunnelOptions
 
@@ -52,7 +52,7 @@ def _file_option(config: Config) -> list[str]:
     return [] if source is True else ["-F", source or os.devnull]
 
 
-def read_files(config: Config) -> Answer:
+def read_files(config: Config) -> EffectiveConfig:
     if not (ssh := find_program("ssh")):
         raise CommandError("can't find ssh; install OpenSSH's client, or check PATH", 2)
     return Query(ssh).ask([*_file_option(config), "-J", "a", "b"], pretend=False)

@@ -1,6 +1,6 @@
 """Reads the small text files that people write, however they saved them."""
 
-import codecs
+import json
 import os
 import stat
 
@@ -11,11 +11,7 @@ Stamp = tuple[int, int, int, int] | None
 
 def decode(data: bytes) -> str:
     """Text with plain newlines, from UTF-8 or UTF-16, with or without a BOM."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        # A stray Latin-1 byte in a comment should not cost the file.
-        text = data.decode("utf-8", "replace")
+    text = data.decode(json.detect_encoding(data), "replace")
     # Files that were joined with cat have a BOM at the start of a line.
     return ("\n" + text).replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")[1:]
 

@@ -34,7 +34,7 @@ def rights(descriptors: tuple[int, ...]) -> list[tuple[int, int, bytes]]:
     return [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)] if descriptors else []
 
 
-class Session:
+class ControlConnection:
     """One connection to the daemon on a socket, for one request and its replies. `finder.reach` makes one."""
 
     def __init__(self, path: str, config: str | None = None) -> None:

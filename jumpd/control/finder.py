@@ -5,7 +5,7 @@ import sys
 
 from jumpd import __version__
 from jumpd.control import paths, run_folder
-from jumpd.control.client import ANSWER_WITHIN, Session
+from jumpd.control.client import ANSWER_WITHIN, ControlConnection
 from jumpd.control.errors import Closed, CommandError, NotRunning, Unusable
 from jumpd.control.messages import FIRST_RELEASE
 
@@ -14,12 +14,14 @@ ON_DEMAND, PRIVATE = "on-demand", "private"
 LOOKS = 5
 
 
-def greet(places: list[str], config: str | None = None, within: float = ANSWER_WITHIN) -> Session | None:
+def greet(
+    places: list[str], config: str | None = None, within: float = ANSWER_WITHIN
+) -> ControlConnection | None:
     """A session with the first daemon that answers. No descriptor is passed to one that has not."""
     problems = []
     for path in places:
         try:
-            session = Session(path, config)
+            session = ControlConnection(path, config)
         except NotRunning:
             continue
         except Unusable as error:
@@ -47,7 +49,7 @@ def greet(places: list[str], config: str | None = None, within: float = ANSWER_W
 
 def reach(
     option: str | None, *, start: bool = False, any_version: bool = False, within: float = ANSWER_WITHIN
-) -> Session:
+) -> ControlConnection:
     """`option` is that of --config. With `start`, the daemon is to connect to hosts for this caller."""
     config, network = paths.named_config(option), paths.network_namespace()
     usual = paths.socket_paths(config)
@@ -81,7 +83,7 @@ def reach(
     raise CommandError("the daemon keeps ending or changing its version; run `jumpd serve` to see why")
 
 
-def replace(session: Session, config: str | None, *, unless: str = "") -> None:
+def replace(session: ControlConnection, config: str | None, *, unless: str = "") -> None:
     """Have a daemon of this installation take that one's place, unless one of that version has already."""
     if session.daemon["version"] != FIRST_RELEASE:
         from jumpd.control.interpreter import python
@@ -106,7 +108,7 @@ def _start(places: list[str], config: str | None) -> None:
     start_once(places, config, serving)
 
 
-def _mismatch(session: Session) -> str:
+def _mismatch(session: ControlConnection) -> str:
     daemon = session.daemon
     advice = f"run `{daemon.get('restart_by', 'jumpd restart')}`"
     if daemon["mode"] == PRIVATE:

@@ -5,23 +5,23 @@ import json
 import re
 from typing import Any
 
-from jumpd.control.client import Session
+from jumpd.control.client import ControlConnection
 from jumpd.control.errors import CommandError
 from jumpd.control.messages import FIRST_RELEASE
 
 
 def _ask(path: str, op: str) -> dict[str, str]:
-    with contextlib.closing(Session(path)) as session:
+    with contextlib.closing(ControlConnection(path)) as session:
         session.request(op, {"protocol": "1"})
         return session.receive()
 
 
-def greet(path: str, reply: CommandError) -> Session:
+def greet(path: str, reply: CommandError) -> ControlConnection:
     """Raises `reply`, the daemon's answer to `hello`, if that was any other complaint."""
     if f"and the daemon is {FIRST_RELEASE}" not in str(reply):
         raise reply
     status = json.loads(_ask(path, "status")["json"])
-    daemon, session = status["daemon"], Session(path)
+    daemon, session = status["daemon"], ControlConnection(path)
     ports = [daemon.get(name) for name in ("ssh", "metrics", "proxy")]
     session.daemon = {
         **{key: str(daemon[key]) for key in ("version", "mode", "pid")},

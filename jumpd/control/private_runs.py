@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jumpd import __version__
 from jumpd.control import paths
-from jumpd.control.client import Session
+from jumpd.control.client import ControlConnection
 from jumpd.control.errors import CommandError
 from jumpd.control.finder import greet
 
@@ -29,7 +29,7 @@ def listed(config: str | None, socket: str) -> Iterator[None]:
             _remove(link)
 
 
-def sessions(option: str | None) -> Iterator[Session]:
+def sessions(option: str | None) -> Iterator[ControlConnection]:
     """One with each private run, for a single request."""
     config, seen = paths.named_config(option), set()
     for path in paths.socket_paths(config):
@@ -43,7 +43,7 @@ def sessions(option: str | None) -> Iterator[Session]:
                         yield session
 
 
-def _greet(socket: str, config: str | None) -> Session | None:
+def _greet(socket: str, config: str | None) -> ControlConnection | None:
     with contextlib.suppress(CommandError):
         session = greet([socket], config, ANSWER_WITHIN)
         return session if session and session.daemon["version"] == __version__ else None

@@ -85,7 +85,7 @@ class Admission:
         return awaited < OTHER_PROTOCOLS
 
     def queue_moving(self, now: float) -> bool:
-        """While it is, waiting for a turn is not the target's silence."""
+        """While logins progress, queueing does not count towards `connect_timeout`."""
         return not self._silent(now) or bool(self._login_ends(now))
 
     def next_change(self, now: float) -> float:

@@ -21,7 +21,7 @@ CLIENT_GRACE = 1.0
 # A target that says it is full is tried for this long after the last client got in.
 CROWD_TIMEOUT = 30.0
 LONGEST_REPLAY = 300.0
-# These are made however long they take, since an outage may have used up the time.
+# This many replays are made even after the deadline, since an outage may have used up the time.
 LEAST_REPLAYS = 3
 
 

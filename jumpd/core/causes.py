@@ -174,7 +174,7 @@ class Record:
     # The last hop, as the metrics label it, or `direct`. Empty if the tunnel never had a way.
     bastion: str = ""
     client: Program | None = None
-    # What would have saved it, or made it faster.
+    # What would have saved it.
     advice: str = ""
     outages: list[Outage] = field(default_factory=list)
     # The name in ssh_config by which the target was asked for.

@@ -27,7 +27,7 @@ class Need(Enum):
 
 
 @dataclass(eq=False)
-class Entry:
+class CountedDial:
     began: float
     need: Need
     # When the bastion can last have counted it. None while its SYN may still land.
@@ -39,7 +39,7 @@ class Entry:
 
 class DialBudget:
     def __init__(self) -> None:
-        self._dials: list[Entry] = []
+        self._dials: list[CountedDial] = []
         # The dials since the last login, and whether the latest of them failed to reach the bastion's sshd.
         self._failures, self.failing = 0, False
         # There has been a login, so a failure now is an outage and no typo.
@@ -47,15 +47,15 @@ class DialBudget:
 
     # What happened.
 
-    def began(self, now: float, need: Need) -> Entry:
-        self._dials.append(dial := Entry(now, need))
+    def began(self, now: float, need: Need) -> CountedDial:
+        self._dials.append(dial := CountedDial(now, need))
         return dial
 
-    def answered(self, dial: Entry, now: float) -> None:
+    def answered(self, dial: CountedDial, now: float) -> None:
         """The bastion accepted the connection, or refused it."""
         dial.counted, dial.answered = now, True
 
-    def ended(self, dial: Entry, *, logged_in: bool = False, refused: bool = False) -> None:
+    def ended(self, dial: CountedDial, *, logged_in: bool = False, refused: bool = False) -> None:
         """A SYN that got no answer is counted from when it was sent, in case only the answer was lost."""
         if logged_in:
             self._failures, self.failing, self.worked = 0, False, True
@@ -64,7 +64,7 @@ class DialBudget:
         if dial.counted is None:
             dial.counted = dial.began
 
-    def never_sent(self, dial: Entry) -> None:
+    def never_sent(self, dial: CountedDial) -> None:
         self._dials = [other for other in self._dials if other is not dial]
 
     def network_changed(self) -> None:
@@ -95,7 +95,7 @@ class DialBudget:
         if self._failures and self._dials and need is not Need.LAST_TRY:
             gap, last = self.gap(limit), self._dials[-1].began
             ready = max(ready, last + (gap if self._failures > 1 else min(gap, QUICK_RETRY)))
-            # Unless a caller takes it, the last one goes halfway to when there is room again.
+            # A retry takes the budget's last dial halfway between the previous dial and the next free one.
             if len(counted) == room - 1 and need is not Need.ASKED:
                 ready = max(ready, (last + counted[0] + WINDOW) / 2)
         return ready - now

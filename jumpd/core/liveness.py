@@ -83,7 +83,6 @@ class Liveness:
         self._doubted_at: float | None = None
         self._lookups: deque[float] = deque()
         self._budget = FIRST_BUDGET
-        # The most data between two pings. A tight limit on what is in flight needs finer confirmation.
         self._sent = self._sent_at_ping = self._confirmed = 0
 
         # TCP's acknowledgements, where the kernel shows them.

@@ -15,7 +15,7 @@ from jumpd.core.causes import Place
 from jumpd.core.liveness import LONGEST_BACKOFF, LONGEST_RETRANSMITTING, SUSPECT_MARGIN
 
 MAX_OUTAGES = 100
-# A last try gets this long, and twice what the last login took, up to the second.
+# A last try gets LAST_TRY plus twice the last login's time, and at most LONGEST_LAST_TRY.
 LAST_TRY, LONGEST_LAST_TRY = 2.0, 9.0
 
 
@@ -85,7 +85,7 @@ class Patience:
         lasted = self.time_held(real) - self._held_before
         self.cleared(real)
         if not self.held and now - self.since < SUSPECT_MARGIN:
-            self.outages.pop()  # It was only in doubt after a sleep.
+            self.outages.pop()  # Doubt after a sleep is no outage.
         self.resumes += self.held
         self.state, self._held_before = Trouble.CARRIED, self._held_before + lasted
         return lasted

@@ -42,7 +42,7 @@ class Reason(Enum):
     PERMISSION = "permission"
 
 
-class Answer(Enum):
+class ProbeResult(Enum):
     CONNECTED = "connected"
     REFUSED = "refused"
     UNREACHABLE = "unreachable"
@@ -125,13 +125,13 @@ class TargetWatch:
         if self._timer is None:
             self._timer, self._accused_at = ProvenTimer(now), now
 
-    def probe_ended(self, now: float, answer: Answer) -> None:
-        if answer is Answer.CONNECTED:
+    def probe_ended(self, now: float, answer: ProbeResult) -> None:
+        if answer is ProbeResult.CONNECTED:
             self.budget.charge(now, self._in_flight)
         self._in_flight = None
-        if answer is Answer.UNREACHABLE:
+        if answer is ProbeResult.UNREACHABLE:
             self._not_before = now + RETRY_GAP
-        elif answer is Answer.NO_VERDICT:
+        elif answer is ProbeResult.NO_VERDICT:
             self._timer = None
             self._not_before = now + IDLE_GAP / 10
         else:
@@ -141,15 +141,15 @@ class TargetWatch:
         self._spare_in_flight = True
         self._accuse(now)
 
-    def spare_ended(self, now: float, answer: Answer) -> None:
+    def spare_ended(self, now: float, answer: ProbeResult) -> None:
         self._spare_in_flight = False
-        if answer in (Answer.CONNECTED, Answer.REFUSED):
+        if answer in (ProbeResult.CONNECTED, ProbeResult.REFUSED):
             self._spare_not_before = now + RETRY_GAP
             # A firewall may be refusing for a dead host, so this does not excuse an unanswered write.
             if self.accused and not self.owed:
                 self._filtered = True
                 self._alive(now)
-        elif answer is Answer.UNREACHABLE:
+        elif answer is ProbeResult.UNREACHABLE:
             self._spare_not_before = now + RETRY_GAP
         else:
             self._spare_not_before = now + IDLE_GAP / 10

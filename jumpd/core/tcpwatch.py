@@ -35,7 +35,7 @@ class TcpWatch:
             # The resends that there have been since the last look took at least this long.
             self._stalled_since = max(self._looked_at, now - LEAST_RTO * (2**sample.retransmissions - 1))
         self._retransmissions, self._looked_at = sample.retransmissions, now
-        # The kernel's count wraps round in a long silence, so only a word from the peer clears the debt.
+        # The kernel's count wraps round in a long silence, so reset ours only when the peer is heard.
         if self._owed_since is not None and sample.silence < now - self._owed_since:
             self._owed_since = None
         if self._owed_since is None and sample.unanswered:

@@ -10,7 +10,7 @@ from jumpd.control.client import CommandError
 from jumpd.core.address import parse_listen, parse_target
 from jumpd.core.durations import LONGEST, parse_duration
 from jumpd.core.text import printable
-from jumpd.daemon import doctor, handover, login, runs, undo
+from jumpd.daemon import doctor, handover, login, runs, teardown
 from jumpd.daemon.daemon import Daemon
 from jumpd.daemon.doors import Doors
 from jumpd.listeners.connect import ConnectListener
@@ -18,7 +18,7 @@ from jumpd.listeners.control import Handler
 from jumpd.listeners.peer import Peer
 from jumpd.report.log import log
 from jumpd.ssh import keys
-from jumpd.tunnel.adopt import Adopter
+from jumpd.tunnel.ssh_routes import Adopter
 
 
 async def status(daemon: Daemon, doors: Doors, peer: Peer) -> None:
@@ -103,7 +103,7 @@ def dispatcher(daemon: Daemon, doors: Doors) -> Handler:
     commands = (
         *(status, unsaved, reload, stop, report, add_key, forward, login.login, doctor.doctor),
         *(handover.restart, handover.hand_over, runs.capture, runs.look_up, runs.fate),
-        *(undo.close, undo.remove_forward, undo.list_keys, undo.remove_key, undo.logout),
+        *(teardown.close, teardown.remove_forward, teardown.list_keys, teardown.remove_key, teardown.logout),
     )
     handlers: dict[str, Handler] = {one.__name__: partial(one, daemon, doors) for one in commands}
     scope = doors.scope

@@ -24,9 +24,9 @@ from jumpd.routing.adoption import why_left, why_not_proxied
 from jumpd.routing.plan import Plan, make_plan, named_plan
 from jumpd.ssh.hop import Chain, chain_name
 from jumpd.targets.replay import read_banner
-from jumpd.tunnel.adopt import Adopter
 from jumpd.tunnel.connectors import Connection
 from jumpd.tunnel.request import Request
+from jumpd.tunnel.ssh_routes import Adopter
 
 BANNER_WITHIN = 2.0
 _STEP_OF = {Cause.HOST_KEY_REJECTED: "host key", Cause.AUTH_FAILED: "login", Cause.LOGIN_REQUIRED: "login"}

@@ -14,7 +14,7 @@ from jumpd.control import messages
 from jumpd.control.errors import CommandError
 from jumpd.control.launch import launch, own_environment, serve_command
 from jumpd.core.causes import Failure, Record
-from jumpd.daemon import undo
+from jumpd.daemon import teardown
 from jumpd.daemon.daemon import Daemon, Mode
 from jumpd.daemon.doors import Doors
 from jumpd.listeners.peer import Peer
@@ -169,12 +169,14 @@ async def _obey(daemon: Daemon, peer: Peer) -> None:
             case "stop":
                 daemon.stop(drain=not message.get("now"))
             case "close":
-                undo.close_tunnels(daemon, message["ids"].split())
+                teardown.close_tunnels(daemon, message["ids"].split())
             case "remove_key":
                 daemon.keyring.remove(bytes.fromhex(message["key"]))
             case "logout":
                 with contextlib.suppress(CommandError, Failure):
-                    await undo.log_out(daemon, message["hop"], DialContext(), now=bool(message.get("now")))
+                    await teardown.log_out(
+                        daemon, message["hop"], DialContext(), now=bool(message.get("now"))
+                    )
             case "login" if peer.descriptors:
                 request = json.loads(message["json"]) | {"version": __version__, "for_held": "1"}
                 daemon.control.take_on(socket.socket(fileno=peer.descriptors.pop(0)), request)

@@ -28,7 +28,7 @@ from jumpd.daemon.sockets import BACKLOG
 from jumpd.listeners import capture as captured
 from jumpd.listeners.control import ControlListener, Handler
 from jumpd.listeners.peer import Peer
-from jumpd.listeners.proxy.handshake import Credentials
+from jumpd.listeners.proxy.handshake import ProxyLogin
 from jumpd.listeners.proxy.listener import ProxyListener
 from jumpd.net.sockets import Acceptor
 from jumpd.net.tasks import in_own_thread
@@ -39,9 +39,9 @@ from jumpd.routing.plan import SshWay
 from jumpd.ssh import keys
 from jumpd.ssh.context import Ask, Run
 from jumpd.ssh.keyring import Keyring
-from jumpd.tunnel.adopt import Adopter, addresses_of
 from jumpd.tunnel.far_names import FarNames, NoResolver
 from jumpd.tunnel.scope import Scope
+from jumpd.tunnel.ssh_routes import Adopter, addresses_of
 
 ANY_PORT = Address("127.0.0.1", 0)
 ENDED = Failure(Cause.SHUTDOWN, "The command under `jumpd run` has ended. Start this one inside a run.")
@@ -165,7 +165,7 @@ def _doors_for(daemon: Daemon, peer: Peer, config: Config) -> tuple[Doors, str]:
         lambda record: peer.say("record", json=json.dumps(dataclasses.asdict(record))),
         announcer.ended,
     ]
-    proxy, login = None, Credentials("jumpd", secrets.token_hex(16))
+    proxy, login = None, ProxyLogin("jumpd", secrets.token_hex(16))
     if request.get("proxy"):
         proxy = ProxyListener(scope, login, Selection.parse([request["proxy"]], config.routes))
     doors, server = (

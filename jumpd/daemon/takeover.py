@@ -22,7 +22,7 @@ import asyncssh
 
 from jumpd.config.schema import Forward
 from jumpd.control import finder, first_release, messages, paths
-from jumpd.control.client import ANSWER_WITHIN, Session
+from jumpd.control.client import ANSWER_WITHIN, ControlConnection
 from jumpd.control.errors import Closed, CommandError, NotRunning, Stalled
 from jumpd.core.address import Address
 from jumpd.daemon.forwards import Forwards
@@ -39,7 +39,7 @@ TAKE_WITHIN = 15.0
 class Bequest:
     """What a daemon leaves to the next, and has not let go of yet."""
 
-    def __init__(self, session: Session | None = None, *, its_child: bool = False) -> None:
+    def __init__(self, session: ControlConnection | None = None, *, its_child: bool = False) -> None:
         self._session = session
         self.state: dict[str, Any] = {}
         # Its TCP sockets, by what they are for and the address that was asked for.
@@ -52,7 +52,7 @@ class Bequest:
         elif session:
             self._receive(session, its_child)
 
-    def _receive(self, session: Session, its_child: bool) -> None:
+    def _receive(self, session: ControlConnection, its_child: bool) -> None:
         session.request("hand_over", {"pid": str(os.getpid()), "child": "1" if its_child else ""})
         session.sock.settimeout(ANSWER_WITHIN)
         buffer, descriptors, reply = bytearray(), [], {"kind": "pending"}

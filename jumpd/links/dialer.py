@@ -13,7 +13,7 @@ from jumpd.core import banner
 from jumpd.core.address import Address
 from jumpd.core.backoff import LoginBackoff
 from jumpd.core.causes import CUTS, REFUSALS, STILL_RUNNING, Cause, Failure, Unanswered, connect_failure
-from jumpd.core.dial_budget import DialBudget, Entry, Need
+from jumpd.core.dial_budget import CountedDial, DialBudget, Need
 from jumpd.core.text import span
 from jumpd.core.windows import WindowPool
 from jumpd.links.lease import Lease
@@ -27,7 +27,7 @@ from jumpd.net.stream import Stream
 from jumpd.net.tasks import Tasks
 from jumpd.report.log import log
 from jumpd.report.metrics import Metrics
-from jumpd.ssh.client import Client, LoginAttempt, Step
+from jumpd.ssh.client import Authenticator, LoginAttempt, Step
 from jumpd.ssh.hop import Chain, chain_name, login_command
 from jumpd.ssh.master.choice import NeedsSsh
 from jumpd.ssh.prompter import Prompter
@@ -78,7 +78,7 @@ class DialHistory:
 @dataclass(eq=False)
 class DialRequest:
     dial: Dial
-    entry: Entry
+    entry: CountedDial
     prompter: Prompter = field(default_factory=Prompter)
     # Told when the dial's `progress_at` has become finite again.
     progressed: Callable[[], None] = lambda: None
@@ -97,7 +97,7 @@ class Dialer:
     def __init__(
         self,
         network: Network,
-        ssh: Client,
+        ssh: Authenticator,
         open_forward: OpenForward,
         config: Callable[[], Config],
         clock: Clock,
@@ -195,13 +195,13 @@ class Dialer:
         def key_exchanged() -> None:
             dial.progress_at = math.inf
             if (
-                hop.proxy or login.makes_own_way
-            ):  # Nothing shows when that connection arrived, but it has by now.
+                hop.proxy or login.dials_itself
+            ):  # We can't see when the bastion accepted this connection, so count it from now.
                 budget.answered(entry, clock.real())
 
         logged_in = refused = False
         try:
-            stream = None if login.makes_own_way else await self._reach(history, request, step)
+            stream = None if login.dials_itself else await self._reach(history, request, step)
             dial.progress_at, dial.connected = clock.now(), True
             if stream and login.by_ssh:
                 stream.pause()

@@ -28,7 +28,7 @@ SPARE_LINK_IDLE = 30.0
 # How long `status` shows a hop that was never reached, such as a mistyped one.
 NEVER_REACHED_SHOWN = 30.0
 MAX_RESTARTS = 3
-# A held tunnel tries again sooner than this.
+# A caller counts as waiting for this long after its last try, which outlasts a hold's pauses.
 STILL_WAITING = 60.0
 
 
@@ -153,7 +153,7 @@ class LinkGroup:
     # Reconciling.
 
     def _review(self) -> None:
-        if self._reviewing:  # What it does has changed a link.
+        if self._reviewing:  # The review has itself changed a link, so run another afterwards.
             self._alarm.set_by(self._clock.now())
             return
         self._reviewing = True
@@ -330,7 +330,7 @@ class LinkGroup:
                 raise
         else:
             self.failure = self._missed_at = self._unsent = None
-            for waiter in self._waiters:  # Another caller's login is progress.
+            for waiter in self._waiters:  # Restart each waiter's connect_timeout.
                 waiter.since = self._clock.now()
             if link not in self.links:
                 self.links.append(link)

@@ -53,7 +53,7 @@ class Timers(NamedTuple):
     """What one holder asks of a link."""
 
     ping_interval: float
-    # Infinite for a holder that judges for itself. That one may wait for as long as `patience`.
+    # Infinite for a held tunnel, which sets its own deadline of up to `patience`.
     dead_after: float
     patience: float
 
@@ -179,7 +179,7 @@ class Link:
         """A link that logged in with an agent's key serves the callers whose own agent holds it too."""
         borrows = context.agent is None and context.run in self._agents
         has_key = self._agent_key is None or context.agent in self._agents or borrows
-        # A CI job's ticket is its own.
+        # A link that a run made with Kerberos serves other callers only if they have the same ticket cache.
         own_ticket = self.session.used_ticket and self.context.run and context.run is not self.context.run
         has_key &= not own_ticket or context.ticket_cache == self.context.ticket_cache
         return has_key and (self.parent is None or self.parent.serves(context))

@@ -49,7 +49,7 @@ class Demand(NamedTuple):
 class Waiter:
     demand: Demand
     since: float
-    # The latest dial that it has waited for, and the last failure that was not its last word.
+    # The latest dial that it has waited for, and the last failure after which it went on waiting.
     dial: "Dial | None" = None
     earlier: Failure | None = None
     dialled: bool = False
@@ -67,7 +67,7 @@ class Dial:
     need: Need
     # It adds to a link that answers.
     further: bool = False
-    # When it last got further. Infinite while it keeps deadlines of its own, or a person has the next move.
+    # When it last made progress. Infinite during the login, which has its own deadlines.
     progress_at: float = -math.inf
     sent: bool = False
     connected: bool = False
@@ -124,13 +124,13 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
                 return until
         return link
     failure = waiter.dial.failure if waiter.dial and _settles(waiter.dial, waiter, now) else None
-    # Silence that has an excuse, such as another caller's name lookup, is still worth a second login.
+    # Wait on a late link for a moment only, even if another caller's name lookup explains its silence.
     for link in facts.links:
         if not link.suspect and (troubles_someone or link.life.silence(now) < SILENCE_WAITED):
             return link.blame(settings.dead_after) or Action.WAIT_ON_LINK
     if demand.need is Need.SPARE and troubles_someone:
         return failure or _unreachable(facts, "a new login there needs a person")
-    # Where no new link can be had, a caller's best hope is the silent one.
+    # If a new login is impossible, wait for the silent link's verdict.
     asked = demand.need is Need.ASKED
     needs_person = failure.cause is Cause.LOGIN_REQUIRED if failure else facts.needs_person
     barred = needs_person or (asked and failure and (failure.cause in REFUSALS or facts.needs_person))

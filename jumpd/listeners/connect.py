@@ -16,9 +16,9 @@ from jumpd.openssh.host import SshHost
 from jumpd.routing.plan import SshWay
 from jumpd.routing.resolve import Resolver
 from jumpd.ssh.keyring import Keyring
-from jumpd.tunnel.adopt import Adopter, LeftToSsh
 from jumpd.tunnel.request import Client, Request
 from jumpd.tunnel.scope import Scope
+from jumpd.tunnel.ssh_routes import Adopter, LeftToSsh
 
 
 class ConnectListener:

@@ -13,7 +13,7 @@ from jumpd.control.errors import CommandError
 from jumpd.control.messages import Message
 from jumpd.openssh import arguments as ssh_arguments
 from jumpd.openssh import block
-from jumpd.openssh.query import Answer, Query
+from jumpd.openssh.query import EffectiveConfig, Query
 
 # The options of `ssh -W` that only say how to reach the bastion and log in to it.
 _PLAIN_OPTIONS = frozenset("46ACFJNTWabcilmopqvx")
@@ -50,7 +50,7 @@ class SshHost:
             self.hops = self._read_command()
 
     @classmethod
-    def of(cls, program: str, arguments: list[str], answer: Answer) -> "SshHost":
+    def of(cls, program: str, arguments: list[str], answer: EffectiveConfig) -> "SshHost":
         return cls(
             program, arguments, {key: values[0] for key, values in answer.settings.items()}, answer.block
         )
@@ -115,7 +115,7 @@ class SshHost:
         user, port = ssh_arguments.last(options, "l"), ssh_arguments.last(options, "p")
         return f"{user + '@' if user and '@' not in hop else ''}{hop}{':' + port if port else ''}"
 
-    def _under(self, query: Query, way: str) -> Answer:
+    def _under(self, query: Query, way: str) -> EffectiveConfig:
         options = [("o", way), ("N", None), *(one for one in self.options if not ssh_arguments.sets_way(one))]
         return query.ask(ssh_arguments.join(options, [self.destination]), pretend=False)
 

@@ -35,7 +35,7 @@ def _unescaped(found: re.Match[str]) -> str:
     return os.fsdecode(bytes([int(found[1], 8)])) if found[1].isdigit() else found[1]
 
 
-class Answer:
+class EffectiveConfig:
     def __init__(self, output: str = "", debug: str = "", folder: str = "") -> None:
         # By lower-case keyword.
         self.settings: dict[str, list[str]] = {}
@@ -89,7 +89,7 @@ class Query:
     ) -> None:
         self.program, self._env, self._folder, self._within = program, env, folder, within
 
-    def ask(self, arguments: list[str], *, pretend: bool | None = None) -> Answer:
+    def ask(self, arguments: list[str], *, pretend: bool | None = None) -> EffectiveConfig:
         """Each `Match exec` runs once. To `pretend` runs none, and takes that for the outcome of each."""
         options, places = ssh_arguments.split(arguments)
         options = [option for option in options if option[0] not in _ON_LOGGING]
@@ -109,8 +109,12 @@ class Query:
         )
 
     def _without_block(
-        self, first: Answer, options: list[ssh_arguments.Option], places: list[str], pretend: bool | None
-    ) -> Answer:
+        self,
+        first: EffectiveConfig,
+        options: list[ssh_arguments.Option],
+        places: list[str],
+        pretend: bool | None,
+    ) -> EffectiveConfig:
         # Memory has room when the disk is full.
         parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
         folder = os.path.join(parent, f"jumpd-{os.urandom(8).hex()}")
@@ -142,7 +146,7 @@ class Query:
                 f"can't copy ssh_config to {parent}: {error.strerror}; make room there"
             ) from None
 
-    def _run(self, arguments: list[str], pretend: bool | None) -> Answer:
+    def _run(self, arguments: list[str], pretend: bool | None) -> EffectiveConfig:
         env = {**self._env, block.BYPASS: "1"}
         # ssh hands each `Match exec` to the program that SHELL names.
         if pretend is not None and (shell := find_program("true" if pretend else "false", env)):
@@ -158,7 +162,7 @@ class Query:
             raise Rejected(
                 f"ssh rejects its config: {why}; correct it until `ssh -G {''.join(host)}` works", 2
             )
-        return Answer(output, debug, self._folder)
+        return EffectiveConfig(output, debug, self._folder)
 
     def _spawn(self, command: list[str], env: dict[str, str]) -> tuple[int, str, str]:
         """Importing subprocess would take longer than ssh does."""

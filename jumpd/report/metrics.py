@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from jumpd import __version__
 from jumpd.core.causes import CUTS, Cause, Outage, Record
-from jumpd.core.probing import Answer
+from jumpd.core.probing import ProbeResult
 from jumpd.core.routes import DIRECT, DYNAMIC
 
 # For a tunnel that was cut while it opened, before it had a bastion.
@@ -67,7 +67,7 @@ class Metrics:
             return made
 
         self.ended = counter("jumpd_tunnels_ended", "Tunnels that ended or never opened.", "cause", Cause)
-        results = [answer.value for answer in Answer]
+        results = [answer.value for answer in ProbeResult]
         self.probes = counter("jumpd_probes", "Probes of targets.", "result", results)
         self.resumes = counter("jumpd_resumes", "Held tunnels, by outcome.", "result", ("resumed", "failed"))
         self.reloads = counter("jumpd_config_reloads", "Reloads of the config.", "result", ("ok", "failed"))

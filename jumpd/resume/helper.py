@@ -20,9 +20,9 @@ from jumpd.resume.protocol import (
     PING,
     TOO_MANY,
     Announcement,
-    Answer,
     Flow,
     Lookup,
+    LookupReply,
     Order,
     Parser,
     ProtocolError,
@@ -59,7 +59,7 @@ class System(abc.ABC):
         """Call `done` later with a non-blocking socket, or with the reason why there is none."""
 
     @abc.abstractmethod
-    def look_up(self, lookup: Lookup, done: Callable[[Answer], None]) -> None: ...
+    def look_up(self, lookup: Lookup, done: Callable[[LookupReply], None]) -> None: ...
 
     @abc.abstractmethod
     def sample(self, sock: socket.socket) -> Optional[TcpSample]: ...
@@ -128,7 +128,7 @@ class Attachment:
             raise ProtocolError("no such stream")
         helper.streams[hello.stream].attach(self, hello.attempt, hello.received)
 
-    def _answer(self, answer: Answer) -> None:
+    def _answer(self, answer: LookupReply) -> None:
         """jumpd closes the attachment once it has read this."""
         if self in self.helper.attachments:
             self.outbox += answer.encode(self.helper.announcement.proof)

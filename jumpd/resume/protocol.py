@@ -100,7 +100,7 @@ class Lookup(NamedTuple):
     name: str
 
 
-class Answer(NamedTuple):
+class LookupReply(NamedTuple):
     # In hex, and empty if no name server replied.
     reply: str
     addresses: List[str]
@@ -111,13 +111,13 @@ class Answer(NamedTuple):
         return frame(ANSWER, json.dumps(dict(self._asdict(), proof=proof)).encode())
 
 
-def read_answer(kind: int, payload: bytes, proof: str) -> Answer:
+def read_answer(kind: int, payload: bytes, proof: str) -> LookupReply:
     try:
         said = json.loads(payload.decode())
         if kind != ANSWER or not hmac.compare_digest(said["proof"], proof):
             raise ProtocolError("another program is on its socket")
         addresses = [str(ipaddress.ip_address(one)) for one in said["addresses"]]
-        return Answer(bytes.fromhex(said["reply"]).hex(), addresses, bool(said["missing"]))
+        return LookupReply(bytes.fromhex(said["reply"]).hex(), addresses, bool(said["missing"]))
     except (ValueError, KeyError, TypeError, RuntimeError):
         raise ProtocolError("a malformed answer") from None
 

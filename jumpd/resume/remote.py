@@ -21,7 +21,7 @@ from typing import Callable, List, Optional, TypeVar, Union
 from jumpd.core.tcpwatch import TcpSample
 from jumpd.net.tcp import Resets, keep_alive, reset_on_close, sample, unacknowledged
 from jumpd.resume.helper import Helper, System
-from jumpd.resume.protocol import MAX_STREAMS, SOCKET_CHECK, Announcement, Answer, Lookup, Order
+from jumpd.resume.protocol import MAX_STREAMS, SOCKET_CHECK, Announcement, Lookup, LookupReply, Order
 from jumpd.resume.resolver import look_up
 
 T = TypeVar("T")
@@ -78,8 +78,8 @@ class Process(System):
 
         self._in_thread(connect, done, lambda: "the helper can't start a thread")
 
-    def look_up(self, lookup: Lookup, done: Callable[[Answer], None]) -> None:
-        self._in_thread(lambda: look_up(lookup), done, lambda: Answer("", [], False))
+    def look_up(self, lookup: Lookup, done: Callable[[LookupReply], None]) -> None:
+        self._in_thread(lambda: look_up(lookup), done, lambda: LookupReply("", [], False))
 
     def _in_thread(
         self, work: Callable[[], T], done: Callable[[T], None], otherwise: Callable[[], T]

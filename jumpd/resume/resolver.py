@@ -5,18 +5,20 @@ import re
 import socket
 import struct
 
-from jumpd.resume.protocol import MAX_REPLY, Answer, Lookup
+from jumpd.resume.protocol import MAX_REPLY, Lookup, LookupReply
 
 SERVER_TIMEOUT = 2.0
 _TRUNCATED = 0x02
 
 
-def look_up(lookup: Lookup) -> Answer:
+def look_up(lookup: Lookup) -> LookupReply:
     addresses: list[str] = []
     with contextlib.suppress(OSError, ValueError):
         found = socket.getaddrinfo(lookup.name, 0, 0, socket.SOCK_STREAM) if lookup.name else []
         addresses = [str(one[4][0]).partition("%")[0] for one in found]
-    return Answer(_ask(bytes.fromhex(lookup.query)).hex(), addresses, bool(lookup.name and not addresses))
+    return LookupReply(
+        _ask(bytes.fromhex(lookup.query)).hex(), addresses, bool(lookup.name and not addresses)
+    )
 
 
 def _ask(query: bytes) -> bytes:

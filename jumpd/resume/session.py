@@ -20,9 +20,9 @@ from jumpd.resume.protocol import (
     MAX_STREAMS,
     SOCKET_CHECK,
     Announcement,
-    Answer,
     Hello,
     Lookup,
+    LookupReply,
     Parser,
     ProtocolError,
     read_answer,
@@ -106,7 +106,7 @@ class HelperSession:
         self.served = True
         return stream
 
-    async def look_up(self, link: Link, lookup: Lookup) -> Answer:
+    async def look_up(self, link: Link, lookup: Lookup) -> LookupReply:
         """Raises ChannelRefused if the helper is not there."""
         channel, changed, parser = await link.open_unix(self.helper.path), Signal(), Parser()
         channel.on_change = changed.fire

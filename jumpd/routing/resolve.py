@@ -25,7 +25,7 @@ from jumpd.core.routes import (
 )
 from jumpd.openssh import arguments as ssh_arguments
 from jumpd.openssh.host import AS_HOP, SshHost
-from jumpd.routing import proxy
+from jumpd.routing import command_sharing
 from jumpd.routing.plan import Plan, named_plan
 from jumpd.routing.settings import HostSettings
 from jumpd.routing.ssh_config import Cached, SshConfig, aliases_of
@@ -225,7 +225,7 @@ class Resolver:
                 ours := our_options(view.expand(command) if "jumpd" in command else "", config, context)
             ) is not None:
                 return hop, _our_way(config, name, hop.address, ours.get("via"))
-            found = await proxy.describe(view.expand(command, quote=True), own, env, context.cwd)
+            found = await command_sharing.describe(view.expand(command, quote=True), own, env, context.cwd)
             return self._scoped(replace(hop, folder=hop.folder or found.folder), found, own, context), ()
         except ValueError as error:
             raise Failure(Cause.BAD_REQUEST, f"The settings for {name} can't be used: {error}.") from None

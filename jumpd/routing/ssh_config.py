@@ -15,7 +15,7 @@ from jumpd.core.causes import Cause, Failure
 from jumpd.net.clock import real_time
 from jumpd.net.tasks import in_own_thread
 from jumpd.openssh import block
-from jumpd.openssh.query import Answer, Query, find_program, text_of
+from jumpd.openssh.query import EffectiveConfig, Query, find_program, text_of
 
 TIMEOUT = 10.0
 MAX_CACHED = 512
@@ -30,7 +30,7 @@ _usual_keys_of: dict[tuple[str, Stamp], list[str]] = {}
 
 @dataclass
 class Cached:
-    answer: Answer = field(default_factory=Answer)
+    answer: EffectiveConfig = field(default_factory=EffectiveConfig)
     # A `Match exec` ran, or `ssh` is a script, so the answer holds only for that caller at that moment.
     varies: bool = False
     stamps: dict[str, Stamp] = field(default_factory=dict)
@@ -133,14 +133,14 @@ def _user_exists() -> bool:
         return False
 
 
-def _watched(answer: Answer) -> set[str]:
+def _watched(answer: EffectiveConfig) -> set[str]:
     """Each file that ssh read, and the folders in which a new one could appear."""
     usual = os.path.expanduser("~/.ssh")
     paths = [os.path.join(usual, os.path.expanduser(path)) for path in (*answer.files, *answer.unmatched)]
     return {os.path.join(usual, "config"), *paths, *map(os.path.dirname, paths)}
 
 
-def aliases_of(host: str, answer: Answer) -> list[str]:
+def aliases_of(host: str, answer: EffectiveConfig) -> list[str]:
     """The names on each `Host` line whose block has this HostName, in the files that ssh read."""
     has_host = re.compile(rf"""(?im)^\s*hostname[\s=]+"?{re.escape(host)}"?\s*(#.*)?$""")
     blocks = (

@@ -19,7 +19,7 @@ from jumpd.ssh.login import Login
 from jumpd.ssh.master import choice
 from jumpd.ssh.master.login import MasterLogin
 from jumpd.ssh.prompter import Prompter
-from jumpd.ssh.proxy_command import ProxyStream
+from jumpd.ssh.proxy_command import CommandStream
 from jumpd.ssh.session import Session, SshSession
 from jumpd.ssh.transport import SshTransport
 
@@ -34,7 +34,7 @@ class LoginAttempt(Protocol):
     # Why ssh makes it, if ssh does. Nothing must then be read from the stream before `run`.
     by_ssh: str
     # It reaches the hop by itself, and is given no stream.
-    makes_own_way: bool
+    dials_itself: bool
 
     @property
     def marks(self) -> set[bytes]:
@@ -55,7 +55,7 @@ class LoginAttempt(Protocol):
         """
 
 
-class Client(Protocol):
+class Authenticator(Protocol):
     async def prepare(
         self, chain: Chain, context: DialContext, prompter: Prompter, step: Step
     ) -> LoginAttempt: ...
@@ -116,7 +116,7 @@ class SshClient:
         return _Attempt(hop, login, found, marks)
 
     def start_proxy(self, hop: Hop, context: DialContext) -> Stream:
-        return ProxyStream(hop, context, self._tasks)
+        return CommandStream(hop, context, self._tasks)
 
 
 def _ssh_program(hop: Hop) -> str | None:
@@ -126,7 +126,7 @@ def _ssh_program(hop: Hop) -> str | None:
 
 
 class _Attempt:
-    by_ssh, makes_own_way = "", False
+    by_ssh, dials_itself = "", False
 
     def __init__(self, hop: Hop, login: Login, found: credentials.Credentials, marks: set[bytes]) -> None:
         self._hop, self._login, self._found, self._marks = hop, login, found, marks

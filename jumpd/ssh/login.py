@@ -21,7 +21,7 @@ from jumpd.ssh.keyring import Held, agent_add, agent_sign
 from jumpd.ssh.known_hosts import HostKeyJudge
 from jumpd.ssh.login_failure import ITS_PROMPT, LoginFacts, quoted
 from jumpd.ssh.prompter import Prompter
-from jumpd.ssh.proxy_command import ProxyStream
+from jumpd.ssh.proxy_command import CommandStream
 from jumpd.ssh.rotation import follow_rotation
 from jumpd.ssh.transport import SshTransport
 from jumpd.ssh.version_exchange import OUR_VERSION, SOFTWARE, attend_proxy, exchange_versions
@@ -83,7 +83,7 @@ class Login(asyncssh.SSHClient):
                 )
         except (TimeoutError, OSError, asyncssh.Error, ValueError) as error:
             if self._hop.proxy and not facts.version:
-                facts.proxy_said = await cast(ProxyStream, stream).final_words()
+                facts.proxy_said = await cast(CommandStream, stream).final_words()
             raise (stream.failure or facts.explain(error, self._dialogue.timer)) from None
         finally:
             if self._confirming:
@@ -98,7 +98,7 @@ class Login(asyncssh.SSHClient):
     async def _meet(self, stream: Stream) -> None:
         exchange = exchange_versions(stream, self._facts)
         if self._hop.proxy:
-            await first(exchange, attend_proxy(cast(ProxyStream, stream), self._facts, self._dialogue))
+            await first(exchange, attend_proxy(cast(CommandStream, stream), self._facts, self._dialogue))
             # The command may have written a one-off key or known_hosts, as wrappers for AWS SSM do.
             with self._dialogue.our_turn(PERSON_TIMEOUT):
                 await asyncio.to_thread(self._judge.read)

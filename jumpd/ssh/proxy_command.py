@@ -22,7 +22,7 @@ GRACE = 0.5
 STDERR_KEPT = 400
 
 
-class ProxyStream(DescriptorStream):
+class CommandStream(DescriptorStream):
     """The command's stdin and stdout. Its whole process group ends with them."""
 
     MAX_UNREAD = 4096
@@ -76,6 +76,8 @@ class ProxyStream(DescriptorStream):
                 self._loop.remove_reader(self._stderr.fileno())
 
     def _from_terminal(self, data: bytes) -> None:
+        if not self._stderr.closed:  # A complaint on stderr comes before the prompt that follows it.
+            self._listen()
         self._wrote_to_terminal = True
         self._heard(data)
 

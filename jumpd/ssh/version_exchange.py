@@ -11,7 +11,7 @@ from jumpd import __version__
 from jumpd.net.stream import INBOX_LIMIT, Stream
 from jumpd.ssh.dialogue import HELD_AFTER, PERSON_TIMEOUT, Dialogue
 from jumpd.ssh.login_failure import LoginFacts, quoted
-from jumpd.ssh.proxy_command import ProxyStream
+from jumpd.ssh.proxy_command import CommandStream
 
 SOFTWARE = f"jumpd_{__version__}"
 OUR_VERSION = f"SSH-2.0-{SOFTWARE}".encode()
@@ -37,7 +37,7 @@ async def exchange_versions(stream: Stream, facts: LoginFacts) -> None:
     facts.version, facts.preamble = found[1].decode("ascii", "replace"), ""
 
 
-async def attend_proxy(proxy: ProxyStream, facts: LoginFacts, dialogue: Dialogue) -> None:
+async def attend_proxy(proxy: CommandStream, facts: LoginFacts, dialogue: Dialogue) -> None:
     """Relay between a ProxyCommand and a person, until cancelled. Raises Failure if nobody can answer it."""
     loop = asyncio.get_running_loop()
     slow_at = loop.time() + min(HELD_AFTER, dialogue.timer.timeout / 2)

@@ -20,7 +20,7 @@ from jumpd.core.causes import Cause, Failure, Unanswered, connect_failure
 from jumpd.core.dial_budget import Need
 from jumpd.core.liveness import ProvenTimer
 from jumpd.core.patience import LAST_TRY
-from jumpd.core.probing import SPARE_PORT, Answer, Reason, TargetWatch
+from jumpd.core.probing import SPARE_PORT, ProbeResult, Reason, TargetWatch
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.net.clock import Alarm, Clock
@@ -28,7 +28,7 @@ from jumpd.net.stream import Stream
 from jumpd.net.tasks import Tasks, Work, claim
 
 LONGEST_QUEUE = 300.0
-# In a crowd, news comes with each open. The waiters' deadlines are gone through no more often than this.
+# The least time between two checks of the waiters' deadlines, which keeps a crowd cheap.
 REVIEW_GAP = 0.1
 FRESH_OPEN = 4.0
 MAX_GATES = 65536
@@ -41,7 +41,7 @@ class _Open:
     # None for a plain forward. Those are all alike, and are the only opens that can't be cancelled.
     start: Callable[[], Work[Stream]] | None
     waiter: "_Waiter | None" = None
-    probed: Callable[[Answer], None] | None = None
+    probed: Callable[[ProbeResult], None] | None = None
     task: "asyncio.Task[None] | None" = None
     began: float = 0.0
 
@@ -101,7 +101,7 @@ class TargetGate:
         finally:
             self._leave(waiter)
 
-    def probe(self, link: Link, reason: Reason, probed: Callable[[Answer], None]) -> None:
+    def probe(self, link: Link, reason: Reason, probed: Callable[[ProbeResult], None]) -> None:
         now = self._clock.now()
         if self._has_room(now, Need.SPARE):
             self.watch.probe_sent(now, reason)
@@ -115,9 +115,9 @@ class TargetGate:
         if not any(one.can_stand_for_probe(link, self._clock.now(), LAST_TRY) for one in self._opens):
             self._start(_Open(link, None))
 
-    def probe_spare_port(self, link: Link, probed: Callable[[Answer], None]) -> None:
+    def probe_spare_port(self, link: Link, probed: Callable[[ProbeResult], None]) -> None:
         async def ask() -> None:
-            answer = Answer.CONNECTED
+            answer = ProbeResult.CONNECTED
             try:
                 (await link.open_tcp(Address(self.target.host, SPARE_PORT))).abort()
             except Failure as failure:
@@ -172,7 +172,7 @@ class TargetGate:
 
     def _failed(self, one: _Open, error: Exception) -> None:
         now, answer = self._clock.now(), _answer_in(error)
-        if answer is Answer.REFUSED:
+        if answer is ProbeResult.REFUSED:
             self._answered(now)
         elif isinstance(error, Unanswered) and self.admission.answered_at > -math.inf:
             error.outage = True  # "No route to host" can also be a firewall's refusal, but not of this port.
@@ -201,8 +201,8 @@ class TargetGate:
         else:
             stream.abort()
         if one.probed:
-            one.probed(Answer.CONNECTED)
-            self.watch.probe_dropped() if waiter else self.watch.probe_ended(now, Answer.CONNECTED)
+            one.probed(ProbeResult.CONNECTED)
+            self.watch.probe_dropped() if waiter else self.watch.probe_ended(now, ProbeResult.CONNECTED)
         elif not waiter:
             self.watch.budget.charge(now, None)
 
@@ -240,7 +240,7 @@ class TargetGate:
         )
         for waiter in self._waiters:
             link = waiter.open.link
-            # The helper keeps the time for an open that it has been given.
+            # The helper enforces connect_timeout for its own opens.
             if waiter.result.done() or (link and waiter.open.start and waiter not in self._queue):
                 continue
             if moving and waiter in self._queue:
@@ -259,10 +259,10 @@ class TargetGate:
         self._alarm.set(max(due, now + REVIEW_GAP))
 
 
-def _answer_in(error: Exception) -> Answer:
+def _answer_in(error: Exception) -> ProbeResult:
     if isinstance(error, Failure) and error.cause is Cause.TARGET_REFUSED:
-        return Answer.REFUSED
-    return Answer.UNREACHABLE if isinstance(error, Unanswered) else Answer.NO_VERDICT
+        return ProbeResult.REFUSED
+    return ProbeResult.UNREACHABLE if isinstance(error, Unanswered) else ProbeResult.NO_VERDICT
 
 
 class Gates:

@@ -9,7 +9,7 @@ from jumpd.config.schema import Supervise
 from jumpd.core.causes import target_silent
 from jumpd.core.liveness import ProvenTimer
 from jumpd.core.patience import LAST_TRY
-from jumpd.core.probing import OWED_SILENCE, Answer
+from jumpd.core.probing import OWED_SILENCE, ProbeResult
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.net.clock import Alarm, Clock
@@ -88,7 +88,7 @@ class TargetMonitor:
         elif watch.accused and self._probe_link:
             self._probe_link.used_at = now  # Its own tunnels may have ended, but it is not idle.
             if not (self._probe_link.late or self._convicted):
-                self._probe_link.ping()  # The verdict's clock only moves with replies.
+                self._probe_link.ping()  # The target's silence is counted only up to the link's last reply.
         if watch.convicts(now, soonest, proven):
             self._convicted = True
             self._cut(now, proven)
@@ -96,7 +96,7 @@ class TargetMonitor:
             self._convicted = False
             self._acquit()
 
-    def _answered(self, answer: Answer) -> None:
+    def _answered(self, answer: ProbeResult) -> None:
         self._metrics.probes.labels(answer.value).inc()
         log.info("probe", target=str(self._gate.target), result=answer.value)
 

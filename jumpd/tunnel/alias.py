@@ -43,7 +43,7 @@ class Aliases:
         routed = self._is_routed(request, name)
         if host.host != name.lower():
             has_way = host.jump or host.command or host.block or self._is_routed(request, host.host)
-            # Otherwise the route for the name is meant for the bastion's own look-up of it.
+            # If only the name has a route, the bastion resolves the name, and HostName is not used.
             return host if has_way or not routed else None
         has_bastion = host.hops or host.block or "jumpd" in host.command or (any_proxy and host.command)
         return host if (listed or has_bastion) and not (routed or means_here(name)) else None

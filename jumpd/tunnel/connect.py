@@ -111,7 +111,7 @@ class Opener:
                 if reached.lease and reached.lease.link is not beside:
                     async with reached.lease as link:
                         here = self._last_leg_or_relogin(plan, job.target, link, ways)
-                        # Only the first move stands for a connection that plain ssh would have made.
+                        # Plain ssh would have made one fresh connection, so later ones count as retries.
                         moved = job._replace(
                             plan=replace(job.plan, need=Need.RETRY if beside else Need.ASKED)
                         )

@@ -235,7 +235,7 @@ class HelperConnector:
                         raise Unavailable(failure.evidence) from None
             raise launcher.unreachable(link)
 
-        # The helper's start is not the target's time.
+        # Start the helper before `connect_timeout` begins.
         await launcher.session(link)
         if not await self._permissions.forwards_anywhere(link):
             await self._permissions.confirm(link, gate, plan)

@@ -15,7 +15,7 @@ from jumpd.links.pool import Pool
 from jumpd.net.signal import Signal
 from jumpd.net.tasks import first
 from jumpd.resume.launcher import Launcher, Unavailable
-from jumpd.resume.protocol import Answer, Lookup
+from jumpd.resume.protocol import Lookup, LookupReply
 from jumpd.routing.names import usual_port
 from jumpd.routing.plan import Plan, TunnelOptions, make_plan
 from jumpd.ssh.algorithms import openssh_release
@@ -56,14 +56,14 @@ class FarNames:
             make_plan(config, scope.defaults, target, TunnelOptions(), or_direct=True), context=scope.context
         )
 
-    async def look_up(self, name: str, lookup: Lookup, *, probe: bool) -> Answer | NoResolver:
+    async def look_up(self, name: str, lookup: Lookup, *, probe: bool) -> LookupReply | NoResolver:
         """`name` chooses the route. Raises Failure."""
         plan = self._plan(name)
         if not (self.server or probe or plan.settings.helper_on == "bastion"):
             return self._unanswered(lookup, None)
         async with self._turns:
             if self.server:
-                return Answer(
+                return LookupReply(
                     await self._ask_server(self.server, name, bytes.fromhex(lookup.query)), [], False
                 )
             chains = list(filter(None, (await self._scope.resolver.ways(plan)).chains))
@@ -86,7 +86,7 @@ class FarNames:
             self._scope.announce(f"{what}; {CURE}", "")
         return NoResolver(exists)
 
-    async def _ask_helper(self, link: Link, lookup: Lookup) -> Answer:
+    async def _ask_helper(self, link: Link, lookup: Lookup) -> LookupReply:
         # An idle helper may exit just as we come, and then another is started.
         for _ in range(2):
             session = await self._launcher.session(link)

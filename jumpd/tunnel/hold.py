@@ -92,7 +92,7 @@ class Hold:
             allowed = settings.patience if settings.patience > settings.dead_after else 0.0
         what = f"the link to {place.name} is lost" if link.failure else f"{place.name} is not answering"
         self._begin(Trouble.LINK_AWAY, place, what, silence, link.life.slept, allowed)
-        # Where large packets are lost, each new link works until data is sent. That must come to an end.
+        # In an MTU black hole each new link works until data is sent, so keep the first hold's deadline.
         stalled = behind_bulk = False
         if resumable and self._moved and link.failure is None:
             began, ended, moved = self._moved
@@ -137,7 +137,7 @@ class Hold:
     async def _keep_trying(self, redial: Redial, old: Link, word: Signal, *, relapsed: bool) -> None:
         clock, patience = self._clock, self._patience
         began, told, spent = clock.now(), False, False
-        # After the last try, a link that still stands has the last word: its peer may only be backing off.
+        # After the last try, wait for the verdict on a link that is still open. Its peer may be backing off.
         while (left := patience.deadline - clock.now()) > 0 or not (
             relapsed or (spent and not self._stands())
         ):

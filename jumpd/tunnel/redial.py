@@ -48,7 +48,7 @@ class Redial:
         # Links that led to another machine than the helper's.
         self._astray: list[Link] = []
         self.obstacle: Failure | None = None
-        # The latest try got a link, so whatever went wrong then is this tunnel's own affair.
+        # The latest try got a link, so its failure says nothing about other held tunnels.
         self.found_link = False
         # The latest new link along the old one's path, for a tunnel that can't move to it.
         self.witness: Link | None = None
@@ -109,7 +109,7 @@ class Redial:
         except ChannelRefused:
             same_hop = link.hop.address == old.hop.address
             same_host = same_hop and old.origin.address in (link.origin.address, link.origin.replaces)
-            # Behind a load balancer this may be another machine, so an old link has the last word.
+            # Behind a load balancer this may be another machine, so don't cut while the old link is attached.
             if same_host and not stream.attached:
                 what = "is gone, and the connection with it: it was killed, or that host has rebooted"
                 advice = "" if old.hop.is_target else 'To survive a bastion\'s reboot, set helper = "target".'

@@ -103,7 +103,7 @@ class Tunnel:
         record = replace(record, client=record.client or await self.client.identified())
         await publish(record)
         if self.client.stderr_hidden and not record.ordinary and not record.bytes_down:
-            await self._tell_in_stream(record)
+            await self._send_disconnect(record)
         await self.client.conclude(record)
         if upstream and not upstream.is_closed:
             with contextlib.suppress(TimeoutError):
@@ -351,7 +351,7 @@ class Tunnel:
     async def _until_ended(self) -> None:
         await self._ended.wait()
 
-    async def _tell_in_stream(self, record: Record) -> None:
+    async def _send_disconnect(self, record: Record) -> None:
         """ssh prints the reason in a DISCONNECT even when it has discarded our stderr."""
         stream, clock, changed = self.client.stream, self._clock, Signal()
         stream.on_change = changed.fire

@@ -12,7 +12,7 @@ from jumpd.net.tasks import Tasks
 from jumpd.report.metrics import Metrics
 from jumpd.resume.launcher import Launcher
 from jumpd.routing.resolve import Resolver
-from jumpd.ssh.client import Client
+from jumpd.ssh.client import Authenticator
 from jumpd.targets.gate import Gates
 from jumpd.tunnel.connect import Opener
 from jumpd.tunnel.connectors import DirectConnector, ForwardConnector, HelperConnector
@@ -23,7 +23,7 @@ def wire(
     config: Callable[[], Config],
     resolver: Resolver,
     network: Network,
-    ssh: Client,
+    ssh: Authenticator,
     serves_only_owner: Callable[[int], bool],
     metrics: Metrics,
     clock: Clock,

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jumpd.core.probing import Answer, Reason, TargetWatch
+from jumpd.core.probing import ProbeResult, Reason, TargetWatch
 
 
 def play(script=None, answer=None, proven=lambda now: now, seconds=120):
@@ -36,7 +36,7 @@ def test_an_unanswered_ping_brings_the_probe_forward():
 def test_a_probe_that_was_lost_with_its_link_is_soon_sent_again():
     def lose_the_link(watch, now):
         if now == 12:
-            watch.probe_ended(now, Answer.NO_VERDICT)
+            watch.probe_ended(now, ProbeResult.NO_VERDICT)
             watch.probe_link_lost(now)
 
     assert play(lose_the_link) == ([(10, Reason.IDLE), (14, Reason.IDLE)], 30)
@@ -53,12 +53,14 @@ def test_answered_pings_need_no_probe():
 
 
 def test_a_healthy_idle_target_is_probed_every_five_minutes():
-    probes, verdict = play(answer=Answer.CONNECTED, seconds=1000)
+    probes, verdict = play(answer=ProbeResult.CONNECTED, seconds=1000)
     assert [now for now, _ in probes] == [10, 315.25, 620.5, 925.75] and verdict is None
 
 
 def test_refusal_is_life_no_route_is_silence_and_a_prohibition_is_neither():
-    assert [play(answer=one)[1] for one in (Answer.REFUSED, Answer.UNREACHABLE, Answer.NO_VERDICT)] == [
+    assert [
+        play(answer=one)[1] for one in (ProbeResult.REFUSED, ProbeResult.UNREACHABLE, ProbeResult.NO_VERDICT)
+    ] == [
         None,
         26,
         None,
@@ -80,7 +82,7 @@ def test_a_probe_that_lands_late_restores_the_guard():
     watch.convicts(10, 20, 10)
     watch.target_spoke(15, 15)
     assert watch.blind
-    watch.probe_ended(17, Answer.CONNECTED)
+    watch.probe_ended(17, ProbeResult.CONNECTED)
     assert not watch.blind
 
 
@@ -99,9 +101,9 @@ def test_the_ration_holds_over_days(seed, dead_after, activity):
             watch.probe_sent(now, reason)
             flying = (now + chance.choice([0, 0, 0, 7, 127]), reason)
         if flying and now >= flying[0]:
-            answer = chance.choice([Answer.CONNECTED] * 5 + list(Answer))
+            answer = chance.choice([ProbeResult.CONNECTED] * 5 + list(ProbeResult))
             watch.probe_ended(now, answer)
-            landed += [(now, flying[1])] * (answer is Answer.CONNECTED)
+            landed += [(now, flying[1])] * (answer is ProbeResult.CONNECTED)
             flying = None
 
     def least_span(count, *reasons):
@@ -127,7 +129,7 @@ def behind_a_firewall(writes_from):
             watch.probe_sent(now, reason)
         elif watch.spare_wanted(now, 20, now):
             watch.spare_sent(now)
-            watch.spare_ended(now, Answer.REFUSED)
+            watch.spare_ended(now, ProbeResult.REFUSED)
         if watch.convicts(now, 20, now):
             return now
     return None

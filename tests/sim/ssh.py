@@ -192,7 +192,7 @@ class Client:
 
 class _Login:
     marks, needed_person, needed_touch = frozenset({b"key"}), False, False
-    by_ssh, makes_own_way = "", False
+    by_ssh, dials_itself = "", False
 
     def __init__(self, hop, clock):
         self._hop, self._clock = hop, clock

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from jumpd.config.schema import Limits
-from jumpd.daemon import undo
+from jumpd.daemon import teardown
 from jumpd.links import link
 from jumpd.links.group import LinkGroup
 from jumpd.ssh.context import DialContext
@@ -38,7 +38,7 @@ class Script(World):
         return result[0]
 
     def log_out(self, *, now):
-        self.tasks.spawn(undo.log_out(self, "a", DialContext(ENV), now=bool(now)))
+        self.tasks.spawn(teardown.log_out(self, "a", DialContext(ENV), now=bool(now)))
 
     @property
     def links(self):

@@ -8,7 +8,7 @@ from jumpd.core.address import Address
 from jumpd.core.causes import Cause
 
 
-class Credentials(NamedTuple):
+class ProxyLogin(NamedTuple):
     user: str
     password: str
 
@@ -16,10 +16,10 @@ class Credentials(NamedTuple):
         return secrets.compare_digest(password, self.password.encode()) and user == self.user.encode()
 
 
-class Handshake(ABC):
+class ProxyHandshake(ABC):
     """Feed it until it has a `target` or a `refusal`."""
 
-    def __init__(self, credentials: Credentials | None) -> None:
+    def __init__(self, credentials: ProxyLogin | None) -> None:
         self._credentials = credentials
         self.target: Address | None = None
         # The first bytes for the target, from a client that did not wait for our reply.

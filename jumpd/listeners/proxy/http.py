@@ -8,7 +8,7 @@ import h11
 
 from jumpd.core.address import Address, parse_address, parse_target, split_port
 from jumpd.core.causes import Cause
-from jumpd.listeners.proxy.handshake import Credentials, Handshake
+from jumpd.listeners.proxy.handshake import ProxyHandshake, ProxyLogin
 
 MAX_HEAD = 64 * 1024
 _ABSOLUTE = re.compile(r"(?i)http://(?:[^/?#@]*@)?([^/?#@]+)([^#]*)(?:#.*)?")
@@ -164,8 +164,8 @@ def _is_last(response: h11.Response) -> bool:
     return b"close" in options or response.http_version < b"1.1" or not is_framed
 
 
-class Http(Handshake):
-    def __init__(self, credentials: Credentials | None) -> None:
+class Http(ProxyHandshake):
+    def __init__(self, credentials: ProxyLogin | None) -> None:
         super().__init__(credentials)
         self._client = h11.Connection(h11.SERVER, MAX_HEAD)
         # Set for a plain request.

@@ -9,7 +9,7 @@ from jumpd.core.causes import NOT_CONNECTED, Cause, Failure, Record
 from jumpd.core.selection import Selection
 from jumpd.listeners.owner_only import Check, owner_only
 from jumpd.listeners.proxy import bypass, socks
-from jumpd.listeners.proxy.handshake import Credentials, Handshake
+from jumpd.listeners.proxy.handshake import ProxyHandshake, ProxyLogin
 from jumpd.listeners.proxy.http import Http
 from jumpd.listeners.proxy.stream import ProxyStream
 from jumpd.net import programs, tcp
@@ -24,7 +24,7 @@ _PATIENCE = ("dead_after", "resume")
 
 class ProxyListener:
     def __init__(
-        self, scope: Scope, credentials: Credentials | None = None, selection: Selection | None = None
+        self, scope: Scope, credentials: ProxyLogin | None = None, selection: Selection | None = None
     ) -> None:
         """With no `selection`, every connection is a tunnel."""
         self._scope, self._credentials, self._selection = scope, credentials, selection
@@ -80,11 +80,11 @@ class ProxyListener:
             else:
                 await self._bypass(stream, handshake, target, self._selection)
 
-    async def _handshake(self, stream: ProxyStream) -> Handshake | None:
+    async def _handshake(self, stream: ProxyStream) -> ProxyHandshake | None:
         """None if the client left first."""
         changed = asyncio.Event()
         stream.on_change = changed.set
-        handshake: Handshake | None = None
+        handshake: ProxyHandshake | None = None
         while not (handshake and (handshake.target or handshake.refusal)):
             if not stream.inbox:
                 if stream.at_eof or stream.is_closed:
@@ -103,7 +103,7 @@ class ProxyListener:
         return handshake
 
     def _tunnel(
-        self, stream: ProxyStream, handshake: Handshake, target: Address, admit: Check | None = None
+        self, stream: ProxyStream, handshake: ProxyHandshake, target: Address, admit: Check | None = None
     ) -> None:
         context = replace(self._scope.context, invocation=self._invocation)
         request = Request(*target, "proxy", context=context, or_direct=self._selection is not None)
@@ -112,7 +112,7 @@ class ProxyListener:
         self._scope.start(request, client)
 
     async def _bypass(
-        self, stream: ProxyStream, handshake: Handshake, target: Address, selection: Selection
+        self, stream: ProxyStream, handshake: ProxyHandshake, target: Address, selection: Selection
     ) -> None:
         limit = self._scope.config().limits.tunnels
         try:
@@ -145,7 +145,7 @@ class _Proxied(Client):
     stream: ProxyStream
     stderr_hidden = False
 
-    def __init__(self, stream: ProxyStream, handshake: Handshake) -> None:
+    def __init__(self, stream: ProxyStream, handshake: ProxyHandshake) -> None:
         super().__init__(stream)
         self._handshake, self.lookup = handshake, programs.behind_tcp(stream.sock)
         self._is_open = False

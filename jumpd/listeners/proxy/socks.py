@@ -5,7 +5,7 @@ from collections.abc import Generator
 
 from jumpd.core.address import parse_target
 from jumpd.core.causes import Cause
-from jumpd.listeners.proxy.handshake import Credentials, Handshake
+from jumpd.listeners.proxy.handshake import ProxyHandshake, ProxyLogin
 
 VERSION, OLD_VERSION = 5, 4
 _NO_LOGIN, _PASSWORD, _NO_METHOD = 0, 2, 0xFF
@@ -40,10 +40,10 @@ def _counted() -> Generator[int, bytes, bytes]:
     return (yield size)
 
 
-class Socks(Handshake):
+class Socks(ProxyHandshake):
     """No field is longer than 255 bytes, so a whole handshake is at most 1,032."""
 
-    def __init__(self, credentials: Credentials | None) -> None:
+    def __init__(self, credentials: ProxyLogin | None) -> None:
         super().__init__(credentials)
         self._unread, self._unsent = bytearray(), b""
         self._reading = self._read()

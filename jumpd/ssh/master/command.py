@@ -34,7 +34,7 @@ _IF_SET = {
 _REPLACED = frozenset("EJMNOSWfnqvy")
 
 
-def makes_own_way(hop: Hop) -> bool:
+def dials_itself(hop: Hop) -> bool:
     """Otherwise ssh is given a connection of jumpd's on its stdin and stdout."""
     return hop.proxy is not None or "BindInterface" in dict(hop.login.ssh_only)
 
@@ -57,7 +57,7 @@ def arguments(
     }
     if hop.proxy:
         settings["ProxyCommand"] = hop.proxy.command.replace("%", "%%")
-    elif not makes_own_way(hop):
+    elif not dials_itself(hop):
         settings["ProxyCommand"] = "-"
         if ssh.settings.get("canonicalizehostname") == ["true"] and "proxyjump" not in ssh.settings:
             settings["CanonicalizeHostname"] = "always"  # ssh would skip it under what looks like a proxy.

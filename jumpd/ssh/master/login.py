@@ -59,7 +59,7 @@ class MasterLogin:
         self._marks, self._step, self._tasks, self._for_ssh = marks, step, tasks, for_ssh
         self._facts = LoginFacts(chain)
         self._dialogue = Dialogue(self._facts, prompter)
-        self.makes_own_way = command.makes_own_way(self._hop)
+        self.dials_itself = command.dials_itself(self._hop)
         self._ready, self._asked = asyncio.Event(), asyncio.Event()
         self._question = self._host_key = self._method = self._signing = ""
         self._pushed = self._touched = self._used_ticket = False

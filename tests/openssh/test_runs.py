@@ -1,0 +1,320 @@
+"""Inside `jumpd run`, ssh and the programs that start it need no set-up."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+import textwrap
+
+import pytest
+
+from tests.lab import JUMPD, need, wait_for
+from tests.lab.controls import Piped, UserConfig
+from tests.lab.office import INSIDE
+from tests.lab.twins import script
+from tests.links.test_redials import alias
+from tests.scenes import outage
+
+slow = pytest.mark.slow
+RESUME = ["--resume", "90s"]
+
+
+def under_run(estate, commands, *options):
+    estate.write(block=False)
+    return estate.observe([JUMPD, "run", *options, "--", "sh", "-ec", commands])
+
+
+def test_ssh_scp_sftp_rsync_and_git_keep_their_own_bastions(estate):
+    work, file = estate.lab.folder("work"), estate.file
+    (work / "sent").write_text("payload")
+    script = f"""
+        cd {work}; git init -q --bare origin
+        ssh -F {file} deep true
+        scp -F {file} sent web:{work}/by-scp
+        sftp -F {file} db:{work}/sent by-sftp >/dev/null
+        rsync -e 'ssh -F {file}' sent old:{work}/by-rsync
+        git -c core.sshCommand='ssh -F {file}' ls-remote web:{work}/origin
+        env -i PATH="$PATH" ssh -F {file} db true
+        ssh -F {file} near true
+    """
+    need("rsync"), need("git")
+    assert under_run(estate, script)[1] == {"b1>b3", "b3>deep", "b1>web", "b2>db", "b3>old"}
+    assert estate.routes == ["b1", "b1", "b1,b3", "b2", "b2", "b3"]
+    assert {path.read_text() for path in work.glob("by-*")} == {"payload"} and len(
+        list(work.glob("by-*"))
+    ) == 3
+    assert estate.done.stderr.endswith("\njumpd: 6 tunnels, no network fault seen\n")
+
+
+def test_the_summary_does_not_vouch_for_an_ssh_that_went_round_jumpd(estate):
+    under_run(estate, f"ssh -F {estate.file} web true; ssh -F {estate.file} piped true")
+    assert estate.done.stderr == "jumpd: no fault was seen, but ssh went round jumpd to piped\n"
+
+
+@pytest.mark.parametrize(
+    "arguments", ["-V", "-Q cipher", "-G -F {file} web", "-F /missing web", "-F {file}", "-Z"]
+)
+def test_what_makes_no_connection_is_as_without_a_run(estate, arguments):
+    estate.write(block=False)
+    argv = ["ssh", *arguments.format(file=estate.file).split()]
+    plain, inside = (
+        estate.lab.local.run([*under, *argv], env=estate.jumpd.env) for under in ([], [JUMPD, "run", "--"])
+    )
+    assert (inside.returncode, inside.stdout) == (plain.returncode, plain.stdout)
+    assert inside.stderr.startswith(plain.stderr)
+
+
+@pytest.mark.parametrize("kind", ["a wrapper", "a link to another name"])
+def test_the_users_own_kind_of_ssh_keeps_its_meaning(estate, kind):
+    folder, arguments = estate.lab.folder("bin"), ["web", "echo $WHO"]
+    if kind == "a wrapper":
+        script(folder / "ssh", f'exec {need("ssh")} -F {estate.file} "$@"')
+    else:
+        (folder / "ssh").symlink_to(shutil.copy(need("ssh"), folder / "ssh.openssh"))
+        arguments = ["-F", estate.file, *arguments]
+    estate.write(block=False)
+    env = estate.jumpd.env | {"PATH": f"{folder}:{estate.jumpd.env['PATH']}"}
+    assert estate.observe([JUMPD, "run", "--", "ssh", *arguments], env=env) == ("web", {"b1>web"})
+    assert estate.routes == ["b1"]
+
+
+def test_a_command_that_ssh_f_puts_in_the_background_outlives_the_run(estate):
+    under_run(estate, f"ssh -F {estate.file} -f web 'sleep 2; echo out' > {estate.dir}/out 2>&1")
+    wait_for(lambda: (estate.dir / "out").read_text() == "out\n", what="its output")
+    assert "ssh went round jumpd to web" in estate.done.stderr
+
+
+def test_a_runs_options_beat_the_blocks_and_the_blocks_via_still_counts(shared):
+    estate = shared.reset("", "--resume", "8h", "--via", "b3", "--hosts", "near")
+    listing = "ps -o args= --ppid $PPID"
+    show = ["ssh", "-F", estate.file, "-oPermitLocalCommand=yes", f"-oLocalCommand={listing}", "near", "true"]
+    said, legs = estate.observe([JUMPD, "run", *RESUME, "--", *show])
+    assert (legs, "--resume 90s" in said, "8h" in said) == (set(), True, False)
+    assert estate.routes == ["b3"]
+
+
+def test_no_locale_of_pythons_reaches_the_server(estate):
+    estate.write(block=False)
+    show = [
+        "ssh",
+        "-F",
+        estate.file,
+        "-oPermitLocalCommand=yes",
+        "-oLocalCommand=echo $LC_CTYPE.",
+        "web",
+        "true",
+    ]
+    env = estate.jumpd.env | {"LANG": "C", "LC_ALL": ""}
+    assert estate.observe([JUMPD, "run", "--", *show], env=env)[0] == estate.observe(show, env=env)[0]
+
+
+def test_once_its_daemon_has_died_a_run_sends_no_ssh_another_way(estate):
+    estate.write(block=False)
+    kill = "kill -9 $(jumpd status --json | sed -n 's/.*\"pid\": \\([0-9]*\\).*/\\1/p' | head -1); sleep 0.5"
+    options = ["--via", "b3", "--proxy", "127.0.0.1"]
+    done = estate.jumpd.run("run", *options, "--", "sh", "-c", f"{kill}; ssh -F {estate.file} near 'echo in'")
+    assert (done.returncode, done.stdout, "start the run again" in done.stderr) == (255, "", True), (
+        done.stderr
+    )
+
+
+def test_via_takes_a_private_host_and_leaves_a_public_one(lab):
+    net = lab.network()
+    gate, inside = net.bastions[0], net.targets[0]
+    # Nothing leads out of this namespace, so any address may stand on its loopback.
+    net.client.run(["ip", "address", "add", "192.88.99.7/32", "dev", "lo"], check=True)
+    public = lab.sshd(net.client, config="ListenAddress 192.88.99.7", env={"WHO": "forge"})
+    hosts = (
+        alias("gw", gate)
+        + alias("app", inside)
+        + "Host forge\nHostName 192.88.99.7\nStrictHostKeyChecking no\n"
+    )
+    user = UserConfig(lab, hosts, gate, inside, public)
+    script = f"ssh -F {user.plain} app true && ssh -F {user.plain} forge 'echo $WHO'"
+    done = user.jumpd.run("run", "--via", "gw", "--", "sh", "-c", script)
+    assert (done.stdout, [one["alias"] for one in user.jumpd.why()]) == ("forge\n", ["app"]), done.stderr
+
+
+def test_a_bastion_that_is_itself_behind_the_captured_network_is_reached_through_that(lab):
+    net = lab.network(targets=2)
+    hosts = (
+        alias("gw", net.bastions[0])
+        + alias("inner", net.targets[0])
+        + alias("app", net.targets[1], "ProxyJump inner")
+    )
+    user = UserConfig(lab, hosts, *net.bastions, *net.targets)
+    done = user.jumpd.run(
+        "run", "--via", "gw", "--capture", INSIDE, "--", "ssh", "-F", user.plain, "app", "echo in"
+    )
+    assert (done.stdout, done.stderr) == ("in\n", "jumpd: 1 tunnel, no network fault seen\n")
+
+
+def test_an_ssh_in_a_local_exec_is_carried_and_resumed(lab):
+    net = lab.network()
+    user = UserConfig(
+        lab,
+        alias("gw", net.bastions[0]) + alias("app", net.targets[0], "ProxyJump gw"),
+        *net.bastions,
+        *net.targets,
+    )
+    job = f"echo under-way; until [ -e {lab.dir}/released ]; do sleep 0.2; done"
+    command = json.dumps(shlex.join(["ssh", "-F", str(user.plain), "app", job]))
+    hcl = f'resource "terraform_data" "x" {{\nprovisioner "local-exec" {{ command = {command} }}\n}}'
+    under = [JUMPD, "run", "--via", "gw", "--capture", INSIDE, *RESUME, "--"]
+    control, apply = (
+        lab.terraform(hcl, env=user.jumpd.env).apply(wait=False, under=one) for one in ([], under)
+    )
+    for running in (control, apply):
+        running.wait_output("): under-way")
+    net.link.reset()
+    assert control.wait().returncode != 0
+    (lab.dir / "released").touch()
+    done = apply.wait()
+    assert (done.returncode, "1 resumed after an outage" in done.stdout) == (0, True), done.stdout
+
+
+# Masters.
+
+
+def master_options(estate):
+    return f"-F {estate.file} -o ControlMaster=auto -o ControlPersist=600 -o ControlPath={estate.dir}/%n"
+
+
+@pytest.mark.parametrize("stepped_aside", [False, True])
+def test_a_runs_masters_are_its_own_and_end_with_it(estate, stepped_aside):
+    lab, options = estate.lab, master_options(estate)
+    (estate.dir / "revoked").write_text("")
+    estate.write(f"Host b1\nRevokedHostKeys {estate.dir}/revoked\n" * stepped_aside, block=False)
+    outside = Piped(lab, lab.local, ["ssh", *options.split(), "web", "cat"], estate.jumpd.env).working()
+    before = estate.servers["web"].logins()
+    script = f"ssh {options} web true; ssh {options} web true; ssh {options} -O check web 2>&1"
+    said, _ = estate.observe([JUMPD, "run", "--", "sh", "-ec", script])
+    assert estate.servers["web"].logins() - before == 1
+    master = re.search(r"pid=(\d+)", said)[1]
+    wait_for(
+        lambda: "[mux]" not in lab.local.run(["ps", "-o", "args=", master]).stdout, what="the master to end"
+    )
+    assert outside.answers()
+    lab.local.run(["ssh", *options.split(), "-O", "exit", "web"], check=True)
+
+
+def test_a_socket_that_a_script_names_is_where_it_says(estate):
+    newer, socket = need("sshd10").removesuffix("/sshd"), estate.lab.folder("s")
+    ssh = f"ssh -F {estate.file} -S {socket}/%C"
+    estate.write(block=False)
+    env = estate.jumpd.env | {"PATH": f"{newer}:{estate.jumpd.env['PATH']}"}
+    commands = f"{ssh} -fNM web; ls {socket} | wc -l; {ssh} web true; {ssh} -O exit web"
+    assert estate.observe([JUMPD, "run", "--", "sh", "-ec", commands], env=env) == ("1", {"b1>web"})
+    assert estate.routes == ["b1"]
+
+
+def test_a_master_that_ssh_config_names_is_used_since_it_may_have_taken_a_code(estate):
+    lab = estate.lab
+    estate.write(f"Host web\nControlPath {estate.dir}/own\n", block=False)
+    master = lab.local.spawn(["ssh", "-F", estate.file, "-MN", "web"])
+    wait_for((estate.dir / "own").exists, what="the master")
+    argv = [JUMPD, "run", "--", "ssh", "-F", estate.file, "-oPubkeyAuthentication=no", "web", "echo $WHO"]
+    assert estate.observe(argv)[0] == "web"
+    assert "ssh went round jumpd to web" in estate.done.stderr and master.poll() is None
+    master.terminate()
+
+
+# Ansible, on its default options.
+
+
+class Play:
+    """One `ansible-playbook` for the network's target, which its inventory reaches through the bastion."""
+
+    def __init__(self, lab, jumpd, config, tasks, under=(), **env):
+        self.dir = lab.folder("project")
+        variables = f"ansible_python_interpreter={sys.executable}\n"
+        variables += f"ansible_ssh_common_args=-F {config} -o ProxyJump=gw"
+        (self.dir / "hosts").write_text(f"app ansible_host=10.201.0.11\n[all:vars]\n{variables}\n")
+        tasks = textwrap.indent(textwrap.dedent(tasks), "    ")
+        (self.dir / "site.yml").write_text(f"- hosts: all\n  gather_facts: false\n  tasks:\n{tasks}")
+        argv = [*under, need("ansible-playbook"), "-i", "hosts", "site.yml"]
+        with (self.dir / "output").open("w") as output:
+            self.process = jumpd.host.spawn(
+                argv, env=jumpd.env | env, cwd=self.dir, stdout=output, stderr=output
+            )
+
+    def output(self):
+        return (self.dir / "output").read_text()
+
+    def reaches(self, path):
+        wait_for(lambda: path.exists() or self.process.poll() is not None, 90, path.name)
+        assert path.exists(), self.output()
+
+
+def pause(lab, name):
+    return f"touch {lab.dir}/at-{name}; until [ -e {lab.dir}/go-{name} ]; do sleep 0.2; done"
+
+
+def test_two_runs_to_networks_with_the_same_addresses_never_meet(lab):
+    """Each bastion has 10.201.0.11 on its loopback. Plain Ansible, the control, takes the wrong master."""
+    net, configs = lab.network(bastions=0, targets=0), {}
+    for name in ("staging", "production"):
+        gate = net.direct_target(config="ListenAddress 10.201.0.11", env={"WHO": name}, start=False)
+        gate.host.run(["ip", "address", "add", "10.201.0.11/32", "dev", "lo"], check=True)
+        gate.start()
+        configs[name] = UserConfig(lab, f"{alias('gw', gate)}Host *\nStrictHostKeyChecking no", gate).plain
+    jumpd, reached = lab.jumpd(start=False), {}
+    for way, under in (("run", [JUMPD, "run", *RESUME, "--"]), ("plain", [])):
+        plays = []
+        for name, config in configs.items():
+            tasks = f"- raw: echo $WHO > {lab.dir}/{way}-{name}; {pause(lab, way + name)}\n- raw: 'true'\n"
+            plays.append(Play(lab, jumpd, config, tasks, under))
+            plays[-1].reaches(lab.dir / f"at-{way}{name}")
+        for name, play in zip(configs, plays, strict=True):
+            (lab.dir / f"go-{way}{name}").touch()
+            assert play.process.wait(60) == 0, play.output()
+        reached[way] = [(lab.dir / f"{way}-{name}").read_text().strip() for name in configs]
+    assert reached == {"run": ["staging", "production"], "plain": ["staging", "staging"]}
+
+
+@pytest.mark.parametrize("seconds", [0, pytest.param(60, marks=slow)])
+def test_a_playbook_with_synchronize_become_and_reboot_survives_a_reset_and_an_outage(lab, seconds):
+    net = lab.network()
+    target, user = net.targets[0], UserConfig(lab, alias("gw", net.bastions[0]), *net.bastions, *net.targets)
+    (source := lab.folder("source")).joinpath("file").write_text("payload")
+    (lab.dir / "boot").write_text("first")
+    (shutdown := lab.folder("bin") / "shutdown").write_text(f"#!/bin/sh\ntouch {lab.dir}/at-reboot\n")
+    shutdown.chmod(0o755)
+    need("sudo"), need("rsync")
+    tasks = f"""
+        - shell: {pause(lab, "reset")}
+          become: true
+          become_user: nobody
+          vars: {{ansible_pipelining: true, ansible_python_interpreter: /usr/bin/python3}}
+        - shell: {pause(lab, "outage")}
+        - ansible.posix.synchronize: src={source}/ dest={target.tmp}/copy use_ssh_args=true
+        - reboot: {{search_paths: [{shutdown.parent}], boot_time_command: cat {lab.dir}/boot}}
+        - shell: cat {target.tmp}/copy/file > {lab.dir}/result
+    """
+    lab.dir.chmod(0o1777)
+    env = {"ANSIBLE_COLLECTIONS_PATH": need("ansible-collections")}
+    control = Play(lab, user.jumpd, user.plain, f"- raw: {pause(lab, 'control')}\n")
+    control.reaches(lab.dir / "at-control")
+    play = Play(lab, user.jumpd, user.plain, tasks, [JUMPD, "run", *RESUME, "--"], **env)
+    play.reaches(lab.dir / "at-reset")
+    net.link.reset()
+    assert control.process.wait(30) != 0
+    (lab.dir / "go-reset").touch()
+    play.reaches(lab.dir / "at-outage")
+    net.link.silence()
+    (lab.dir / "go-outage").touch()
+    outage(net.link, seconds)
+    play.reaches(lab.dir / "at-reboot")
+    net.power_off(target)
+    (lab.dir / "boot").write_text("second")
+    net.power_on(target)
+    assert play.process.wait(120) == 0, play.output()
+    assert (lab.dir / "result").read_text() == "payload"
+    assert "went round" not in play.output()
+
+
+def test_setup_ansible_says_that_synchronize_needs_a_run(lab):
+    assert re.search(
+        "`synchronize`.*`jumpd run`", lab.jumpd(start=False).run("setup", "ansible", check=True).stdout
+    )
