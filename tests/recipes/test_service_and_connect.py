@@ -6,6 +6,7 @@ The same job without jumpd runs beside each, and is still waiting at the end.
 
 import fcntl
 import json
+import re
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -15,7 +16,7 @@ import pytest
 from tests.daemon.test_systemd import UNITS, shipped
 from tests.lab import keygen, need, netcat, remote_exec, wait_for
 from tests.lab.office import INSIDE, Office, give_away
-from tests.lab.site import NOBODY
+from tests.lab.site import NOBODY, ROOT
 from tests.lab.systemd import Systemd
 from tests.lab.terraform import _need_pty
 from tests.lab.trips import bastion
@@ -101,7 +102,7 @@ class User:
     def starts_ssh(self, name, host):
         self.starts(name, f"ssh {host} 'echo $SSH_CONNECTION under-way; sleep 600'")
 
-    def starts_terraform(self, name, bastion_host, bastion_port):
+    def project(self, bastion_lines, command):
         main = f"""
         resource "terraform_data" "app" {{
           connection {{
@@ -109,13 +110,16 @@ class User:
             port         = 2222
             user         = "{self.lab.user}"
             private_key  = file("{self.key.path}")
-            bastion_host = "{bastion_host}"
-            bastion_port = {bastion_port}
+            {bastion_lines}
             script_path  = "{self.app.tmp}/%RAND%.sh"
           }}
-          provisioner "remote-exec" {{ inline = ["echo $SSH_CONNECTION under-way", "sleep 600"] }}
+          provisioner "remote-exec" {{ inline = ["echo $SSH_CONNECTION under-way", "{command}"] }}
         }}"""
-        self.starts(name, APPLY, cwd=self.office.project({"main.tf": main}))
+        return self.office.project({"main.tf": main})
+
+    def starts_terraform(self, name, host, port):
+        lines = f'bastion_host = "{host}"\nbastion_port = {port}'
+        self.starts(name, APPLY, cwd=self.project(lines, "sleep 600"))
 
     def uses_ssh(self):
         self.starts_ssh("ssh", "app")
@@ -186,7 +190,9 @@ def test_both_under_the_systemd_unit(lab, kind, dead_after):
     drop_in = "[Service]\nWorkingDirectory=/\nUnsetEnvironment=XDG_CONFIG_HOME XDG_STATE_HOME TMPDIR\n"
     drop_in += f"Environment=HOME={user.home}\n"
     if kind == "user":
-        text = user.types("jumpd setup systemd", check=True).stdout
+        # The README's lines, but for the last, which the lab's manager stands in for.
+        recipe = re.search(r"(?s)```sh\n(mkdir.*?)systemctl", (ROOT / "README.md").read_text())[1]
+        text = user.types(f"{recipe}cat ~/.config/systemd/user/jumpd.service", check=True).stdout
         drop_in += f"User=nobody\nEnvironment=XDG_RUNTIME_DIR={user.home}/run\n"
     else:
         text = shipped(kind)
