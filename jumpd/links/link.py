@@ -165,8 +165,8 @@ class Link:
 
     @property
     def load(self) -> int:
-        """Its leases, less the tunnels that are about to end."""
-        return self.leases - len(self._parting)
+        """The tunnels that are opening or open on it, or on the links that it carries."""
+        return self.leases - len(self._parting) + sum(link.load - 1 for link in self._inner)
 
     @property
     def culprit(self) -> Place:

@@ -39,8 +39,8 @@ class Demand(NamedTuple):
     # The links that won't do, and the address to try first.
     unlike: Collection[Link] = ()
     prefer: str | None = None
-    # It may be given a further link. A caller's own ssh would have made only one.
-    spreads: bool = True
+    # It is for a tunnel, and may be given a further link.
+    spreads: bool = False
     # Plain ssh would have put it on a connection that is up, so it never waits for a further link.
     hurried: bool = False
 
@@ -115,9 +115,9 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
         most = settings.links or AUTO_LINKS
         preferred = [link for link in answering if demand.prefer and link.origin.address == demand.prefer]
         link = min((preferred or answering)[:most], key=lambda link: link.load)
-        if link.load and not (troubles_someone or (waiter.dial and waiter.dial.failure)):
+        if link.load and demand.spreads and not (troubles_someone or (waiter.dial and waiter.dial.failure)):
             wanted = waiter.need is Need.ASKED and len(facts.links) + len(facts.further) < most
-            if wanted and demand.spreads and now >= (facts.turn_at if settings.links else facts.further_at):
+            if wanted and now >= (facts.turn_at if settings.links else facts.further_at):
                 return Action.DIAL_FURTHER
             waits = demand.need is Need.ASKED and (settings.links or not demand.hurried)
             if waits and facts.further and now < (until := facts.further[0].began + FURTHER_LINK_WAIT):

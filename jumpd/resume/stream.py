@@ -267,7 +267,8 @@ class ResumableStream(Stream):
         link = self.attachment.link if self.attachment else None
         self.told = not self._attempts or (link is not None and link.failure is None and not link.late)
         self.changed.unsubscribe(self.tell_news)
-        if channel := self._detach():
+        if link and (channel := self._detach()):
+            link.let_go(channel)
             channel.write(frame(protocol.CLOSE, b"whole" if self._whole else b""))
             channel.close()
             self._loop.call_later(self.settings.connect_timeout, channel.abort)

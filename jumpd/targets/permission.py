@@ -8,6 +8,7 @@ import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakKeyDictionary, WeakSet
 
 from jumpd.core.address import Address
@@ -83,12 +84,19 @@ class Permissions:
     ) -> None:
         """Raises the Failure with which a plain tunnel would have ended. With no link, `start` connects."""
         target, timeout = self._targets.setdefault(gate, _Target()), plan.settings.connect_timeout
+
+        def alike(other: Link | None) -> bool:
+            """What one link may reach, the same login could reach through that link anyway."""
+            return other is link or bool(link and other and other.chain == link.chain and not other.suspect)
+
         while not (
             target.reached
-            and (link is None or link in target.reached_by or await self.forwards_anywhere(link))
+            and (link is None or any(map(alike, target.reached_by)) or await self.forwards_anywhere(link))
         ):
-            if link in target.questions:
-                await self._overhear(target.questions[link], link, gate, timeout)
+            if askers := list(filter(alike, target.questions)):
+                await self._overhear(
+                    target.questions[askers[0]], link, gate, timeout, partial(alike, askers[0])
+                )
                 continue
             question = target.questions[link] = _Question(timeout)
             try:
@@ -118,13 +126,18 @@ class Permissions:
                 budget.charge(self._clock.now(), Reason.PERMISSION)
 
     async def _overhear(
-        self, question: _Question, link: Link | None, gate: TargetGate, timeout: float
+        self,
+        question: _Question,
+        link: Link | None,
+        gate: TargetGate,
+        timeout: float,
+        stands: Callable[[], bool],
     ) -> None:
         """Wait for another caller's question. Its failure is ours too, unless we would have waited longer."""
         timer = ProvenTimer(self._clock.now())
         # A question whose timeout is no longer than ours ends in time by itself.
         limit = timeout if timeout < question.timeout else math.inf
-        while self._targets[gate].questions.get(link) is question:
+        while stands() and any(one is question for one in self._targets[gate].questions.values()):
             now = self._clock.now()
             left = limit - timer.elapsed(now, link.life.proven_until if link else now)
             if left <= 0:
@@ -134,7 +147,7 @@ class Permissions:
                 await self._clock.wait(question.ended, link.answered)
             else:
                 await self._clock.wait(question.ended, until=now + left)
-        if question.failure and timeout <= question.timeout:
+        if question.failure and stands() and timeout <= question.timeout:
             raise question.failure
 
     async def _time_passes(self, link: Link, seconds: float) -> None:

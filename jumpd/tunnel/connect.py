@@ -149,7 +149,8 @@ class Opener:
         except Failure as failure:
             if failure.cause is not Cause.FORWARD_PROHIBITED:
                 raise
-            group, again = self._pool.group(link.chain), target in link.prohibited
+            group = self._pool.group(link.chain)
+            stale, again = [link, *group.links], any(target in one.prohibited for one in group.links)
             if len(link.prohibited) < MAX_PROHIBITED:
                 link.prohibited.add(target)
             if group.history.needs_person or group.history.needs_touch:
@@ -158,11 +159,12 @@ class Opener:
                 raise
             try:
                 lease = await group.acquire(
-                    Demand(plan.context.unattended(), plan.settings, Need.SPARE, [link])
+                    Demand(plan.context.unattended(), plan.settings, Need.SPARE, stale)
                 )
             except Failure:
                 raise failure from None
-        link.retired = True
+        for one in stale:
+            one.retired = True
         async with lease as fresh:
             fresh.prohibited.add(target)
             return self._noted(await self._last_leg(plan, target, fresh), ways)

@@ -72,7 +72,7 @@ class Connection:
 
 
 def demand_of(plan: Plan) -> Demand:
-    return Demand(plan.context, plan.settings, plan.need, hurried=plan.hurried)
+    return Demand(plan.context, plan.settings, plan.need, spreads=True, hurried=plan.hurried)
 
 
 def _share(plan: Plan) -> float:

@@ -84,7 +84,7 @@ class Scope:
     def _plan(self, request: Request, target: Address) -> Plan:
         guest = request.principal.guest
         request.principal.check_target(target)
-        if request.address and not self.config().route_for(target):
+        if request.address and not (self.defaults.via or self.config().route_for(target)):
             target = Address(request.address, target.port)
         plan = make_plan(
             self.config(), self.defaults, target, request.options, guest=guest, or_direct=request.or_direct

@@ -129,5 +129,5 @@ class Adopter:
         elif plan.own and (timeout := plan.own.host.number("connecttimeout")) and not settings.resume:
             # The dial budget must not keep ssh waiting in silence until it gives up.
             settings = replace(settings, connect_timeout=min(settings.connect_timeout, timeout))
-        lease = await self._pool.lease([chain], Demand(context, settings))
-        asyncio.get_running_loop().call_later(HANDOVER, lease.release)
+        (lease := await self._pool.lease([chain], Demand(context, settings))).release()
+        lease.link.used_at += HANDOVER

@@ -124,7 +124,7 @@ def sleepy_daemon(lab, config=""):
 
 def test_a_sleep_counts_towards_max_age(lab):
     gate = lab.sshd()
-    jumpd, sleep = sleepy_daemon(lab, bastion(gate, max_age="1h"))
+    jumpd, sleep = sleepy_daemon(lab, "supervise.links = 1\n" + bastion(gate, max_age="1h"))
     trips = Trips(lab, jumpd)
     trips.hold()
     for seconds, logins in [(60, 1), (3600, 2)]:

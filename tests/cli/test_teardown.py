@@ -132,7 +132,7 @@ def test_logout_lets_tunnels_finish_and_then_closes_even_a_link_that_login_kept(
     wait_for(lambda: links(jumpd) == {}, what="the link to close")
     assert jumpd.run("logout", "prod").returncode == 1
     site.tunnel()
-    assert site.bastion.logins() == 2
+    assert site.bastion.logins() == 3
 
 
 def test_logout_now_cuts_all_behind_the_hop_and_nothing_beside_it(lab):
@@ -152,6 +152,7 @@ def test_logout_now_cuts_all_behind_the_hop_and_nothing_beside_it(lab):
     doomed.append(jumpd.connect("127.0.0.1", free_port(), "--wait", "5m"))
     wait_for(lambda: "opening" in states(jumpd))
 
+    logins = site.bastion.logins()
     assert (
         jumpd.run("logout", "--now", "prod", check=True).stdout == "logged out of prod, and cut 4 tunnels\n"
     )
@@ -161,7 +162,7 @@ def test_logout_now_cuts_all_behind_the_hop_and_nothing_beside_it(lab):
     assert gone.wait(5), "the helper still holds its connection to the target"
     assert echoes(spared.sock)
     assert links(jumpd) == {inner.hop: "up"}
-    assert site.bastion.logins() == 1
+    assert site.bastion.logins() == logins
 
 
 def test_logout_stops_a_redial_that_is_under_way_and_that_of_a_held_tunnel(lab):

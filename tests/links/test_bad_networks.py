@@ -55,7 +55,7 @@ def assert_printed_everything(lab, *clients, timeout):
 )
 def test_an_upload_that_stalls_is_cut_though_a_neighbour_still_prints(lab, settings, within):
     net = lab.network()
-    target, jumpd = net.targets[0], lab.jumpd(route(net.bastions[0], **settings))
+    target, jumpd = net.targets[0], lab.jumpd(route(net.bastions[0], links=1, **settings))
     server = lab.server(echo, host=target.host)
     printing(lab, target, jumpd)
     control, upload = shell(lab, target, net.bastions[0]), tunnel(jumpd, server)

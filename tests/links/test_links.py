@@ -12,7 +12,7 @@ def states(jumpd):
 
 def test_a_chain_of_four_is_dialled_once_however_many_wait(lab):
     bastions, server = [lab.sshd() for _ in range(4)], lab.server(echo)
-    jumpd = lab.jumpd(route(*bastions))
+    jumpd = lab.jumpd(route(*bastions, links=1))
     assert all(map(echoes, [tunnel(jumpd, server).sock for _ in range(20)]))
     assert [bastion.logins() for bastion in bastions] == [1] * 4
     status = jumpd.status()
@@ -23,7 +23,7 @@ def test_a_chain_of_four_is_dialled_once_however_many_wait(lab):
 def test_ipv6_works_bare_and_bracketed(lab):
     host = lab.namespace()
     server, bastion = lab.server(echo, host=host, address="::1"), lab.sshd(host, config="ListenAddress ::1")
-    jumpd = lab.jumpd('[[routes]]\ntargets = "::/64"\nvia = "[::1]:22"', host=host)
+    jumpd = lab.jumpd('supervise.links = 1\n[[routes]]\ntargets = "::/64"\nvia = "[::1]:22"', host=host)
     for address, options in [("::1", []), ("[::1]", []), ("0:0::1", ["--via", "::1"])]:
         assert echoes(jumpd.connect(address, server.port, *options).sock)
     assert bastion.logins() == 1
@@ -95,7 +95,7 @@ def test_the_bastion_closing_an_idle_link_is_routine(lab):
 
 def test_a_new_tunnel_leaves_a_link_that_has_just_died(lab):
     net = lab.network()
-    jumpd = lab.jumpd(route(net.bastions[0]))
+    jumpd = lab.jumpd(route(net.bastions[0], links=1))
     old = echo_tunnel(lab, jumpd, host=net.targets[0].host)
     net.link.drop_flows()
     echo_tunnel(lab, jumpd, host=net.targets[0].host)

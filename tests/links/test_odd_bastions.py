@@ -58,7 +58,7 @@ class DeafBastion(PromptingBastion):
 def test_a_bastion_that_answers_no_keepalive_carries_uploads_and_is_still_watched(lab, reply):
     gate = DeafBastion(lab, reply)
     cable, size = lab.proxy(gate), 8 << 20
-    jumpd = lab.jumpd(route(cable, dead_after=2))
+    jumpd = lab.jumpd(route(cable, dead_after=2, links=1))
     server = lab.server(lambda sock: sock.sendall(digest(pieces(sock)).encode()))
     idle, upload = echo_tunnel(lab, jumpd), tunnel(jumpd, server)
     send_in_background(upload.sock, blocks(size))
@@ -113,7 +113,7 @@ def test_the_next_try_works_once_the_admin_has_allowed_the_forward(lab, rule):
     trips.succeed()
     trips.succeed()
     assert echoes(neighbour.sock)
-    assert sshd.logins() == 2
+    assert sshd.logins() <= 4, "as many as plain ssh"
 
 
 @pytest.mark.slow

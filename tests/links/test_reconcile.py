@@ -30,7 +30,7 @@ class Link:
 
 
 def caller(need=Need.ASKED, **settings):
-    return Waiter(Demand(DialContext({}), Supervise(**settings), need), since=0)
+    return Waiter(Demand(DialContext({}), Supervise(**settings), need, spreads=True), since=0)
 
 
 def facts(*links, dial=None, turn_at=0, **more):

@@ -61,7 +61,7 @@ def test_a_chain_blames_its_first_silent_hop(lab, silent):
 
 def test_each_tunnel_on_a_link_has_its_own_dead_after(lab):
     cable = lab.proxy(lab.sshd())
-    jumpd = lab.jumpd(route(cable, dead_after=2))
+    jumpd = lab.jumpd(route(cable, dead_after=2, links=1))
     hasty, patient = (echo_tunnel(lab, jumpd, "--dead-after", time) for time in ("1s", "1m"))
     cable.silence()
     assert hasty.finish()[0] == 1
@@ -166,7 +166,7 @@ def test_slow_dns_on_the_bastion_cuts_nothing(lab):
     net = lab.network()
     bastion, target = net.bastions[0], net.targets[0]
     lab.slow_dns(bastion.host, {"app.internal": target.address}, 4)
-    jumpd = lab.jumpd(route(bastion, dead_after=2, connect_timeout=2))
+    jumpd = lab.jumpd(route(bastion, dead_after=2, connect_timeout=2, links=1))
     bystander = echo_tunnel(lab, jumpd, host=target.host)
     by_name = jumpd.connect("app.internal", 22)
     assert by_name.sock.recv(8) == b"SSH-2.0-"

@@ -17,7 +17,7 @@ def missing(then, now):
 
 
 # What has been broken on purpose, each with its upgrade step.
-IN_THE_CHANGELOG = {"run exports all_proxy=socks5h://"}
+IN_THE_CHANGELOG = {"run exports all_proxy=socks5h://", "links"}
 
 
 def test_every_command_flag_and_choice_remains(lab):
@@ -52,5 +52,5 @@ def test_every_config_key_is_accepted(lab, path):
 def test_the_defaults_are_the_same(table):
     """The released example spells out the defaults of these tables."""
     then, now = (getattr(config, table) for config in (load.load(str(EXAMPLE)), schema.Config("")))
-    keys = tomllib.loads(EXAMPLE.read_text())[table]
+    keys = tomllib.loads(EXAMPLE.read_text())[table].keys() - IN_THE_CHANGELOG
     assert {key: getattr(now, key) for key in keys} == {key: getattr(then, key) for key in keys}

@@ -17,13 +17,14 @@ VERSION = b"SSH-2.0-test\r\n"
 
 
 @pytest.mark.crowd
-def test_200_simultaneous_logins_all_succeed(lab):
+def test_200_simultaneous_logins_all_succeed_behind_ufw_limit(lab):
     net = lab.network()
+    net.link_to(0).limit_connections()
     target, jumpd = net.targets[0], lab.jumpd(route(net.bastions[0]))
     ssh = " ".join(lab.ssh_argv(target, through=jumpd))
     done = net.client.run(["sh", "-c", f"for i in $(seq 200); do {ssh} echo $i & done; wait"], timeout=300)
     assert sorted(map(int, done.stdout.split())) == list(range(1, 201)), done.stderr
-    assert cuts(jumpd) == []
+    assert (cuts(jumpd), net.link_to(0).blocked()) == ([], 0)
 
 
 @pytest.mark.crowd
@@ -74,7 +75,7 @@ def test_replay_ends_in_bounded_time(lab):
 
 def test_more_tunnels_than_one_sshd_has_descriptors_for(lab):
     bastion = lab.sshd()
-    jumpd = lab.jumpd(route(bastion))
+    jumpd = lab.jumpd(route(bastion, links=1))
 
     async def greet(reader, writer):
         writer.write(b"hi")

@@ -212,10 +212,10 @@ def test_a_slow_name_server_does_not_break_the_ports_that_are_not_taken(lab):
     assert who(zones, "neither", "slow.example.test:8", patterns="*:7") == ["public"]
 
 
-@pytest.mark.parametrize("way", ["--capture", "--proxy"])
-def test_the_runs_ssh_asks_the_server_of_dns_too(zones, way):
+def test_the_runs_ssh_asks_the_server_of_dns_too(zones):
     """The bastion's own name server does not know this name."""
     server = zones.serve(zones.target.host, {"only.corp.test": zones.target.address})
     ssh = ["ssh", *zones.ssh("only.corp.test", "echo in")[1:]]
-    done = zones.run(*zones.via, "--dns", server, way, "*.corp.test", "--", *ssh)
-    assert done.stdout == "in\n", done.stderr
+    for way in ("--capture", "--proxy"):
+        done = zones.run(*zones.via, "--dns", server, way, "*.corp.test", "--", *ssh)
+        assert done.stdout == "in\n", done.stderr

@@ -256,7 +256,7 @@ def test_200_tunnels_at_once_carry_exact_data_and_no_ssh_outlives_the_link(lab, 
     assert all(map(echoes, socks))
     with ThreadPoolExecutor(200) as threads:
         assert all(threads.map(exact, range(200)))
-    assert (gate.bastion.logins(), len(masters(gate))) == (1, 1)
+    assert (gate.bastion.logins(), len(masters(gate))) == (4, 4)
     gate.jumpd.run("logout", "gate", check=True)
     wait_for(lambda: not masters(gate), what="ssh to end")
 

@@ -69,7 +69,7 @@ def test_a_command_that_is_reading_the_terminal_never_gets_the_code(gate):
 def test_neither_a_pager_nor_ctrl_z_nor_typing_ahead_mixes_up_the_code(gate):
     go = gate.dir / "go"
     pager = "exec 3<$(tty) </dev/null; (head -n1 <&3 | sed s/^/stolen:/) & echo started"
-    connect = f"echo ping | {JUMPD} connect --via gate 127.0.0.1 {gate.echo.port}"
+    connect = f"echo ping | setsid -w {JUMPD} connect --via gate 127.0.0.1 {gate.echo.port}"
     script = f"{pager}; until [ -e {go} ]; do sleep 0.1; done; {connect}; wait"
     terminal = gate.at_terminal([JUMPD, "run", "--", "sh", "-c", script])
     terminal.expect("started")
