@@ -22,7 +22,14 @@ def _rates(line, ways, at_once, rounds):
     target.host.spawn(
         [sys.executable, CLIENT, target.address, PORT], stdout=subprocess.PIPE
     ).stdout.readline()
+    for host in (
+        line.client,
+        line.bastion.host,
+        target.host,
+    ):  # A fast sample would use up the next one's ports.
+        host.sysctl("net.ipv4.tcp_max_tw_buckets", "0")
     client = [sys.executable, CLIENT]
+    line.client.ip(f"route add {target.address} dev eth0")  # sshuttle redirects only what has a route.
 
     def sample(way):
         argv = [*client, target.address, PORT, at_once, SECONDS]
@@ -32,7 +39,7 @@ def _rates(line, ways, at_once, rounds):
             with line.client.spawn(command, stderr=subprocess.PIPE, text=True) as sshuttle:
                 try:
                     assert any("Connected" in said for said in sshuttle.stderr)
-                    wait_for(lambda: "sshuttle" in line.client.run(["nft", "list", "ruleset"]).stdout)
+                    wait_for(lambda: target.address in line.client.run(["nft", "list", "ruleset"]).stdout)
                     return float(line.client.run(argv, check=True).stdout)
                 finally:
                     sshuttle.terminate()

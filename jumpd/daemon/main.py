@@ -78,6 +78,8 @@ def serve(
         if mode is Mode.PRIVATE and os.getppid() != parent and (folder := run_folder.find()):
             shutil.rmtree(folder, ignore_errors=True)
         writer.flush()
+    if mode is Mode.PRIVATE:  # `jumpd run` is waiting, and taking the interpreter apart costs 0.1 s.
+        os._exit(0)
 
 
 def _load_all_code() -> None:
