@@ -74,7 +74,7 @@ class Rig:
         if way in (JUMP, LISTENER):
             return self._configured(self.bastion if way == JUMP else self.jumpd.listener())
         options = "--resume 90s " if way == RESUME else ""
-        return self._configured(None, f"ProxyCommand {shlex.quote(JUMPD)} connect {options}%h %p")
+        return self._configured(None, f"ProxyCommand {shlex.quote(JUMPD)} connect --quiet {options}%h %p")
 
     def _configured(self, through, first=""):
         """OpenSSH gets the fast cipher on the outer hop as well, as someone who tunes it would choose."""

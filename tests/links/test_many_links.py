@@ -77,3 +77,12 @@ def test_a_further_login_that_is_refused_is_not_tried_again(lab):
         streams.append(tunnel(jumpd, server))
         assert echoes(streams[-1].sock)
     assert cable.connections == 2
+
+
+def test_a_bastion_for_which_ssh_would_use_a_master_keeps_one_link(lab):
+    bastion, target = lab.sshd(), lab.sshd()
+    config = lab.ssh_config(target, bastion)
+    config.write_text(f"Host hop0\nControlMaster auto\nControlPath {lab.dir}/m\n{config.read_text()}")
+    script = f"for i in 1 2 3 4; do ssh -F {config} {target.address} 'sleep 2; echo in' & done; wait"
+    done = lab.jumpd(start=False).run("run", "--", "sh", "-c", script)
+    assert (done.stdout, bastion.logins(), "4 tunnels" in done.stderr) == ("in\n" * 4, 1, True), done.stderr
