@@ -229,8 +229,8 @@ class LinkGroup:
         useless = demand.settings.helper_on == "target" and not first.is_target
         costly = first.proxy or history.needs_person or history.needs_touch or history.failure
         # The caller's own ssh would have put all its sessions on one master.
-        costly = costly or (demand.context.for_ssh and history.spelling[-1].control_path)
-        return not (useless or costly) and (self.parent is None or self.parent._spreads(demand))
+        has_master = demand.context.for_ssh and history.spelling[-1].control_path
+        return not (useless or costly or has_master) and (self.parent is None or self.parent._spreads(demand))
 
     def _closed(self, link: Link, now: float) -> None:
         failure = link.failure
