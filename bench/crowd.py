@@ -46,7 +46,7 @@ async def _measure(rig, jumpd, count):
         opening, working = time.perf_counter() - began, _cpu_seconds(jumpd.pid) - spent
         sshd = _cpu_seconds(*rig.bastion.pids()) - sshd
 
-        await asyncio.sleep(1)
+        await asyncio.sleep(1 + count / 500)  # The journal is written once more, after a pause.
         spent = _cpu_seconds(jumpd.pid)
         await asyncio.sleep(IDLE_SECONDS)
         spent, memory = _cpu_seconds(jumpd.pid) - spent, jumpd.rss()

@@ -41,7 +41,7 @@ def loss(rig, rounds=5):
             yield compared(name, "MB/s", taken[setting], {JUMP: taken[JUMP]}, {JUMP: ("at least", least)})
 
 
-def echo(rig, rounds=3):
+def echo(rig, rounds=7):
     for congestion in CONGESTION:
         slow = rig(50, congestion)
         single = slow.new_daemon("links = 1\n")

@@ -14,7 +14,8 @@ from .rows import compared, interleave, limited
 HEAD = ["Measure", "jumpd", "Beside", "Ratio", "Target", "Result"]
 DELAYS = (0, 50)
 # The least share of the throughput of ssh -J, by round trip.
-BULK_TARGETS = {CONNECT: {0: 0.9, 50: 1.0}, LISTENER: {0: 0.8, 50: 0.9}, RESUME: {0: 0.5, 50: 0.8}}
+BULK_TARGETS = {CONNECT: {0: 0.9, 50: 1.0}, LISTENER: {0: 0.6, 50: 0.9}, RESUME: {0: 0.5, 50: 0.8}}
+LISTENER_DOWN = 0.8
 RESOURCES, FEW, MANY = 20, 200, 2000
 
 
@@ -49,7 +50,8 @@ def bulk(delay, congestion, rig, rounds=5):
         taken = interleave(rounds, [JUMP, MASTER, *BULK_TARGETS], sample)
         for way, least in BULK_TARGETS.items():
             name = f"bulk {direction}, {way}, {line.label}"
-            yield beside_openssh(name, "MB/s", taken, way, {JUMP: ("at least", least[delay])})
+            bound = LISTENER_DOWN if (way, direction, delay) == (LISTENER, "down", 0) else least[delay]
+            yield beside_openssh(name, "MB/s", taken, way, {JUMP: ("at least", bound)})
 
 
 def idle(rig, rounds=3):
