@@ -20,9 +20,9 @@ class Meaning(NamedTuple):
     name: str
     claim: Claim
     route: str | None
-    # Where a connection leads that is not taken by name. None if this machine does not know the name.
+    # The address on this machine, for ports that are not taken. None if the name is unknown here.
     here: str | None
-    # Where one leads that is. None leaves the name to the bastion.
+    # The address behind the bastion, for ports that are taken. With None, the bastion resolves the name.
     there: str | None
 
     @property
@@ -44,7 +44,7 @@ class Addresses:
         return self.meanings.setdefault(address, meaning).effect == meaning.effect
 
     def stand_in(self, meaning: Meaning) -> str | None:
-        """It comes from the meaning, so one that a program kept from another run is no other host's."""
+        """An address from a hash of the meaning, so that one cached from an earlier run is no other host's."""
         seed = " ".join(filter(None, (meaning.name, meaning.here, meaning.there)))
         for number in itertools.count(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:4])):
             address = str(STAND_INS[number % STAND_INS.num_addresses])

@@ -114,7 +114,7 @@ class Connections:
         except PermissionError:
             sock, borrowed = socket.socket(sockaddr.family(raw)), False
         with sock:
-            # Each call would replace the socket again, so one that we have made is known by its inode.
+            # Let a repeated `connect` reach the kernel, or we would replace our own replacement socket.
             if call.inode() in self._sent_elsewhere or rendezvous.tcp_state(sock) != rendezvous.CLOSED:
                 call.proceed()
                 return

@@ -18,7 +18,7 @@ KEPT_FOR = 2.0
 
 
 class Said(NamedTuple):
-    """With no name server to ask there, all that can be known is whether the name exists."""
+    """The bastion's answer. If it has no name server to ask, only `exists` is known."""
 
     reply: Message | None = None
     exists: bool | None = None
@@ -36,7 +36,7 @@ class FarSide:
     async def ask(
         self, name: str, query: Message, within: float | None = None, *, probe: bool = False
     ) -> Said:
-        """`name` chooses the route. With `probe`, the bastion is asked even if it can't give an answer."""
+        """Ask by the route for `name`. With `probe`, learn at least whether it exists, if no helper can answer."""
         loop, [question] = asyncio.get_running_loop(), query.question
         if (key := (question.name, question.rdtype)) not in self._asked:
             plain = dns.message.make_query(question.name, question.rdtype, use_edns=0).to_wire()

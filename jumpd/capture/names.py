@@ -56,7 +56,7 @@ class Names:
         meaning = Meaning(name, claim, route, None, None)
         if route is None:
             return self._from_here(await ask_here(), meaning)
-        # On its other ports the name means what it means here, if it means anything.
+        # A name that is taken on only some ports keeps its local answer, if it has one.
         if not claim.whole and dns_messages.finds_name(local := await ask_here()):
             return self._from_here(local, meaning)
         if question.rdtype in (A, AAAA):
@@ -67,14 +67,14 @@ class Names:
         return await ask_here()
 
     def _from_here(self, wire: bytes | None, meaning: Meaning) -> Message | bytes | None:
-        """The server's very reply, unless one of its addresses has another meaning already."""
+        """The local name server's reply, with a stand-in for any address that already means another host."""
 
         def shown(address: str) -> str | None:
             its = meaning._replace(here=address, there=None if meaning.route else address)
-            # An exception for a name changes nothing where its address is not taken either.
+            # A `!name` exception matters only if the name's address would be taken.
             if not (its.claim.taken or self._selection.claim(address).taken):
                 its = its._replace(claim=Claim())
-            # Loopback is never moved by a name, so it needs no meaning.
+            # A loopback address always stays on this machine, so nothing is recorded for it.
             if (means_here(address) and not its.claim.taken) or self._keeps(address, its):
                 return address
             return None if ":" in address else self.addresses.stand_in(its)

@@ -34,13 +34,13 @@ def scope(raw: bytes) -> int:
 
 
 def trimmed(raw: bytes) -> bytes:
-    """As `getpeername` would give it back."""
+    """The sockaddr at its family's exact size, as `getpeername` returns it."""
     size = SIZES[socket.AddressFamily(family(raw))]
     return raw[:size].ljust(size, b"\0")
 
 
 def for_socket(raw: bytes) -> tuple[Any, ...]:
-    """As Python's sockets take it."""
+    """The sockaddr as the tuple that Python's sockets take."""
     port = int.from_bytes(raw[2:4])
     if family(raw) == socket.AF_INET:
         return socket.inet_ntoa(raw[4:8]), port
@@ -48,7 +48,7 @@ def for_socket(raw: bytes) -> tuple[Any, ...]:
 
 
 def pack(address: tuple[Any, ...]) -> bytes:
-    """From what Python's sockets give."""
+    """The sockaddr for a tuple that Python's sockets give."""
     host, port = address[0].partition("%")[0], address[1].to_bytes(2)
     if len(address) == 2:
         return trimmed(struct.pack("H", socket.AF_INET) + port + socket.inet_aton(host))

@@ -43,7 +43,7 @@ class Commands(click.Group):
             self.add_command(
                 getattr(importlib.import_module(f"jumpd.cli.{module}"), cmd_name.replace("-", "_"))
             )
-        elif module is None:  # click suggests the nearest of those that it has.
+        elif module is None:  # Load them all, so that click can suggest the nearest name.
             for name in MODULES:
                 self.get_command(ctx, name)
         return self.commands.get(cmd_name)

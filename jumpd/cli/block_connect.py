@@ -39,7 +39,8 @@ def adopt(fields: Message, connect: Callable[[Message], int], *, muffled: bool) 
         fields |= {"batch_mode": "1"}
     if host.settings.get("forkafterauthentication") == "yes":
         fields["background"] = "1"
-    if timeout := host.number("connecttimeout"):  # There must be time left to go round a stalled daemon.
+    # Keep half of ssh's ConnectTimeout for connecting without the daemon, should it be stalled.
+    if timeout := host.number("connecttimeout"):
         fields["hello_within"] = str(timeout / 2)
     quiet = "quiet" in fields
     try:
@@ -60,7 +61,7 @@ def adopt(fields: Message, connect: Callable[[Message], int], *, muffled: bool) 
 
 
 def _check(host: SshHost, fields: Message, *, by_ssh: bool) -> None:
-    """By now ssh has a proxy, so a host that this has changed can't be handed back."""
+    """Refuse a host that ssh reads differently behind our ProxyCommand. It is too late to step aside."""
     if (host.host.lower(), host.port) != (fields["host"].lower(), fields["port"]):
         what = f"without jumpd, ssh takes {host.alias} for {host.host} port {host.port}"
         raise CommandError(
@@ -73,7 +74,7 @@ def _check(host: SshHost, fields: Message, *, by_ssh: bool) -> None:
 
 
 def _for_library(fields: Message, program: str) -> SshHost:
-    """paramiko and its like read ssh_config too. They give the HostName, and the block gives the pattern."""
+    """Find the host for paramiko and its like, from the HostName that they give and the block's pattern."""
     from jumpd.cli.ssh_patterns import example, is_wildcard, names_for
     from jumpd.config import load
 

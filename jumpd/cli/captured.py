@@ -70,7 +70,7 @@ class CapturedChild(Child):
         raise _unavailable(value or "its supervisor did not start")
 
     def _next(self, flags: int) -> tuple[str, str]:
-        """Two empty strings once the supervisor has gone."""
+        """The supervisor's next message, as its kind and value. Both are empty once it has gone."""
         message = messages.take(bytearray(self._news.recv(1 << 16, flags)), messages.MAX_REQUEST) or {}
         return message.get("kind", ""), message.get("value", "")
 

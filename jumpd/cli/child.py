@@ -52,7 +52,7 @@ class Child:
 
     def _spawn(self, command: Sequence[str], env: Mapping[str, str], mask: Iterable[int]) -> int:
         group: dict[str, Any] = {} if self._shares_group else {"setpgroup": 0}
-        # The spawn would search our own PATH.
+        # posix_spawnp would search our own PATH, and not the command's.
         program = shutil.which(command[0], path=env.get("PATH")) or command[0]
         return os.posix_spawnp(program, list(command), env, setsigmask=mask, setsigdef=RESTORED, **group)
 
@@ -61,7 +61,7 @@ class Child:
         return os.waitstatus_to_exitcode(status) if pid else None
 
     def wait(self, interrupted: Callable[[], None]) -> int:
-        """The exit status, or minus the signal that ended it. Each signal to end is also `interrupted`."""
+        """The exit status, or minus the fatal signal. `interrupted` is called for each request to stop."""
         while True:
             if (status := self._status()) is not None:
                 return status

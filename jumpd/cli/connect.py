@@ -48,13 +48,14 @@ def main(arguments: list[str]) -> None:
     for fd in (0, 1, 2):
         try:
             os.fstat(fd)
-        except OSError:  # Otherwise the control socket would get this number.
+        except OSError:  # Fill a closed standard descriptor, or the control socket would get its number.
             os.open(os.devnull, os.O_RDWR)
     try:
         status = connect(parse(arguments))
     except CommandError as error:
         status, fdpass = error.status, "--fdpass" in arguments
-        if isinstance(error, Closed) and not fdpass:  # The stream may have begun.
+        # Bytes may have passed already, so an SSH disconnect message would corrupt the stream.
+        if isinstance(error, Closed) and not fdpass:
             say(f"jumpd: {error}")
         else:
             _refuse(f"jumpd: {error}", fdpass=fdpass)
@@ -115,7 +116,7 @@ def _what_the_caller_means(fields: Message) -> Message:
     except OSError:
         program, arguments = "", []
     if not ssh_arguments.is_ssh([program]):
-        # A daemon may be running this command to reach a hop.
+        # A daemon may have run us as a hop's ProxyCommand. The port then defaults to that hop's.
         if hops := os.environ.get("JUMPD_DIALING", "").split():
             return {"port": fields.get("port", hops[-1].rpartition(":")[2])}
         return {"may_be_alias": "1"}
@@ -142,7 +143,7 @@ def _first_reply(session: ControlConnection, fields: Message) -> Message:
             raise
         message = {"kind": "left", "text": str(error), "status": str(error.status)}
     if message["kind"] == "left":
-        session.wait_closed()  # By then the daemon has closed its copies of our descriptors.
+        session.wait_closed()  # Once it hangs up, the daemon has closed its copies of our descriptors.
         raise NotServed(message["text"], int(message["status"]))
     return message
 
@@ -161,7 +162,8 @@ class _Report:
         return self._audience
 
     def show(self, notice: Message) -> None:
-        if not (self._quiet or (self.muffled and run_folder.find())):  # A run shows what we can't.
+        # Inside a run, the run prints the notices that ssh would discard.
+        if not (self._quiet or (self.muffled and run_folder.find())):
             self._everyone().show(notice)
 
     def has_person(self) -> bool:
@@ -199,7 +201,7 @@ def _carry(session: ControlConnection, fields: Message, report: _Report) -> int:
     if report.muffled or "background" in fields:
         fields["muffled"] = "1"
     copy_in, copy_out = _needs_copying(0), _needs_copying(1)
-    # Once the output has been ended, only the input is left to show that the client is there.
+    # If stdout is no longer the client's stream, only stdin can show that the client has gone.
     with OutliveTerminal(lambda: not is_stream(0) or peer_closed(1 if is_stream(1) else 0)):
         if not (copy_in or copy_out):
             return _hand_over(session, fields, report, 0, 1)
@@ -240,7 +242,7 @@ def _hand_over(
     sink: int,
     taken: Callable[[], None] = lambda: None,
 ) -> int:
-    # The daemon may make them non-blocking, which our copies share, and so may a shell's.
+    # The daemon may set O_NONBLOCK, which is shared with our copies and perhaps a shell's. Restore it later.
     blocking = [fd for fd in (source, sink) if os.get_blocking(fd)]
     session.request("connect", caller_fields() | fields, (source, sink))
     try:

@@ -32,7 +32,7 @@ class Copier:
             threading.Thread(target=self._copy, args=(0, feed, feed), daemon=True).start()
 
     def _copy(self, source: int, sink: int, own: int) -> None:
-        """Until the source ends or the sink's reader leaves. Either of the client's may be non-blocking."""
+        """Copy until the source ends or the sink's reader leaves. Either descriptor may be non-blocking."""
         readable, writable = select.poll(), select.poll()
         readable.register(source, select.POLLIN)
         readable.register(sink, 0)  # An error is reported whatever is asked for.

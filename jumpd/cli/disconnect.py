@@ -13,7 +13,7 @@ from jumpd.core import banner
 
 
 def tell(reason: str, *, fdpass: bool) -> None:
-    """Only for a stream that has not begun."""
+    """Give an SSH client the reason in a disconnect message. Call this only before any bytes have passed."""
     with contextlib.suppress(OSError):
         if fdpass and stat.S_ISSOCK(os.fstat(1).st_mode):
             _pass_disconnect(reason)

@@ -20,7 +20,7 @@ CHUNK = 1 << 18
 
 
 def connect_without_daemon(host: SshHost, *, fdpass: bool, keepalive: bool) -> int:
-    """`keepalive` says that ours has replaced the user's own in ssh. The user's time is then kept here."""
+    """`keepalive` means that the block overrode the user's ServerAlive settings, so we enforce them here."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program would inherit that.
         signal.signal(number, signal.SIG_DFL)
     patience = host.number("serveraliveinterval") * max(1, host.number("serveralivecountmax")) * keepalive
@@ -112,7 +112,7 @@ def _relay(sock: socket.socket, patience: float) -> int:
                     return 0
                 output.write(data)
                 output.flush()
-            # Not all that ssh sends is owed an answer, but its next ping is.
+            # A server need not answer all that ssh sends, so allow time for ssh's next ping, which it must.
             elif heard and time.monotonic() - unanswered_since > patience + ALIVE_INTERVAL:
                 raise CommandError(
                     f"the server has not answered for {patience} s, as ServerAliveCountMax allows"

@@ -20,7 +20,7 @@ def login(hop: str, config: str | None) -> None:
     HOP may also be a route's name, or hops joined by commas.
     """
     fields, has_daemon, for_runs = caller_fields() | {"hop": hop}, _has_daemon(config), False
-    # A run with a daemon of its own has no use for a login anywhere else.
+    # A run with a private daemon can't use a login made elsewhere, so offer it to each such run.
     for session in private_runs.sessions(config):
         session.request("login", fields | {"only_if": "awaited" if has_daemon else "needed"})
         for_runs |= _report(session.receive(), "a run has this link until it ends")

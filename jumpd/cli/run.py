@@ -225,7 +225,7 @@ def run(
         for hop in logins:
             ask(config, "login", caller_fields() | {"hop": hop}, path=run.socket)
         env = _environment(run, config) | _stand_ins(run, config, given(options))
-        # A run inside this one goes the same way.
+        # A nested run takes these options as its defaults.
         env |= {f"JUMPD_RUN_{name.upper()}": value for name, value in given(options).items()}
         if to_capture:
             own_ports = [parse_address(run.doors[name]) for name in ("ssh", "proxy") if run.doors[name]]

@@ -23,7 +23,7 @@ HELLO_WITHIN = 2.0
 
 
 class Joined(NamedTuple):
-    # The run lasts as long as this does.
+    # The run ends when this connection closes.
     session: ControlConnection
     # The run's own control socket, in a folder of its own.
     socket: str
@@ -33,7 +33,7 @@ class Joined(NamedTuple):
 
 @contextlib.contextmanager
 def joined(option: str | None, fields: Message, *, private: bool) -> Iterator[Joined]:
-    """The daemon ends the run with this session, also if we are killed, and removes its folder."""
+    """Join a daemon. It ends the run and removes its folder when we disconnect, even if we are killed."""
     # A socket's path is limited to about 100 bytes, and ssh adds 17 to that of a new master.
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 52 else "/tmp"
     config, folder = paths.named_config(option), tempfile.mkdtemp(prefix=paths.RUN_PREFIX, dir=parent)
@@ -52,7 +52,7 @@ def joined(option: str | None, fields: Message, *, private: bool) -> Iterator[Jo
 
 
 def _is_wrapped() -> bool:
-    """An outer run, or a program such as proxychains, would redirect a daemon's dials only if we start it."""
+    """Are our connections redirected, by an outer run or proxychains? Only our own daemon inherits that."""
     return bool(run_folder.find() or os.environ.get("LD_PRELOAD") or os.environ.get("DYLD_INSERT_LIBRARIES"))
 
 

@@ -35,13 +35,13 @@ def answer(session: ControlConnection, command: int, prompt: Message) -> None:
 
 
 def decline(session: ControlConnection) -> None:
-    """The daemon withdraws any question that is open."""
+    """Answer any open question with nothing, so that the daemon withdraws it."""
     session.send({"number": "any"})
 
 
 @contextlib.contextmanager
 def _readers_stopped(command: int) -> Iterator[None]:
-    """A shell lets them go on, so that this happens even if we are killed."""
+    """Stop the terminal's other readers. A separate shell continues them, even if we are killed."""
     stopped: set[int] = set()
     script = 'pids=; while read more; do pids="$pids $more"; done; kill -CONT $pids 2>/dev/null'
     with subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, start_new_session=True) as shell:

@@ -22,7 +22,7 @@ from jumpd.control.launch import LOG_NAME
 from jumpd.core.routes import parse_hops
 from jumpd.openssh.query import text_of
 
-# A vault, JSON, a YAML document that has been ended, or a last line that is unfinished.
+# Files that YAML can't be appended to: a vault, JSON, an ended document, or one with no final newline.
 _NOT_TO_APPEND_TO = re.compile(r"\A\s*(\$ANSIBLE_VAULT|\{)|^\.\.\.|[^\n]\Z", re.MULTILINE)
 TOOLS = ("ssh", "terraform", "packer", "ansible", "systemd", "launchd")
 # Where the shipped unit expects jumpd.

@@ -40,7 +40,7 @@ Host *
 class Verdict(NamedTuple):
     # Why it is left to ssh. Empty if it is taken.
     reason: str
-    # --hosts or --via is meant for it.
+    # The user asked for this host, with --hosts or --via.
     asked: bool = False
     # Its HostName, if `Host` lines match that too.
     also_matched_as: str = ""
@@ -121,7 +121,8 @@ class Block:
             verdicts = [self._weigh(SshHost.of(self._query.program, arguments, one)) for one in answers]
         except CommandError as error:
             return Verdict(str(error))
-        # A host that only sometimes needs its bastion is taken, unless something else speaks against it.
+        # A host that needs its bastion under only some `Match exec` outcomes is taken, unless one rules it
+        # out.
         best = min(verdicts, key=lambda one: (one.reason in ("", NO_BASTION), bool(one.reason)))
         return best._replace(also_matched_as=answers[0].one("hostname") * answers[0].second_pass)
 

@@ -48,7 +48,7 @@ class SshSettings:
         return {"ServerAliveInterval": ALIVE_INTERVAL, "ServerAliveCountMax": count}
 
     def moves(self, exception: str = "") -> str:
-        """Comment lines that say which hosts jumpd moves off their own way."""
+        """Comment lines that name the hosts whose route will differ from the one in ssh_config."""
         lines = [f"A host that has neither now goes via {self.via}."] if self.via else []
         if routes := [route for route in self._config.routes if route.targets]:
             lines.append(f"A host that one of jumpd's routes matches takes that route{exception}:")
@@ -62,7 +62,7 @@ class SshSettings:
         waits = max(max(one.wait, one.open_patience) for one in self._every)
         # Longer than jumpd's own deadlines, so that its cause arrives before a bare timeout.
         timeout = math.ceil(waits + 2 * max(one.connect_timeout for one in self._every) + 14)
-        # A run's daemon knows which hosts its --via is meant for.
+        # A run's --via is left out, since its daemon decides which hosts that applies to.
         flags = self.flags(leaving_out=("via",) if for_run else ())
         settings: dict[str, object] = {"ConnectTimeout": timeout} if waits or not for_run else {}
         settings |= {"ProxyCommand": _for_ssh([*self._program, "connect", *flags], "*"), **self.keepalive}

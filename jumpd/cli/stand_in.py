@@ -24,7 +24,7 @@ from jumpd.openssh.arguments import Option
 from jumpd.openssh.host import SshHost
 from jumpd.openssh.query import Query, Rejected, find_program
 
-# What becomes of an ssh: jumpd is its proxy, or jumpd gets its connection some other way, or neither.
+# TAKEN: jumpd becomes the ssh's proxy. CARRIED: jumpd gets its connection another way. LEFT: neither.
 TAKEN, CARRIED, LEFT = "taken", "carried", "left"
 # With these, ssh only prints something.
 _NO_CONNECTION = frozenset("GQV")
@@ -104,14 +104,14 @@ def _through_jumpd(host: SshHost, ours: dict[str, str], *, has_command: bool) ->
         ours = {}
     options = host.options
     if fate == TAKEN:
-        # The block's options fill in for those that we lack. Its --via may be the only way to the host.
+        # Options that we were not given come from the block, whose --via may be the only way to the host.
         more = {
             key: value
             for key, value in (_options_in(host.block) if host.block else {}).items()
             if key not in (*fields, "config")
         }
         if "resume" in more:
-            ours.pop("ServerAliveCountMax")  # The block's outlasts it.
+            ours.pop("ServerAliveCountMax")  # The block's own count is high enough for its `resume`.
         flags = shlex.join(
             f"--{key.replace('_', '-')}" + f"={value}" * (key != "quiet") for key, value in more.items()
         )
@@ -149,7 +149,7 @@ def _ask_run(host: SshHost, fields: Message) -> str:
         session.request("fate", caller_fields() | fields | host.fields())
         return session.receive()["fate"]
     except (Closed, NotRunning, Stalled):
-        # The run's --via may be meant for this host, so `connect` must say what is wrong.
+        # This host may need the run's --via, so let `connect` report the daemon's failure.
         return LEFT if host.command else TAKEN
 
 
@@ -161,7 +161,8 @@ def _is_routed(host: SshHost, fields: Message) -> bool:
     try:
         config = load.load(paths.named_config(fields.get("config")))
     except load.ConfigError:
-        return not host.command  # `connect` says what is wrong, and steps aside if it may.
+        # `connect` reports the bad config, and connects without the daemon if it may.
+        return not host.command
     options = TunnelOptions(fields.get("via"), load.tunnel_options(fields), SshWay.of(host, os.environ))
     return not why_left(config, TunnelOptions(), options)
 

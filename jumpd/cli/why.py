@@ -46,7 +46,8 @@ def _records(config: str | None) -> tuple[list[Record], list[Record]]:
             raise
     # `jumpd run` writes to this shell's state folder, which a service's need not be.
     folders = {state, paths.state_dir()}
-    system_unit = f"/var/lib/jumpd-{paths.user_name()}"  # Its StateDirectory, for when it is stopped.
+    # The system unit's StateDirectory, which is read even while the unit is stopped.
+    system_unit = f"/var/lib/jumpd-{paths.user_name()}"
     if not os.environ.get("JUMPD_STATE_DIR") and os.access(system_unit, os.R_OK):
         folders.add(system_unit)
     found = [record for folder in folders for record in (*journal.abandoned(folder), *history.read(folder))]
@@ -80,7 +81,7 @@ def _as_alias(name: str, config: str | None) -> SshHost | None:
 
 
 def _concerns(wanted: str, config: str | None) -> Filter:
-    """By its id, its target or its alias. Terraform names no alias, so its HostName and way stand for one."""
+    """Match an id, a target or an alias. An alias also matches tunnels to its HostName by its route."""
     host, port = split_port(wanted)
     with contextlib.suppress(ValueError):
         host = parse_host(host)
@@ -102,7 +103,7 @@ def _concerns(wanted: str, config: str | None) -> Filter:
 
 
 def _went_by(record: Record, route: str) -> bool:
-    """By the whole route, by one of its hops, by the bastion that it led to, or by a hop that failed it."""
+    """Does `route` name the tunnel's route, one of its hops, its bastion, or a hop that had an outage?"""
     its = record.route.lower()
     return route in (its, record.bastion, *its.split(","), *(one["hop"].lower() for one in record.outages))
 

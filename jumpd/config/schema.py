@@ -37,11 +37,13 @@ class Supervise:
     link_idle: float = 600.0
     # None is "auto".
     links: int | None = None
-    # `dead_after` was set beside `resume`, or more specifically.
+    # `dead_after` was set in the same place as `resume` or a more specific one, so `resume` does not raise
+    # it.
     dead_after_wins: bool = False
 
     def over(self, overrides: Overrides) -> "Supervise":
-        if "resume" in overrides:  # A copy of the example config spells out the default beside it.
+        # The example config spells out the default `dead_after`, so that value does not count as a choice.
+        if "resume" in overrides:
             wins = overrides.get("dead_after", Supervise.dead_after) != Supervise.dead_after
         else:
             wins = self.dead_after_wins or "dead_after" in overrides

@@ -63,7 +63,7 @@ class Audience:
         self._lock, self._watching = threading.Lock(), False
 
     def _terminals(self, *, of_any_ssh: bool = False) -> dict[str, set[str]]:
-        """With our stderr discarded, only a master's. Any other ssh was told to keep quiet."""
+        """The terminals of our ssh. If it discards our stderr and is no master, it was told to be quiet."""
         if not self._pids or not all(os.path.exists(f"/proc/{pid}") for pid in self._pids):
             every = os.listdir("/proc") if os.path.isdir("/proc") else []
             ssh = (pid for pid in every if pid.isdigit() and _read(pid, "comm") == b"ssh\n")
@@ -80,7 +80,8 @@ class Audience:
         """Returns the screens at which a session has begun since the last look."""
         terminals, new = self._terminals(), []
         terminals.pop(os.ttyname(2) if os.isatty(2) else "", None)
-        if not self._muffled:  # These are ssh's own, and its user has sent its messages elsewhere.
+        # The user has redirected ssh's stderr, so don't write to the terminal on its stdin or stdout.
+        if not self._muffled:
             for name in [
                 name for name, paths in terminals.items() if any(p[-2:] in ("/0", "/1") for p in paths)
             ]:
@@ -126,7 +127,7 @@ class Audience:
                         screen.show(self._standing)
 
     def has_person(self) -> bool:
-        """ssh puts a terminal in raw mode for a remote shell."""
+        """Is someone at a remote shell? ssh puts the terminal in raw mode for one."""
         with self._lock:
             opened = [
                 fd

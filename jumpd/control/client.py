@@ -17,7 +17,6 @@ from jumpd.control.messages import Message
 ANSWER_WITHIN = 5 * messages.HEARTBEAT
 # An open tunnel outlasts a pause of the daemon of a minute, as long as systemd's watchdog does.
 MISSED_PINGS = 6
-# For an ssh that must never be asked anything.
 
 
 def say(text: str, fd: int = 2) -> None:

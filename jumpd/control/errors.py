@@ -30,4 +30,4 @@ class Unusable(CommandError):
 
 
 class NotServed(CommandError):
-    """The daemon won't carry an adopted host, and has not touched the stream. With no text, it is no news."""
+    """The daemon leaves an adopted host to ssh, with the stream untouched. An empty text is not printed."""

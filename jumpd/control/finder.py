@@ -10,7 +10,7 @@ from jumpd.control.errors import Closed, CommandError, NotRunning, Unusable
 from jumpd.control.messages import FIRST_RELEASE
 
 ON_DEMAND, PRIVATE = "on-demand", "private"
-# A start or a replacement is followed by another look, and another command may undo either.
+# How often to look for the daemon. Another command may stop or replace the one that we have just started.
 LOOKS = 5
 
 
@@ -84,7 +84,7 @@ def reach(
 
 
 def replace(session: ControlConnection, config: str | None, *, unless: str = "") -> None:
-    """Have a daemon of this installation take that one's place, unless one of that version has already."""
+    """Replace the daemon with one from this installation, unless its version is `unless` by then."""
     if session.daemon["version"] != FIRST_RELEASE:
         from jumpd.control.interpreter import python
 

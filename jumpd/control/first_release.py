@@ -17,7 +17,7 @@ def _ask(path: str, op: str) -> dict[str, str]:
 
 
 def greet(path: str, reply: CommandError) -> ControlConnection:
-    """Raises `reply`, the daemon's answer to `hello`, if that was any other complaint."""
+    """Identify a 0.1.0 daemon by `reply`, its error in answer to `hello`. Any other error is raised again."""
     if f"and the daemon is {FIRST_RELEASE}" not in str(reply):
         raise reply
     status = json.loads(_ask(path, "status")["json"])

@@ -66,7 +66,7 @@ def _start_lock(places: list[str]) -> int:
 
 
 def _start_on_demand(places: list[str], config: str | None, serving: Callable[[], bool]) -> None:
-    """Every later caller depends on this daemon, so it gets nothing of this one's that it can do without."""
+    """Start a daemon with as little as possible of this caller's environment, since later callers share it."""
     interpreter = python()
     kept = _KEPT + (() if "-EP" in interpreter else ("PYTHONPATH", "PYTHONHOME"))
     env = {name: value for name, value in os.environ.items() if name in kept}
@@ -110,7 +110,7 @@ def _start_as_unit(command: list[str], env: dict[str, str]) -> bool:
 
 
 def surroundings() -> str:
-    """Differs between a container or a network namespace, and the systemd that can be reached from it."""
+    """Identifies our network namespace and root folder, which in a container differ from systemd's."""
     root = os.stat("/")
     return f"{paths.network_namespace()}-{root.st_dev}-{root.st_ino}"
 
@@ -124,7 +124,7 @@ def _with_state(env: dict[str, str]) -> dict[str, str]:
 
 
 def own_environment() -> dict[str, str]:
-    """For a daemon that its caller has asked for, and which so works with that caller's variables."""
+    """The environment of a daemon that is started by request, and so inherits its caller's variables."""
     dropped = ("JUMPD_CONFIG", "JUMPD_DIALING", "NOTIFY_SOCKET")
     return {name: value for name, value in os.environ.items() if name not in dropped}
 

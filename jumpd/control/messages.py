@@ -13,7 +13,7 @@ import stat
 import sys
 
 ANY_VERSION = frozenset({"hello", "stop", "restart", "hand_over", "report"})
-# It knows none of those but `stop`. See `first_release.py`.
+# Of the requests above, this release knows only `stop`. See `first_release.py`.
 FIRST_RELEASE = "0.1.0"
 MAX_REQUEST = 1 << 20
 MAX_REPLY = 64 << 20

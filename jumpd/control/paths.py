@@ -103,7 +103,7 @@ def socket_paths(config: str | None) -> list[str]:
 
 
 def beside(path: str) -> list[str]:
-    """Where this network namespace has a daemon of its own, if the one on `path` is in another."""
+    """The socket of this network namespace's own daemon, for when the one on `path` is in another."""
     return [f"{path}.{network}"] if (network := network_namespace()) else []
 
 

@@ -19,7 +19,8 @@ ANSWER_WITHIN = 2.0
 def listed(config: str | None, socket: str) -> Iterator[None]:
     links = [f"{path}.run-{os.urandom(4).hex()}" for path in paths.socket_paths(config)]
     for path, link in zip(paths.socket_paths(config), links, strict=True):
-        with contextlib.suppress(OSError):  # The run works without, though only its own commands find it.
+        # Without the link the run still works, but only its own commands can find it.
+        with contextlib.suppress(OSError):
             paths.prepare_socket_folder(path)
             os.symlink(socket, link)
     try:

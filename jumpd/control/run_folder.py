@@ -24,7 +24,7 @@ def of_socket(path: str) -> str | None:
 
 
 def master(folder: str, control_path: str) -> str:
-    """The run's own socket for that ControlPath. It is short, since a socket's path is."""
+    """The run's own socket for that ControlPath. It is hashed to fit the limit on a socket's path."""
     from hashlib import sha256
 
     return os.path.join(folder, _MASTER + sha256(os.fsencode(control_path)).hexdigest()[:12])

@@ -44,7 +44,7 @@ class Prompt:
         return self
 
     def _interrupt(self, *_: object) -> None:
-        """A signal can land where `__exit__` would not run, or within it, so this does not count on it."""
+        """Restore the terminal here, since KeyboardInterrupt may skip `__exit__` or cut it short."""
         with contextlib.suppress(termios.error):
             termios.tcsetattr(self._terminal, termios.TCSANOW, self._before)
         raise KeyboardInterrupt

@@ -71,14 +71,14 @@ class Crashes:
             if self._is_run:
                 continue
             log.error("daemon_died", tunnels=[record.id for record in records])
-            # A run's daemon is its own affair, and the run has reported it.
+            # A run has reported its private daemon's crash already, so that fires no alert.
             if not path.endswith(".private"):
                 self._metrics.crashed.set(time.time())
                 for record in records:
                     self._metrics.tunnel_ended(record)
 
     def _move_to_history(self) -> list[tuple[str, list[Record]]]:
-        """A run only looks, and leaves the journals for a daemon whose metrics can show them."""
+        """A private daemon leaves the journals in place, for a daemon whose metrics can show the crash."""
         found = []
         for path, records in journal.dead_journals(self._state):
             with contextlib.suppress(OSError):  # `why` still reads it where it is.

@@ -53,7 +53,7 @@ IDLE_CHECK = 60.0
 CLIENT_CHECK = 0.2
 TOUCH_EVERY = 3600.0
 PREDECESSORS_GRACE = 3.0
-# A private daemon that `jumpd run` has not claimed by now has lost it.
+# A private daemon exits if its `jumpd run` has not joined within this long.
 CLAIM_WITHIN = 30.0
 SHUTDOWN = Failure(Cause.SHUTDOWN, f"jumpd was stopped. Start it again and retry; {STILL_RUNNING}.")
 
@@ -121,7 +121,7 @@ class Daemon:
         return self.doors.ports.address_of(self.doors.ssh)
 
     def _wanted_ports(self, config: Config) -> dict[ListenSpec, Listener]:
-        if self.mode is Mode.PRIVATE:  # Its run has all the ports.
+        if self.mode is Mode.PRIVATE:  # A private daemon opens only the ports that its run asks for.
             return {}
         listen, doors = config.listen, self.doors
         listeners: dict[str, Listener | None] = {
@@ -154,7 +154,7 @@ class Daemon:
             log.warning("config_warning", message=warning)
 
     def _serves_only_owner(self, port: int) -> bool:
-        """Any port of a jumpd's, unless it is a forward of ours that is open to all."""
+        """Is it a jumpd's port that checks its client's user? Our forwards with `allow = "all"` do not."""
         forwards = (pair for doors in (self.doors, *self.runs) for pair in doors.forwards.all)
         shared = [at.host for at, one in forwards if at.port == port and one.forward.allow == "all"]
         return owners.jumpd_listens_on(port, other_than=shared)
@@ -171,7 +171,8 @@ class Daemon:
             if self.config_file.config != self.config:
                 with contextlib.suppress(CommandError):  # It is logged.
                     self.reload()
-            # With no daemon running, each command would fail on this file, and so it does with this one.
+            # An on-demand daemon refuses tunnels under a broken config, just as a fresh one would fail to
+            # start.
             error = self.config_file.error if self.mode is Mode.ON_DEMAND else None
             self.doors.scope.refusal = Failure(Cause.BAD_REQUEST, error) if error else None
         return self.config
@@ -306,7 +307,7 @@ class Daemon:
         self._changed.unsubscribe(woken.set)
 
     def _time_left(self) -> float:
-        """How long the daemon goes on, at least. It is looked at again then."""
+        """Seconds until the daemon should check again whether to exit. At zero or less, it exits."""
         if self._stop_by is not None:
             # Predecessors cut their own tunnels when the time is up, and are waited for while they do.
             grace = PREDECESSORS_GRACE if self.predecessors else 0.0
@@ -318,7 +319,8 @@ class Daemon:
             return math.inf if self.runs else self._began + CLAIM_WITHIN - real
         if self.mode is not Mode.ON_DEMAND:
             return math.inf
-        in_use = len(self.tunnels) or len(self.control.tasks)  # That includes each predecessor's reports.
+        # A predecessor's reports come over a control connection, so they count as use too.
+        in_use = len(self.tunnels) or len(self.control.tasks)
         if in_use or self.runs or self.doors.has_ports or self.pool.held_open or self.keyring.added:
             return min(idle_exit, IDLE_CHECK)
         return min(self.tunnels.used_at + idle_exit - real, IDLE_CHECK)

@@ -34,7 +34,7 @@ WHILE_DOWN = 30.0
 class _Known:
     up: bool | None = None
     next_check: float = -math.inf
-    # The failed dial that this takes into account.
+    # The last failed dial that has been counted.
     failure: Failure | None = None
 
 

@@ -23,7 +23,7 @@ async def login(daemon: Daemon, doors: Doors, peer: Peer) -> None:
         raise CommandError("`direct` has no bastion to log in to; name one", 2)
     named = _named(daemon, plan, hop, person)
     waiting = {group: caller for group in named if (caller := group.awaited_by())}
-    # A command that looks for private runs first spends no code on one that has no use for it.
+    # `jumpd login` asks each private run in turn. Decline, unless this run needs the login.
     only_if, has_link = peer.request.get("only_if"), any(group.ready() for group in named)
     if only_if and not (waiting or (only_if == "needed" and _is_on_a_way(doors, plan) and not has_link)):
         peer.say("unwanted")
@@ -44,7 +44,7 @@ async def login(daemon: Daemon, doors: Doors, peer: Peer) -> None:
 
 
 def _named(daemon: Daemon, plan: Plan, hop: str, person: DialContext) -> list[LinkGroup]:
-    """The groups that go by that name. One run is never served from inside another."""
+    """The link groups that `hop` names. From inside a run, those of other runs are left out."""
     names = tuple("," + name for name in (hop, *(",".join(map(str, hops)) for hops in plan.ways)))
     return [
         group
@@ -61,7 +61,7 @@ def _is_on_a_way(doors: Doors, plan: Plan) -> bool:
 
 
 def _stands_apart(group: LinkGroup, caller: DialContext) -> bool:
-    """The name may mean another link to this caller than to whoever runs `jumpd login`."""
+    """Might the waiting caller reach this name by another link than `jumpd login` would make?"""
     refusal = group.history.restraint.refusal
     # An ssh may have brought its own -F or -o. After a refusal, its config may have been mended since.
     own_options = caller.for_ssh and not group.chain[0].proxy

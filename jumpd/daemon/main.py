@@ -91,7 +91,7 @@ def _load_all_code() -> None:
 
 def _raise_descriptor_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (DESCRIPTORS, 10240):  # macOS refuses more than the second.
+    for wanted in (DESCRIPTORS, 10240):  # Older macOS refuses more than OPEN_MAX, which is 10240.
         with contextlib.suppress(ValueError, OSError):
             limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))

@@ -75,7 +75,8 @@ class Ports:
         """With `optional`, a port that can't be had costs a warning and no more."""
         # A fixed address that changes its purpose keeps its socket, so that it is never closed.
         fixed = {spec.address: port for spec, port in self.open.items() if spec.address.port}
-        # One that keeps only its number, as from 127.0.0.1 to 0.0.0.0, would be in its own way.
+        # A port that moves to another address, as from 127.0.0.1 to 0.0.0.0, must close before it can be
+        # bound.
         addresses = {spec.address for spec in wanted}
         numbers = {address.port for address in addresses}
         moving = [port for at, port in fixed.items() if at not in addresses and at.port in numbers]

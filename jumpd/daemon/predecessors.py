@@ -102,6 +102,6 @@ class Predecessors:
         return False
 
     def pass_on(self) -> None:
-        """We have been replaced too. Each finds the new daemon by itself."""
+        """Disconnect the older daemons, now that we are replaced too. Each then reports to the new one."""
         for peer in list(self._status):
             peer.abort()

@@ -72,14 +72,14 @@ class _Announcer:
             self._peer.say("notice", text=printable(text, 2000), event=event)
 
     def ended(self, record: Record) -> None:
-        """A hold that ends in a cut has no resume, and the next one is news again."""
+        """After a hold that ended in a cut, announce the next hold afresh."""
         self._events.discard("waiting")
         if record.held_seconds and not record.ordinary:
             self._events.clear()
 
 
 class _Person:
-    """A run's way to ask. It is false while nobody seems to be there, since each try may send a push."""
+    """Asks the run's person. It is false after an unanswered prompt, since each login may send a push."""
 
     def __init__(self, ask: Ask) -> None:
         self._ask, self._present = ask, True
@@ -93,7 +93,7 @@ class _Person:
         return answer
 
     def noticed(self, event: str) -> None:
-        """The next outage is worth a question again."""
+        """After a resume, ask again at the next outage."""
         self._present |= event == "resumed"
 
 
@@ -181,7 +181,7 @@ def open_ports(daemon: Daemon, doors: Doors) -> None:
     wanted: dict[ListenSpec, Listener] = {ListenSpec(ANY_PORT, "a run's SSH listener"): doors.ssh}
     if doors.proxy:
         wanted[ListenSpec(ANY_PORT, "--proxy")] = doors.proxy
-    if daemon.mode is Mode.PRIVATE:  # Any other daemon has these open already.
+    if daemon.mode is Mode.PRIVATE:  # A shared daemon has opened the config's forwards already.
         wanted |= doors.configured_forwards(doors.scope.config())
     doors.ports.apply(wanted, optional=True)
 
@@ -191,13 +191,13 @@ async def _finish(
 ) -> None:
     run, socket_path = doors.scope.run, daemon.runs[doors]["socket"]
     assert run is not None
-    # While the run lives, its folder keeps its command's ssh from going another way.
+    # Keep the folder while the run lives. Without it, the command's ssh would bypass jumpd.
     killed = peer.is_closed and not daemon.stopping
     peer.start_pulse()
     try:
         bypasses = list(doors.proxy.bypasses) if doors.proxy else []
         whole = await last_bytes.deliver(doors.scope, bypasses, peer.notify, failed=failed)
-        while any(doors.scope):  # Their records are the run's last news.
+        while any(doors.scope):  # Wait until each tunnel's record has been sent to the run.
             await daemon.clock.wait(doors.scope.emptied)
     finally:
         acceptor.close()
@@ -249,7 +249,8 @@ async def look_up(daemon: Daemon, doors: Doors, peer: Peer) -> None:
         lookup = Lookup(fields["query"], name if fields["addresses"] else "")
         said = await doors.far_names.look_up(name, lookup, probe=bool(fields["probe"]))
     except Failure as failure:
-        if failure.cause in NOT_CONNECTED or not fields["addresses"]:  # Otherwise the connection will say it.
+        # Report a failed look-up only if no later connection will report the same failure.
+        if failure.cause in NOT_CONNECTED or not fields["addresses"]:
             doors.scope.announce(
                 f"a look-up behind the bastion failed [{failure.cause}]: {failure.message}", ""
             )
@@ -261,7 +262,7 @@ async def look_up(daemon: Daemon, doors: Doors, peer: Peer) -> None:
 
 
 async def fate(daemon: Daemon, doors: Doors, peer: Peer) -> None:
-    """Tells a stand-in what is to become of an ssh whose host has no bastion that jumpd could take over."""
+    """Tell a stand-in for ssh whether jumpd takes a host that has no bastion of its own."""
     config, defaults, host = doors.scope.config(), doors.scope.defaults, SshHost.read(peer.request)
     options = dataclasses.replace(peer.options(), own=SshWay.of(host, peer.context().env))
     target = Address(host.host.lower(), int(host.port))

@@ -81,7 +81,8 @@ class Bequest:
     def commit(self) -> None:
         """Raises CommandError if the old daemon has tired of waiting, and so goes on serving."""
         if session := self._session:
-            # Its death frees everything too, and one that is stalled will read our word when it runs again.
+            # Go on if the old daemon has died, which frees its ports, or is stalled, since it reads the
+            # commit later.
             with contextlib.closing(session), contextlib.suppress(Closed, NotRunning, Stalled):
                 if session.daemon["version"] == messages.FIRST_RELEASE:
                     self.state["forwards"] = first_release.step_down(session.path)

@@ -33,7 +33,7 @@ def _open_tunnels(daemon: Daemon) -> list[Tunnel]:
 
 
 async def close(daemon: Daemon, doors: Doors, peer: Peer) -> None:
-    """As with kill(1), an unknown id is an error that spares none of the others."""
+    """Known ids are closed even if one is unknown, which is an error, as with kill(1)."""
     tunnels = daemon.predecessors.tunnels | {one.id: one.describe() for one in _open_tunnels(daemon)}
     wanted = list(dict.fromkeys(peer.request.get("ids", "").lower().split()))
     unknown = [one for one in wanted if one not in tunnels]
@@ -129,7 +129,7 @@ async def log_out(daemon: Daemon, hop: str, context: DialContext, *, now: bool) 
     def depends(tunnel: Tunnel) -> bool:
         if tunnel.connection:
             return tunnel.connection.link is not None and behind(tunnel.connection.link.chain)
-        # It is still opening, and would log in again. Unless its route has another way, it goes too.
+        # A tunnel that is still opening would log in again, so cut it too, unless it has another way.
         return tunnel.plan is not None and all(
             any(_spelt(hops[: end + 1]) in spellings for end in range(len(hops))) for hops in tunnel.plan.ways
         )

@@ -65,7 +65,7 @@ class ConnectListener:
         except LeftToSsh as reason:
             peer.say("left", text=printable(str(reason), 2000), status=1)
             return
-        if peer.is_closed:  # Its descriptors have gone with it.
+        if peer.is_closed:  # The command has left, and its descriptors have been closed.
             return
         (source, sink), peer.descriptors = peer.descriptors, []
         client = _Connect(peer, DescriptorStream(source, sink))

@@ -141,7 +141,7 @@ class DescriptorStream(Stream):
         except BlockingIOError:
             return 0
         except OSError as error:
-            # Not from here: whoever is writing does not expect to be called back.
+            # Hang up on the loop's next turn, since the writer does not expect a callback.
             self._eof_wanted = self._eof_written = True
             self._loop.call_soon(self.hang_up, self._blame(error))
             return None

@@ -110,12 +110,13 @@ def close_shared(fd: int) -> None:
     if not _lingers(fd):
         os.close(fd)
         return
-    with contextlib.suppress(BlockingIOError):  # BSD kernels report so a close that did not wait.
+    # BSD kernels return EWOULDBLOCK from a close that did not linger.
+    with contextlib.suppress(BlockingIOError):
         _under_alarm(lambda: None, os.close, fd)
 
 
 def _lingers(fd: int) -> bool:
-    """Could it? The option itself may be set at any time. Linux ignores it on a Unix socket."""
+    """Could a close of this descriptor linger? Linux ignores SO_LINGER on a Unix socket."""
     if not stat.S_ISSOCK(os.fstat(fd).st_mode):
         return False
     return sys.platform != "linux" or _Borrowed(fileno=fd).family != socket.AF_UNIX

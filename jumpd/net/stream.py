@@ -30,7 +30,7 @@ class TcpCounters(NamedTuple):
 
 
 class Stall(NamedTuple):
-    """What a stream leads to is silent. It is cut after `patience`."""
+    """The stream's target, or a hop on the way, has been silent for `seconds`. It is cut at `patience`."""
 
     seconds: float
     patience: float

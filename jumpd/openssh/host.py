@@ -153,7 +153,7 @@ class SshHost:
 
 
 def _without_ours(options: list[ssh_arguments.Option]) -> list[ssh_arguments.Option]:
-    """A stand-in for ssh gives these settings in this order. The user's wrapper may put more in front."""
+    """Remove the options that our stand-in for ssh added. They end with its ProxyCommand."""
     for index, (_, value) in enumerate(options):
         if block.is_ours(value or ""):
             before = options[:index]

@@ -90,7 +90,7 @@ class Query:
         self.program, self._env, self._folder, self._within = program, env, folder, within
 
     def ask(self, arguments: list[str], *, pretend: bool | None = None) -> EffectiveConfig:
-        """Each `Match exec` runs once. To `pretend` runs none, and takes that for the outcome of each."""
+        """Run `ssh -G`. With `pretend`, no `Match exec` is run, and each is taken to have that outcome."""
         options, places = ssh_arguments.split(arguments)
         options = [option for option in options if option[0] not in _ON_LOGGING]
         config = ssh_arguments.last(options, "F") or os.devnull
@@ -121,7 +121,8 @@ class Query:
         copies = {path: os.path.join(folder, str(number)) for number, path in enumerate(first.files)}
         texts, tops = {}, dict(copies)
         for path, text in first.texts().items():
-            if not (text or os.access(path, os.R_OK)):  # An empty copy would lose some host's way.
+            # Copying an unreadable file as an empty one would drop some host's proxy.
+            if not (text or os.access(path, os.R_OK)):
                 raise CommandError(f"ssh read {path!r}, and jumpd can't; give that file a plainer name", 2)
             lines = block.disabled(text).split("\n")
             for number, inner in first.files[path].items():

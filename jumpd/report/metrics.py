@@ -130,7 +130,7 @@ class Metrics:
                 self._cuts.labels(bastion, cause)
 
     def take_on(self, tunnels: list[dict[str, Any]]) -> None:
-        """The daemon before this one has counted these so far."""
+        """Start each inherited tunnel from the totals that the previous daemon has counted."""
         for tunnel in tunnels:
             self._counted.setdefault(tunnel["id"], _Totals(*(tunnel[field] for field in _Totals._fields)))
 

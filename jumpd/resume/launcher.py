@@ -87,7 +87,7 @@ class Launcher:
         return self.give_up(link, f"sshd does not forward to its socket; {advice}", math.inf)
 
     def dismiss(self, session: HelperSession, link: Link) -> None:
-        """Give it no new tunnels from that link. If that is its own, it leaves when it has none."""
+        """Stop using this helper from that link. If the link started it, it exits after its last tunnel."""
         if link is not session.link:
             session.strangers.add(link)
             return
@@ -140,7 +140,7 @@ class Launcher:
         return None
 
     async def _too_slow(self, link: Link, started: list[Stream]) -> NoReturn:
-        """`started` gets the process. Its source's wait for a turn on a crowded link does not count."""
+        """Raise once the helper's start is overdue. Time in which its source waits to be sent does not count."""
         timer = ProvenTimer(self._clock.now())
         while timer.elapsed(self._clock.now(), link.life.proven_until) <= START_WITHIN:
             if any(process.unsent for process in started):

@@ -21,12 +21,12 @@ SPEAKS_FIRST = 2
 
 @dataclass(frozen=True)
 class SshWay:
-    """The way that ssh has to a host, and how it ranks beside jumpd's own."""
+    """The route that ssh_config gives a host, and whether that takes precedence over jumpd's."""
 
     host: SshHost
     # None if only ssh can take it, as with most ProxyCommands. No hops means direct.
     hops: Hops | None
-    # A host that has a proxy is not moved by --via. One whose proxy is on ssh's command line, by nothing.
+    # A proxy in ssh_config beats --via. A proxy on ssh's command line beats jumpd's routes too.
     beats_via: bool
     beats_routes: bool
     # --hosts names it, and not merely by a wildcard.
@@ -48,12 +48,12 @@ class SshWay:
         )
 
     def stays_here(self, target: Address) -> bool:
-        """Would ssh have reached this very machine, with nobody asking for anything else?"""
+        """Is the target this machine, with no proxy and no --hosts entry that asks to send it elsewhere?"""
         here = means_here(target.host) or target.host == socket.gethostname().lower()
         return here and not (self.named or self.beats_via)
 
     def as_patient(self, settings: Supervise) -> Supervise:
-        """With no less time to connect than ssh's own options give. Its attempts are a second apart."""
+        """The settings, raised to ssh's ConnectTimeout and ConnectionAttempts, which are a second apart."""
         timeout = max(settings.connect_timeout, self.host.number("connecttimeout") - SPEAKS_FIRST)
         return replace(
             settings,
@@ -86,7 +86,7 @@ class Plan:
     implicit: bool = False
     guest: bool = False
     own: SshWay | None = None
-    # The way is the host's own, and not one of jumpd's. If only ssh can take it, `ways` is empty.
+    # The route comes from ssh_config, and not from jumpd. If only ssh can take it, `ways` is empty.
     is_own: bool = False
     context: DialContext = field(default_factory=DialContext, compare=False)
     # This try is jumpd's own repeat, which the caller's ssh would not have made.

@@ -34,7 +34,7 @@ from jumpd.ssh.hop import Chain, Hop, Proxy, SshCommand, chain_name
 from jumpd.ssh.proxy_command import DIALING
 
 _OURSELVES = re.compile(r"(?:^|[\s/\"'])jumpd[\"']?\s+(?:--config[ =]\S+\s+)?connect\b(.*)")
-# What may come before our name. After anything else, such as `ssh gw`, it is some other jumpd.
+# Prefixes under which `jumpd` runs on this machine. After another, such as `ssh gw`, it runs elsewhere.
 _RUNS_HERE = re.compile(
     r"""(?:(?:exec|\S*\benv|\w+=\S*|'\w+=[^']*')\s+)*(?:\S*|["'][^"']*|(?:\S+|'[^']*'|"[^"]*")\s+-m)"""
 )
@@ -45,14 +45,14 @@ MAX_CONFIGURED = 256
 
 class Ways(NamedTuple):
     chains: list[Chain]
-    # The ways that can't be used: how many usable ones come before each, its name, and why.
+    # For each way that can't be used: its position among `chains`, its name, and the reason.
     unusable: list[tuple[int, str, str]]
 
 
 class Resolver:
     def __init__(self, config: Callable[[], Config], listener: Callable[[], Address | None]) -> None:
         self._daemons_config, self._listener = config, listener
-        # The first hops that `jumpd login` was run for: outside any run, or inside that one.
+        # Each first hop that `jumpd login` was run for, with the run that it was run in, if any.
         self.logins: set[tuple[Run | None, Hop]] = set()
         # Has a person logged in along that chain, on a link that this caller may use?
         self.spares_a_prompt: Callable[[Chain, DialContext], bool] = lambda chain, context: False

@@ -43,7 +43,7 @@ class Cached:
     names: Sequence[str] = ()
     # Apple's UseKeychain is set for some host. `ssh -G` does not show it.
     keychain: bool = False
-    # What was last made of the answer, and for which caller.
+    # A cache: the settings last derived from this answer, and the caller that they were derived for.
     read: object = None
     read_for: object = None
 

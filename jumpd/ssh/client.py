@@ -38,7 +38,7 @@ class LoginAttempt(Protocol):
 
     @property
     def marks(self) -> set[bytes]:
-        """Stands for what it has to offer. A login with the same marks would end the same way."""
+        """Digests of its credentials and host keys. A login with the same marks would end the same way."""
 
     @property
     def needed_person(self) -> bool: ...

@@ -52,7 +52,7 @@ class DialContext:
     # `jumpd login`: dial even if a failure is remembered, and keep the link.
     force: bool = False
     invocation: Invocation = field(default_factory=Invocation)
-    # jumpd has taken this caller's way over from ssh, and must be as strict as that ssh.
+    # jumpd logs in to the bastion in place of this caller's ssh, and must be as strict as that ssh.
     for_ssh: bool = False
     # `jumpd doctor`, whose failures move no metric.
     trial: bool = False
@@ -74,12 +74,12 @@ class DialContext:
         return replace(context, ask=self.ask_run, notify=self.warn) if self.ask_run is not None else context
 
     def anew(self, *, lasting: bool = False) -> "DialContext":
-        """Another ssh with the same folder and environment."""
+        """The context of a further, separate client with the same folder and environment."""
         return replace(self, invocation=Invocation(lasting))
 
     @property
     def agent(self) -> str | None:
-        """The agent that the caller brought. Without one, it borrows the owner's."""
+        """The caller's own agent. With None, a login uses the agent of the daemon's owner."""
         path = None if self.env is os.environ else self.env.get("SSH_AUTH_SOCK")
         return os.path.join(self.cwd or "/", path) if path else None
 

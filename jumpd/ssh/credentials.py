@@ -40,7 +40,7 @@ class Credentials:
     problems: list[str] = field(default_factory=list)
     # The keys that are in memory only.
     added: list[asyncssh.SSHKey] = field(default_factory=list)
-    # The agent's socket, unless it has failed, and its list of keys for as long as that has yet to come.
+    # The agent's socket, which is empty if the agent has failed, and any pending request for its keys.
     agent: str = ""
     awaited: "asyncio.Task[Held] | None" = None
     # Why some key can be used only by ssh.
@@ -68,7 +68,9 @@ def _read_files(rules: LoginRules, problems: list[str]) -> tuple[list[tuple[str,
             else:
                 files.append((path, keys.read_private(path)))
         except OSError as error:
-            if error.errno in EXHAUSTED:  # A login without this key would count as a failed one.
+            # Out of descriptors: fail now, since a login without this key would count against us on the
+            # server.
+            if error.errno in EXHAUSTED:
                 raise
             if not (rules.usual_files and isinstance(error, FileNotFoundError)):
                 problems.append(f"{path} can't be read: {error.strerror}")

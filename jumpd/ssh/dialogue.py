@@ -68,7 +68,7 @@ class Dialogue:
         self._facts.held = False
         self.timer.progressed(self._loop.time())
         self._reschedule()
-        # The wait for a link to be followed may come at a later step, such as the look-up of a key.
+        # A server that shows a URL may hold any later step of the login until the person has opened it.
         if "://" in self._facts.banner and self.attended:
             self._expect_hold()
 
@@ -163,7 +163,7 @@ class Dialogue:
             self._expect_hold()
 
     def logged_in(self) -> None:
-        """As ssh does, show the banner even if nothing hung on it."""
+        """Show any banner that has not been shown yet, as ssh does."""
         for caller in {caller.notify: caller for caller in self._prompter.callers}.values():
             self._show(caller, self._unshown)
 
@@ -177,7 +177,7 @@ class Dialogue:
             self._hold = self._loop.call_later(min(HELD_AFTER, self.timer.timeout / 2), self._held, None)
 
     def _held(self, told: Sequence[DialContext] | None) -> None:
-        """Runs again and again while the server holds the login, so that a caller who joins sees why."""
+        """Show the banner while the server holds the login. This repeats, for callers who join later."""
         facts, callers = self._facts, list(self._prompter.callers)
         if self._unshown:
             log.warning("login_held", link=chain_name(facts.chain), banner=quoted(self._unshown))

@@ -59,7 +59,8 @@ class Handshake:
         self.goodbye: str | None = None
         self.on_proposal: Callable[[Proposal], None] = lambda proposal: None
         self.on_progress: Callable[[], None] = lambda: None
-        # The server did not let us in yet. True means that it accepted our last move, and wants another.
+        # Called on USERAUTH_FAILURE. True is partial success: the server accepted that method and wants
+        # another.
         self.on_not_yet: Callable[[bool], None] = lambda partial_success: None
 
     def watch(self, conn: Any) -> None:

@@ -14,7 +14,7 @@ from jumpd.ssh.context import Invocation, Run
 
 # Each wrong answer is a failure to fail2ban, and a second push is the person's own decision.
 ANSWER_TRIES = 2
-# These name a place, and unlike tokens they last, so learnt host keys can be filed under them.
+# Variables that name an account or region. They outlast tokens, so learnt host keys are filed by them.
 _PLACE = re.compile("PROFILE|PROJECT|REGION|ACCOUNT|SUBSCRIPTION|TENANT|CLUSTER|CONFIG_NAME|KUBECONFIG")
 
 
@@ -31,7 +31,7 @@ class Proxy:
     folder: str | None = None
     # The fingerprint of the folder and environment that its callers must have. None admits any.
     caller: bytes | None = field(default=None, repr=False)
-    # The one ssh that it is run for. None if the user has said that it leads to one bastion.
+    # The one client that may use the link. None if the user has declared the command to be shared.
     invocation: Invocation | None = None
 
     @cached_property
@@ -60,7 +60,7 @@ class HostKeyRules:
 @dataclass(frozen=True)
 class LoginRules:
     identity_files: tuple[str, ...]
-    # The files are merely ssh's usual ones, so it is no news if they are missing.
+    # These are ssh's default files, so a missing one is not reported.
     usual_files: bool
     certificate_files: tuple[str, ...]
     identities_only: bool
@@ -140,7 +140,7 @@ Chain = tuple[Hop, ...]
 
 
 def for_any_invocation(chain: Chain) -> Chain:
-    """The chain less the ssh that its ProxyCommand is run for. Failed logins are remembered under this."""
+    """The chain without its tie to one client, so that a failed login is remembered for all of them."""
     first = chain[0]
     return (replace(first, proxy=replace(first.proxy, invocation=None)), *chain[1:]) if first.proxy else chain
 

@@ -103,7 +103,7 @@ def is_open(conn: Any) -> bool:
 
 
 def rekeying(conn: Any) -> bool:
-    """Meanwhile asyncssh queues whatever is sent, without a bound."""
+    """Is a key exchange under way? During one, asyncssh queues whatever is sent, without a bound."""
     return not conn._kex_complete
 
 

@@ -34,7 +34,7 @@ class UnconfirmedKey(Failure):
 
 @dataclass
 class LearntKeys:
-    """jumpd's own file, and the keys that it would not take, which count for as long as the daemon runs."""
+    """jumpd's known_hosts file. Keys that could not be written to it are kept in memory."""
 
     state: str
     unsaved: dict[str, bytes] = field(default_factory=dict)
@@ -191,7 +191,7 @@ class HostKeyJudge:
         self._authorities += _marked(AUTHORITY, own)
         self._first_seen = [entry for entry in _marked("", own) if not entry.voucher]
         self._learnt = [] if self._users_files_decide() else list(self._first_seen)
-        # A key that the host announced counts for as long as the user trusts the key that it came under.
+        # A key learnt by rotation is trusted only while the user's files trust the key that announced it.
         vouchers = {keys.fingerprint(e.blob) for e in self._pinned if not _find(e.blob, self._revoked)}
         self._announced = [entry for entry in _marked("", own) if entry.voucher in vouchers]
 
@@ -345,7 +345,8 @@ class HostKeyJudge:
 
     def file(self, blob: bytes) -> str:
         def change(ours: list[str]) -> list[str]:
-            # Another login may have filed a key meanwhile. Announced keys have lost their voucher.
+            # Keep a key that another login has filed meanwhile. Drop rotated keys, which nothing vouches for
+            # now.
             return [key for key in ours if VOUCHER not in key] or [keys.public_line(blob)]
 
         shown, saved = keys.fingerprint(blob), self._rewrite(change)

@@ -57,7 +57,7 @@ class Login(asyncssh.SSHClient):
 
     @property
     def marks(self) -> set[bytes]:
-        """What this login has to go on. It includes the host key once that is learnt."""
+        """Digests of the credentials and the trusted host keys, including one that this login has learnt."""
         return self._credentials.marks | self._judge.marks
 
     @property

@@ -67,7 +67,7 @@ class LoginFacts:
     problems: list[str] = field(default_factory=list)
 
     def not_yet(self, partial_success: bool) -> None:
-        """The server's verdict on our last move, short of letting us in."""
+        """Record a USERAUTH_FAILURE against the credential that was offered last."""
         if self.offering:
             (self.accepted if partial_success else self.refused).append(self.offering)
             self.offering = None

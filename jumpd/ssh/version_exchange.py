@@ -15,7 +15,7 @@ from jumpd.ssh.proxy_command import CommandStream
 
 SOFTWARE = f"jumpd_{__version__}"
 OUR_VERSION = f"SSH-2.0-{SOFTWARE}".encode()
-# A program that has written this long ago, and no more, has said its piece.
+# A ProxyCommand's output is taken as complete after a pause of this long.
 SETTLED_AFTER = 0.2
 _VERSION = re.compile(rb"^(SSH-[^\r\n]*)\r?\n", re.MULTILINE)
 _QUESTION = re.compile(r"[:?>\])] *\Z")

@@ -68,7 +68,7 @@ class _Pump:
 
 
 class Bypass:
-    """One such connection. At a run's end it is seen off as a tunnel is, and so has a tunnel's members."""
+    """A connection that is not tunnelled. It has a tunnel's members, so that a run waits for its last bytes."""
 
     # `unsent` counts all that the target has not confirmed.
     confirmed = math.inf

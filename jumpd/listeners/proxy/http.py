@@ -118,7 +118,8 @@ class Exchange:
             pieces.append(self._target.send(event))
 
     def _next_request(self) -> h11.Request | None:
-        with contextlib.suppress(h11.ProtocolError, ValueError):  # A new handshake says what is wrong.
+        # A bad request is left to a new handshake, which reports it.
+        with contextlib.suppress(h11.ProtocolError, ValueError):
             if not isinstance(request := self._client.next_event(), h11.Request):
                 return None
             target, onward = _destination(request)

@@ -53,7 +53,7 @@ class ProxyStream(TcpStream):
             self._hand_over(exchange.elsewhere)
 
     def _hand_over(self, unread: bytes) -> None:
-        """To this target, the client has closed."""
+        """Give the socket to a new handshake. The present target sees a client that has closed."""
         self.flush()
         unsent, sock, self.exchange = bytes(self._backlog), self.sock.dup(), None
         self._unwatch()
@@ -86,7 +86,7 @@ class ProxyStream(TcpStream):
         except h11.ProtocolError:
             if exchange.mid_response:
                 self._truncated = True
-                # Not from here: whoever is writing does not expect to be called back.
+                # Close on the loop's next turn, since the writer does not expect a callback.
                 asyncio.get_running_loop().call_soon(self.close)
                 return False
             self.exchange = None

@@ -30,7 +30,7 @@ _IF_SET = {
     "channeltimeout": "none",
     "stdinnull": "no",
 }
-# The way, the log and the control socket are ours.
+# jumpd sets the route, the log and the control socket, so the caller's options for those are dropped.
 _REPLACED = frozenset("EJMNOSWfnqvy")
 
 
@@ -60,10 +60,11 @@ def arguments(
     elif not dials_itself(hop):
         settings["ProxyCommand"] = "-"
         if ssh.settings.get("canonicalizehostname") == ["true"] and "proxyjump" not in ssh.settings:
-            settings["CanonicalizeHostname"] = "always"  # ssh would skip it under what looks like a proxy.
+            # Under `yes`, ssh would not canonicalize the name, since our connection looks like a proxy.
+            settings["CanonicalizeHostname"] = "always"
     if "ProxyUseFdpass" not in dict(rules.ssh_only):
         settings["ProxyUseFdpass"] = "no"
-    if keys:  # From the agent, a key of one run's would serve every caller, and for ever.
+    if keys:  # Keep added keys out of the agent, where every caller could use them for ever.
         settings["AddKeysToAgent"] = "no"
     if not may_talk:  # Merely starting one of these can send a push.
         settings |= {"KbdInteractiveAuthentication": "no", "PasswordAuthentication": "no"}

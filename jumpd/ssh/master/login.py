@@ -261,7 +261,7 @@ class MasterLogin:
             dialogue.allow(PERSON_TIMEOUT)
 
     async def _confirm(self, question: str) -> None:
-        # On a way that was taken over, the caller's ssh asks, so that the answer goes into its known_hosts.
+        # For an adopted host, the caller's ssh asks, so that the answer goes into its known_hosts.
         ssh_asks = self._for_ssh and not self._hop.is_target
         if ssh_asks or not (
             self._dialogue.confirms and await self._dialogue.confirm(question, self._host_key)

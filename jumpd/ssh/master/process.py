@@ -37,7 +37,7 @@ class Master:
         self._cleanup.callback(self.remove_folder)
 
     def remove_folder(self) -> None:
-        """Once we are connected, nobody else can reach its socket."""
+        """Call this once we are connected, so that nobody else can reach the master's socket."""
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def start(

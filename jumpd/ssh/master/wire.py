@@ -41,7 +41,7 @@ class _Copier:
 
 
 class MasterStream(DescriptorStream):
-    """The control socket, standing for the whole connection. The master and the carrier end with it."""
+    """The master's control socket, as the link's stream. Closing it ends the master and its TCP connection."""
 
     def __init__(self, sock: socket.socket, master: Master, carrier: Stream | None) -> None:
         fd = sock.detach()
