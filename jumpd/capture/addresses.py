@@ -44,7 +44,7 @@ class Addresses:
         return self.meanings.setdefault(address, meaning).effect == meaning.effect
 
     def stand_in(self, meaning: Meaning) -> str | None:
-        """An address from a hash of the meaning, so that one cached from an earlier run is no other host's."""
+        """An address hashed from the meaning, so one cached from an earlier run is no other host's."""
         seed = " ".join(filter(None, (meaning.name, meaning.here, meaning.there)))
         for number in itertools.count(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:4])):
             address = str(STAND_INS[number % STAND_INS.num_addresses])

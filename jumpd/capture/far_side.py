@@ -36,7 +36,7 @@ class FarSide:
     async def ask(
         self, name: str, query: Message, within: float | None = None, *, probe: bool = False
     ) -> Said:
-        """Ask by the route for `name`. With `probe`, learn at least whether it exists, if no helper can answer."""
+        """Ask by the route for `name`. With `probe` and no helper, learn at least whether it exists."""
         loop, [question] = asyncio.get_running_loop(), query.question
         if (key := (question.name, question.rdtype)) not in self._asked:
             plain = dns.message.make_query(question.name, question.rdtype, use_edns=0).to_wire()

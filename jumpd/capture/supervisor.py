@@ -115,7 +115,7 @@ class Supervisor:
                     self._warn(f"capture failed a connection: {os.strerror(error.errno)}; raise `ulimit -n`")
 
     def _way_to(self, address: Address) -> tuple[Address | None, str | None, bool]:
-        """The host that the program means by this address, its real address if known, and whether it is taken."""
+        """The host that this address stands for, its real address if known, and whether it is taken."""
         if (meaning := self._meanings.get(address.host)) is None:
             return address, None, self._takes(address)
         named = Address(meaning.name, address.port)

@@ -126,8 +126,9 @@ def _follow(session: ControlConnection, summary: Summary, ending: threading.Even
             elif (record := history.parse(message.get("json", ""))) and (line := summary.add(record)):
                 say(line)
     except CommandError as error:
-        if isinstance(error, Stalled):  # Its clients would wait for ever.
-            os.kill(messages.peer_pid(session.sock), signal.SIGKILL)
+        # A stalled daemon's clients would wait for ever. Its pid is 0 in another PID namespace.
+        if isinstance(error, Stalled) and (pid := messages.peer_pid(session.sock)):
+            os.kill(pid, signal.SIGKILL)
         if summary.delivered is None and not ending.is_set():
             summary.blind = "the daemon died or was stopped, so any open tunnel was cut"
             say("jumpd: the daemon has died or was stopped, and the run's tunnels with it; see its log")

@@ -37,8 +37,7 @@ class Supervise:
     link_idle: float = 600.0
     # None is "auto".
     links: int | None = None
-    # `dead_after` was set in the same place as `resume` or a more specific one, so `resume` does not raise
-    # it.
+    # `resume` does not raise a `dead_after` that was set in the same place, or in a more specific one.
     dead_after_wins: bool = False
 
     def over(self, overrides: Overrides) -> "Supervise":

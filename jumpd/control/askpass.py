@@ -18,7 +18,7 @@ def program(*, has_terminal: bool) -> str | None:
 
 
 class Askpass:
-    """Asks through SSH_ASKPASS, with Prompt's interface. The program is ended if the question is withdrawn."""
+    """Asks through SSH_ASKPASS, with Prompt's interface. Withdrawing the question ends the program."""
 
     def __init__(self, program: str, text: str, timeout: float) -> None:
         # The text may start with the server's words, which must not pass for an option.

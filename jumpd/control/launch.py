@@ -66,7 +66,7 @@ def _start_lock(places: list[str]) -> int:
 
 
 def _start_on_demand(places: list[str], config: str | None, serving: Callable[[], bool]) -> None:
-    """Start a daemon with as little as possible of this caller's environment, since later callers share it."""
+    """Start a daemon with the least possible of this caller's environment, since later callers share it."""
     interpreter = python()
     kept = _KEPT + (() if "-EP" in interpreter else ("PYTHONPATH", "PYTHONHOME"))
     env = {name: value for name, value in os.environ.items() if name in kept}

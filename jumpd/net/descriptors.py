@@ -248,7 +248,7 @@ class TcpStream(DescriptorStream):
 
     def _shut_sink(self) -> None:
         with contextlib.suppress(OSError):
-            self.sock.shutdown(socket.SHUT_WR)
+            tcp.send_eof(self.sock)
 
     def cut(self) -> None:
         self._cut = True
@@ -257,7 +257,6 @@ class TcpStream(DescriptorStream):
     def _part(self) -> None:
         self._unwatch()
         if not self._cut:
-            tcp.reset_on_close(self.sock, False)
             self._shut_sink()
         self._linger(self._loop.time() + (CUT_LINGER if self._cut else LINGER), 0.002)
         self._closed(None)

@@ -24,6 +24,8 @@ _TCP_CLOSE = 7
 
 def set_option(sock: socket.socket, name: str, value: int) -> bool:
     """Set a TCP option where this system has it."""
+    if name == "TCP_KEEPIDLE" and not hasattr(socket, name):
+        name = "TCP_KEEPALIVE"  # Its name on macOS.
     number = TCP_RTO_MAX_MS if name == "TCP_RTO_MAX_MS" and LINUX else getattr(socket, name, None)
     if number is None:
         return False
@@ -52,8 +54,7 @@ def keep_alive(sock: socket.socket, dead_after: float, patience: float) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     blind = sample(sock) is None or unacknowledged(sock) is None
     gap = int(min(max(1, dead_after // 20, blind * (patience // MAX_KEEPALIVES + 1)), 3600))
-    if not set_option(sock, "TCP_KEEPIDLE", gap):
-        set_option(sock, "TCP_KEEPALIVE", gap)
+    set_option(sock, "TCP_KEEPIDLE", gap)
     set_option(sock, "TCP_KEEPINTVL", gap)
     if blind:
         set_option(sock, "TCP_KEEPCNT", min(max(2, int(patience / gap)), MAX_KEEPALIVES))
@@ -101,6 +102,15 @@ def reset_on_close(sock: socket.socket, wanted: bool = True) -> None:
     """The kernel ends a killed process's sockets with a FIN, which would make half a stream look whole."""
     with contextlib.suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", wanted, 0))
+
+
+def send_eof(sock: socket.socket) -> None:
+    """Half-close. What was sent is now whole, so a close must deliver it and not reset the connection.
+
+    The order matters: macOS sets no option on a socket that is shut in both directions.
+    """
+    reset_on_close(sock, False)
+    sock.shutdown(socket.SHUT_WR)
 
 
 def reset(sock: socket.socket) -> None:

@@ -68,6 +68,9 @@ class System(abc.ABC):
     def unacknowledged(self, sock: socket.socket) -> Optional[int]: ...
 
     @abc.abstractmethod
+    def send_eof(self, sock: socket.socket) -> None: ...
+
+    @abc.abstractmethod
     def reset(self, sock: socket.socket) -> None: ...
 
     @abc.abstractmethod
@@ -303,7 +306,7 @@ class HeldStream:
                 self.flow.receive(EOF, b"")
             if self.flow.at_eof and not (self.to_target or self.shut or self.unwritable):
                 self.shut = True
-                sock.shutdown(socket.SHUT_WR)
+                self.system.send_eof(sock)
         except BlockingIOError:
             pass
         except OSError as error:

@@ -140,7 +140,7 @@ class Launcher:
         return None
 
     async def _too_slow(self, link: Link, started: list[Stream]) -> NoReturn:
-        """Raise once the helper's start is overdue. Time in which its source waits to be sent does not count."""
+        """Raise once the helper's start is overdue. Time spent sending its source does not count."""
         timer = ProvenTimer(self._clock.now())
         while timer.elapsed(self._clock.now(), link.life.proven_until) <= START_WITHIN:
             if any(process.unsent for process in started):

@@ -19,7 +19,7 @@ import time
 from typing import Callable, List, Optional, TypeVar, Union
 
 from jumpd.core.tcpwatch import TcpSample
-from jumpd.net.tcp import Resets, keep_alive, reset_on_close, sample, unacknowledged
+from jumpd.net.tcp import Resets, keep_alive, reset_on_close, sample, send_eof, unacknowledged
 from jumpd.resume.helper import Helper, System
 from jumpd.resume.protocol import MAX_STREAMS, SOCKET_CHECK, Announcement, Lookup, LookupReply, Order
 from jumpd.resume.resolver import look_up
@@ -100,6 +100,9 @@ class Process(System):
 
     def unacknowledged(self, sock: socket.socket) -> Optional[int]:
         return unacknowledged(sock)
+
+    def send_eof(self, sock: socket.socket) -> None:
+        send_eof(sock)
 
     def reset(self, sock: socket.socket) -> None:
         self._resets.add(sock, self.now())

@@ -67,7 +67,7 @@ class HelperSession:
         return link is self.link or (alike and self.served and not self.link.late)
 
     async def _channel(self, link: Link) -> Stream:
-        """A channel to the helper. A spare one is opened ahead, so that the next open takes one round trip."""
+        """A channel to the helper. A spare is opened ahead, so that the next open takes one round trip."""
 
         async def spare() -> Stream | None:
             with contextlib.suppress(ChannelRefused, Failure):

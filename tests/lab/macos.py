@@ -5,7 +5,7 @@ from pathlib import Path
 from .daemon import JUMPD
 
 _PROGRAM = """
-import builtins, select, sys
+import builtins, errno, select, socket, sys
 
 import psutil, uvloop
 
@@ -43,7 +43,17 @@ def for_root_alone(*_, **__):
     raise psutil.AccessDenied
 
 
+def setsockopt(sock, *option, real=socket.socket.setsockopt, poll=select.poll):
+    # XNU sets no option on a connection that is shut in both directions.
+    (watch := poll()).register(sock, select.POLLRDHUP)
+    both = select.POLLHUP | select.POLLRDHUP
+    if any(events & both == both for _, events in watch.poll(0)):
+        raise OSError(errno.EINVAL, "Invalid argument")
+    real(sock, *option)
+
+
 builtins.__import__, psutil.net_connections, select.poll = importing, for_root_alone, Poll
+socket.socket.setsockopt = setsockopt
 
 from jumpd.cli import main
 

@@ -286,3 +286,23 @@ def test_on_macos_a_client_that_half_closes_gets_a_late_answer(lab):
         sock.sendall(b"ping")
         sock.shutdown(socket.SHUT_WR)
         assert read_all(sock) == b"ping"
+
+
+def test_on_macos_a_slow_client_that_half_closes_gets_the_whole_answer(lab):
+    """The answer is still in the daemon's kernel buffer when the daemon closes its socket."""
+    answer = os.urandom(12_000)
+
+    def answers(sock):
+        read_all(sock)
+        sock.sendall(answer)
+
+    site, server = Site(lab, start=False), lab.server(answers)
+    site.jumpd.start(as_on_macos(lab))
+    port = site.jumpd.run("forward", "--allow", "all", "127.0.0.1", server.port).stdout.split(":")[1]
+    with lab.local.socket() as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+        sock.settimeout(10)
+        sock.connect(("127.0.0.1", int(port)))
+        sock.shutdown(socket.SHUT_WR)
+        wait_for(site.jumpd.why, what="the tunnel to end")
+        assert read_all(sock) == answer

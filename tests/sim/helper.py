@@ -75,9 +75,6 @@ class _Socket:
         self.stream.write(data := bytes(data[:BUFFER]))
         return len(data)
 
-    def shutdown(self, how):
-        self.stream.write_eof()
-
     def close(self):
         self.stream.write_eof()
         self.stream.close()
@@ -183,6 +180,9 @@ class HelperProcess(Process, System):
 
     def reset(self, sock):
         sock.stream.abort()
+
+    def send_eof(self, sock):
+        sock.stream.write_eof()
 
     def close(self, sock):
         sock.close()

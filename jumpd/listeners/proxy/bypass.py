@@ -68,7 +68,7 @@ class _Pump:
 
 
 class Bypass:
-    """A connection that is not tunnelled. It has a tunnel's members, so that a run waits for its last bytes."""
+    """A connection that is not tunnelled. It has a tunnel's members, so a run waits for its last bytes."""
 
     # `unsent` counts all that the target has not confirmed.
     confirmed = math.inf

@@ -41,7 +41,7 @@ class _Copier:
 
 
 class MasterStream(DescriptorStream):
-    """The master's control socket, as the link's stream. Closing it ends the master and its TCP connection."""
+    """The master's control socket, as the link's stream. Closing it ends the master and its connection."""
 
     def __init__(self, sock: socket.socket, master: Master, carrier: Stream | None) -> None:
         fd = sock.detach()
