@@ -97,6 +97,7 @@ class Hold:
         if resumable and self._moved and link.failure is None:
             began, ended, moved = self._moved
             stalled = link.life.proven_until < ended + 0.5 and resumable.moved - moved < PROGRESS
+            stalled &= not link.root.life.loses_small_packets(self._clock.now())
             behind_bulk = link.life.in_flight >= PROGRESS and link.life.last_life < ended + SILENCE_WAITED
             self._first_stall = self._first_stall if self._stalls else began
         self._stalls = self._stalls + 1 if stalled else 0

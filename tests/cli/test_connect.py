@@ -237,8 +237,7 @@ def test_running_out_of_descriptors_is_overloaded_and_passes(lab, hops):
     stream = tunnel(jumpd, server)
     assert echoes(stream.sock)
     hard = resource.prlimit(jumpd.pid, resource.RLIMIT_NOFILE)[1]
-    # Writing the journal takes a descriptor for a moment.
-    wait_for(lambda: any(path.stat().st_size for path in jumpd.state.glob("open-*")))
+    wait_for(jumpd.has_written_journal, what="the journal to be written")
     used = jumpd.descriptors()
     free = [fd for fd in range(200) if fd not in used]
     for spare in range(3):

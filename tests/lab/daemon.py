@@ -175,6 +175,14 @@ class Jumpd:
     def descriptors(self):
         return {int(fd) for fd in os.listdir(f"/proc/{self.pid}/fd")}
 
+    def has_written_journal(self):
+        """While it writes, it has a second descriptor for the journal, or one for a draft."""
+        with suppress(FileNotFoundError):
+            files = [os.readlink(f"/proc/{self.pid}/fd/{fd}") for fd in self.descriptors()]
+            journals = [Path(file) for file in files if "open-" in os.path.basename(file)]
+            return len(journals) == 1 and journals[0].name[0] != "." and journals[0].stat().st_size > 0
+        return False
+
     def leave_descriptors(self, count):
         """Lower its limit until it can open only so many more."""
         used, hard = self.descriptors(), resource.prlimit(self.pid, resource.RLIMIT_NOFILE)[1]

@@ -458,7 +458,7 @@ def test_an_edit_counts_after_the_state_folder_is_deleted(lab):
 def test_a_host_key_is_saved_after_the_state_folder_is_deleted(lab):
     edits = Edits(lab)
     edits.trips.hold("a")
-    shutil.rmtree(edits.jumpd.state)
+    edits.jumpd.state.rename(lab.dir / "deleted")  # In one step, since the daemon is writing there.
     edits.trips.succeed("b")
     learnt = edits.gates["b"].host_key.pub
     refuses_a_changed_key(edits.trips, edits.gates["b"], "b")
