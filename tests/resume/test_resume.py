@@ -198,11 +198,12 @@ def test_fifty_tunnels_resume_together_on_one_login(lab):
     jumpd = lab.jumpd(route(cable, resume=90))
     streams = [tunnel(jumpd, server) for _ in range(50)]
     assert all(echoes(one.sock) for one in streams)
-    logins, files = bastion.logins(), len(traces(bastion))
+    logins, files = bastion.logins(), set(traces(bastion))
     cable.reset()
     assert all(echoes(one.sock) for one in streams)
     wait_for(lambda: jumpd.metric("jumpd_resumes_total", result="resumed") == 50)
-    assert (bastion.logins(), server.accepted, len(traces(bastion))) == (logins + 1, 50, files)
+    assert (bastion.logins(), server.accepted) == (logins + 1, 50)
+    assert set(traces(bastion)) <= files, "a new helper was started"
     streams[0].sock.close()
     assert "resumed through" in streams[0].finish()[1]
 
