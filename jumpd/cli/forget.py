@@ -37,7 +37,12 @@ def forget(hop: str, config: str | None) -> None:
         chains = [chain for chain in asyncio.run(resolve()) if chain]
     except Failure as failure:
         raise CommandError(failure.message, 2) from None
-    dropped = known_hosts.forget(state, chains) if os.path.isdir(state) else []
+    folders = [
+        folder
+        for folder in paths.with_other_state(state)
+        if os.path.exists(os.path.join(folder, known_hosts.FILE_NAME))
+    ]
+    dropped = sorted({name for folder in folders for name in known_hosts.forget(folder, chains)})
     click.echo(
         "\n".join(f"forgot {name}" for name in dropped) or f"jumpd had learnt no key for {hop} in {state}"
     )

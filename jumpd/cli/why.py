@@ -1,7 +1,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -45,11 +44,7 @@ def _records(config: str | None) -> tuple[list[Record], list[Record]]:
         if error.status == 2:
             raise
     # `jumpd run` writes to this shell's state folder, which a service's need not be.
-    folders = {state, paths.state_dir()}
-    # The system unit's StateDirectory, which is read even while the unit is stopped.
-    system_unit = f"/var/lib/jumpd-{paths.user_name()}"
-    if not os.environ.get("JUMPD_STATE_DIR") and os.access(system_unit, os.R_OK):
-        folders.add(system_unit)
+    folders = {state, *paths.with_other_state(paths.state_dir())}
     found = [record for folder in folders for record in (*journal.abandoned(folder), *history.read(folder))]
     unique = {(record.id, record.ended_at): record for record in (*found, *filter(None, unsaved))}
     return sorted(unique.values(), key=lambda record: record.ended_at)[::-1], still_open

@@ -16,7 +16,7 @@ UNIT_WITHIN = 15.0
 # What Python and jumpd need to find their files. PATH is for clients that bring no environment.
 _KEPT = (
     *("HOME", "USER", "LOGNAME", "PATH", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH"),
-    *("XDG_CONFIG_HOME", "XDG_RUNTIME_DIR", "JUMPD_SOCKET"),
+    *("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR", "JUMPD_SOCKET"),
 )
 LOG_NAME = "daemon.log"
 
@@ -88,7 +88,7 @@ def _start_as_unit(command: list[str], env: dict[str, str]) -> bool:
     if not os.path.exists(f"{runtime}/systemd/private"):
         return False
     # An empty value hides the manager's own.
-    env = dict.fromkeys(("JUMPD_CONFIG", "JUMPD_SOCKET", "XDG_CONFIG_HOME"), "") | env
+    env = dict.fromkeys(("JUMPD_CONFIG", "JUMPD_SOCKET", "XDG_CONFIG_HOME", "XDG_STATE_HOME"), "") | env
     settings = ("Type=notify", "KillMode=process", "WatchdogSec=60", "LimitCORE=0", "WorkingDirectory=/")
     arguments = [
         *("systemd-run", "--user", "--quiet", "--collect", f"--unit=jumpd-on-demand-{os.urandom(4).hex()}"),

@@ -39,10 +39,24 @@ def same_file(one: str, other: str) -> bool:
 
 def state_dir() -> str:
     path = os.environ.get("JUMPD_STATE_DIR")
-    if path:
-        return _absolute(path)
+    return _absolute(path) if path else _usual_state()
+
+
+def _usual_state() -> str:
     usual = os.path.join(_xdg("XDG_STATE_HOME", "~/.local/state"), "jumpd")
     return usual if _can_have(usual) else _homeless_state() or usual
+
+
+def with_other_state(state: str) -> list[str]:
+    """That state folder, and then the user's other one, if any.
+
+    The system unit can't write to the user's home, so it has a StateDirectory. Daemons that start while it is
+    stopped use the home. Each reads the other's host keys and history.
+    """
+    if not _owned(of_unit := f"/var/lib/jumpd-{user_name()}"):
+        return [state]
+    pair = [_usual_state(), of_unit]
+    return [state, *(other for other in pair if state in pair and other != state and _owned(other))]
 
 
 def _can_have(folder: str) -> bool:

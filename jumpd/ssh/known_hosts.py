@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import asyncssh
 
 from jumpd.config.files import read_text
+from jumpd.control import paths
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.patterns import glob_matches
@@ -159,7 +160,8 @@ class HostKeyJudge:
         self._chain, self._ours, self._unsaved = chain, ours, learnt.unsaved
         self._hop = hop = chain[-1]
         self._rules = rules = hop.host_keys
-        self._own_file = os.path.join(learnt.state, FILE_NAME)
+        self._own_files = [os.path.join(one, FILE_NAME) for one in paths.with_other_state(learnt.state)]
+        self._own_file = self._own_files[0]
         self._host = (rules.alias or hop.address.host).lower()
         self._name = self._host if rules.alias else _name(hop.address)
         self.accepted: asyncssh.SSHKey | None = None
@@ -184,7 +186,8 @@ class HostKeyJudge:
         self._authorities = _marked(AUTHORITY, exact + portless)
         self._revoked = _marked(REVOKED, exact + portless)
         names = _own_names(self._chain) if rules.remember else []
-        own = next(filter(None, (list(_entries(self._own_file, name)) for name in names)), [])
+        found = (list(_entries(path, name)) for path in self._own_files for name in names)
+        own = next(filter(None, found), [])
         if names and not own and (unsaved := self._unsaved.get(names[0])):
             own = [Entry("", unsaved, IN_MEMORY, 0)]
         self._revoked += _marked(REVOKED, own)
@@ -316,7 +319,7 @@ class HostKeyJudge:
         old = next((entry for entry in others if keys.kind(entry.blob) == keys.kind(blob)), others[0])
         remedy = shlex.join(["ssh-keygen", "-f", old.path, "-R", self._name])
         forget = shlex.join(["jumpd", "forget", chain_name(self._chain)])
-        if old.path == self._own_file:
+        if old.path in self._own_files:
             remedy = forget
         elif old.path == IN_MEMORY:
             remedy = "jumpd stop"
@@ -345,8 +348,7 @@ class HostKeyJudge:
 
     def file(self, blob: bytes) -> str:
         def change(ours: list[str]) -> list[str]:
-            # Keep a key that another login has filed meanwhile. Drop rotated keys, which nothing vouches for
-            # now.
+            # Keep a key that another login has filed meanwhile. Rotated keys have lost their voucher.
             return [key for key in ours if VOUCHER not in key] or [keys.public_line(blob)]
 
         shown, saved = keys.fingerprint(blob), self._rewrite(change)

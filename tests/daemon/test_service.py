@@ -266,6 +266,25 @@ def test_forget_drops_a_key_that_the_system_unit_learnt(lab, system_service):
     assert shell.run("forget", bastion.hop).stdout.startswith("forgot ")
 
 
+@pytest.mark.parametrize("learner", ["the unit", "a run"])
+def test_a_changed_key_is_refused_whether_or_not_the_system_unit_is_running(lab, system_service, learner):
+    shell, daemon, env = system_service
+    shell.host.run(["mount", "-o", "remount,bind,rw", shell.home], check=True)
+    bastion = lab.sshd(host=shell.host, port=2222)
+    in_a_run = ["run", "--private", "--", JUMPD]
+    learns, meets = ([], in_a_run) if learner == "the unit" else (in_a_run, [])
+    shell.run(*learns, "login", bastion.hop, check=True)
+    if learner == "the unit":
+        shell.run("stop", check=True)
+        daemon.wait(10)
+    bastion.replace_host_key()
+    refused = shell.run(*meets, "login", bastion.hop)
+    assert refused.returncode and f"run `jumpd forget {bastion.hop}`" in refused.stderr, refused.stderr
+    assert (env["JUMPD_STATE_DIR"] in refused.stderr) == (learner == "the unit")
+    assert shell.run("forget", bastion.hop).stdout.startswith("forgot ")
+    shell.run(*meets, "login", bastion.hop, check=True)
+
+
 def test_bash_completes_commands_options_and_choices(lab):
     def complete(*words):
         script = (

@@ -193,6 +193,7 @@ def test_both_under_the_systemd_unit(lab, kind, dead_after):
         # The README's lines, but for the last, which the lab's manager stands in for.
         recipe = re.search(r"(?s)```sh\n(mkdir.*?)systemctl", (ROOT / "README.md").read_text())[1]
         text = user.types(f"{recipe}cat ~/.config/systemd/user/jumpd.service", check=True).stdout
+        user.types("jumpd serve --detach", check=True)  # The recipe before it leaves this running.
         drop_in += f"User=nobody\nEnvironment=XDG_RUNTIME_DIR={user.home}/run\n"
     else:
         text = shipped(kind)
