@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.lab import Lab
+from tests.lab import Lab, forks
 
 # A suite started with & inherits SIGINT as ignored, and would hand that on to every program that it tests.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -23,6 +23,12 @@ def lab():
     with Lab() as lab:
         yield lab
         print(lab.logs())  # pytest shows this only for a test that failed
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """The tests of a daemon's life, of the recipes and of the release start each process as a user does."""
+    forks.enabled = not item.nodeid.startswith(("tests/daemon/", "tests/recipes/", "tests/release/"))
 
 
 @pytest.hookimpl(tryfirst=True)

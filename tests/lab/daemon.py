@@ -12,8 +12,9 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from .host import private_home
-from .release import under_test
+from . import forks
+from .host import clean_env, private_home
+from .release import CURRENT, under_test
 from .util import Endpoint, free_port, read_all, wait_for
 
 JUMPD = under_test()
@@ -21,6 +22,10 @@ JUMPD = under_test()
 
 def but_for_host_keys(stderr):
     return re.sub(r"(?m)^jumpd: learnt the host key of .*\n", "", stderr)
+
+
+def _can_fork(argv, env):
+    return argv[0] == CURRENT and forks.suits(argv[1:], env, clean_env())
 
 
 class Listener(Endpoint):
@@ -88,10 +93,10 @@ class Jumpd:
 
     def start(self, program=None):
         """Wait for this very process to answer, since it may be taking over from an on-demand daemon."""
+        argv = [program or self.program, "serve"]
+        start = self.host.fork if _can_fork(argv, self.env) else self.host.spawn
         with self._log.open("a") as log:
-            process = self.process = self.host.spawn(
-                [program or self.program, "serve"], env=self.env, family=self._family, stdout=log, stderr=log
-            )
+            process = self.process = start(argv, env=self.env, family=self._family, stdout=log, stderr=log)
         wait_for(lambda: process.poll() is not None or self._answered_by(process.pid), 30, "jumpd to start")
         assert process.poll() is None, f"jumpd serve exited {process.returncode}:\n{self.log()}"
 
@@ -111,7 +116,9 @@ class Jumpd:
         return self.run("restart", **{"check": True, "timeout": 60} | kw)
 
     def run(self, *args, env=None, **kw):
-        return self.host.run([self.program, *args], env=self.env | (env or {}), **kw)
+        argv, env = [self.program, *args], self.env | (env or {})
+        forked = _can_fork(argv, env) and set(kw) <= {"check", "timeout"}
+        return (self.host.run_forked if forked else self.host.run)(argv, env=env, **kw)
 
     def spawn(self, *args, env=None, **kw):
         return self.host.spawn([self.program, *args], env=self.env | (env or {}), **kw)

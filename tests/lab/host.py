@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 
 from .processes import Family, kill_group
 from .tools import SEARCH_PATH
@@ -34,6 +35,11 @@ def clean_env():
     return kept | {"PATH": SEARCH_PATH, "LANG": "C.UTF-8", "SHELL": "/bin/sh", "USER": USER, "LOGNAME": USER}
 
 
+def _completed(argv, child, stdout, stderr, check):
+    assert not (check and child.returncode), f"{argv} exited {child.returncode}: {stderr}"
+    return subprocess.CompletedProcess(argv, child.returncode, stdout, stderr)
+
+
 class Host:
     address = "127.0.0.1"
 
@@ -53,10 +59,30 @@ class Host:
 
     def spawn(self, argv, env=None, family=None, **popen_kw):
         """Start a program. `env` is laid over the host's own, and None there removes a variable."""
-        env = {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}
         popen_kw = {"stdin": subprocess.DEVNULL, "cwd": self.dir} | popen_kw
         argv = self._entering(argv, popen_kw["cwd"])
-        return (family or self.processes).spawn(argv, env=env, **popen_kw)
+        return (family or self.processes).spawn(argv, env=self._variables(env), **popen_kw)
+
+    def fork(self, argv, env, stdout, stderr, family=None):
+        """Like `spawn`, for a jumpd command that `forks.suits`."""
+        place = {"namespaces": self._namespaces(), "cwd": str(self.dir), "env": self._variables(env)}
+        return (family or self.processes).fork(
+            argv, server_env=clean_env(), stdout=stdout, stderr=stderr, **place
+        )
+
+    def run_forked(self, argv, env, timeout=30, check=False):
+        with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+            child = self.fork(argv, env, stdout, stderr)
+            try:
+                child.wait(timeout)
+            finally:
+                kill_group(child)
+            stdout.seek(0)
+            stderr.seek(0)
+            return _completed(argv, child, stdout.read(), stderr.read(), check)
+
+    def _variables(self, env):
+        return {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}
 
     def run(self, argv, timeout=30, input=None, check=False, **popen_kw):
         """Run a program to its end and capture its output, as text unless `input` is bytes."""
@@ -69,8 +95,7 @@ class Host:
                 stdout, stderr = child.communicate(input, timeout)
             finally:
                 kill_group(child)
-        assert not (check and child.returncode), f"{argv} exited {child.returncode}: {stderr}"
-        return subprocess.CompletedProcess(argv, child.returncode, stdout, stderr)
+        return _completed(argv, child, stdout, stderr, check)
 
     def socket(self, family=socket.AF_INET, type=socket.SOCK_STREAM):
         """A socket on this host's network, which is closed at teardown if not before."""
@@ -124,6 +149,9 @@ class Host:
 
     def _entering(self, argv, cwd):
         return argv
+
+    def _namespaces(self):
+        return []
 
     def _may_dial(self, ip):
         return ip.is_loopback

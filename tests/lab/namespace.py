@@ -81,5 +81,9 @@ class Namespace(Host):
         enter = [shutil.which("nsenter"), "--target", self.pid, "--net", "--mount"]
         return [*enter, shutil.which("env"), "--chdir", os.path.abspath(cwd), *argv]
 
+    def _namespaces(self):
+        assert self._holder.returncode is None, "this host has been torn down"
+        return [f"/proc/{self.pid}/ns/{kind}" for kind in ("net", "mnt")]
+
     def _may_dial(self, ip):
         return True  # no route leads out

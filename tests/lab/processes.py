@@ -13,6 +13,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from .forks import Forked
 from .util import wait_for
 
 
@@ -35,6 +36,13 @@ class Family:
         marked = [shutil.which("prlimit"), f"--locks={self._mark}:", "--", *map(str, argv)]
         child = subprocess.Popen(marked, **{"start_new_session": True} | popen_kw)
         child.args = argv
+        return self._keep(child)
+
+    def fork(self, argv, **how):
+        """The same for a jumpd command, by `forks.py`."""
+        return self._keep(Forked(argv, mark=self._mark, **how))
+
+    def _keep(self, child):
         self._used = True
         self._children.difference_update([old for old in list(self._children) if old.returncode is not None])
         self._children.add(child)
