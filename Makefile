@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Most tests wait for a timer or a peer, so more workers than cores pays.
-WORKERS ?= 6
+WORKERS ?= 8
+# Otherwise each worker would compile every test again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick lint faults sim bench soak tools clean
 
@@ -9,8 +11,8 @@ demo: .venv/installed
 	$(BIN)/jumpd demo
 
 test: lint tools
-	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not slow and not crowd"
 	$(BIN)/pytest -m crowd
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not slow and not crowd"
 
 # Lint, and every test that starts no sshd.
 quick: lint

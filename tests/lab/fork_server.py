@@ -70,4 +70,11 @@ with lifecycle._quick_imports():
     for module in ("daemon.main", *(f"cli.{name}" for name in app.MODULES.values() if name)):
         importlib.import_module(f"jumpd.{module}")
 serve()
-main()
+try:
+    main()
+except (
+    SystemExit
+) as end:  # click always ends so. Taking the interpreter apart would cost as much as the command.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(end.code or 0)

@@ -6,6 +6,7 @@ one on file locks since 2.4, so a random value there marks a family and no other
 """
 
 import os
+import resource
 import secrets
 import shutil
 import signal
@@ -15,6 +16,8 @@ from pathlib import Path
 
 from .forks import Forked
 from .util import wait_for
+
+RLIMIT_LOCKS = 10
 
 
 def _state(pid):
@@ -55,8 +58,12 @@ class Family:
 
     def _is_marked(self, pid):
         try:
-            return b" %d " % self._mark in Path(f"/proc/{pid}/limits").read_bytes()
-        except OSError:
+            return resource.prlimit(pid, RLIMIT_LOCKS)[0] == self._mark
+        except ProcessLookupError:
+            return False
+        except PermissionError:  # Another user's limits can be read only from /proc, which is much slower.
+            with suppress(OSError):
+                return b" %d " % self._mark in Path(f"/proc/{pid}/limits").read_bytes()
             return False
 
     def signal(self, number):

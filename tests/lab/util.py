@@ -9,6 +9,9 @@ import time
 from collections import deque
 from pathlib import Path
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+
 USER = pwd.getpwuid(os.geteuid()).pw_name
 
 # Below the kernel's ephemeral range, so that no outgoing connection takes a port before its server binds.
@@ -76,6 +79,14 @@ class Key:
 def keygen(path, type="ed25519", passphrase=""):
     """Make a key pair, replacing any at `path`."""
     Path(path).unlink(missing_ok=True)
+    if (type, passphrase) == ("ed25519", ""):  # Every test makes several, and ssh-keygen is slow to start.
+        key = Ed25519PrivateKey.generate()
+        Path(path).touch(0o600)
+        Path(path).write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
+        Path(f"{path}.pub").write_bytes(
+            key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
+        )
+        return Key(path)
     size = ["-b", "2048"] if type == "rsa" else []  # the default size takes seconds
     subprocess.run(
         ["ssh-keygen", "-q", "-t", type, *size, "-N", passphrase, "-C", "", "-f", path], check=True
