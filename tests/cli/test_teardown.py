@@ -136,8 +136,10 @@ def test_logout_lets_tunnels_finish_and_then_closes_even_a_link_that_login_kept(
 
 
 def test_logout_now_cuts_all_behind_the_hop_and_nothing_beside_it(lab):
-    site, inner, gone = Site(lab), lab.sshd(), threading.Event()
+    site, inner, gone = Site(lab, start=False), lab.sshd(), threading.Event()
     jumpd = site.jumpd
+    jumpd.write_config(f"supervise.links = 1\n{site.config}")  # So that no login is under way at the logout.
+    jumpd.start()
 
     def until_gone(sock):
         try:

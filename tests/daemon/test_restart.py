@@ -137,9 +137,9 @@ def test_a_restart_that_fails_changes_nothing(lab, fault):
 
 @pytest.mark.parametrize("old", ["current", "released"])
 def test_serve_that_finds_a_port_taken_leaves_the_running_daemon_and_its_forwards(lab, old):
-    site = Site(lab, start=False, listen=False)
-    jumpd, taken = site.jumpd, lab.namespace()
-    jumpd.host, jumpd.program = taken, JUMPD if old == "current" else released()
+    taken = lab.namespace()
+    jumpd = lab.jumpd(host=taken, start=False, listen=False)
+    jumpd.program = JUMPD if old == "current" else released()
     server = lab.server(echo, taken)
     taken.listen(9722)
     port = int(jumpd.run("forward", "--via", "direct", server.address, server.port).stdout.split(":")[1])

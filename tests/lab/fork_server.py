@@ -72,9 +72,8 @@ with lifecycle._quick_imports():
 serve()
 try:
     main()
-except (
-    SystemExit
-) as end:  # click always ends so. Taking the interpreter apart would cost as much as the command.
+except SystemExit as end:
+    # click always ends so. Taking the interpreter apart would cost as much as the command.
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(end.code or 0)
