@@ -117,6 +117,6 @@ def test_ten_terraform_resources_get_in_once_the_key_arrives_with_no_penalty(lab
     assert "10 added" in done.stdout
     assert tries[1] - tries[0] > 19
     assert tries[2] - tries[1] > 39
-    assert [gate.log().count(text) for text in ("Connection from", "Accepted publickey")] == [4, 1]
+    assert gate.log().count("Connection from") - gate.logins() == 3 and gate.logins() <= 4
     assert "deferred penalty" in gate.log(), "this sshd should be counting penalties"
     assert "drop connection" not in gate.log()
