@@ -112,9 +112,7 @@ class Opener:
                     async with reached.lease as link:
                         here = self._last_leg_or_relogin(plan, job.target, link, ways)
                         # Plain ssh would have made one fresh connection, so later ones count as retries.
-                        moved = job._replace(
-                            plan=replace(job.plan, need=Need.RETRY if beside else Need.ASKED)
-                        )
+                        moved = job._replace(plan=replace(job.plan, need=Need.RETRY if beside else plan.need))
                         return await first(
                             here, self._persist(moved, link, moves - 1), discard=Connection.abort
                         )

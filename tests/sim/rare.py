@@ -31,6 +31,23 @@ RARE = {
         forbids="unix",
         seed=28058,
     ),
+    "an open that moves from link to link in an MTU black hole keeps to the dial budget": Scenario(
+        way="chain",
+        rtt=0.02,
+        fault="mtu",
+        length=FOR_GOOD,
+        callers=(
+            CallerSpec(start=0.605, dead_after=8, resume=30, ssh=False),
+            CallerSpec(start=9.4786, dead_after=8, resume=30, up=Load(gap=2.0), down=Load(gap=1.0)),
+            CallerSpec(start=9.4817, dead_after=8, resume=30, up=Load(gap=2.0), stay=8.3849, hangs_up=True),
+            CallerSpec(up=Load(bulk=200000, bulk_at=7.5)),
+        ),
+        loss=0.02,
+        links=1,
+        lookup=0.05,
+        key_late=4.8532,
+        seed=38952,
+    ),
     "a flapping link that stalls a new link by chance is no MTU black hole": Scenario(
         way="chain",
         rtt=0.004,
