@@ -9,6 +9,7 @@ import signal
 import socket
 import struct
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from .release import CURRENT, under_test
 from .util import Endpoint, free_port, read_all, wait_for
 
 JUMPD = under_test()
+# A thread writes the log in batches, 10 ms apart, so a line can appear after the client has seen its event.
+LOG_LAG = 0.06
 
 
 def but_for_host_keys(stderr):
@@ -152,6 +155,7 @@ class Jumpd:
 
     def log(self):
         """The log of `serve`, then that of any on-demand daemon."""
+        time.sleep(LOG_LAG)
         paths = [self._log, *sorted(self.state.glob("*.log"))]
         return "".join(path.read_text(errors="replace") for path in paths if path.exists())
 

@@ -47,7 +47,7 @@ def test_frozen_first_choice_costs_under_two_seconds(lab):
     jumpd = lab.jumpd(route(first, second))
     first.freeze()
     Trips(lab, jumpd).succeed(None)
-    (login,) = jumpd.events("link_up")
+    (login,) = wait_for(lambda: jumpd.events("link_up"))
     assert login["link"] == "second"
     assert seconds_to_open(jumpd) - login["seconds"] < 2
 
