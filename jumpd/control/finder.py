@@ -10,7 +10,7 @@ from jumpd.control.errors import Closed, CommandError, NotRunning, Unusable
 from jumpd.control.messages import FIRST_RELEASE
 
 ON_DEMAND, PRIVATE = "on-demand", "private"
-# How often to look for the daemon. Another command may stop or replace the one that we have just started.
+# How many times to look for the daemon. Another command may stop or replace the one that we have started.
 LOOKS = 5
 
 

@@ -243,10 +243,12 @@ class Daemon:
 
     def _take_over(self, replaces: int | None) -> None:
         def may_replace(other: Message) -> bool:
-            yields = self.mode in (Mode.FOREGROUND, Mode.DETACHED) or other["version"] == FIRST_RELEASE
+            if other["pid"] == str(replaces):
+                return True
+            if other["mode"] == Mode.ON_DEMAND:
+                return self.mode in (Mode.FOREGROUND, Mode.DETACHED) or other["version"] == FIRST_RELEASE
             is_service = self.mode is Mode.FOREGROUND and bool(self.systemd.environment)
-            makes_way = {Mode.ON_DEMAND.value: yields, Mode.DETACHED.value: is_service}
-            return other["pid"] == str(replaces) or makes_way.get(other["mode"], False)
+            return other["mode"] == Mode.DETACHED and is_service
 
         def open_ports(bequest: Bequest) -> None:
             self.doors.ports.inherited = self.doors.forwards.ports.inherited = bequest.ports
