@@ -213,7 +213,7 @@ class Dialer:
             refused = True
             raise
         except Failure as failure:
-            refused = failure.cause in REFUSALS
+            refused = failure.cause in REFUSALS or not failure.retryable
             raise await self._failed(history, request, login, failure) from None
         finally:
             budget.ended(entry, logged_in=logged_in, refused=refused)

@@ -12,6 +12,7 @@ from jumpd.core.causes import CUTS, REFUSALS, Cause, Failure
 from jumpd.core.dial_budget import QUICK_RETRY, WINDOW, Need
 from jumpd.core.hold_down import HoldDown
 from jumpd.core.liveness import LinkState
+from jumpd.core.text import span
 from jumpd.links.dialer import Dialer, DialHistory, DialRequest
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
@@ -28,6 +29,8 @@ SPARE_LINK_IDLE = 30.0
 # How long `status` shows a hop that was never reached, such as a mistyped one.
 NEVER_REACHED_SHOWN = 30.0
 MAX_RESTARTS = 3
+# A caller is told if its turn to dial is further off than this.
+LONG_WAIT = 2.0
 # A caller counts as waiting for this long after its last try, which outlasts a hold's pauses.
 STILL_WAITING = 60.0
 
@@ -210,6 +213,9 @@ class LinkGroup:
         if step is Action.WAIT_ON_LINK:
             waiter.since = now
             return now + DOUBT_CHECK
+        if step == facts.turn_at > now + LONG_WAIT and demand.need is Need.ASKED and not waiter.told:
+            waiter.told, pause = True, span(facts.turn_at - now)
+            demand.context.warn(f"waiting {pause} to dial {self.hop.name}, to keep within limits.dials")
         dial = facts.dial
         if isinstance(step, Action):
             # The wait for a turn at a bastion that works does not count against connect_timeout.

@@ -33,7 +33,7 @@ class Pool:
     ) -> None:
         self.dialer, self._clock, self._tasks, self._rng = dialer, clock, tasks, rng
         self.groups: dict[Chain, LinkGroup] = {}
-        # One for each bastion, however many users and keys log in to it.
+        # One for each way to a bastion, however many users and keys log in there.
         self._budgets: dict[tuple[object, ...], DialBudget] = {}
         self._restraints: WeakValueDictionary[Chain, Restraint] = WeakValueDictionary()
         self._swept = clock.now()
@@ -50,7 +50,8 @@ class Pool:
                 what = f"jumpd is tracking {len(self.groups)} routes. Try again in 10 minutes."
                 raise Failure(Cause.OVERLOADED, what)
             parent = self.group(chain[:-1]) if len(chain) > 1 else None
-            budget = self._budgets.setdefault(tuple(hop.address for hop in chain[-2:]), DialBudget())
+            way = tuple((hop.address, hop.proxy and hop.proxy.command) for hop in chain[-2:])
+            budget = self._budgets.setdefault(way, DialBudget())
             restraint = self._restraints.setdefault(for_any_invocation(chain), Restraint())
             history = DialHistory(chain, budget, restraint)
             group = self.groups[chain] = LinkGroup(

@@ -53,6 +53,7 @@ class Waiter:
     dial: "Dial | None" = None
     earlier: Failure | None = None
     dialled: bool = False
+    told: bool = False
 
     @property
     def need(self) -> Need:

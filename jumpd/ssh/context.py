@@ -56,7 +56,7 @@ class DialContext:
     for_ssh: bool = False
     # `jumpd doctor`, whose failures move no metric.
     trial: bool = False
-    # Tells the person of a host key that was trusted. Unlike `notify`, it also reaches a `jumpd run`.
+    # Tells the person of a new host key or a long wait. Unlike `notify`, it also reaches a `jumpd run`.
     warn: Callable[[str], None] = lambda text: None
     # An unknown host key is put to this caller's person. A run does not stop its command for that.
     confirms: bool = False

@@ -10,7 +10,7 @@ import pytest
 
 from tests.lab import echo, keygen, netcat, wait_for
 from tests.lab.controls import UserConfig, stdio_tunnel, wait_held
-from tests.lab.trips import bastion
+from tests.lab.trips import Trip, Trips, bastion
 from tests.scenes import failure, route
 
 slow = pytest.mark.slow
@@ -67,6 +67,32 @@ def test_eight_aliases_with_their_own_keys_on_one_bastion_all_connect(lab, links
         wait_for(lambda: len(user.jumpd.events("link_down")) == len(keys), what="the idle links to close")
     assert failures(user.adopted) == []
     assert user.jumpd.why(), "the block left these hosts to ssh"
+
+
+@pytest.mark.parametrize("mistake", ["ProxyCommand false", "Ciphers aes128-cbc"])
+def test_an_alias_that_cannot_work_delays_no_other_on_its_bastion(lab, mistake):
+    keys = [keygen(lab.dir / f"key{number}") for number in range(7)]
+    sshd, path = lab.sshd(authorized=keys), lab.dir / "ssh_config"
+    path.write_text(
+        "".join(alias(f"gw{number}", sshd, f"IdentityFile {key.path}") for number, key in enumerate(keys))
+        + alias("broken", sshd, mistake)
+        + f"Host *\nUserKnownHostsFile {lab.dir}/known_hosts\n"
+    )
+    trips = Trips(lab, lab.jumpd(f'ssh_config = "{path}"'))
+    for number in range(6):
+        trips.succeed(f"gw{number}")
+    trips.fail("bastion_unreachable", "broken")
+    assert trips.take("gw6", timeout=10) == Trip("finished", "")
+
+
+def test_a_caller_who_must_wait_its_turn_is_told(lab):
+    keys = [keygen(lab.dir / f"key{number}") for number in range(2)]
+    sshd, server = lab.sshd(authorized=keys), lab.server(echo)
+    tables = "".join(bastion(sshd, key.path.name, identity_files=[key.path]) for key in keys)
+    jumpd = lab.jumpd(f"[limits]\ndials = 1\n{tables}")
+    Trips(lab, jumpd, server).succeed("key0")
+    said = jumpd.connect(server.address, server.port, "--via", "key1").process.stderr.readline()
+    assert re.fullmatch(r"jumpd: waiting \d+ s to dial key1, to keep within limits.dials\n", said), said
 
 
 def put_stranger_in_place(lab, net, jumpd, old_link):

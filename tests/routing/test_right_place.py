@@ -450,7 +450,7 @@ def refuses_a_changed_key(trips, gate, via):
 def test_an_edit_counts_after_the_state_folder_is_deleted(lab):
     edits = Edits(lab)
     assert edits.route_taken() == "a"
-    shutil.rmtree(edits.jumpd.state)
+    edits.jumpd.state.rename(lab.dir / "deleted")  # In one step, since the daemon is writing there.
     edits.write("b")
     assert edits.route_taken() == "b"
 
