@@ -46,6 +46,8 @@ FIRST_BUDGET = 256 * 1024
 MAX_BUDGET = 64 * 1024 * 1024
 # The most data between two pings: 8 s at 256 kbit/s, should a fast link suddenly drop to that.
 MAX_STRIDE = 256 * 1024
+# Where acknowledgements show progress, pings can be further apart, and so cost less.
+SEEN_STRIDE = 1024 * 1024
 MAX_PINGS = 1024
 
 
@@ -131,7 +133,8 @@ class Liveness:
     def payload_sent(self, count: int) -> bool:
         """Count channel data. True when a ping should follow it."""
         self._sent += count
-        return self._sent - self._sent_at_ping >= min(self._budget // 4, MAX_STRIDE)
+        stride = SEEN_STRIDE if self._sees_acks else MAX_STRIDE
+        return self._sent - self._sent_at_ping >= min(self._budget // 4, stride)
 
     def data_arrived(self, now: float, count: float = math.inf) -> None:
         self.last_arrival = now

@@ -122,14 +122,13 @@ class MuxChannel(Channel):
         self._send_kept()
 
     def _send_kept(self) -> None:
+        parts: list[bytes | memoryview] = []
         while size := min(self._kept.size, self._room, self._most):
             self._room -= size
-            head, pieces = (
-                _DATA.pack(_DATA.size - 4 + size, ssh.MSG_CHANNEL_DATA, self._peer, size),
-                self._kept.take(size),
-            )
-            if not self._sent_close:
-                self._transport.write(b"".join((head, *pieces)))
+            parts.append(_DATA.pack(_DATA.size - 4 + size, ssh.MSG_CHANNEL_DATA, self._peer, size))
+            parts += self._kept.take(size)
+        if parts and not self._sent_close:
+            self._transport.write(b"".join(parts))
         self._out_of_window = bool(self._kept.size)
 
     def _send_eof(self) -> None:

@@ -9,6 +9,9 @@ from jumpd.net.stream import Stream, TcpCounters, TcpPath
 from jumpd.ssh.login_failure import quoted
 from jumpd.ssh.master.process import Master
 
+# The master reads all that we send at once, so a large buffer delays no keystroke, and saves many wake-ups.
+SEND_BUFFER = 2 * 1024 * 1024
+
 
 def descriptor_for(carrier: Stream) -> int:
     """A new descriptor on which ssh reaches the server. A socket that is still unread is lent as it is."""
@@ -44,6 +47,7 @@ class MasterStream(DescriptorStream):
     """The master's control socket, as the link's stream. Closing it ends the master and its connection."""
 
     def __init__(self, sock: socket.socket, master: Master, carrier: Stream | None) -> None:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
         fd = sock.detach()
         super().__init__(fd, fd)
         self._master, self._carrier = master, carrier
