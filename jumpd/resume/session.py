@@ -32,6 +32,8 @@ from jumpd.ssh.session import ChannelRefused
 
 # The helper closes a channel that has said nothing for 30 s.
 SPARE_FOR = 20.0
+# The least time between two messages about abandoned streams.
+TELL_GAP = 0.1
 
 
 class HelperSession:
@@ -89,6 +91,8 @@ class HelperSession:
         stream = ResumableStream(str(next(self._names)), self.helper, link, target, settings, self._clock)
         self.streams[stream] = None
         stream.on_close.insert(0, partial(self._forget, stream))
+        if settings.resume:
+            stream.on_untold = partial(self._abandon, stream.name)
         self._alarm.set_by(self._clock.now() + _beat_interval(settings))
         try:
             stream.attach_to(await self._channel(link), link)
@@ -144,28 +148,32 @@ class HelperSession:
         same_machine = ours.origin.address in (origin.address, origin.replaces)
         return same_machine and (link.session.host_key, link.hop.user) == (self._host_key, ours.hop.user)
 
+    def _abandon(self, name: str) -> None:
+        self.abandoned = [*self.abandoned[-MAX_STREAMS:], name]
+        self.on_abandoned.fire()
+
     async def tell_abandoned(self, link: Link) -> None:
-        try:
-            async with link.lease(Supervise()):
-                channel = await link.open_unix(self.helper.path)
-                channel.write(Hello("", 0, 0, drop=self.abandoned).encode(self.helper.secret))
-                channel.close()
-            self.abandoned = []
-        except ChannelRefused:
-            self.abandoned = []
-        except Failure:
-            pass  # The next link tells it.
-        finally:
-            self.telling = False
+        """The names are kept until sshd has confirmed them, since this link may be about to fail too."""
+        names = list(self.abandoned)
+        with contextlib.suppress(Failure):
+            with contextlib.suppress(ChannelRefused):
+                async with link.lease(Supervise()):
+                    channel = await link.open_unix(self.helper.path)
+                    channel.write(Hello("", 0, 0, drop=names).encode(self.helper.secret))
+                    channel.close()
+                    await channel.wait_closed()
+                    if channel.failure:
+                        raise channel.failure
+            self.abandoned = sorted(set(self.abandoned) - set(names))
+        await self._clock.sleep(TELL_GAP)
+        self.telling = False
+        self.on_abandoned.fire()
 
     def _forget(self, stream: ResumableStream) -> None:
         self._heard = max(self._heard, stream.heard)
         del self.streams[stream]
         if not self.streams:
             self._alarm.cancel()
-        if stream.settings.resume and not stream.told:
-            self.abandoned = [*self.abandoned[-MAX_STREAMS:], stream.name]
-            self.on_abandoned.fire()
 
     def _beat(self) -> None:
         """Ping the helper on each link, and judge whether it is still there."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 
 from jumpd.config.schema import Supervise
 from jumpd.core.address import Address
@@ -63,8 +64,8 @@ class ResumableStream(Stream):
         self.changed = Signal()
         self.on_close.append(self.changed.fire)
         self.changed.subscribe(self.tell_news)
-        # Whether the helper can be taken to know that the stream has closed.
-        self.told = True
+        # Called if the stream has closed and the helper may not have heard of it.
+        self.on_untold: Callable[[], None] = lambda: None
         self._detached_at = math.inf
         self._flow = Flow()
         self._attempts = 0
@@ -265,9 +266,12 @@ class ResumableStream(Stream):
     def _release(self) -> None:
         self._flow.forget()  # A cut tunnel may wait minutes for the cycle collector.
         link = self.attachment.link if self.attachment else None
-        self.told = not self._attempts or (link is not None and link.failure is None and not link.late)
+        untold, self.on_untold = self.on_untold, lambda: None
+        if self._attempts and (link is None or link.failure or link.late):
+            untold()
         self.changed.unsubscribe(self.tell_news)
         if link and (channel := self._detach()):
+            channel.on_close.append(lambda: untold() if channel.failure else None)
             link.let_go(channel)
             channel.write(frame(protocol.CLOSE, b"whole" if self._whole else b""))
             channel.close()
