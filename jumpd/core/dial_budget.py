@@ -33,7 +33,7 @@ class CountedDial:
     # When the bastion can last have counted it. None while its SYN may still land.
     counted: float | None = None
     answered: bool = False
-    # Its failure says nothing of the bastion: the network has changed since, or it was only a check.
+    # Its failure says nothing of the bastion: the way there broke or changed, or it was only a check.
     stale: bool = False
 
 

@@ -214,6 +214,7 @@ class Dialer:
             raise
         except Failure as failure:
             refused = failure.cause in REFUSALS or not failure.retryable
+            entry.stale |= bool(request.parent and request.parent.failure)
             raise await self._failed(history, request, login, failure) from None
         finally:
             budget.ended(entry, logged_in=logged_in, refused=refused)

@@ -123,7 +123,7 @@ class Link:
         if self._slept != self._clock.slept:
             self.life.woke(now, self._clock.slept - self._slept)
             self._slept = self._clock.slept
-            self._alarm.set_by(now if self.failure is None else math.inf)
+            self._alarm.set_by(now)
         return now
 
     @property
@@ -309,6 +309,8 @@ class Link:
             self._check()
 
     def _check(self) -> None:
+        if self.failure:
+            return
         now = self._now()
         self.life.interval = min(timers.ping_interval for timers in self._timers())
         self._alarm.set(now + self.life.interval)  # So that no error below can end the supervision.

@@ -30,7 +30,6 @@ from jumpd.net.tasks import Tasks, Work, claim
 LONGEST_QUEUE = 300.0
 # The least time between two checks of the waiters' deadlines, which keeps a crowd cheap.
 REVIEW_GAP = 0.1
-FRESH_OPEN = 4.0
 MAX_GATES = 65536
 SWEEP = 30.0
 
@@ -44,10 +43,6 @@ class _Open:
     probed: Callable[[ProbeResult], None] | None = None
     task: "asyncio.Task[None] | None" = None
     began: float = 0.0
-
-    def can_stand_for_probe(self, link: Link, now: float, age: float = FRESH_OPEN) -> bool:
-        """A caller's open asks the same question as a probe, until its SYNs have backed off."""
-        return self.link is link and not self.probed and now - self.began < age
 
 
 @dataclass(eq=False)
@@ -102,17 +97,13 @@ class TargetGate:
             self._leave(waiter)
 
     def probe(self, link: Link, reason: Reason, probed: Callable[[ProbeResult], None]) -> None:
-        now = self._clock.now()
-        if self._has_room(now, Need.SPARE):
-            self.watch.probe_sent(now, reason)
-            self._start(_Open(link, None, probed=probed))
-        elif fresh := next((one for one in self._opens if one.can_stand_for_probe(link, now)), None):
-            self.watch.probe_sent(now, reason)
-            fresh.probed = probed
+        """It goes out even beside callers' opens, whose SYNs may have backed off. It has its own budget."""
+        self.watch.probe_sent(self._clock.now(), reason)
+        self._start(_Open(link, None, probed=probed))
 
     def last_try(self, link: Link) -> None:
         """An old probe's SYNs are too far apart by now to show that the target is back."""
-        if not any(one.can_stand_for_probe(link, self._clock.now(), LAST_TRY) for one in self._opens):
+        if not any(one.link is link and self._clock.now() - one.began < LAST_TRY for one in self._opens):
             self._start(_Open(link, None))
 
     def probe_spare_port(self, link: Link, probed: Callable[[ProbeResult], None]) -> None:
@@ -223,8 +214,6 @@ class TargetGate:
         if one.start and one.task and one in self._opens:
             del self._opens[one]
             one.task.cancel()
-            if one.probed:
-                self.watch.probe_dropped()
         self._review_soon() if self._waiters else self._alarm.cancel()
 
     def _review_soon(self) -> None:

@@ -49,6 +49,11 @@ class _Job(NamedTuple):
     waiting: Callable[[Failure], None]
 
 
+def _abort(connection: Connection | None) -> None:
+    if connection:
+        connection.abort()
+
+
 class Opener:
     def __init__(
         self,
@@ -89,15 +94,9 @@ class Opener:
             raise failure from None
 
     async def _persist(self, job: _Job, beside: Link | None, moves: int) -> Connection:
-        """Try until the job's retries say no more. Each try has its own timeouts.
-
-        An open can't be taken back, so it stays pending on a link that stops answering, while this loop runs
-        once more `beside` that link.
-        """
+        """Try until the job's retries say no more. Each try has its own timeouts."""
         plan, clock = job.plan, self._clock
         while True:
-            while beside and not (beside.late and moves):
-                await clock.wait(beside.changed)
             began = clock.now()
             try:
                 ways = await self._resolver.ways(plan)
@@ -110,12 +109,14 @@ class Opener:
                     return self._noted(connection, ways)
                 if reached.lease and reached.lease.link is not beside:
                     async with reached.lease as link:
+                        if beside and not await self._does_better(link, beside):
+                            continue
                         here = self._last_leg_or_relogin(plan, job.target, link, ways)
+                        if not moves:
+                            return await here
                         # Plain ssh would have made one fresh connection, so later ones count as retries.
                         moved = job._replace(plan=replace(job.plan, need=Need.RETRY if beside else plan.need))
-                        return await first(
-                            here, self._persist(moved, link, moves - 1), discard=Connection.abort
-                        )
+                        return await first(here, self._stand_by(moved, link, moves), discard=Connection.abort)
                 reached.discard()
                 pause = None if chains else WAIT_GAP
             except Failure as failure:
@@ -127,6 +128,30 @@ class Opener:
                 plan = replace(plan, need=Need.RETRY)
                 pause = WAIT_GAP if pause is None else pause
             await clock.wait(self._pool.news, until=clock.now() + (pause or 0))
+
+    async def _stand_by(self, job: _Job, link: Link, moves: int) -> Connection:
+        """An open can't be taken back, so it stays pending on its link. While that is late, a copy tries too.
+
+        A copy that connects and loses has not logged in, which counts towards a ban. So there are few.
+        """
+
+        async def until(late: bool) -> None:
+            while link.late is not late:
+                await self._clock.wait(link.changed)
+
+        while True:
+            await until(late=True)
+            copy = self._persist(job, link, moves - 1)
+            if found := await first(copy, until(late=False), discard=_abort):
+                return found
+
+    async def _does_better(self, link: Link, silent: Link) -> bool:
+        """A link beside a silent one may be just as silent, and not know it yet."""
+        since = min(silent.life.oldest_ping, self._clock.now())
+        while not link.late and link.life.proven_until < since:
+            link.ping_soon()
+            await self._clock.wait(link.answered, link.changed)
+        return not link.late
 
     async def _reach(self, plan: Plan, target: Address, chains: list[Chain]) -> _Reached:
         """Race the ways, the best first, until one has a link that answers."""

@@ -217,23 +217,24 @@ class HelperConnector:
 
         async def start() -> Stream:
             # An idle helper may exit just as we come, and then another is started.
-            for last_try in (False, True):
+            for _ in range(2):
                 session = await launcher.session(link)
                 try:
                     stream = await session.open(link, gate.target, plan.settings)
                     opened.append(Connection(stream, gate, "helper", bastion, session, stream))
                     return stream
                 except ChannelRefused:
+                    forbidden = session.link is link and not (session.served or session.process.is_closed)
                     launcher.dismiss(session, link)
-                    if not session.served and session.link is link:
-                        break
+                    if forbidden:
+                        raise launcher.unreachable(link) from None
+                    why = "it left before the tunnel had reached it"
                 except Failure as failure:
                     if failure.cause is not Cause.RESUME_FAILED:
                         raise
                     launcher.dismiss(session, link)
-                    if last_try:
-                        raise Unavailable(failure.evidence) from None
-            raise launcher.unreachable(link)
+                    why = failure.evidence
+            raise Unavailable(why)
 
         # Start the helper before `connect_timeout` begins.
         await launcher.session(link)
