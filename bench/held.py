@@ -14,8 +14,8 @@ from .crowd import _cpu_seconds
 from .rows import interleave, limited
 
 HELD = 500
-# The window opens once the first redial has timed out, which is logged once for the whole hold.
-SETTLE, WINDOW = 10, 20
+# The window opens after what is logged once for the whole hold: the first redial, and idle links' closing.
+SETTLE, WINDOW = 35, 20
 # Long enough for the link to be suspect, and the tunnels held.
 AWAY = 3.5
 

@@ -21,10 +21,13 @@ from jumpd.core.text import counted, span
 
 @contextlib.contextmanager
 def _quick_imports() -> Iterator[None]:
-    """Imports leave no garbage, and structlog would load rich for tracebacks that we print plain."""
-    gc.disable()
+    gc.disable()  # Imports leave no garbage.
+    # structlog would load rich, for tracebacks that we print plain.
     sys.modules["rich"] = None  # type: ignore[assignment]
+    # asyncssh would run gcc and ld in search of optional libraries that ldconfig does not know.
+    path, os.environ["PATH"] = os.environ.get("PATH", os.defpath), os.devnull
     yield
+    os.environ["PATH"] = path
     del sys.modules["rich"]
     gc.freeze()
     gc.enable()

@@ -22,6 +22,8 @@ from jumpd.ssh.known_hosts import UnconfirmedKey
 SAME_TRY = 0.25
 # The most links under "auto". With one redial, that stays within `ufw limit`.
 AUTO_LINKS = 4
+# Past this many tunnels on each, links are filled this many at a time.
+CROWD = 32
 # How long a tunnel waits for a further link, before it takes a busy one.
 FURTHER_LINK_WAIT = 2.0
 # How much silence a new tunnel bears before it tries for a link of its own.
@@ -115,7 +117,7 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     if answering := [link for link in facts.links if not link.late]:
         most = settings.links or AUTO_LINKS
         preferred = [link for link in answering if demand.prefer and link.origin.address == demand.prefer]
-        link = min((preferred or answering)[:most], key=lambda link: link.load)
+        link = min((preferred or answering)[:most], key=_occupancy)
         if link.load and demand.spreads and not (troubles_someone or (waiter.dial and waiter.dial.failure)):
             wanted = waiter.need is Need.ASKED and len(facts.links) + len(facts.further) < most
             if wanted and now >= (facts.turn_at if settings.links else facts.further_at):
@@ -166,6 +168,11 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
         return facts.failure.adding(pause)
     what = f"Too many different logins to {facts.hop} are wanted at once."
     return Failure(Cause.OVERLOADED, what, pause, retryable=True)
+
+
+def _occupancy(link: Link) -> int:
+    """A crowd fills one link at a time, since sshd goes through all its channels each time it wakes."""
+    return load if (load := link.load) < CROWD else load - load % CROWD
 
 
 def _settles(dial: Dial, waiter: Waiter, now: float) -> bool:

@@ -17,6 +17,8 @@ from jumpd.core.text import printable
 _SOCK_DIAG, _BY_FAMILY, _REQUEST = 4, 20, 1
 _LISTENING = "0A"
 _NOWHERE = Address("", 0)
+# The families for which sock_diag has found a socket. There, one that it does not find has closed.
+_answered: set[int] = set()
 
 
 class Ends(NamedTuple):
@@ -97,7 +99,10 @@ def _peers(connections: list[Ends]) -> dict[Ends, _Socket]:
     for ends in connections:
         try:
             found[ends] = _ask_kernel(ends)
-        except OSError:
+            _answered.add(ends.family)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and ends.family in _answered:
+                continue
             missed[_as_in_table(ends.family, *ends.theirs), _as_in_table(ends.family, *ends.ours)] = ends
     # gVisor and WSL 1 have no sock_diag(7). Their table of sockets is slower, and may be empty.
     for row in _table() if missed else ():
@@ -141,7 +146,7 @@ def _ask_kernel(ends: Ends) -> _Socket:
         kernel.send(struct.pack("IHHII", 16 + len(query), _BY_FAMILY, _REQUEST, 0, 0) + query)
         reply = kernel.recv(4096)
     if struct.unpack_from("H", reply, 4)[0] != _BY_FAMILY:
-        raise OSError("the kernel did not find the socket")
+        raise FileNotFoundError("the kernel did not find the socket")
     return _Socket(*struct.unpack_from("II", reply, 80))
 
 
