@@ -1,5 +1,6 @@
 """Fixtures and rules for the whole suite."""
 
+import gc
 import inspect
 import os
 import signal
@@ -40,6 +41,11 @@ def pytest_collection_modifyitems(items):
             "Lab" in inspect.unwrap(function).__code__.co_names for function in [item.function, *fixtures]
         ):
             item.add_marker(pytest.mark.lab)
+
+
+def pytest_collection_finish():
+    """What has been collected stays for good, so the garbage collector need not walk it."""
+    gc.freeze()
 
 
 def _fail_skip_in_ci(report):

@@ -81,7 +81,7 @@ class Jumpd:
         self._listen = listen
         self._log = folder / "serve.log"
         self._family = host.new_family()
-        self._streams = []
+        self._streams, self._may_log = [], True
         self.write_config(config)
 
     def write_config(self, text):
@@ -155,7 +155,7 @@ class Jumpd:
 
     def log(self):
         """The log of `serve`, then that of any on-demand daemon."""
-        time.sleep(LOG_LAG)
+        time.sleep(LOG_LAG * self._may_log)
         paths = [self._log, *sorted(self.state.glob("*.log"))]
         return "".join(path.read_text(errors="replace") for path in paths if path.exists())
 
@@ -211,6 +211,7 @@ class Jumpd:
             elif self._socket_owner() or not self.env.get("JUMPD_SOCKET"):
                 self.run("stop", "--now", timeout=5)
         self._family.kill()
+        self._may_log = False
         for path in {event.get("socket", "") for event in self.events("ready")}:
             if path.startswith("/tmp/jumpd-"):
                 for ending in ("", ".lock", ".start"):

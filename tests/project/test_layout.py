@@ -5,6 +5,8 @@ import graphlib
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 LAYERS = [
     "cli",
@@ -27,9 +29,13 @@ LAYERS = [
     "core",
 ]
 SOURCES = {
-    ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text())
-    for path in ROOT.glob("jumpd/*/**/*.py")
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.glob("jumpd/*/**/*.py")
 }
+
+
+@pytest.fixture(scope="module")
+def trees():
+    return {name: ast.parse(path.read_text()) for name, path in SOURCES.items()}
 
 
 def imports(nodes):
@@ -41,31 +47,31 @@ def imports(nodes):
                 yield name if (name := f"{node.module}.{alias.name}") in SOURCES else node.module
 
 
-def test_imports_point_down_the_layers():
+def test_imports_point_down_the_layers(trees):
     assert {name.split(".")[1] for name in SOURCES} == set(LAYERS)
     upward = [
         (name, other)
-        for name, tree in SOURCES.items()
+        for name, tree in trees.items()
         for other in imports(ast.walk(tree))
         if other.startswith("jumpd.") and LAYERS.index(other.split(".")[1]) < LAYERS.index(name.split(".")[1])
     ]
     assert upward == []
 
 
-def test_no_modules_import_each_other():
+def test_no_modules_import_each_other(trees):
     """An import inside a function hides a cycle from Python, but it is still one."""
-    graph = {name: set(imports(ast.walk(tree))) & set(SOURCES) for name, tree in SOURCES.items()}
+    graph = {name: set(imports(ast.walk(tree))) & set(SOURCES) for name, tree in trees.items()}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
 
 
-def test_core_has_no_io_no_clock_and_no_randomness():
+def test_core_has_no_io_no_clock_and_no_randomness(trees):
     forbidden = {"asyncio", "os", "random", "secrets", "socket", "time", "datetime"}
-    used = {other for name, tree in SOURCES.items() if ".core." in name for other in imports(ast.walk(tree))}
+    used = {other for name, tree in trees.items() if ".core." in name for other in imports(ast.walk(tree))}
     outside = {other.partition(".")[0] for other in used} - {"jumpd"}
     assert outside <= sys.stdlib_module_names - forbidden
 
 
-def test_one_package_touches_other_peoples_private_names():
+def test_one_package_touches_other_peoples_private_names(trees):
     def pries(node):
         private = (
             isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
@@ -74,5 +80,5 @@ def test_one_package_touches_other_peoples_private_names():
             word in ast.unparse(node.value).lower() for word in ("conn", "chan", "asyncssh")
         )
 
-    prying = {name for name, tree in SOURCES.items() if any(map(pries, ast.walk(tree)))}
+    prying = {name for name, tree in trees.items() if any(map(pries, ast.walk(tree)))}
     assert {name.split(".")[1] for name in prying} == {"ssh"}
