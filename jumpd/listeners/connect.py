@@ -82,11 +82,16 @@ class _Connect(Client):
         super().__init__(stream)
         self._peer, self.lookup = peer, peer.starter()
         self._leaves_when_open = "fdpass" in peer.request
+        self.admit = self._until_identified if self._leaves_when_open else None
         self.stderr_hidden = "muffled" in peer.request
         self.done = asyncio.Event()
         self.tell_person = peer.tell_person
         stream.on_eof_written = lambda: peer.say("eof")
         peer.on_close.append(stream.hang_up)
+
+    async def _until_identified(self) -> None:
+        """Once the command has left, nothing leads to the program that started it."""
+        await self.identified()
 
     def opened(self) -> None:
         if self._leaves_when_open:

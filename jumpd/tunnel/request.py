@@ -26,7 +26,7 @@ class Client:
     # For a listener that finds the program out only after it has made the request.
     lookup: "asyncio.Future[Program | None] | None" = None
 
-    # For a port with no login. It raises Failure if this client may not use the port.
+    # Awaited before the tunnel opens. At a port with no login, it raises Failure for a stranger.
     admit: Callable[[], Awaitable[None]] | None = None
 
     def __init__(self, stream: Stream) -> None:
