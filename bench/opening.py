@@ -59,7 +59,7 @@ def crowded(rig, rounds=5):
         yield compared(name, "a second", taken[way], beside, {LOCAL: ("at least", 0.6)})
 
 
-def one_by_one(rig, rounds=3):
+def one_by_one(rig, rounds=15):
     taken = _rates(rig(50), [FORWARD, RESUME, CAPTURE, LOCAL, SSHUTTLE], 1, rounds)
     for way, others in ((FORWARD, [LOCAL]), (RESUME, [LOCAL]), (CAPTURE, [LOCAL, SSHUTTLE])):
         name, beside = f"short connections one by one, 50 ms, {way}", {one: taken[one] for one in others}

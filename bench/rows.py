@@ -1,6 +1,8 @@
 """Takes samples in turn, and makes a table's rows of them."""
 
 import operator
+from itertools import accumulate
+from math import comb
 from statistics import median
 
 RELATIONS = {"at most": operator.le, "at least": operator.ge, "under": operator.lt}
@@ -25,16 +27,29 @@ def verdict(value, relation, bound):
     return "met" if RELATIONS[relation](value, bound) else "**missed**"
 
 
+def ratios(ours, theirs):
+    """Each round's own ratio, in order of size. The machine's speed drifts less within a round."""
+    return sorted(one / other for one, other in zip(ours, theirs, strict=True))
+
+
+def with_spread(values):
+    """The median, and the range that holds the true median 9 times in 10, or else the whole range."""
+    count = len(values)
+    tail = accumulate(comb(count, below) / 2**count for below in range(count))
+    outside = max(0, sum(share <= 0.05 for share in tail) - 1)
+    return f"{median(values):.2f} ({values[outside]:.2f} to {values[-1 - outside]:.2f})"
+
+
 def compared(name, unit, ours, others, targets):
     """A row for samples beside `others`. `targets` gives (relation, bound) for the ratio to some of them."""
-    ratios = {other: median(ours) / median(values) for other, values in others.items()}
+    found = {other: ratios(ours, values) for other, values in others.items()}
     return [
         name,
         figure(ours, unit),
         "; ".join(f"{other}: {figure(values, unit)}" for other, values in others.items()),
-        "; ".join(f"{ratio:.2f}" for ratio in ratios.values()),
+        "; ".join(map(with_spread, found.values())),
         "; ".join(f"{relation} {bound:g} of {other}" for other, (relation, bound) in targets.items()),
-        "; ".join(verdict(ratios[other], *target) for other, target in targets.items()),
+        "; ".join(verdict(median(found[other]), *target) for other, target in targets.items()),
     ]
 
 

@@ -71,7 +71,7 @@ def _servers(line):
     return (line.lab.server(handler, host=line.target.host) for handler in (_zeros, echoing))
 
 
-def contended(rig, rounds=5):
+def contended(rig, rounds=25):
     """Both tunnels are on one link, as they are under `ssh -L`."""
     line = rig(50, "cubic")
     line.jumpd = line.new_daemon("links = 1\n")
@@ -106,7 +106,7 @@ def contended(rig, rounds=5):
     name = "a download beside typing and another program's download, 10 Mbit/s"
     yield _beside_local(name, rounds, partial(sample, obstacle=another_download))
     name = "a download beside typing, after the round trip has gone from 50 to 150 ms"
-    yield _beside_local(name, rounds, partial(sample, obstacle=longer_path))
+    yield _beside_local(name, min(rounds, 5), partial(sample, obstacle=longer_path))
 
 
 def beside_idle(rig, rounds=3):
@@ -138,7 +138,7 @@ def far(rig, rounds=2):
         yield compared(name, "MB/s", taken[CONNECT], {other: taken[JUMP]}, {other: ("at least", 3)})
 
 
-def by_ssh(rig, rounds=5):
+def by_ssh(rig, rounds=9):
     """A link that an `ssh` master of jumpd's has logged in to."""
     for delay in (0, 50):
         line = rig(delay)

@@ -79,7 +79,8 @@ MEASURES = {
     "login": login,
     "terraform": terraform,
     "startup": startup,
-    **{f"bulk{delay}": partial(bulk, delay, "bbr") for delay in DELAYS},
+    "bulk0": partial(bulk, 0, "bbr", rounds=13),
+    "bulk50": partial(bulk, 50, "bbr"),
     "bulk50-cubic": partial(bulk, 50, "cubic", rounds=3),
     **sharing.MEASURES,
     **opening.MEASURES,
@@ -99,7 +100,8 @@ def main():
         parser.error(f"no measure is named {', '.join(unknown)}; there are {', '.join(MEASURES)}")
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    print(f"{hardware()}\n\nMedians, with the least and the greatest sample.\n\n{table_head(HEAD)}")
+    legend = "Medians, with the least and the greatest sample. A ratio has its 90% confidence interval."
+    print(f"{hardware()}\n\n{legend}\n\n{table_head(HEAD)}")
     rounds = {"rounds": options.rounds} if options.rounds else {}
     for name in names:
         with Lab() as lab:  # afresh, so that no measure inherits another's links or queues
