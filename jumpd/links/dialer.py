@@ -214,9 +214,13 @@ class Dialer:
             raise
         except Failure as failure:
             refused = failure.cause in REFUSALS or not failure.retryable
-            entry.stale |= bool(request.parent and request.parent.failure)
             raise await self._failed(history, request, login, failure) from None
         finally:
+            # A dial that died with the link before it says nothing of this hop, and may never have got there.
+            if request.parent and request.parent.failure:
+                entry.stale = True
+                if not dial.connected:
+                    budget.never_sent(entry)
             budget.ended(entry, logged_in=logged_in, refused=refused)
             if request.stream and not logged_in:
                 request.stream.abort()
@@ -330,5 +334,6 @@ class Dialer:
             if refused or history.failure is None or history.failure.message != failure.message:
                 name = chain_name(history.chain)
                 log.warning("dial_failed", link=name, cause=failure.cause.value, message=failure.message)
-            history.failure = failure
+            if not (request.parent and request.parent.failure):
+                history.failure = failure
         return history.blamed(failure, request.parent)

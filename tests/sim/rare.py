@@ -139,6 +139,31 @@ RARE = {
         key_late=5.3964,
         seed=48129,
     ),
+    "a dial that dies with the link before it turns no later caller away": Scenario(
+        way="chain",
+        rtt=0.02,
+        rate=125000.0,
+        fault="reboot",
+        length=1,
+        callers=(
+            CallerSpec(
+                start=0.133, resume=60, helper="target", ssh=False, up=Load(gap=0.6), down=Load(gap=3.0)
+            ),
+            CallerSpec(start=0.3106, resume=30, up=Load(bulk=407260, bulk_at=6.3338)),
+            CallerSpec(resume=30, ssh=False, up=Load(gap=2.0)),
+            CallerSpec(start=8.347),
+            CallerSpec(start=7.5779, resume=30),
+        ),
+        flaps=(
+            2.6,
+            2.3591,
+        ),
+        loss=0.02,
+        reload_at=4.1975,
+        login_pause=0.3,
+        target_drops=3,
+        seed=54796,
+    ),
     "a flapping link that stalls a new link by chance is no MTU black hole": Scenario(
         way="chain",
         rtt=0.004,
