@@ -69,6 +69,8 @@ class Patience:
     ) -> None:
         if trouble in (self.state, Trouble.CARRIED):
             raise ValueError(f"{trouble.name} is no new trouble for a tunnel that is {self.state.name}")
+        if self.outages and (ended := self.outages[-1].ended):
+            real_since = max(real_since, ended)
         if not self.held:
             self._real_since = real_since
         self.state, self.since, self._began, self.allowed = trouble, since, since, allowed

@@ -92,6 +92,11 @@ class DialRequest:
     def demand(self) -> Demand:
         return self.dial.owner.demand
 
+    @property
+    def lost_parent(self) -> bool:
+        """A dial that died with the link before it says nothing of this hop, and may never have got there."""
+        return bool(self.parent and self.parent.failure)
+
 
 class Dialer:
     def __init__(
@@ -216,8 +221,7 @@ class Dialer:
             refused = failure.cause in REFUSALS or not failure.retryable
             raise await self._failed(history, request, login, failure) from None
         finally:
-            # A dial that died with the link before it says nothing of this hop, and may never have got there.
-            if request.parent and request.parent.failure:
+            if request.lost_parent:
                 entry.stale = True
                 if not dial.connected:
                     budget.never_sent(entry)
@@ -334,6 +338,6 @@ class Dialer:
             if refused or history.failure is None or history.failure.message != failure.message:
                 name = chain_name(history.chain)
                 log.warning("dial_failed", link=name, cause=failure.cause.value, message=failure.message)
-            if not (request.parent and request.parent.failure):
+            if not request.lost_parent:
                 history.failure = failure
         return history.blamed(failure, request.parent)

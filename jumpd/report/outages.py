@@ -31,19 +31,24 @@ def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed
             carried.setdefault((record.route, record.target), []).append(record)
     seen = [(outage, record) for record in witnesses for outage in record.outages]
     listed: list[Listed] = []
+    # For each hop: its latest outage, and the time from which a sighting is of another one.
     latest: dict[str, tuple[Listed, float]] = {}
     for outage, record in sorted(seen, key=lambda pair: pair[0]["began_at"]):
         hop, began = outage["hop"], _seconds(outage["began_at"])
         ended = outage["ended_at"] or _next_success(record, carried.get((record.route, record.target), ()))
-        whole, known_until = latest.get(hop, (None, began))
-        if whole is None or began > known_until + RETRY_GAP * (whole["ended_at"] is None):
+        whole, over = latest.get(hop, (None, began))
+        if whole is None or began >= over:
             whole = Listed(hop=hop, began_at=outage["began_at"], ended_at=None, tunnels=[])
             listed.append(whole)
         if record.id not in whole["tunnels"][-1:]:
             whole["tunnels"].append(record.id)
         # One tunnel that got through again shows the end, even if another was cut later.
-        whole["ended_at"] = max(filter(None, (whole["ended_at"], ended)), default=None)
-        latest[hop] = whole, max(_seconds(ended or record.ended_at), known_until)
+        if ended:
+            over = min(over, _seconds(ended)) if whole["ended_at"] else _seconds(ended)
+            whole["ended_at"] = max(whole["ended_at"] or ended, ended)
+        elif not whole["ended_at"]:
+            over = max(over, _seconds(record.ended_at) + RETRY_GAP)
+        latest[hop] = whole, over
     return listed
 
 

@@ -104,3 +104,13 @@ def test_a_new_tunnels_last_try_begins_when_its_time_is_up():
 def test_a_link_that_closes_under_an_open_is_replaced_twice():
     retries, closed = Retries(0), Failure(Cause.BASTION_CLOSED, "It closed the link.")
     assert [retries.pause(closed, 0, 0, 0.5) for _ in range(3)] == [0, 0, None]
+
+
+def test_an_outage_never_begins_before_the_last_one_was_over():
+    """The last sign of life can be the very reply that ended the hold before."""
+    patience = Patience()
+    patience.troubled(Trouble.LINK_AWAY, FIRST, 10, 10, 90)
+    patience.recovered(15, 15)
+    patience.troubled(Trouble.LINK_AWAY, FIRST, 14, 14, 90)
+    patience.recovered(20, 20)
+    assert (spans(patience), patience.time_held(30)) == ([(FIRST, 10, 15), (FIRST, 15, 20)], 10)

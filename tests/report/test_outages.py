@@ -180,3 +180,19 @@ def test_a_clients_retries_in_one_outage_are_one_outage_that_ends_with_its_first
         (["d"], None),
         (["e"], None),
     ]
+
+
+def test_an_outage_that_begins_as_the_first_tunnel_resumes_is_a_second_one():
+    def tunnel(name, *spans):
+        seen = [
+            Outage(hop="gateway", bastion="gateway", began_at=timestamp(began), ended_at=timestamp(ended))
+            for began, ended in spans
+        ]
+        times = {"ended_at": timestamp(200), "duration_seconds": 200}
+        return Record(name, "app:22", "prod", "", "", **times, bytes_up=1, bytes_down=1, outages=seen)
+
+    records = [tunnel("a", (100, 105), (105, 110)), tunnel("b", (100, 106), (106, 111))]
+    assert [(one["began_at"], one["ended_at"], one["tunnels"]) for one in merged(records, records)] == [
+        (timestamp(100), timestamp(106), ["a", "b"]),
+        (timestamp(105), timestamp(111), ["a", "b"]),
+    ]

@@ -1,5 +1,6 @@
 """The master's two connections: jumpd's stream to the server, and the control socket."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Callable
@@ -47,7 +48,9 @@ class MasterStream(DescriptorStream):
     """The master's control socket, as the link's stream. Closing it ends the master and its connection."""
 
     def __init__(self, sock: socket.socket, master: Master, carrier: Stream | None) -> None:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
+        # Linux caps the size in silence, and macOS refuses one that is over its cap.
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
         fd = sock.detach()
         super().__init__(fd, fd)
         self._master, self._carrier = master, carrier
