@@ -1,9 +1,13 @@
 """Takes samples in turn, and makes a table's rows of them."""
 
 import operator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import accumulate
 from math import comb
 from statistics import median
+
+from tests.lab import Lab
 
 RELATIONS = {"at most": operator.le, "at least": operator.ge, "under": operator.lt}
 
@@ -14,6 +18,22 @@ def interleave(rounds, ways, sample):
     for turn in range(rounds):
         for way in ways[turn % len(ways) :] + ways[: turn % len(ways)]:
             taken[way].append(sample(way))
+    return taken
+
+
+def side_by_side(rounds, ways, prepare, at_once=1):
+    """The same, where the line sets the pace and not the CPU. `prepare(lab, way)` returns the sampler.
+
+    Each sample has a network of its own, or it would inherit the last one's backlog and congestion window.
+    So all the ways of `at_once` rounds can be measured together, once all are prepared.
+    """
+    taken = {way: [] for way in ways}
+    for first in range(0, rounds, at_once):
+        batch = ways * min(at_once, rounds - first)
+        with ExitStack() as labs, ThreadPoolExecutor(len(batch)) as threads:
+            samplers = list(threads.map(prepare, [labs.enter_context(Lab()) for _ in batch], batch))
+            for way, sample in zip(batch, threads.map(operator.call, samplers), strict=True):
+                taken[way].append(sample)
     return taken
 
 

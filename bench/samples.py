@@ -161,19 +161,18 @@ def plain_bulk(rig, way, direction, server, jumpd):
             kill_group(cat)
 
 
-def echo(rig, way, direction, jumpd=None):
+def echo(rig, way, direction):
     """Percentiles in milliseconds, while a second session on the same way fills a slow link."""
     command = "stty raw -echo; echo ready; exec cat"
-    with _session(rig, way, command, "-tt", jumpd=jumpd, stdin=PIPE, stdout=PIPE) as (ssh, ready):
+    with _session(rig, way, command, "-tt", stdin=PIPE, stdout=PIPE) as (ssh, ready):
         assert ready.strip() == b"ready", ready
         rig.network.link.limit(SLOW_LINK)
-        with _flood(rig, way, direction, jumpd) as moved:
+        with _flood(rig, way, direction) as moved:
             time.sleep(QUEUE_FILLS)
             before, began = moved(), time.perf_counter()
             delays = _type(ssh)
             rate = (moved() - before) / (time.perf_counter() - began)
             assert rate > 0, f"the {direction}load stood still"
-        rig.network.link.limit(None)
     cuts = statistics.quantiles(delays, n=100, method="inclusive")
     return {90: cuts[89] * 1000, 99: cuts[98] * 1000, "rate": rate / 1e6}
 

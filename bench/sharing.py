@@ -2,16 +2,14 @@
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from functools import partial
 
 from tests.lab import echo as echoing
 from tests.lab import echoes
-from tests.lab.processes import kill_group
 
 from . import samples
-from .rig import CIPHER, CONGESTION, CONNECT, JUMP, LOCAL, MASTER, RESUME, route_through
-from .rows import compared, interleave
+from .rig import CIPHER, CONGESTION, CONNECT, JUMP, LOCAL, MASTER, RESUME, Rig, route_through
+from .rows import compared, interleave, side_by_side
 
 LOSS, IDLE = 0.005, 300
 # For so many uploads and such a setting, the least share of what as many `ssh -J` move.
@@ -19,47 +17,44 @@ LOSS_TARGETS = {4: {"": 0.9}, 8: {"": 0.5, "links = 8": 0.9}}
 ONE_LINK = "one link"
 
 
-def loss(rig, rounds=5):
-    lossy = rig(50, "cubic")
-    for way in (JUMP, CONNECT):
-        lossy.argv(way, "true")
-    lossy.network.link.lose(LOSS)
+def loss(_, rounds=21):
+    def prepare(lab, case):
+        (count, setting), line = case, Rig(lab, 50, "cubic")
+        way = JUMP if setting == JUMP else CONNECT
+        line.argv(way, "true")
+        # The daemon is a new one, so its links are made under loss, as ssh's are.
+        jumpd = None if way == JUMP else line.new_daemon(setting + "\n")
+        line.network.link.lose(LOSS)
+        return partial(samples.uploads, line, way, count, jumpd)
 
-    def sample(count, setting):
-        if setting == JUMP:
-            return samples.uploads(lossy, JUMP, count, None)
-        jumpd = lossy.new_daemon(setting + "\n")
-        try:
-            return samples.uploads(lossy, CONNECT, count, jumpd)
-        finally:
-            jumpd.stop()
-
+    cases = [(count, setting) for count, targets in LOSS_TARGETS.items() for setting in (JUMP, *targets)]
+    taken = side_by_side(rounds, cases, prepare)
     for count, targets in LOSS_TARGETS.items():
-        taken = interleave(rounds, [JUMP, *targets], partial(sample, count))
         for setting, least in targets.items():
-            name = f"{count} uploads at once, 0.5% loss, {lossy.label}, {setting or 'default settings'}"
-            yield compared(name, "MB/s", taken[setting], {JUMP: taken[JUMP]}, {JUMP: ("at least", least)})
+            name = f"{count} uploads at once, 0.5% loss, 50 ms, cubic, {setting or 'default settings'}"
+            ours, theirs = taken[count, setting], taken[count, JUMP]
+            yield compared(name, "MB/s", ours, {JUMP: theirs}, {JUMP: ("at least", least)})
 
 
-def echo(rig, rounds=7):
+def echo(_, rounds=9):
+    def prepare(congestion, direction, lab, way):
+        line = Rig(lab, 50, congestion)
+        if way == ONE_LINK:
+            way, line.jumpd = CONNECT, line.new_daemon("links = 1\n")
+        line.argv(way, "true")
+        return partial(samples.echo, line, way, direction)
+
     for congestion in CONGESTION:
-        slow = rig(50, congestion)
-        single = slow.new_daemon("links = 1\n")
         for direction, bulk in (("up", "an upload"), ("down", "a download")):
-
-            def sample(way, slow=slow, single=single, direction=direction):
-                ours = (CONNECT, direction, single) if way == ONE_LINK else (way, direction)
-                return samples.echo(slow, *ours)
-
-            taken = interleave(rounds, [CONNECT, JUMP, ONE_LINK, MASTER], sample)
-            name = f"echo, 90th percentile, beside {bulk} at 10 Mbit/s, {slow.label}"
+            ways = [CONNECT, JUMP, ONE_LINK, MASTER]
+            taken = side_by_side(rounds, ways, partial(prepare, congestion, direction))
+            name = f"echo, 90th percentile, beside {bulk} at 10 Mbit/s, 50 ms, {congestion}"
             yield _row(name, "ms", taken, 90, {JUMP: ("at most", 1.2)})
             yield _row(f"the same on {ONE_LINK}", "ms", taken, 90, {MASTER: ("under", 1)}, ours=ONE_LINK)
             yield _row(f"meanwhile, the {direction}load on {ONE_LINK}", "MB/s", taken, "rate", {}, ONE_LINK)
 
 
-def _beside_local(name, rounds, sample):
-    taken = interleave(rounds, [CONNECT, LOCAL], sample)
+def _beside_local(name, taken):
     return compared(name, "MB/s", taken[CONNECT], {LOCAL: taken[LOCAL]}, {LOCAL: ("at least", 0.9)})
 
 
@@ -71,42 +66,42 @@ def _servers(line):
     return (line.lab.server(handler, host=line.target.host) for handler in (_zeros, echoing))
 
 
-def contended(rig, rounds=25):
+def _download_beside_typing(obstacle, lab, way):
     """Both tunnels are on one link, as they are under `ssh -L`."""
-    line = rig(50, "cubic")
+    line = Rig(lab, 50, "cubic")
     line.jumpd = line.new_daemon("links = 1\n")
     source, mirror = _servers(line)
-    other = line.lab.server(_zeros, host=line.bastion.host, address=line.bastion.address)
+    line.forward(way, source.address, source.port)
+    typist = _dial(line, way, mirror)
+    assert echoes(typist)
+    obstacle(line)
 
-    def sample(way, obstacle):
-        with _dial(line, way, mirror) as typist, ThreadPoolExecutor(1) as thread:
-            assert echoes(typist)
-            with obstacle():
-                rate = thread.submit(samples.download, line, _dial(line, way, source), 8, 10)
-                while not wait([rate], 1 / 3).done:
-                    typist.sendall(bytes(40))
-                return rate.result()
+    def sample():
+        with ThreadPoolExecutor(1) as thread:
+            rate = thread.submit(samples.download, line, _dial(line, way, source), 10, 20)
+            while not wait([rate], 1 / 3).done:
+                typist.sendall(bytes(40))
+            return rate.result()
 
-    @contextmanager
-    def another_download():
+    return sample
+
+
+def contended(_, rounds=30):
+    def another_download(line):
         line.network.link.limit(samples.SLOW_LINK)
+        other = line.lab.server(_zeros, host=line.bastion.host, address=line.bastion.address)
         with line.client.connect(other.address, other.port) as sock:
             sock.settimeout(None)
-            cat = line.client.spawn(["cat"], stdin=sock, stdout=subprocess.DEVNULL)
-        yield
-        kill_group(cat)
-        line.network.link.limit(None)
+            line.client.spawn(["cat"], stdin=sock, stdout=subprocess.DEVNULL)
 
-    @contextmanager
-    def longer_path():
-        line.network.link.delay(150)
-        yield
-        line.network.link.delay(50)
+    taken = side_by_side(rounds, [CONNECT, LOCAL], partial(_download_beside_typing, another_download), 5)
+    yield _beside_local("a download beside typing and another program's download, 10 Mbit/s", taken)
 
-    name = "a download beside typing and another program's download, 10 Mbit/s"
-    yield _beside_local(name, rounds, partial(sample, obstacle=another_download))
+
+def longer_path(_, rounds=5):
+    prepare = partial(_download_beside_typing, lambda line: line.network.link.delay(150))
     name = "a download beside typing, after the round trip has gone from 50 to 150 ms"
-    yield _beside_local(name, min(rounds, 5), partial(sample, obstacle=longer_path))
+    yield _beside_local(name, side_by_side(rounds, [CONNECT, LOCAL], prepare))
 
 
 def beside_idle(rig, rounds=3):
@@ -114,10 +109,10 @@ def beside_idle(rig, rounds=3):
     source, mirror = _servers(line)
     idle = [_dial(line, way, mirror, "--resume=90s") for way in (CONNECT, LOCAL) for _ in range(IDLE)]
     assert all(ThreadPoolExecutor(32).map(echoes, idle))
-    name = f"a download with {RESUME} beside {IDLE} idle tunnels, 80 ms"
-    yield _beside_local(
-        name, rounds, lambda way: samples.download(line, _dial(line, way, source, "--resume=90s"))
+    taken = interleave(
+        rounds, [CONNECT, LOCAL], lambda way: samples.download(line, _dial(line, way, source, "--resume=90s"))
     )
+    yield _beside_local(f"a download with {RESUME} beside {IDLE} idle tunnels, 80 ms", taken)
 
 
 def _row(name, unit, taken, key, targets, ours=CONNECT):
@@ -171,6 +166,7 @@ MEASURES = {
     "loss": loss,
     "echo": echo,
     "contended": contended,
+    "longer_path": longer_path,
     "beside_idle": beside_idle,
     "far": far,
     "by_ssh": by_ssh,

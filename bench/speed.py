@@ -100,7 +100,10 @@ def main():
         parser.error(f"no measure is named {', '.join(unknown)}; there are {', '.join(MEASURES)}")
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    legend = "Medians, with the least and the greatest sample. A ratio has its 90% confidence interval."
+    legend = (
+        "Medians, with the least and the greatest sample. "
+        "A ratio has its 90% confidence interval, or its whole range if it has under five rounds."
+    )
     print(f"{hardware()}\n\n{legend}\n\n{table_head(HEAD)}")
     rounds = {"rounds": options.rounds} if options.rounds else {}
     for name in names:
