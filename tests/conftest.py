@@ -34,8 +34,10 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test uses the lab through `lab`, or through a fixture of its module's that makes one."""
     for item in items:
+        if (quick := item.get_closest_marker("slow_except")) and item.callspec.id not in quick.args:
+            item.add_marker(pytest.mark.slow)
+        # A test uses the lab through `lab`, or through a fixture of its module's that makes one.
         fixtures = [made[-1].func for made in item._fixtureinfo.name2fixturedefs.values()]
         if any(
             "Lab" in inspect.unwrap(function).__code__.co_names for function in [item.function, *fixtures]

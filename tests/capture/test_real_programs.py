@@ -141,6 +141,7 @@ def fails_in_time(office, folder, cause, *arguments):
     assert took <= DEAD_AFTER + 2, run.output()
 
 
+@pytest.mark.slow
 def test_terraform_plans_applies_and_destroys_in_separate_runs(office, query):
     folder, run = whole_project(office, "terraform", "one"), [*office.via, *CAPTURE, "--", need("terraform")]
     office.run(*run, "plan", "-out=saved", cwd=folder, check=True)

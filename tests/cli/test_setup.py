@@ -127,6 +127,7 @@ def test_a_block_for_every_host_does_not_send_the_bastion_through_itself(lab):
     assert (done.stdout, bastion.logins()) == ("in\n", 1), done.stderr
 
 
+@pytest.mark.slow
 def test_ansible_works_and_fails_in_time_on_a_silent_bastion(lab):
     project = Project(lab, "ansible")
     (project.dir / "group_vars/all").mkdir(parents=True)
@@ -151,6 +152,7 @@ def test_ansible_works_and_fails_in_time_on_a_silent_bastion(lab):
 
 
 @pytest.mark.parametrize("program", ["terraform", "tofu"])
+@pytest.mark.slow_except("terraform")
 def test_terraform_works_and_fails_in_time_on_a_silent_bastion(lab, program):
     project = terraform_project(lab)
     project.works(project.prefix + apply(program))
@@ -161,6 +163,7 @@ def test_terraform_works_and_fails_in_time_on_a_silent_bastion(lab, program):
 
 
 @pytest.mark.parametrize("program", ["terraform", "tofu"])
+@pytest.mark.slow_except("terraform")
 def test_a_plan_saved_in_one_run_applies_in_another_and_holds_no_key(lab, program):
     project = terraform_project(lab, "as printed")
     project.succeeds([*project.prefix, need(program), "plan", "-out=saved"])
@@ -170,6 +173,7 @@ def test_a_plan_saved_in_one_run_applies_in_another_and_holds_no_key(lab, progra
 
 
 @pytest.mark.parametrize("program", ["terraform", "tofu"])
+@pytest.mark.slow_except("terraform")
 def test_the_same_terraform_code_runs_without_jumpd(lab, program):
     terraform_project(lab, "as printed").works(apply(program), route=None)
 
@@ -184,12 +188,11 @@ def test_a_host_key_without_jumpds_line_is_the_trap_that_setup_warns_of(lab):
 
 
 @pytest.mark.parametrize("program", ["terraform111", "terraform", "tofu"])
+@pytest.mark.slow_except("terraform111")
 def test_the_form_of_host_key_for_old_versions_admits_the_right_host_and_no_other(lab, program):
     project = terraform_project(lab, "jumpd's first")
     project.works(project.prefix + apply(program))
     project.target.replace_host_key()
-    main = project.dir / "main.tf"
-    main.write_text(main.read_text().replace('"5s"', '"1s"'))
     assert project.start(project.prefix + apply(program, "-replace=terraform_data.app")).wait(90) == 1
     assert "knownhosts: key mismatch" in project.output()
 
@@ -223,6 +226,7 @@ def packer_project(lab):
     return project, [need("packer"), "build", "."]
 
 
+@pytest.mark.slow
 def test_packer_works_without_jumpd_and_with_it_and_fails_in_time_on_a_silent_bastion(lab):
     project, build = packer_project(lab)
     project.works(build, route=None)

@@ -240,7 +240,8 @@ class Service:
         return states == ["active", str(self.status()["daemon"]["pid"]), "0"]
 
 
-@pytest.mark.parametrize("kind", ["system", pytest.param("user", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["system", "user"])
+@pytest.mark.slow
 def test_an_apply_a_shell_and_a_held_tunnel_outlive_three_restarts_of_a_unit(lab, kind):
     service = Service(lab, kind)
     user, office = service.user, service.user.office

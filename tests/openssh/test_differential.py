@@ -88,7 +88,7 @@ def trip(estate, argv, env):
 
 
 @pytest.mark.parametrize("version", ["system", "newest"])
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 16))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 16))])
 def test_each_command_line_reaches_the_same_host_as_the_same_user_by_the_same_way(shared, seed, version):
     rng, folder, jumpd = Random(seed), shared.lab.folder("d"), shared.jumpd
     ssh = Path(need("ssh") if version == "system" else need("sshd10")).with_name("ssh")

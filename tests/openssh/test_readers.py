@@ -32,6 +32,7 @@ READERS = {"paramiko": (PARAMIKO, None), "Fabric": (FABRIC, "fabric"), "Docker":
 
 
 @pytest.mark.parametrize("reader", READERS)
+@pytest.mark.slow_except("paramiko")
 def test_it_reaches_each_host_with_the_block_as_without(shared, reader):
     (script, libraries), estate = READERS[reader], shared.reset("")
     home, command = estate.lab.folder("home"), f"ProxyCommand ssh -F {estate.file} -W %h:%p b2"

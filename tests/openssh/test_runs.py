@@ -273,7 +273,8 @@ def test_two_runs_to_networks_with_the_same_addresses_never_meet(lab):
     assert reached == {"run": ["staging", "production"], "plain": ["staging", "staging"]}
 
 
-@pytest.mark.parametrize("seconds", [0, pytest.param(60, marks=slow)])
+@pytest.mark.parametrize("seconds", [0, 60])
+@slow
 def test_a_playbook_with_synchronize_become_and_reboot_survives_a_reset_and_an_outage(lab, seconds):
     net = lab.network()
     target, user = net.targets[0], UserConfig(lab, alias("gw", net.bastions[0]), *net.bastions, *net.targets)

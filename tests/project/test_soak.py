@@ -12,6 +12,7 @@ from bench.soak.traffic import Trip
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the test lab needs Linux")
 @pytest.mark.lab
+@pytest.mark.slow
 def test_short_soak():
     problems = soak(seconds=20, seed=13)
     assert not problems, "\n".join(problems)

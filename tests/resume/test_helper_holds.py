@@ -87,6 +87,7 @@ def test_the_next_daemon_frees_the_remote_port_of_one_that_was_killed(lab):
     assert again.returncode == 0, again.stderr
 
 
+@pytest.mark.slow
 def test_700_tunnels_open_under_a_hard_limit_of_1024_descriptors_on_the_bastion(lab):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     gateway, server = lab.sshd(), lab.server(echo)

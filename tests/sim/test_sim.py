@@ -23,6 +23,7 @@ TYPING, PRINTING = Load(gap=0.3), Load(gap=1.0)
 
 
 @pytest.mark.parametrize("first", range(0, 250, 50))
+@pytest.mark.slow_except("0", "50")
 def test_seeds(first):
     for seed in range(first, first + 50):
         keeps_promises(draw(seed))

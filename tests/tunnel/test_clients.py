@@ -43,6 +43,7 @@ def test_rsync_works(lab):
 
 
 @HOPS
+@pytest.mark.slow_except("1")
 def test_terraform_runs_twenty_resources_on_at_most_four_logins(lab, hops):
     bastions, target = [lab.sshd() for _ in range(hops)], lab.sshd()
     jumpd = lab.jumpd(route(*bastions))

@@ -50,6 +50,7 @@ def python(source):
 
 @pytest.mark.parametrize("way", ["--proxy", "--capture"])
 @pytest.mark.parametrize("client", ["curl", "requests", "httpx", "go"])
+@pytest.mark.slow_except("curl---proxy", "curl---capture", "httpx---proxy", "go---capture")
 def test_a_client_reaches_hosts_that_are_taken_and_hosts_that_are_not(zones, pages, client, way):
     argv = {"curl": [need("curl"), "-fsS"], "go": zones.program("go")}.get(client) or python(
         LIBRARY.format(client)

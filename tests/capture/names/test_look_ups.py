@@ -60,6 +60,7 @@ def expected(zones, program):
     [("helper", "", ()), ("dns", "options ndots:5", forbidding("pidfd_getfd"))],
     ids=["helper", "dns, ndots, a container"],
 )
+@pytest.mark.slow_except("helper-c-ares")
 def test_hundreds_of_look_ups_at_once_give_what_each_side_gives(zones, resolver, source, options, under):
     zones.resolv_conf(f"{SEARCH}\n{options}")
     program, mixed = (
@@ -174,6 +175,7 @@ def test_kinit_finds_its_server_by_an_srv_record(zones):
         assert (done.returncode, "no network fault" in done.stderr) == (0, True), done.stderr
 
 
+@pytest.mark.slow
 def test_systemd_resolved_is_covered_by_its_stub_and_by_its_nss_module(lab):
     zones, root = Zones(lab), Path(need("resolved"))
     folder = zones.project(

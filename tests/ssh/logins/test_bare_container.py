@@ -12,6 +12,7 @@ from tests.lab.office import show_programs
 
 @pytest.mark.parametrize("has_ssh", [True, False], ids=["ssh", "no ssh"])
 @pytest.mark.parametrize("home", ["/", None])
+@pytest.mark.slow_except("/-ssh", "None-no ssh")
 def test_a_run_works_and_keeps_what_it_has_learnt(lab, home, has_ssh):
     network, uid = lab.network(), random.SystemRandom().randrange(200_000, 2_000_000)
     client, bastion, server = network.client, network.bastions[0], lab.server(echo, network.targets[0].host)

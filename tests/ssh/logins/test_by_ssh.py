@@ -132,6 +132,7 @@ def test_auto_chooses_ssh_with_no_failed_login_and_says_why(lab, case):
 
 
 @pytest.mark.parametrize("case", [kerberos, softhsm], ids=lambda case: case.__name__)
+@pytest.mark.slow_except("kerberos")
 def test_an_apply_survives_a_reset_with_resume_and_fails_in_time_on_a_silent_link(lab, case):
     gate = case(lab)
     go = gate.dir / "go"
@@ -242,6 +243,7 @@ def flood(sock):
 
 
 @VERSIONS
+@pytest.mark.slow_except("9")
 def test_200_tunnels_at_once_carry_exact_data_and_no_ssh_outlives_the_link(lab, version):
     gate = by_ssh(lab, version)
     address = gate.jumpd.run("forward", "--via", "gate", "--dead-after", "20s", "127.0.0.1", gate.echo.port)
