@@ -7,7 +7,6 @@ from tests.lab import JUMPD, need, wait_for
 from tests.lab.openssh import CHEAP_KEX
 
 CIPHER = "aes128-gcm@openssh.com"
-CONGESTION = ("bbr", "cubic")
 JUMP, MASTER, LOCAL = "ssh -J", "ControlMaster", "ssh -L"
 CONNECT, LISTENER, RESUME = "`connect`", "the SSH listener", "`resume`"
 

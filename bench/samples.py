@@ -22,7 +22,8 @@ from .rig import JUMP
 PATIENCE = 60
 BULK_RAMP, BULK_SECONDS = 0.8, 1.2
 SLOW_LINK, QUEUE_FILLS = 10_000_000, 2.0
-KEYSTROKES, KEY_GAP = 60, 0.11
+# Nearly a tenth of the keys meet a ping, so a 90th percentile needs many.
+KEYSTROKES, KEY_GAP = 150, 0.11
 FAR_RAMP, FAR_SECONDS = 4.0, 3.0
 # Under loss, what slow start had gained takes many seconds to wear off, and the rate varies widely.
 LOSS_RAMP, LOSS_SECONDS = 10.0, 12.0

@@ -8,7 +8,7 @@ from tests.lab import echo as echoing
 from tests.lab import echoes
 
 from . import samples
-from .rig import CIPHER, CONGESTION, CONNECT, JUMP, LOCAL, MASTER, RESUME, Rig, route_through
+from .rig import CIPHER, CONNECT, JUMP, LOCAL, MASTER, RESUME, Rig, route_through
 from .rows import compared, interleave, side_by_side
 
 LOSS, IDLE = 0.005, 300
@@ -36,22 +36,20 @@ def loss(_, rounds=21):
             yield compared(name, "MB/s", ours, {JUMP: theirs}, {JUMP: ("at least", least)})
 
 
-def echo(_, rounds=9):
-    def prepare(congestion, direction, lab, way):
+def echo(congestion, _, rounds):
+    def prepare(direction, lab, way):
         line = Rig(lab, 50, congestion)
         if way == ONE_LINK:
             way, line.jumpd = CONNECT, line.new_daemon("links = 1\n")
         line.argv(way, "true")
         return partial(samples.echo, line, way, direction)
 
-    for congestion in CONGESTION:
-        for direction, bulk in (("up", "an upload"), ("down", "a download")):
-            ways = [CONNECT, JUMP, ONE_LINK, MASTER]
-            taken = side_by_side(rounds, ways, partial(prepare, congestion, direction))
-            name = f"echo, 90th percentile, beside {bulk} at 10 Mbit/s, 50 ms, {congestion}"
-            yield _row(name, "ms", taken, 90, {JUMP: ("at most", 1.2)})
-            yield _row(f"the same on {ONE_LINK}", "ms", taken, 90, {MASTER: ("under", 1)}, ours=ONE_LINK)
-            yield _row(f"meanwhile, the {direction}load on {ONE_LINK}", "MB/s", taken, "rate", {}, ONE_LINK)
+    for direction, bulk in (("up", "an upload"), ("down", "a download")):
+        taken = side_by_side(rounds, [CONNECT, JUMP, ONE_LINK, MASTER], partial(prepare, direction))
+        name = f"echo, 90th percentile, beside {bulk} at 10 Mbit/s, 50 ms, {congestion}"
+        yield _row(name, "ms", taken, 90, {JUMP: ("at most", 1.2)})
+        yield _row(f"the same on {ONE_LINK}", "ms", taken, 90, {MASTER: ("under", 1)}, ours=ONE_LINK)
+        yield _row(f"meanwhile, the {direction}load on {ONE_LINK}", "MB/s", taken, "rate", {}, ONE_LINK)
 
 
 def _beside_local(name, taken):
@@ -164,7 +162,8 @@ def _zeros(sock):
 
 MEASURES = {
     "loss": loss,
-    "echo": echo,
+    "echo": partial(echo, "bbr", rounds=9),
+    "echo-cubic": partial(echo, "cubic", rounds=3),
     "contended": contended,
     "longer_path": longer_path,
     "beside_idle": beside_idle,
