@@ -45,9 +45,11 @@ def echo(congestion, _, rounds):
         return partial(samples.echo, line, way, direction)
 
     for direction, bulk in (("up", "an upload"), ("down", "a download")):
-        taken = side_by_side(rounds, [CONNECT, JUMP, ONE_LINK, MASTER], partial(prepare, direction))
+        taken = side_by_side(rounds, [CONNECT, JUMP], partial(prepare, direction), 3)
         name = f"echo, 90th percentile, beside {bulk} at 10 Mbit/s, 50 ms, {congestion}"
         yield _row(name, "ms", taken, 90, {JUMP: ("at most", 1.2)})
+        # On one link the queue sets the time, so it varies little.
+        taken = side_by_side(3, [ONE_LINK, MASTER], partial(prepare, direction), 3)
         yield _row(f"the same on {ONE_LINK}", "ms", taken, 90, {MASTER: ("under", 1)}, ours=ONE_LINK)
         yield _row(f"meanwhile, the {direction}load on {ONE_LINK}", "MB/s", taken, "rate", {}, ONE_LINK)
 
@@ -162,7 +164,7 @@ def _zeros(sock):
 
 MEASURES = {
     "loss": loss,
-    "echo": partial(echo, "bbr", rounds=9),
+    "echo": partial(echo, "bbr", rounds=24),
     "echo-cubic": partial(echo, "cubic", rounds=3),
     "contended": contended,
     "longer_path": longer_path,
