@@ -15,7 +15,7 @@ __all__ = ["LAST_BYTES", "Client", "Request", "TunnelOptions"]
 
 # What had arrived before a cut gets this long to reach the client.
 LAST_BYTES = 0.5
-LOOKUP_WITHIN = 1.0
+LOOKUP_WITHIN = 0.2
 
 
 class Client:
