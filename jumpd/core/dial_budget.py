@@ -83,6 +83,7 @@ class DialBudget:
     def delay(self, now: float, limit: int, need: Need, *, binds_all: bool = False) -> float:
         """Seconds until the next dial may begin."""
         self._dials = [dial for dial in self._dials if dial.counted is None or now - dial.counted < WINDOW]
+        self._failures = min(self._failures, len(self._dials))
         retried = any(dial.need in (Need.RETRY, Need.LAST_TRY) for dial in self._dials)
         if need is Need.ASKED and not (self.failing or retried or binds_all):
             return 0.0
@@ -92,7 +93,7 @@ class DialBudget:
         counted = sorted(now if dial.counted is None else dial.counted for dial in self._dials)
         if len(counted) >= room:
             ready = counted[-room] + WINDOW
-        if self._failures and self._dials and need is not Need.LAST_TRY:
+        if self._failures and need is not Need.LAST_TRY:
             gap, last = self.gap(limit), self._dials[-1].began
             ready = max(ready, last + (gap if self._failures > 1 else min(gap, QUICK_RETRY)))
             # A retry takes the budget's last dial halfway between the previous dial and the next free one.

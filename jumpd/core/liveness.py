@@ -219,7 +219,9 @@ class Liveness:
         """When to read the kernel's counters and judge again. They change without telling us."""
         if self._doubted_at is not None and now - self._doubted_at < LATE_AFTER:
             return now + 0.1
-        if self._overdue(now) > 0.5 * LATE_AFTER:
+        # An acknowledgement that is read late would be dated by a later one, which proves nothing.
+        ahead = self._sees_acks and self._pings and self._acknowledged < self._pings[0].wire_offset
+        if ahead or self._overdue(now) > 0.5 * LATE_AFTER:
             return now + min(self.interval, 0.25 if self.silence(now) < 30 else 1.0)
         due = self._last_ping + min(self.interval, LATE_AFTER if self._pings else math.inf)
         return due if due > now else now + min(self.interval, LATE_AFTER) / 4

@@ -60,5 +60,5 @@ class TcpWatch:
     @property
     def next_look(self) -> float:
         if self._owed_since is None and not self._retransmissions:
-            return self._dead_after / 5
+            return self._dead_after / 20
         return 1.0 if self._dead_after + NOTICEABLE < self.silence < self._patience - 1 else 0.2

@@ -186,11 +186,16 @@ class LinkGroup:
         demand, history, result = waiter.demand, self.history, self._waiters[waiter]
         if result and result.cancelled():
             return math.inf
+        # A caller who can wait leaves the budget's last dial for later, as a retry does.
+        patient = history.budget.failing and demand.settings.open_patience
         facts = Facts(
             self.hop,
             [link for link in self._takers(demand.context, demand.prefer) if link not in demand.unlike],
             self._dialing.dial if self._dialing else None,
-            now + self._dialer.delay(history, waiter.need),
+            now
+            + self._dialer.delay(
+                history, Need.RETRY if patient and waiter.need is Need.ASKED else waiter.need
+            ),
             history.failure,
             history.needs_person,
             history.needs_touch,

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from jumpd.config.schema import Supervise
 from jumpd.core.causes import REFUSALS, Cause, Failure
 from jumpd.core.dial_budget import WINDOW, Need
+from jumpd.core.patience import LAST_TRY
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.ssh.context import DialContext
@@ -189,7 +190,8 @@ def _settles(dial: Dial, waiter: Waiter, now: float) -> bool:
     # A host that drops one connection, as sshd does past MaxStartups, may well take the next.
     as_patient = theirs.settings.connect_timeout >= ours.settings.connect_timeout
     second = waiter.earlier is not None and as_patient and dial.need is not Need.SPARE
-    return dial.owner is waiter or second or now - waiter.since >= ours.settings.connect_timeout - SAME_TRY
+    enough = LAST_TRY if ours.need is Need.LAST_TRY else ours.settings.connect_timeout - SAME_TRY
+    return dial.owner is waiter or second or now - waiter.since >= enough
 
 
 def _outranks(need: Need, dial: Dial) -> bool:

@@ -128,7 +128,8 @@ class TargetGate:
         lost = {link for link in {one.link for one in self._opens} if link and link.suspect}
         opens = [one for one in self._opens if one.link not in lost]
         awaited = sum(one.waiter is not None for one in opens)
-        return self.admission.has_room(now, len(opens), awaited, need)
+        unanswered = sum(one.began >= self.admission.answered_at for one in opens)
+        return self.admission.has_room(now, unanswered, awaited, need)
 
     def _advance(self) -> None:
         now = self._clock.now()

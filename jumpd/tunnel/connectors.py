@@ -9,6 +9,7 @@ from typing import NoReturn
 from jumpd.access.principal import GUEST_SHARE, check_guest_addresses
 from jumpd.core.address import Address
 from jumpd.core.causes import NOT_CONNECTED, REFUSALS, Cause, Failure, connect_failure, target_silent
+from jumpd.core.dial_budget import Need
 from jumpd.core.routes import DIRECT
 from jumpd.core.tcpwatch import TcpWatch
 from jumpd.core.text import span
@@ -171,7 +172,7 @@ class HelperConnector:
                 return await self._through(plan, gate, link, link)
             async with await self._log_in_to_target(plan, gate, link) as inner:
                 through = self._through(plan, gate, inner, link)
-                if link or not plan.settings.resume:
+                if not plan.settings.resume:
                     return await through
                 return await first(through, self._stops_answering(inner), discard=Connection.abort)
         except Unconfirmed as error:
@@ -179,9 +180,12 @@ class HelperConnector:
 
     async def _stops_answering(self, link: Link) -> NoReturn:
         """The open is then tried again, on a new link."""
-        while not link.suspect:
-            await self._clock.wait(link.changed)
-        raise connect_failure(link.hop.address, "its link timed out", "this machine")
+        parent = link.parent
+        while not link.suspect or (parent and parent.late):
+            await self._clock.wait(link.changed, *([parent.changed] if parent else []))
+        raise connect_failure(
+            link.hop.address, "its link timed out", str(parent.hop) if parent else "this machine"
+        )
 
     async def _log_in_to_target(self, plan: Plan, gate: TargetGate, link: Link | None) -> Lease[Link]:
         target = gate.target
@@ -206,6 +210,11 @@ class HelperConnector:
             way_failed = link and (link.failure or link.late) and failure.cause not in REFUSALS
             if way_failed or (unreached and hop.address == target):
                 raise (link and link.failure) or failure from None
+            if plan.need is Need.LAST_TRY and failure.retryable and failure.cause not in REFUSALS:
+                # There is no time left for a plain tunnel to find the same.
+                raise Failure(
+                    Cause.TARGET_UNREACHABLE, failure.evidence, failure.advice, outage=True
+                ) from None
             why = (
                 f"the login there failed [{failure.cause}]: {failure.evidence.rstrip('.')}; see target_login"
             )

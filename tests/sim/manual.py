@@ -32,7 +32,5 @@ UNSEEN_UPLOAD = 11
 # The verdict on a target needs "a probe unanswered for 16 s", and comes "within 25 s" if the client is
 # still writing. "These times scale with `dead_after`."
 PROBE_UNANSWERED, PROBE_VERDICT = 16 / DEAD_AFTER, 25 / DEAD_AFTER
-# Under `links`, "a tunnel waits up to 2 s for a further link".
-FURTHER_LINK = 2
 # fail2ban bans at this many connections with no login.
 FAIL2BAN = 5

@@ -12,6 +12,7 @@ from . import manual
 from .helper import HelperProcess
 from .plain import Plain
 from .scenario import HARMLESS, ON_FIRST_BASTION, ON_HELPER, ON_LAST_LEG, OUTAGES
+from .tcp import ARP_GIVES_UP
 
 # "About as soon" is within this many seconds, and the round trips of one more login and a helper's start.
 ABOUT, ROUND_TRIPS = 2.0, 20
@@ -60,11 +61,9 @@ class _Case:
         self.asks_helper = spec.helper == "target" or bool(
             (spec.helper or spec.resume) and self.way != "direct"
         )
+        could_run = not (scenario.forbids or (spec.helper == "target" and scenario.key_late))
         self.helped = (
-            isinstance(caller.came_from, HelperProcess)
-            if caller.far
-            else self.asks_helper
-            and not (scenario.forbids or (caller.record and "no helper" in caller.record.advice))
+            isinstance(caller.came_from, HelperProcess) if caller.far else self.asks_helper and could_run
         )
         self.on_target = self.helped and spec.helper == "target"
         # The last leg is part of the link of a tunnel whose helper is on the target.
@@ -244,8 +243,6 @@ class _Case:
             # Only for an SSH client that is still writing does the verdict not wait for the probes' budget.
             if not (spec.ssh and spec.up.gap and spec.stay == NEVER):
                 return NEVER
-            # The times scale with `dead_after`, but the wait for the client's next write does not.
-            since += spec.up.gap * (1 - self.dead_after / manual.DEAD_AFTER)
             margin = max(margin, (manual.PROBE_VERDICT - 1) * self.dead_after)
         elif fault == "outage up" and self.way == "direct" and not self.helped:
             # A socket that hears its peer is dead only once "one segment has been resent" for that long.
@@ -298,7 +295,8 @@ class _Case:
             alike = [one for one in self.world.callers if one.spec.ssh == self.spec.ssh]
             reached = any((one.opened_at or NEVER) < before for one in alike)
         else:
-            reached = any(at + self.scenario.rtt < before for at in self.world.sshds[0].logins)
+            first, _, twin, _ = self.world.sshds
+            reached = any(at + self.scenario.rtt < before for at in first.logins + twin.logins)
         waits = reached or self.fault == "last leg" or self.way == "direct"
         return min(self.spec.resume, manual.LONGEST_WAIT) * waits
 
@@ -311,7 +309,8 @@ class _Case:
             return False
         left = self.world.over - max(self.caller.began, self.world.struck)
         # The gaps between SYNs double from 1 s. "No route to host" ends them.
-        in_time = self.fault not in (*LINK_LOST, "blink") and 2 * left + 1 < manual.CONNECT_TIMEOUT
+        in_time = self.fault not in LINK_LOST and 2 * left + 1 < manual.CONNECT_TIMEOUT
+        in_time &= self.fault != "blink" or left < ARP_GIVES_UP
         return not (
             in_time or left + manual.PING < self._waits_to_open() or left + manual.COMES_BACK < self.spec.wait
         )
@@ -329,7 +328,7 @@ class _Case:
             return NEVER
         # The link turns suspect, the caller waits for the next dial, and that dial times out.
         one_try = manual.SUSPECT + 2 * manual.CONNECT_TIMEOUT
-        longest = max(self.spec.wait, self._waits_to_open(self.world.over)) + one_try
+        longest = max(self.spec.wait + one_try, self._waits_to_open(self.world.over) + manual.LAST_TRY)
         return max(self.caller.began, self.world.struck) + longest + self._allowances() + self._about()
 
     # About as soon.
@@ -344,10 +343,7 @@ class _Case:
     def _about(self):
         scenario = self.scenario
         logins = ROUND_TRIPS * (scenario.rtt + scenario.login_pause / 2)
-        further = manual.FURTHER_LINK * bool(scenario.links)
-        return (
-            ABOUT + logins + further + self._backlog() + self._lookups() + BAD_LUCK * (self.fault == "loss")
-        )
+        return ABOUT + logins + self._backlog() + self._lookups() + BAD_LUCK * (self.fault == "loss")
 
     def _backlog(self):
         """Tunnels that share a link wait behind each other's bulk, for as long as the line takes over it."""
@@ -366,10 +362,13 @@ class _Case:
         world = self.world
         if self.length >= manual.MINUTES:
             return manual.COMES_BACK_AFTER_MINUTES
-        # It is "later if callers have just used the budget", all of it but the first redial.
-        used = [at for at, _ in world.laptop.dials if world.struck - manual.DIAL_WINDOW < at < world.struck]
-        used += [caller.began for caller in world.callers if world.struck <= caller.began < world.over]
-        spent_until = min(used) + manual.DIAL_WINDOW if len(used) >= manual.DIALS - 1 else 0
+        # One more dial would earn a ban, though jumpd made one redial, and one for each caller who can't wait.
+        used = [at for at, _ in world.laptop.dials if world.over - manual.DIAL_WINDOW < at < world.over]
+        owed = 1 + sum(
+            world.struck <= one.began < world.over and not one.spec.resume for one in world.callers
+        )
+        spent = len(used) >= manual.DIALS and sum(at >= world.struck for at in used) <= owed
+        spent_until = min(used) + manual.DIAL_WINDOW if spent else 0
         return max(manual.COMES_BACK, spent_until - world.over)
 
     def _reachable_again(self):

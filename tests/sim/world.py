@@ -181,7 +181,7 @@ class World(Stage):
         with self.started():
             self.play()
             if self.scenario.fault.startswith("frozen"):
-                loop.later(0, self._undo)
+                loop.later(max(0, self.struck - loop.real), lambda: self._undo())
             if not self.scenario.to_the_end:
                 loop.run_until(self._is_quiet, loop.real + LEFT_ALONE)
                 loop.call_soon(self._hasten_the_end)
