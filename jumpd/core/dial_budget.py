@@ -30,6 +30,8 @@ class Need(Enum):
 class CountedDial:
     began: float
     need: Need
+    # The failures in a row that came before it. Dials that fail side by side count as one.
+    follows: int
     # When the bastion can last have counted it. None while its SYN may still land.
     counted: float | None = None
     answered: bool = False
@@ -48,7 +50,7 @@ class DialBudget:
     # What happened.
 
     def began(self, now: float, need: Need) -> CountedDial:
-        self._dials.append(dial := CountedDial(now, need))
+        self._dials.append(dial := CountedDial(now, need, self._failures))
         return dial
 
     def answered(self, dial: CountedDial, now: float) -> None:
@@ -60,7 +62,7 @@ class DialBudget:
         if logged_in:
             self._failures, self.failing, self.worked = 0, False, True
         elif dial in self._dials and not dial.stale:
-            self._failures, self.failing = self._failures + 1, not refused
+            self._failures, self.failing = max(self._failures, dial.follows + 1), not refused
         if dial.counted is None:
             dial.counted = dial.began
 

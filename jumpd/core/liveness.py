@@ -29,7 +29,8 @@ DOUBT_MARGIN = 0.3
 # What is read this soon after a sleep had arrived before it, or during it.
 STALE_INPUT = 0.1
 # sshd resolves names with a blocking call. A stock resolver tries 3 servers twice for 5 s each.
-DNS_ALLOWANCE = 30.0
+RESOLVER_TIMEOUT, DNS_ALLOWANCE = 5.0, 30.0
+MAX_LOOKUPS = 22
 # TCP doubles its retransmission timer up to this (RFC 6298, 2.5), and Linux gives up after 15 minutes.
 LONGEST_BACKOFF = 120.0
 LONGEST_RETRANSMITTING = 900.0
@@ -83,7 +84,7 @@ class Liveness:
         # After an outage one direction may work long before the other, so only a reply clears this.
         self.was_suspect = False
         self._doubted_at: float | None = None
-        self._lookups: deque[float] = deque()
+        self._lookups: deque[float] = deque(maxlen=MAX_LOOKUPS)
         self._budget = FIRST_BUDGET
         self._sent = self._sent_at_ping = self._confirmed = 0
 
@@ -120,7 +121,8 @@ class Liveness:
         if self._doubted_at is not None and ping.sent_at >= self._doubted_at:
             self._doubted_at = None
         self._heard(now)
-        while self._lookups and self._lookups[0] <= ping.sent_at:
+        # A ping of the same tick may have gone ahead of the open.
+        while self._lookups and self._lookups[0] < ping.sent_at:
             self._lookups.popleft()
         delivered = self._confirmed - ping.payload_confirmed
         worth = int(delivered * QUEUE_SECONDS / rtt)
@@ -192,7 +194,7 @@ class Liveness:
 
     def lookup_sent(self, now: float) -> None:
         """We asked the bastion to connect to a name. The next ping's reply shows that it is done."""
-        if not self.late(now):
+        if self.resolving(now) or not self.suspect(now):
             self._lookups.append(now)
 
     def ping_wanted(self) -> None:
@@ -294,8 +296,13 @@ class Liveness:
     def suspect(self, now: float) -> bool:
         return self.state(now) is LinkState.SUSPECT
 
+    @property
+    def _lookups_take(self) -> float:
+        """sshd does them in turn. Where its first name server is down, each waits for that."""
+        return RESOLVER_TIMEOUT * (len(self._lookups) + 1) + 1
+
     def resolving(self, now: float) -> bool:
-        return bool(self._lookups) and self.silence(now) < DNS_ALLOWANCE
+        return bool(self._lookups) and self.silence(now) < self._lookups_take
 
     def _peer_backing_off(self, now: float, dead_after: float) -> bool:
         """The path is back, but the peer's TCP may wait as long as the outage lasted before it resends.
@@ -317,7 +324,9 @@ class Liveness:
         resolver explains. An inner hop is only to blame when the way there has been shown to work
         for a good part of its silence.
         """
-        if self.silence(now) < dead_after or (reachable and self.resolving(now)):
+        # The cut comes after `resolving` has ended, so that a pending open can first try another link.
+        lookups = max(DNS_ALLOWANCE, self._lookups_take + 4) if reachable and self._lookups else 0.0
+        if self.silence(now) < max(dead_after, lookups):
             return False
         if way_proven_for is not None and way_proven_for < dead_after / 2:
             return False
@@ -337,7 +346,7 @@ class ProvenTimer:
 
     def elapsed(self, now: float, proven_until: float) -> float:
         if self._started is None:
-            if proven_until < self._asked:
+            if proven_until <= self._asked:
                 return 0.0
             self._started = now
         return max(0.0, proven_until - self._started)

@@ -165,8 +165,11 @@ class LinkGroup:
             now = self._clock.now()
             for link in [link for link in self.links if link.failure]:
                 self._closed(link, now)
-            if (dialing := self._dialing) and dialing.parent and dialing.parent.suspect:
-                self._restart_dial(dialing)
+            if (dialing := self._dialing) and (parent := dialing.parent):
+                if parent.suspect:
+                    self._restart_dial(dialing)
+                elif parent.resolving:
+                    dialing.dial.progress_at = max(dialing.dial.progress_at, now)
             due = [self._review_redial(now), *(self._serve(waiter, now) for waiter in list(self._waiters))]
             if not self._waiters:
                 self._news.unsubscribe(self._review)

@@ -96,7 +96,7 @@ class Link:
         self.prohibited: set[Address] = set()
         # `changed` fires when its state does, when it falls idle and when it closes.
         self.changed, self.answered = Signal(), Signal()
-        self.leases = self.tunnels = self.received = self._root_received = 0
+        self.leases = self.tunnels = 0
         self._parting: set[Stream] = set()
         self.recovered_at = -math.inf
         # Leases by their timers, so that a verdict costs the same for any number of them.
@@ -143,8 +143,8 @@ class Link:
     @property
     def resolving(self) -> bool:
         """Its silence may only be a slow name lookup, which would stall a fresh link just as well."""
-        if self.parent and self.parent.state is LinkState.SUSPECT:
-            return self.parent.resolving
+        if (parent := self.parent) and (parent.resolving or parent.state is LinkState.SUSPECT):
+            return parent.resolving
         return self._reachable and not self.life.doubted and self.life.resolving(self._now())
 
     @property
@@ -290,10 +290,6 @@ class Link:
         self.answered.fire()
 
     def _arrived(self, count: int) -> None:
-        self.received += count
-        # An inner hop has only a share of the line, so what fills the rest explains a delay too.
-        if self.parent:
-            count, self._root_received = self.root.received - self._root_received, self.root.received
         now = self._now()
         if self.life.upload_stalled(now):
             self._read_acknowledgements(now)

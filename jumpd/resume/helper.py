@@ -16,6 +16,7 @@ from jumpd.resume.protocol import (
     DATA,
     EOF,
     LEASE_MARGIN,
+    LOOKUP_WITHIN,
     MAX_STREAMS,
     PING,
     TOO_MANY,
@@ -185,8 +186,8 @@ class HeldStream:
         # jumpd takes the acknowledgement of its EOF for delivery, so that waits until `to_target` is empty.
         self.eof_waiting = False
         self.closed_at: Optional[float] = None
-        # A name lookup can't be given a timeout, so the sweep keeps it for the whole attempt.
-        self.connect_by = self.due + order.timeout
+        # The order's timeout is for each address. A name lookup can't be given one, so the sweep bounds both.
+        self.connect_by = self.due + order.timeout + LOOKUP_WITHIN
         self.system.connect(order, self._connected)
         helper.streams[name] = self
 
@@ -374,7 +375,7 @@ class HeldStream:
         if not (self.sock or self.outcome):
             self.due = min(self.due, self.connect_by)
             if now >= self.connect_by:
-                self._connected("timed out (connect_timeout)")
+                self._connected("timed out, or its name's lookup did")
         if self.sock and now >= self.look_at:
             counters = self.system.sample(self.sock)
             if counters and self.watch.dead(now, counters):

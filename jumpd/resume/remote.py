@@ -73,6 +73,8 @@ class Process(System):
                 keep_alive(sock, order.dead_after, order.patience)
                 reset_on_close(sock)
                 return sock
+            except socket.timeout:
+                return "timed out (connect_timeout)"
             except (OSError, ValueError, OverflowError) as error:
                 return getattr(error, "strerror", None) or str(error)
 

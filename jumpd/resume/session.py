@@ -7,7 +7,7 @@ from functools import partial
 from weakref import WeakKeyDictionary, WeakSet
 
 from jumpd.config.schema import Supervise
-from jumpd.core.address import Address
+from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import Failure
 from jumpd.core.liveness import ProvenTimer
 from jumpd.core.text import span
@@ -17,6 +17,7 @@ from jumpd.net.signal import Signal
 from jumpd.net.stream import Stall, Stream
 from jumpd.net.tasks import Tasks
 from jumpd.resume.protocol import (
+    LOOKUP_WITHIN,
     MAX_STREAMS,
     SOCKET_CHECK,
     Announcement,
@@ -98,6 +99,7 @@ class HelperSession:
             stream.attach_to(await self._channel(link), link)
             # The helper reports a target that does not answer, so silence past that time is its own.
             timer, timeout = ProvenTimer(self._clock.now()), settings.connect_timeout + 1
+            timeout += 0 if link.hop.is_target or as_ip(target.host) else LOOKUP_WITHIN
             while not (stream.established or stream.is_closed):
                 if timer.elapsed(self._clock.now(), link.life.proven_until) > timeout:
                     raise stream.helper_failure(f"did not answer within {span(timeout)} (connect_timeout)")

@@ -48,6 +48,10 @@ class _Job(NamedTuple):
     retries: Retries
     waiting: Callable[[Failure], None]
 
+    def again(self) -> "_Job":
+        """Plain ssh would have made one fresh connection, so later ones count as retries."""
+        return self._replace(plan=replace(self.plan, need=Need.RETRY))
+
 
 def _abort(connection: Connection | None) -> None:
     if connection:
@@ -100,11 +104,7 @@ class Opener:
             began = clock.now()
             try:
                 ways = await self._resolver.ways(plan)
-                # A slow name lookup would stall a fresh link to the same bastion just as well.
-                chains = [
-                    one for one in ways.chains if not (beside and beside.resolving and one == beside.chain)
-                ]
-                reached = await self._reach(plan, job.target, chains) if chains else _Reached()
+                reached = await self._reach(plan, job.target, ways.chains)
                 if connection := reached.connection:
                     return self._noted(connection, ways)
                 if reached.lease and reached.lease.link is not beside:
@@ -114,11 +114,10 @@ class Opener:
                         here = self._last_leg_or_relogin(plan, job.target, link, ways)
                         if not moves:
                             return await here
-                        # Plain ssh would have made one fresh connection, so later ones count as retries.
-                        moved = job._replace(plan=replace(job.plan, need=Need.RETRY if beside else plan.need))
+                        moved = job.again() if beside else job._replace(plan=plan)
                         return await first(here, self._stand_by(moved, link, moves), discard=Connection.abort)
                 reached.discard()
-                pause = None if chains else WAIT_GAP
+                pause = None
             except Failure as failure:
                 pause = job.retries.pause(failure, began, clock.now(), self._rng.random())
                 if pause is None and not (beside and not beside.suspect):
@@ -136,7 +135,7 @@ class Opener:
         """
 
         async def until(late: bool) -> None:
-            while link.late is not late:
+            while (link.late and not link.resolving) is not late:
                 await self._clock.wait(link.changed)
 
         while True:
@@ -144,6 +143,7 @@ class Opener:
             copy = self._persist(job, link, moves - 1)
             if found := await first(copy, until(late=False), discard=_abort):
                 return found
+            job = job.again()
 
     async def _does_better(self, link: Link, silent: Link) -> bool:
         """A link beside a silent one may be just as silent, and not know it yet."""

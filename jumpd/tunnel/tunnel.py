@@ -14,6 +14,7 @@ from jumpd.core import banner
 from jumpd.core.address import Address, as_reached, parse_target
 from jumpd.core.admission import LOGIN_TURNS
 from jumpd.core.causes import CUTS, ORDINARY, Cause, Failure, Outage, Outcome, Place, Record
+from jumpd.core.dial_budget import Need
 from jumpd.core.liveness import LinkState
 from jumpd.core.patience import Patience, Trouble
 from jumpd.core.retries import Retries
@@ -129,24 +130,19 @@ class Tunnel:
         retries = Retries(self._clock.now(), settings.wait, settings.open_patience)
         waiting = partial(self._waiting, retries)
 
-        async def connect() -> Connection:
+        async def connect(need: Need) -> Connection:
             if self.client.stream.is_closed:
                 raise Failure(Cause.CLIENT_GONE, "The client left before the tunnel was open.")
-            connection = self.connection = await self._services.opener.connect(plan, target, retries, waiting)
+            attempt = replace(plan, need=need)
+            connection = await self._services.opener.connect(attempt, target, retries, waiting)
+            self.connection = connection
             self.life.opened()
             self._bastion, self._waits_for = connection.label, None
             self._patience.cleared(self._clock.real())
-            Hold(
-                self._services.holder,
-                self._patience,
-                connection,
-                plan,
-                replan,
-                self._report,
-            )
+            Hold(self._services.holder, self._patience, connection, plan, replan, self._report)
             return connection
 
-        connection = await connect()
+        connection = await connect(Need.ASKED)
         self._services.metrics.tunnel_opened(self._bastion, self._clock.real() - self._began)
         log.info(
             "tunnel_opened",
@@ -164,7 +160,7 @@ class Tunnel:
         while (sent := await opening.send(connection.stream, connection.gate, self._link)) is None:
             self.connection = None
             self.life.reopening()
-            connection = await connect()
+            connection = await connect(Need.RETRY)
         if self._waits_for and self._patience.state is Trouble.CARRIED:
             self._patience.cleared(self._clock.real())
         self._unanswered = self._waits_for = None
