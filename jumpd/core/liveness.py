@@ -121,8 +121,7 @@ class Liveness:
         if self._doubted_at is not None and ping.sent_at >= self._doubted_at:
             self._doubted_at = None
         self._heard(now)
-        # A ping of the same tick may have gone ahead of the open.
-        while self._lookups and self._lookups[0] < ping.sent_at:
+        while self._lookups and self._lookups[0] <= ping.sent_at:
             self._lookups.popleft()
         delivered = self._confirmed - ping.payload_confirmed
         worth = int(delivered * QUEUE_SECONDS / rtt)
@@ -346,7 +345,7 @@ class ProvenTimer:
 
     def elapsed(self, now: float, proven_until: float) -> float:
         if self._started is None:
-            if proven_until <= self._asked:
+            if proven_until < self._asked:
                 return 0.0
             self._started = now
         return max(0.0, proven_until - self._started)

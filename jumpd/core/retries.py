@@ -25,7 +25,7 @@ class Retries:
         if failure.cause is Cause.CLOSED:  # `logout --now` closed the link, and spared this tunnel.
             return 0.0
         if failure.cause is Cause.BASTION_CLOSED:
-            # A link that closed just as we used it, such as an idle one, says little about its bastion.
+            # A link that closed just as we used it says little about its bastion.
             self._links_lost += 1
             if self._links_lost <= MAX_LINKS_LOST:
                 return 0.0

@@ -100,8 +100,9 @@ class Opener:
     async def _persist(self, job: _Job, beside: Link | None, moves: int) -> Connection:
         """Try until the job's retries say no more. Each try has its own timeouts."""
         plan, clock = job.plan, self._clock
+        came = clock.real()
         while True:
-            began = clock.now()
+            began, link = clock.now(), None
             try:
                 ways = await self._resolver.ways(plan)
                 reached = await self._reach(plan, job.target, ways.chains)
@@ -119,6 +120,9 @@ class Opener:
                 reached.discard()
                 pause = None
             except Failure as failure:
+                # After a bastion's restart, each of its old links closes as it is used.
+                if failure.cause is Cause.BASTION_CLOSED and link and link.failure and link.born < came:
+                    continue
                 pause = job.retries.pause(failure, began, clock.now(), self._rng.random())
                 if pause is None and not (beside and not beside.suspect):
                     raise

@@ -80,3 +80,10 @@ def test_a_dial_that_never_left_this_machine_is_free():
         budget.never_sent(entry := budget.began(0, Need.RETRY))
         budget.ended(entry)
     assert budget.delay(0, LIMIT, Need.RETRY) == 0
+
+
+def test_dials_that_fail_side_by_side_still_get_the_quick_retry():
+    budget = DialBudget()
+    for entry in [budget.began(0, Need.FURTHER) for _ in range(2)]:
+        budget.ended(entry)
+    assert budget.delay(0, LIMIT, Need.RETRY) == 1

@@ -5,10 +5,12 @@ import signal
 import threading
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from tests.lab import echo, echoes, wait_for
+from tests.lab.controls import stdio_tunnel
 from tests.scenes import (
     answers,
     blocks,
@@ -172,6 +174,31 @@ def test_slow_dns_on_the_bastion_cuts_nothing(lab):
     assert by_name.sock.recv(8) == b"SSH-2.0-"
     assert echoes(bystander.sock)
     assert bastion.logins() == 1
+
+
+def test_a_lookup_by_the_helper_may_take_longer_than_connect_timeout(lab):
+    net = lab.network()
+    bastion, target = net.bastions[0], net.targets[0]
+    lab.slow_dns(bastion.host, {"app.internal": target.address}, 3)
+    jumpd = lab.jumpd(route(bastion, connect_timeout=1, helper="bastion"))
+    assert jumpd.connect("app.internal", 22).sock.recv(8) == b"SSH-2.0-"
+    assert [one["guard"] for one in jumpd.status()["tunnels"]] == ["helper"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plain", [True, False], ids=["control", "jumpd"])
+def test_eight_slow_lookups_on_one_link_cut_nothing(lab, plain):
+    """A bastion whose first name server is down takes 5 s for each."""
+    net = lab.network()
+    bastion, server = net.bastions[0], lab.server(echo, host=net.targets[0].host)
+    names = {f"app{number}.internal": server.address for number in range(8)}
+    lab.slow_dns(bastion.host, names, 5)
+    through = bastion if plain else lab.jumpd(route(bastion, links=1))
+    places = [server, *(SimpleNamespace(address=name, port=server.port) for name in names)]
+    bystander = stdio_tunnel(lab, places[0], through).working()
+    tunnels = [stdio_tunnel(lab, place, through) for place in places[1:]]
+    for one in [*tunnels, bystander]:
+        assert one.answers(60), one.said()
 
 
 def test_an_open_by_name_does_not_excuse_dropped_packets(lab):

@@ -362,7 +362,7 @@ class _Case:
         world = self.world
         if self.length >= manual.MINUTES:
             return manual.COMES_BACK_AFTER_MINUTES
-        # One more dial would earn a ban, though jumpd made one redial, and one for each caller who can't wait.
+        # One more dial would earn a ban, though jumpd made only one redial and those of impatient callers.
         used = [at for at, _ in world.laptop.dials if world.over - manual.DIAL_WINDOW < at < world.over]
         owed = 1 + sum(
             world.struck <= one.began < world.over and not one.spec.resume for one in world.callers

@@ -146,6 +146,9 @@ SURVIVED = {
     "an idle target that blinks, with no helper": Scenario(
         fault="blink", length=26, forbids="unix", callers=(CallerSpec(resume=30),)
     ),
+    "a target that is silent for most of the hold, with no helper": Scenario(
+        fault="last leg", length=26, forbids="unix", callers=(replace(WORKER, resume=30),)
+    ),
     "an sshd that is away for half of the hold": Scenario(
         fault="sshd away", strike=LATE_STRIKE, length=14, callers=(replace(WORKER, resume=30),)
     ),
@@ -160,6 +163,38 @@ SURVIVED = {
 @pytest.mark.parametrize("scenario", SURVIVED.values(), ids=SURVIVED)
 def test_with_resume_every_caller_finishes_through(scenario):
     assert {caller.record.cause for caller in keeps_promises(scenario).callers} == {"finished"}
+
+
+def test_a_new_tunnel_gets_past_all_the_links_that_a_reboot_has_left_dead():
+    callers = (*[CallerSpec()] * 8, CallerSpec(start=LATE_STRIKE + 0.21))
+    scenario = Scenario(fault="reboot", strike=LATE_STRIKE, length=0.2, links=8, ufw=False, callers=callers)
+    assert keeps_promises(scenario).callers[-1].record.cause == "finished"
+
+
+SLOW_NAMES = {
+    "a crowd on one link": Scenario(lookup=5, links=1, callers=(CallerSpec(),) * 8, aftermath=45),
+    "a crowd under a ProxyCommand": Scenario(
+        way="proxy", lookup=5, callers=(CallerSpec(),) * 8, aftermath=45
+    ),
+    "a fallback": Scenario(
+        way="fallback", lookup=5, callers=tuple(CallerSpec(start=7 * n) for n in range(6)), aftermath=10
+    ),
+    "a helper": Scenario(lookup=10, callers=(WORKER,), aftermath=30),
+    "a target's own helper": Scenario(lookup=10, callers=(replace(WORKER, helper="target"),), aftermath=30),
+    "a new link": Scenario(lookup=10, aftermath=10),
+}
+
+
+@pytest.mark.parametrize("scenario", SLOW_NAMES.values(), ids=SLOW_NAMES)
+def test_a_bastion_whose_first_name_servers_are_down_fails_nobody(scenario):
+    world = keeps_promises(scenario)
+    assert {caller.record.cause for caller in world.callers} == {"finished"}
+
+
+def test_a_hop_is_not_held_while_its_upload_waits_its_turn_on_a_slow_line():
+    own = CallerSpec(resume=30, helper="target", ssh=False, up=Load(bulk=300_000, bulk_at=8))
+    other = CallerSpec(start=4, ssh=False, up=Load(bulk=266_666, bulk_at=8))
+    keeps_promises(Scenario(way="proxy", rate=32e3, ufw=False, callers=(own, *[other] * 6), aftermath=60))
 
 
 def test_a_window_grows_to_fill_a_long_line(monkeypatch):

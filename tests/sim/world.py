@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import functools
+import itertools
 import os
 from dataclasses import replace
 from random import Random
@@ -116,7 +117,10 @@ class World(Stage):
             pass
 
         self.config, rng = self._first_config(), Random(self._seed)
-        self.clock, self.network, self.tasks = Clock(lambda: self.loop.real), _Network(self), Tasks()
+        # No two readings of a real clock are equal, and their order says whether a ping followed an open.
+        readings = itertools.count()
+        self.clock = Clock(lambda: self.loop.real + 1e-10 * next(readings))
+        self.network, self.tasks = _Network(self), Tasks()
         self.resolver, client = Resolver(config, lambda: None), ssh.Client(self.network, self.clock)
         opener, holder, _ = wire(
             config,
