@@ -29,8 +29,9 @@ DOUBT_MARGIN = 0.3
 # What is read this soon after a sleep had arrived before it, or during it.
 STALE_INPUT = 0.1
 # sshd resolves names with a blocking call. A stock resolver tries 3 servers twice for 5 s each.
-RESOLVER_TIMEOUT, DNS_ALLOWANCE = 5.0, 30.0
-MAX_LOOKUPS = 22
+DNS_ALLOWANCE = 30.0
+# One that is slow because a name server is down takes 5 or 10 s. After that, another link is worth a try.
+SLOW_LOOKUP = 11.0
 # TCP doubles its retransmission timer up to this (RFC 6298, 2.5), and Linux gives up after 15 minutes.
 LONGEST_BACKOFF = 120.0
 LONGEST_RETRANSMITTING = 900.0
@@ -84,7 +85,7 @@ class Liveness:
         # After an outage one direction may work long before the other, so only a reply clears this.
         self.was_suspect = False
         self._doubted_at: float | None = None
-        self._lookups: deque[float] = deque(maxlen=MAX_LOOKUPS)
+        self._lookups: deque[float] = deque()
         self._budget = FIRST_BUDGET
         self._sent = self._sent_at_ping = self._confirmed = 0
 
@@ -296,12 +297,11 @@ class Liveness:
         return self.state(now) is LinkState.SUSPECT
 
     @property
-    def _lookups_take(self) -> float:
-        """sshd does them in turn. Where its first name server is down, each waits for that."""
-        return RESOLVER_TIMEOUT * (len(self._lookups) + 1) + 1
+    def lookup_unpinged(self) -> bool:
+        return bool(self._lookups) and self._lookups[-1] >= self._last_ping
 
     def resolving(self, now: float) -> bool:
-        return bool(self._lookups) and self.silence(now) < self._lookups_take
+        return bool(self._lookups) and self.silence(now) < SLOW_LOOKUP
 
     def _peer_backing_off(self, now: float, dead_after: float) -> bool:
         """The path is back, but the peer's TCP may wait as long as the outage lasted before it resends.
@@ -323,9 +323,7 @@ class Liveness:
         resolver explains. An inner hop is only to blame when the way there has been shown to work
         for a good part of its silence.
         """
-        # The cut comes after `resolving` has ended, so that a pending open can first try another link.
-        lookups = max(DNS_ALLOWANCE, self._lookups_take + 4) if reachable and self._lookups else 0.0
-        if self.silence(now) < max(dead_after, lookups):
+        if self.silence(now) < max(dead_after, DNS_ALLOWANCE if reachable and self._lookups else 0.0):
             return False
         if way_proven_for is not None and way_proven_for < dead_after / 2:
             return False

@@ -418,9 +418,15 @@ class Link:
     # Channels.
 
     async def open_tcp(self, target: Address) -> Channel:
-        if not as_ip(target.host):
-            self.life.lookup_sent(self._now())
-        return await self._open(partial(self.session.open_tcp, target))
+        def start() -> Awaitable[Channel]:
+            if not as_ip(target.host):
+                # sshd does its lookups in turn, and sends nothing between them unless it is pinged.
+                if self.life.lookup_unpinged:
+                    self.ping()
+                self.life.lookup_sent(self._now())
+            return self.session.open_tcp(target)
+
+        return await self._open(start)
 
     async def open_unix(self, path: str) -> Channel:
         return await self._open(partial(self.session.open_unix, path))

@@ -121,9 +121,8 @@ class Opener:
                 pause = None
             except Failure as failure:
                 # After a bastion's restart, each of its old links closes as it is used.
-                if failure.cause is Cause.BASTION_CLOSED and link and link.failure and link.born < came:
-                    continue
-                pause = job.retries.pause(failure, began, clock.now(), self._rng.random())
+                stale = failure.cause is Cause.BASTION_CLOSED and link and link.born < came
+                pause = 0.0 if stale else job.retries.pause(failure, began, clock.now(), self._rng.random())
                 if pause is None and not (beside and not beside.suspect):
                     raise
                 if pause:

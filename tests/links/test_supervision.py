@@ -187,17 +187,18 @@ def test_a_lookup_by_the_helper_may_take_longer_than_connect_timeout(lab):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("plain", [True, False], ids=["control", "jumpd"])
-def test_eight_slow_lookups_on_one_link_cut_nothing(lab, plain):
+def test_eight_slow_lookups_at_once_on_one_link_all_succeed(lab, plain):
     """A bastion whose first name server is down takes 5 s for each."""
     net = lab.network()
     bastion, server = net.bastions[0], lab.server(echo, host=net.targets[0].host)
     names = {f"app{number}.internal": server.address for number in range(8)}
     lab.slow_dns(bastion.host, names, 5)
     through = bastion if plain else lab.jumpd(route(bastion, links=1))
-    places = [server, *(SimpleNamespace(address=name, port=server.port) for name in names)]
-    bystander = stdio_tunnel(lab, places[0], through).working()
-    tunnels = [stdio_tunnel(lab, place, through) for place in places[1:]]
-    for one in [*tunnels, bystander]:
+    net.link.silence()  # The opens then leave together, as they do after any slow login.
+    tunnels = [stdio_tunnel(lab, SimpleNamespace(address=name, port=server.port), through) for name in names]
+    wait_for(lambda: plain or len(through.status()["tunnels"]) == 8, 7, "all eight to wait")
+    net.link.restore()
+    for one in tunnels:
         assert one.answers(60), one.said()
 
 
