@@ -86,6 +86,7 @@ class Liveness:
         self.was_suspect = False
         self._doubted_at: float | None = None
         self._lookups: deque[float] = deque()
+        self._stalled_until = -math.inf
         self._budget = FIRST_BUDGET
         self._sent = self._sent_at_ping = self._confirmed = 0
 
@@ -112,18 +113,22 @@ class Liveness:
         """The reply to that ping, or else to the oldest. It stands for all earlier ones too."""
         if not self._pings or (number or math.inf) < self._pings[0].number:
             return
+        # After a slow lookup, sshd answers all the pings that have queued before it looks at its targets.
+        if self._lookups and self._overdue(now) >= LATE_AFTER:
+            self._stalled_until = now
         ping = self._pings.popleft()
         while number and ping.number < number:
             ping = self._pings.popleft()
         self.rtt = rtt = max(now - ping.sent_at, 1e-6)
         self.least_rtt = min(self.least_rtt, rtt)
-        self.proven_until, self.was_suspect = ping.sent_at, False
-        self._confirmed = ping.payload_sent
+        self._confirmed, self.was_suspect = ping.payload_sent, False
         if self._doubted_at is not None and ping.sent_at >= self._doubted_at:
             self._doubted_at = None
         self._heard(now)
         while self._lookups and self._lookups[0] <= ping.sent_at:
             self._lookups.popleft()
+        if ping.sent_at >= self._stalled_until:
+            self.proven_until = ping.sent_at
         delivered = self._confirmed - ping.payload_confirmed
         worth = int(delivered * QUEUE_SECONDS / rtt)
         if rtt > QUEUE_SECONDS:
