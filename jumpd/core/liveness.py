@@ -30,8 +30,8 @@ DOUBT_MARGIN = 0.3
 STALE_INPUT = 0.1
 # sshd resolves names with a blocking call. A stock resolver tries 3 servers twice for 5 s each.
 DNS_ALLOWANCE = 30.0
-# One that is slow because a name server is down takes 5 or 10 s. After that, another link is worth a try.
-SLOW_LOOKUP = 11.0
+# Shortly before that, a pending open tries another link.
+SLOW_LOOKUP = 25.0
 # TCP doubles its retransmission timer up to this (RFC 6298, 2.5), and Linux gives up after 15 minutes.
 LONGEST_BACKOFF = 120.0
 LONGEST_RETRANSMITTING = 900.0
@@ -65,6 +65,8 @@ class _Ping(NamedTuple):
     wire_offset: int
     payload_sent: int
     payload_confirmed: int
+    # It stands between opens that left together, so its reply says nothing of the later ones.
+    spacer: bool
 
 
 class Liveness:
@@ -86,7 +88,6 @@ class Liveness:
         self.was_suspect = False
         self._doubted_at: float | None = None
         self._lookups: deque[float] = deque()
-        self._stalled_until = -math.inf
         self._budget = FIRST_BUDGET
         self._sent = self._sent_at_ping = self._confirmed = 0
 
@@ -101,10 +102,10 @@ class Liveness:
 
     # What happened.
 
-    def ping_sent(self, now: float, wire_offset: int) -> int:
+    def ping_sent(self, now: float, wire_offset: int, *, spacer: bool = False) -> int:
         """Returns the ping's number."""
         self._ping_count += 1
-        self._pings.append(_Ping(self._ping_count, now, wire_offset, self._sent, self._confirmed))
+        self._pings.append(_Ping(self._ping_count, now, wire_offset, self._sent, self._confirmed, spacer))
         self._last_ping, self.ping_queued = now, False
         self._sent_at_ping = self._sent
         return self._ping_count
@@ -113,22 +114,18 @@ class Liveness:
         """The reply to that ping, or else to the oldest. It stands for all earlier ones too."""
         if not self._pings or (number or math.inf) < self._pings[0].number:
             return
-        # After a slow lookup, sshd answers all the pings that have queued before it looks at its targets.
-        if self._lookups and self._overdue(now) >= LATE_AFTER:
-            self._stalled_until = now
         ping = self._pings.popleft()
         while number and ping.number < number:
             ping = self._pings.popleft()
         self.rtt = rtt = max(now - ping.sent_at, 1e-6)
         self.least_rtt = min(self.least_rtt, rtt)
+        self.proven_until = self.proven_until if ping.spacer else ping.sent_at
         self._confirmed, self.was_suspect = ping.payload_sent, False
         if self._doubted_at is not None and ping.sent_at >= self._doubted_at:
             self._doubted_at = None
         self._heard(now)
         while self._lookups and self._lookups[0] <= ping.sent_at:
             self._lookups.popleft()
-        if ping.sent_at >= self._stalled_until:
-            self.proven_until = ping.sent_at
         delivered = self._confirmed - ping.payload_confirmed
         worth = int(delivered * QUEUE_SECONDS / rtt)
         if rtt > QUEUE_SECONDS:

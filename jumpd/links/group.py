@@ -168,7 +168,7 @@ class LinkGroup:
             if (dialing := self._dialing) and (parent := dialing.parent):
                 if parent.suspect:
                     self._restart_dial(dialing)
-                elif parent.resolving:
+                elif parent.late and parent.resolving:
                     dialing.dial.progress_at = max(dialing.dial.progress_at, now)
             due = [self._review_redial(now), *(self._serve(waiter, now) for waiter in list(self._waiters))]
             if not self._waiters:

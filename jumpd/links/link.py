@@ -143,8 +143,8 @@ class Link:
     @property
     def resolving(self) -> bool:
         """Its silence may only be a slow name lookup, which would stall a fresh link just as well."""
-        if (parent := self.parent) and (parent.resolving or parent.state is LinkState.SUSPECT):
-            return parent.resolving
+        if self.parent and self.parent.state is LinkState.SUSPECT:
+            return self.parent.resolving
         return self._reachable and not self.life.doubted and self.life.resolving(self._now())
 
     @property
@@ -253,7 +253,7 @@ class Link:
 
     # Supervision.
 
-    def ping(self) -> None:
+    def ping(self, *, spacer: bool = False) -> None:
         if self.failure:
             return
         now = self._now()
@@ -263,7 +263,7 @@ class Link:
             or now - self.life.oldest_ping >= min(LATE_AFTER, self.life.interval) / 2
         )
         if not by_channel:
-            number = self.life.ping_sent(now, self.session.transport.written)
+            number = self.life.ping_sent(now, self.session.transport.written, spacer=spacer)
             self.session.ping(partial(self._answered, number, keepalive=True))
         elif not self.life.ping_queued:
             self.life.ping_queued = True
@@ -422,7 +422,7 @@ class Link:
             if not as_ip(target.host):
                 # sshd does its lookups in turn, and sends nothing between them unless it is pinged.
                 if self.life.lookup_unpinged:
-                    self.ping()
+                    self.ping(spacer=True)
                 self.life.lookup_sent(self._now())
             return self.session.open_tcp(target)
 

@@ -181,6 +181,9 @@ SLOW_NAMES = {
     ),
     "a helper": Scenario(lookup=10, callers=(WORKER,), aftermath=30),
     "a target's own helper": Scenario(lookup=10, callers=(replace(WORKER, helper="target"),), aftermath=30),
+    "three servers in turn": Scenario(
+        lookup=15, callers=tuple(CallerSpec(start=25 * n) for n in range(6)), aftermath=20
+    ),
     "a new link": Scenario(lookup=10, aftermath=10),
 }
 
@@ -189,6 +192,14 @@ SLOW_NAMES = {
 def test_a_bastion_whose_first_name_servers_are_down_fails_nobody(scenario):
     world = keeps_promises(scenario)
     assert {caller.record.cause for caller in world.callers} == {"finished"}
+
+
+def test_a_dead_target_is_cut_though_slow_lookups_never_let_up():
+    callers = (CallerSpec(up=TYPING), *(CallerSpec(start=4 + 2 * n, ssh=False) for n in range(40)))
+    scenario = Scenario(fault="last leg", strike=12, length=FOR_GOOD, lookup=2, links=1, callers=callers)
+    world, _ = play(scenario)
+    assert world.callers[0].record.cause == "target_silent"
+    assert world.callers[0].ended_at < world.callers[-1].began
 
 
 def test_a_hop_is_not_held_while_its_upload_waits_its_turn_on_a_slow_line():
