@@ -10,6 +10,7 @@ from jumpd.access.principal import GUEST_SHARE, check_guest_addresses
 from jumpd.core.address import Address
 from jumpd.core.causes import NOT_CONNECTED, REFUSALS, Cause, Failure, connect_failure, target_silent
 from jumpd.core.dial_budget import Need
+from jumpd.core.liveness import SUSPECT_MARGIN
 from jumpd.core.routes import DIRECT
 from jumpd.core.tcpwatch import TcpWatch
 from jumpd.core.text import span
@@ -179,10 +180,12 @@ class HelperConnector:
             raise Unavailable(str(error)) from None
 
     async def _stops_answering(self, link: Link) -> NoReturn:
-        """The open is then tried again, on a new link."""
+        """The open is then tried again, on a new link. Behind a bastion, the way there must have answered."""
         parent = link.parent
-        while not link.suspect or (parent and parent.late):
-            await self._clock.wait(link.changed, *([parent.changed] if parent else []))
+        while not link.suspect or (
+            parent and parent.life.proven_until < link.life.oldest_ping + SUSPECT_MARGIN
+        ):
+            await self._clock.wait(link.changed, *([parent.answered] if parent else []))
         raise connect_failure(
             link.hop.address, "its link timed out", str(parent.hop) if parent else "this machine"
         )

@@ -125,7 +125,10 @@ class Redial:
         old, dead_after = self._old, self._plan.settings.dead_after
         if link is not old and link.root.origin.address == old.root.origin.address:
             self.witness = link
-            await self._clock.sleep(backoff_allowance(old.life.silence(self._clock.now()), dead_after))
+            # A ProxyCommand hides its back-off, which can stem from an earlier outage, so it gets all of D.
+            hidden = self._plan.settings.resume / 2 if old.root.hop.proxy else 0.0
+            silence = max(old.life.silence(self._clock.now()), hidden)
+            await self._clock.sleep(backoff_allowance(silence, dead_after))
             while not (verdict := old.blame(dead_after)):
                 await self._clock.wait(link.answered)
             advice = (

@@ -235,7 +235,8 @@ class _Case:
             # "A silent link is given up once a new one to the same address works", after its allowance.
             silence = self.length + (manual.COMES_BACK if self.length else manual.SUSPECT)
             silence = min(silence, self.patience + margin)
-            allowance = max(self.dead_after, min(2 * silence, manual.LONGEST_BACK_OFF))
+            least = spec.resume if self.way == "proxy" else self.dead_after
+            allowance = min(max(least, 2 * silence), manual.LONGEST_BACK_OFF)
             early = since + silence + allowance + self._about() + self._allowances()
             late = since + self.patience + margin + self._allowances()
             return max(early, late) if self.length or self.scenario.twins else early
