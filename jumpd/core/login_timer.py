@@ -16,17 +16,22 @@ class LoginTimer:
         self._reply_due, self._end_due = now + timeout, now + self.limit
         self._paused_at: float | None = None
         # How long the wait that is under way may take.
-        self.allowance = timeout
+        self.allowance = self._per_reply = timeout
 
     def progressed(self, now: float) -> None:
         """The server replied, or a wait for a person is over."""
         if self._paused_at is not None:
             self._end_due += now - self._paused_at
             self._paused_at = None
-        self.allowance, self._reply_due = self.timeout, now + self.timeout
+        self.allowance, self._reply_due = self._per_reply, now + self._per_reply
+
+    def keys_exchanged(self) -> None:
+        """Before its next answer, sshd looks up the account and, under UseDNS, our address."""
+        self._per_reply = 4 * self.timeout
 
     def key_offered(self, now: float) -> None:
         """sshd hides how long a look-up took by waiting up to as long again."""
+        self._per_reply = self.timeout
         self.allowance, self._reply_due = 2 * self.timeout, now + 2 * self.timeout
 
     def pause(self, now: float, allowance: float) -> None:

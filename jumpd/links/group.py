@@ -16,7 +16,18 @@ from jumpd.core.text import span
 from jumpd.links.dialer import Dialer, DialHistory, DialRequest
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
-from jumpd.links.reconcile import DOUBT_CHECK, SAME_TRY, Action, Demand, Dial, Facts, Waiter, decide
+from jumpd.links.reconcile import (
+    AUTO_LINKS,
+    DOUBT_CHECK,
+    LOOKUP_LINKS,
+    SAME_TRY,
+    Action,
+    Demand,
+    Dial,
+    Facts,
+    Waiter,
+    decide,
+)
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, claim
@@ -33,6 +44,8 @@ MAX_RESTARTS = 3
 LONG_WAIT = 2.0
 # A caller counts as waiting for this long after its last try, which outlasts a hold's pauses.
 STILL_WAITING = 60.0
+# How long a hop counts as slow to look names up, once one has stalled a link.
+SLOW_LOOKUPS_FOR = 600.0
 
 
 class GroupState(StrEnum):
@@ -65,7 +78,7 @@ class LinkGroup:
         # Each waiter's result. A redial in the background has none.
         self._waiters: dict[Waiter, asyncio.Future[Lease[Link]] | None] = {}
         self._dials: dict[DialRequest, asyncio.Task[None]] = {}
-        self._restarts = 0
+        self._restarts, self._slow_lookups_until = 0, -math.inf
         # The latest dial that failed before it was sent. That costs no budget, so retries share it a while.
         self._unsent: Dial | None = None
         # The latest caller, for whom a redial is made. None after a logout.
@@ -165,6 +178,8 @@ class LinkGroup:
             now = self._clock.now()
             for link in [link for link in self.links if link.failure]:
                 self._closed(link, now)
+            if any(link.stalled_by_lookup for link in self.links):
+                self._lookup_stalled(now)
             if (dialing := self._dialing) and (parent := dialing.parent):
                 if parent.suspect:
                     self._restart_dial(dialing)
@@ -191,9 +206,14 @@ class LinkGroup:
             return math.inf
         # A caller who can wait leaves the budget's last dial for later, as a retry does.
         patient = history.budget.failing and demand.settings.open_patience
+        spreads = self._spreads(demand)
+        alone = spreads and demand.by_name and not demand.hurried and now < self._slow_lookups_until
+        takers = [link for link in self._takers(demand.context, demand.prefer) if link not in demand.unlike]
+        if alone and not demand.settings.links and len(takers) < LOOKUP_LINKS:
+            takers = [link for link in takers if not link.resolving]
         facts = Facts(
             self.hop,
-            [link for link in self._takers(demand.context, demand.prefer) if link not in demand.unlike],
+            takers,
             self._dialing.dial if self._dialing else None,
             now
             + self._dialer.delay(
@@ -204,7 +224,8 @@ class LinkGroup:
             history.needs_touch,
             [request.dial for request in self._dials if request.dial.further],
             self.prompter.prompting,
-            now + self._dialer.delay(history, Need.FURTHER) if self._spreads(demand) else math.inf,
+            now + self._dialer.delay(history, Need.ASKED if alone else Need.FURTHER) if spreads else math.inf,
+            LOOKUP_LINKS if alone else AUTO_LINKS,
         )
         step = decide(waiter, facts, now)
         if isinstance(step, Link | Failure):
@@ -235,6 +256,12 @@ class LinkGroup:
             waiter.earlier = (alike and waiter.dial and waiter.dial.failure) or waiter.earlier
             waiter.dial = dial
         return step
+
+    def _lookup_stalled(self, now: float) -> None:
+        if self._wanted and now >= self._slow_lookups_until:
+            what = f"{self.hop.name} is slow to look a name up, which stalls its link"
+            self._wanted.context.warn(f"{what}; check its DNS, or use --helper bastion")
+        self._slow_lookups_until = now + SLOW_LOOKUPS_FOR
 
     def _spreads(self, demand: Demand) -> bool:
         """Would a further link be a TCP connection of its own, and cost nothing but a dial?"""
@@ -298,7 +325,9 @@ class LinkGroup:
         )
         if self._missed_at is None or pointless or history.needs_touch or self._waiters or self._dialing:
             return until
-        if (at := max(self._redial_at, now + self._dialer.delay(history, Need.SPARE))) <= now:
+        # Whatever spreading has used, the budget's last dial is left to a caller.
+        delay = max(self._dialer.delay(history, need) for need in (Need.SPARE, Need.FURTHER))
+        if (at := max(self._redial_at, now + delay)) <= now:
             self._waiters[Waiter(wanted, now)] = None
         return min(until, at if at > now else math.inf)
 

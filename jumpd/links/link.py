@@ -148,6 +148,12 @@ class Link:
         return self._reachable and not self.life.doubted and self.life.resolving(self._now())
 
     @property
+    def stalled_by_lookup(self) -> bool:
+        """The way there is seen to work, so the silence is sshd's own."""
+        way_works = not self.parent.late if self.parent else self._stream.path is not None
+        return way_works and self.resolving and self.life.suspect(self._now())
+
+    @property
     def suspect(self) -> bool:
         """It is worth replacing."""
         return self.failure is not None or (self.state is LinkState.SUSPECT and not self.resolving)

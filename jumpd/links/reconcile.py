@@ -23,6 +23,8 @@ from jumpd.ssh.known_hosts import UnconfirmedKey
 SAME_TRY = 0.25
 # The most links under "auto". With one redial, that stays within `ufw limit`.
 AUTO_LINKS = 4
+# The most where a slow lookup would stall all else on its link. Plain ssh makes one for each.
+LOOKUP_LINKS = 32
 # Past this many tunnels on each, links are filled this many at a time.
 CROWD = 32
 # How long a tunnel waits for a further link, before it takes a busy one.
@@ -46,6 +48,8 @@ class Demand(NamedTuple):
     spreads: bool = False
     # Plain ssh would have put it on a connection that is up, so it never waits for a further link.
     hurried: bool = False
+    # sshd will have to look its target up.
+    by_name: bool = False
 
 
 @dataclass(eq=False)
@@ -102,6 +106,7 @@ class Facts(NamedTuple):
     prompting: bool = False
     # When "auto" may add a link. Infinite where another login is of no use, or might cost something.
     further_at: float = math.inf
+    auto_links: int = AUTO_LINKS
 
 
 class Action(Enum):
@@ -116,7 +121,7 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     demand, settings, dial = waiter.demand, waiter.demand.settings, facts.dial
     troubles_someone = facts.needs_person or facts.needs_touch
     if answering := [link for link in facts.links if not link.late]:
-        most = settings.links or AUTO_LINKS
+        most = settings.links or facts.auto_links
         preferred = [link for link in answering if demand.prefer and link.origin.address == demand.prefer]
         link = min((preferred or answering)[:most], key=_occupancy)
         if link.load and demand.spreads and not (troubles_someone or (waiter.dial and waiter.dial.failure)):

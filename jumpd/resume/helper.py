@@ -120,7 +120,7 @@ class Attachment:
         helper = self.helper
         hello = read_hello(kind, payload, helper.announcement.secret)
         if hello.lookup:
-            helper.used()
+            helper.lookups += 1
             helper.system.look_up(hello.lookup, self._answer)
             return
         for name in hello.drop:
@@ -134,6 +134,8 @@ class Attachment:
 
     def _answer(self, answer: LookupReply) -> None:
         """jumpd closes the attachment once it has read this."""
+        self.helper.lookups -= 1
+        self.helper.used()
         if self in self.helper.attachments:
             self.outbox += answer.encode(self.helper.announcement.proof)
             self.flush()
@@ -402,6 +404,7 @@ class Helper:
         self.attachments: Dict[Attachment, None] = {}
         # False once the link that started the helper has closed.
         self.linked = True
+        self.lookups = 0
         self.reserve = [RESERVE, RESERVE]
         self.sweep_at = self._used_at = system.now()
 
@@ -443,4 +446,5 @@ class Helper:
 
     @property
     def needed(self) -> bool:
-        return bool(self.streams) or (self.linked and self.system.now() - self._used_at < IDLE_EXIT)
+        in_use = self.lookups > 0 or self.system.now() - self._used_at < IDLE_EXIT
+        return bool(self.streams) or (self.linked and in_use)

@@ -81,10 +81,13 @@ class Launcher:
         self.unavailable[place] = self._clock.now() + seconds, why
         return Unavailable(why)
 
-    def unreachable(self, link: Link) -> Unavailable:
-        """sshd reads its rules at the login, so this link will never reach a helper's socket."""
-        advice = "check AllowStreamLocalForwarding, AllowTcpForwarding and PermitOpen"
-        return self.give_up(link, f"sshd does not forward to its socket; {advice}", math.inf)
+    def refused(self, session: HelperSession, link: Link) -> None:
+        """A channel to its socket was refused. Raises Unavailable, unless the helper may just have left."""
+        forbidden = session.link is link and not (session.served or session.process.is_closed)
+        self.dismiss(session, link)
+        if forbidden:  # sshd reads its rules at the login, so this link will never reach a helper.
+            advice = "check AllowStreamLocalForwarding, AllowTcpForwarding and PermitOpen"
+            raise self.give_up(link, f"sshd does not forward to its socket; {advice}", math.inf) from None
 
     def dismiss(self, session: HelperSession, link: Link) -> None:
         """Stop using this helper from that link. If the link started it, it exits after its last tunnel."""

@@ -41,7 +41,7 @@ class HelperSession:
     def __init__(self, helper: Announcement, process: Stream, link: Link, clock: Clock, tasks: Tasks) -> None:
         self.helper, self.process, self.link, self._clock = helper, process, link, clock
         self._host_key = link.session.host_key
-        # A tunnel has gone through it.
+        # Its socket has been reached.
         self.served = False
         # The links that look like its own, but lead to another machine behind the same address.
         self.strangers: WeakSet[Link] = WeakSet()
@@ -115,7 +115,7 @@ class HelperSession:
     async def look_up(self, link: Link, lookup: Lookup) -> LookupReply:
         """Raises ChannelRefused if the helper is not there."""
         channel, changed, parser = await link.open_unix(self.helper.path), Signal(), Parser()
-        channel.on_change = changed.fire
+        channel.on_change, self.served = changed.fire, True
         try:
             channel.write(Hello("", 0, 0, lookup=lookup).encode(self.helper.secret))
             while not (frames := parser.feed(bytes(channel.inbox))):

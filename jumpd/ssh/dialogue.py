@@ -72,6 +72,10 @@ class Dialogue:
         if "://" in self._facts.banner and self.attended:
             self._expect_hold()
 
+    def keys_exchanged(self) -> None:
+        self.timer.keys_exchanged()
+        self.progressed()
+
     def key_offered(self) -> None:
         self.timer.key_offered(self._loop.time())
         self._reschedule()

@@ -191,6 +191,7 @@ class Login(asyncssh.SSHClient):
             self._dialogue.warn(warning)
         assert self._judge.accepted is not None
         self.host_key = keys.fingerprint(self._judge.accepted.public_data)
+        self._dialogue.keys_exchanged()
         self.on_key_exchanged()
 
     def auth_banner_received(self, msg: str, lang: str) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jumpd.access.principal import GUEST_SHARE
 from jumpd.config.schema import NO_HOLD_ON_DIRECT
-from jumpd.core.address import Address
+from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import NOT_CONNECTED, Cause, Failure
 from jumpd.core.dial_budget import Need
 from jumpd.core.retries import WAIT_GAP, Retries
@@ -164,7 +164,8 @@ class Opener:
                 return _Reached(connection=await self._last_leg(plan, target, None))
             return _Reached(await groups[chain].acquire(demand))
 
-        demand, share = demand_of(plan), GUEST_SHARE if plan.guest else 1.0
+        demand = demand_of(plan)._replace(by_name=not as_ip(target.host))
+        share = GUEST_SHARE if plan.guest else 1.0
         groups = {chain: self._pool.group(chain, share) for chain in chains if chain}
         return await self._pool.first_of(chains, demand, reach, _Reached.discard)
 

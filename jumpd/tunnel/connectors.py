@@ -236,10 +236,7 @@ class HelperConnector:
                     opened.append(Connection(stream, gate, "helper", bastion, session, stream))
                     return stream
                 except ChannelRefused:
-                    forbidden = session.link is link and not (session.served or session.process.is_closed)
-                    launcher.dismiss(session, link)
-                    if forbidden:
-                        raise launcher.unreachable(link) from None
+                    launcher.refused(session, link)
                     why = "it left before the tunnel had reached it"
                 except Failure as failure:
                     if failure.cause is not Cause.RESUME_FAILED:

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jumpd.core.address import Address, as_ip
-from jumpd.core.causes import Cause, Failure, connect_failure
+from jumpd.core.causes import Cause, Failure
 from jumpd.core.probing import SPARE_PORT
 from jumpd.core.retries import Retries
+from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
 from jumpd.net.signal import Signal
@@ -77,7 +78,11 @@ class FarNames:
                     async with self._clock.timeout(ANSWER_WITHIN):
                         return self._unanswered(lookup, await self._exists(link, name) if probe else None)
                 except TimeoutError:
-                    raise connect_failure(Address(name, 0), "its look-up timed out", str(link.hop)) from None
+                    what = f"{link.hop} did not look {name} up within {span(ANSWER_WITHIN)}."
+                    advice = "Check your network or VPN" if link.late else "Check its name servers"
+                    raise Failure(
+                        Cause.TARGET_UNREACHABLE, what, f"{advice}.", retryable=True, outage=True
+                    ) from None
 
     def _unanswered(self, lookup: Lookup, exists: bool | None) -> NoResolver:
         if not (lookup.name or self._has_said):
@@ -93,8 +98,8 @@ class FarNames:
             with contextlib.suppress(ChannelRefused):
                 async with self._clock.timeout(ANSWER_WITHIN):
                     return await session.look_up(link, lookup)
-            self._launcher.dismiss(session, link)
-        raise self._launcher.unreachable(link)
+            self._launcher.refused(session, link)
+        raise Unavailable("it left before it had answered")
 
     async def _exists(self, link: Link, name: str) -> bool | None:
         """sshd says when it can't resolve a forward's host. It waits for its resolver before it does more."""

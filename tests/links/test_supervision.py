@@ -176,6 +176,21 @@ def test_slow_dns_on_the_bastion_cuts_nothing(lab):
     assert bastion.logins() == 1
 
 
+def test_once_a_lookup_has_been_slow_each_tunnel_by_name_gets_its_own_link(lab):
+    net = lab.network()
+    bastion, target = net.bastions[0], net.targets[0]
+    dns = lab.slow_dns(bastion.host, {"app.internal": target.address}, 3)
+    jumpd = lab.jumpd(route(bastion, probe=False))
+    first = jumpd.connect("app.internal", 22)
+    assert first.sock.recv(8) == b"SSH-2.0-"
+    dns.delay = 0
+    for _ in range(5):
+        assert jumpd.connect("app.internal", 22).sock.recv(8) == b"SSH-2.0-"
+    assert [link["tunnels"] for link in jumpd.status()["links"]] == [1] * 6
+    first.sock.close()
+    assert "is slow to look a name up" in first.finish()[1]
+
+
 def test_a_lookup_by_the_helper_may_take_longer_than_connect_timeout(lab):
     net = lab.network()
     bastion, target = net.bastions[0], net.targets[0]

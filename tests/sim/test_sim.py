@@ -14,6 +14,7 @@ from jumpd.tunnel.connect import Opener
 
 from .callers import Load
 from .loop import Loop
+from .promises import ABOUT
 from .rare import RARE
 from .runs import keeps_promises, play
 from .scenario import FOR_GOOD, LATE_STRIKE, STRIKE, CallerSpec, Scenario, draw
@@ -192,6 +193,12 @@ SLOW_NAMES = {
 def test_a_bastion_whose_first_name_servers_are_down_fails_nobody(scenario):
     world = keeps_promises(scenario)
     assert {caller.record.cause for caller in world.callers} == {"finished"}
+
+
+def test_a_redial_that_nobody_waits_for_leaves_the_last_dial_to_a_caller():
+    callers = (*[CallerSpec()] * 5, CallerSpec(start=STRIKE + 2))
+    late = keeps_promises(Scenario(fault="sshd away", length=0.5, callers=callers)).callers[-1]
+    assert late.record.cause == "finished" and late.talking_at - late.began < ABOUT
 
 
 def test_a_dead_target_is_cut_though_slow_lookups_never_let_up():

@@ -103,3 +103,15 @@ def test_slow_login_succeeds_on_default_settings(lab, lookup, delay_ms):
     control = lab.ssh(sshd, "true", wait=False)
     Trips(lab, lab.jumpd(bastion(sshd)), lab.server(echo, sshd.host)).succeed(timeout=60)
     assert control.wait(30) == 0
+
+
+def test_usedns_may_take_longer_than_the_timeout(lab):
+    sshd = lab.network(targets=0, bastion={"start": False, "config": "UseDNS yes"}).bastions[0]
+    lab.slow_dns(sshd.host, {}, 2.5)
+    sshd.start()
+    trips = Trips(lab, lab.jumpd(timeout(1.5) + bastion(sshd)), lab.server(echo, sshd.host))
+    control = lab.ssh(sshd, "true", wait=False)
+    began = time.monotonic()
+    trips.succeed()
+    assert time.monotonic() - began > 2.5
+    assert control.wait(10) == 0

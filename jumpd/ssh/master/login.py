@@ -211,6 +211,7 @@ class MasterLogin:
         if new and self._hop.host_keys.remember and self._hop.host_keys.policy != "off":
             self._tasks.spawn(self._learn(keys.parse_public(new[0])))
         self._step("host key", f"new, {self._host_key}" if new else "known")
+        self._dialogue.keys_exchanged()
         self._key_exchanged()
 
     async def _learn(self, blob: bytes) -> None:

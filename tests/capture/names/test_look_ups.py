@@ -214,6 +214,16 @@ def test_a_slow_name_server_does_not_break_the_ports_that_are_not_taken(lab):
     assert who(zones, "neither", "slow.example.test:8", patterns="*:7") == ["public"]
 
 
+@pytest.mark.slow
+def test_a_helper_outstays_a_look_up_that_takes_longer_than_it_would_idle(lab):
+    zones = Zones(lab)
+    lab.slow_dns(zones.bastion.host, {"slow.corp.test": zones.target.address}, 12)
+    port = lab.server(lambda sock: sock.sendall(b"inside"), zones.target.host).port
+    twice = f'"$0" -c "$1" slow.corp.test:{port} && "$0" -c "$1" slow.corp.test:{port}'
+    done = captured(zones, "helper", "sh", "-c", twice, sys.executable, WHO, timeout=120)
+    assert done.stdout.split() == ["inside"] * 2 and "no helper" not in done.stderr, done.stderr
+
+
 def test_the_runs_ssh_asks_the_server_of_dns_too(zones):
     """The bastion's own name server does not know this name."""
     server = zones.serve(zones.target.host, {"only.corp.test": zones.target.address})
