@@ -54,16 +54,24 @@ class HelperSession:
         self.abandoned: list[str] = []
         self.on_abandoned, self.telling = Signal(), False
         self._heard = self._excused_until = clock.now()
+        self._silent = False
         self._alarm = Alarm(clock, self._beat)
 
     @property
     def usable(self) -> bool:
         """A helper whose own link has closed leaves with its last tunnel."""
-        return self.link.failure is None and (bool(self.streams) or not self.process.is_closed)
+        stays = bool(self.streams) or not self.process.is_closed
+        return self.link.failure is None and stays and not self._silent
 
     @property
     def full(self) -> bool:
         return len(self.streams) >= self.helper.room
+
+    def blame(self, stream: ResumableStream) -> Failure | None:
+        """Its own silence, if that is enough to explain why nothing has come on this stream."""
+        silence = stream.link.life.proven_until - max(self._heard, stream.heard)
+        silent = silence > 2 * _beat_interval(stream.settings)
+        return stream.helper_failure(f"has stopped answering for {span(silence)}") if silent else None
 
     def serves(self, link: Link) -> bool:
         alike = link.chain == self.link.chain and self.is_behind(link) and link not in self.strangers
@@ -190,13 +198,14 @@ class HelperSession:
             settings, link = stream.settings, attachment.link
             since = max(self._heard, self._excused_until, link.recovered_at, attachment.began)
             silence = link.life.proven_until - since - _beat_interval(settings)
+            self._silent = silence > settings.dead_after
             if silence > settings.target_patience:
                 stream.abort(
                     stream.helper_failure(
                         f"has stopped answering for {span(silence)} ({settings.target_setting})"
                     )
                 )
-            elif silence > settings.dead_after:
+            elif self._silent:
                 stream.stalled(Stall(silence, settings.target_patience, link.hop.place))
             elif stream.stall and stream.stall.hop:
                 stream.stalled(None)

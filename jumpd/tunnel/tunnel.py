@@ -157,7 +157,15 @@ class Tunnel:
         rng = self._services.holder.rng
         opening = Opening(self.client.stream, settings.connect_timeout, retries, waiting, self._clock, rng)
         self._unanswered = partial(opening.unanswered, target, self._link)
-        while (sent := await opening.send(connection.stream, connection.gate, self._link)) is None:
+
+        async def send(connection: Connection) -> int | None:
+            try:
+                return await opening.send(connection.stream, connection.gate, self._link)
+            except Failure as failure:
+                helper, stream = connection.helper, connection.resumable
+                raise (helper and stream and helper.blame(stream)) or failure from None
+
+        while (sent := await send(connection)) is None:
             self.connection = None
             self.life.reopening()
             connection = await connect(Need.RETRY)

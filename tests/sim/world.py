@@ -156,7 +156,8 @@ class World(Stage):
         super().call(caller)
         options = TunnelOptions(via, _given(caller.spec, "dead_after", "resume", "helper", "wait"))
         context = context or DialContext({"PATH": "/nowhere"})
-        self.scope.start(Request(*self.destination(caller), "sim", options, context), caller)
+        source = "connect" if caller.spec.ssh else "forward"
+        self.scope.start(Request(*self.destination(caller), source, options, context), caller)
 
     # The run.
 

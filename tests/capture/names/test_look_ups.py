@@ -215,7 +215,7 @@ def test_a_slow_name_server_does_not_break_the_ports_that_are_not_taken(lab):
 
 
 @pytest.mark.slow
-def test_a_helper_outstays_a_look_up_that_takes_longer_than_it_would_idle(lab):
+def test_look_ups_of_12_seconds_cost_no_tunnel_its_helper(lab):
     zones = Zones(lab)
     lab.slow_dns(zones.bastion.host, {"slow.corp.test": zones.target.address}, 12)
     port = lab.server(lambda sock: sock.sendall(b"inside"), zones.target.host).port
