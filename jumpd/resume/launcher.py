@@ -46,11 +46,14 @@ class Unavailable(Exception):
 
 @functools.cache
 def source() -> bytes:
-    """The helper as one file: its parts in order, less their imports of each other."""
-    texts = (resources.files("jumpd").joinpath(part).read_text("utf-8") for part in PARTS)
-    return "\n\n".join(
-        re.sub(r"(?m)^from jumpd\S* import (\([^)]*\)|.*)\n", "", text) for text in texts
-    ).encode()
+    """The helper as one file: its parts in order, less their imports of each other.
+
+    Without comments, and with a tab for each indent, it fits the first two flights of TCP's slow start.
+    """
+    text = "".join(resources.files("jumpd").joinpath(part).read_text("utf-8") for part in PARTS)
+    text = re.sub(r"(?m)^(from jumpd\S* import (\([^)]*\)|.*)| *#.*|)\n", "", text)
+    text = re.sub(r'(?ms)^( *)""".*?"""$', r"\1...", text)
+    return re.sub(r"(?m)^( {4})+", lambda indent: "\t" * (len(indent[0]) // 4), text).encode()
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The helper's protocol, and the helper itself under its oldest and newest Python."""
 
+import ast
 import json
 import os
 import socket
@@ -7,7 +8,10 @@ import subprocess
 import sys
 from collections import deque
 from contextlib import suppress
+from importlib import resources
 from pathlib import Path
+from selectors import EVENT_READ
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -15,10 +19,41 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from jumpd.resume import launcher, protocol
+from jumpd.resume.helper import Helper
 from jumpd.resume.protocol import ACK, CLOSE, DATA, END, EOF, HELLO, READY, Flow, Parser, ProtocolError, frame
 from tests.lab import echo, need, wait_for
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150, stateful_step_count=60)
+
+
+def test_the_source_that_is_sent_has_all_the_code_of_its_parts():
+    def code(text):
+        tree = ast.parse(text)
+        for node in ast.walk(tree):
+            if isinstance(body := getattr(node, "body", None), list):
+                body[:] = [one for one in body if not is_docstring_or_own_import(one)]
+        return ast.dump(tree)
+
+    def is_docstring_or_own_import(node):
+        is_constant = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        return is_constant or (isinstance(node, ast.ImportFrom) and node.module.startswith("jumpd"))
+
+    parts = (resources.files("jumpd").joinpath(part).read_text() for part in launcher.PARTS)
+    assert code(launcher.source()) == code("".join(parts))
+
+
+def test_a_helper_stays_until_it_has_answered_a_look_up():
+    system, (ours, theirs) = Mock(now=lambda: 0.0), socket.socketpair()
+    helper = Helper(system, protocol.Announcement("path", "secret", "proof"))
+    with ours, theirs:
+        helper.accept(theirs)
+        ours.sendall(protocol.Hello("", 0, 0, lookup=protocol.Lookup("", "name")).encode("secret"))
+        next(iter(helper.attachments)).handle(EVENT_READ)
+        system.now = lambda: 15.0
+        assert helper.needed
+        system.look_up.call_args.args[1](protocol.LookupReply("", [], True))
+        system.now = lambda: 30.0
+        assert not helper.needed
 
 
 class Side:
