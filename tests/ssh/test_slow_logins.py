@@ -16,6 +16,17 @@ def timeout(seconds):
     return f"[supervise]\nconnect_timeout = {seconds}\n"
 
 
+def seconds_to_log_in(lab, sshd, connect_timeout):
+    """jumpd must get in, and so must plain ssh beside it."""
+    trips = Trips(lab, lab.jumpd(timeout(connect_timeout) + bastion(sshd)), lab.server(echo, sshd.host))
+    control = lab.ssh(sshd, "true", wait=False)
+    began = time.monotonic()
+    trips.succeed()
+    took = time.monotonic() - began
+    assert control.wait(10) == 0
+    return took
+
+
 @pytest.mark.parametrize("fault", ["silence", "end of the proxy"])
 def test_outage_while_the_fourth_key_is_offered_is_no_refusal(lab, fault):
     network = lab.network(targets=0, bastion={"start": False})
@@ -61,12 +72,7 @@ def test_slow_key_lookups_may_add_up_to_more_than_the_timeout(lab):
 
 def test_long_round_trips_may_add_up_to_more_than_the_timeout(lab):
     sshd = lab.network(targets=0, delay_ms=400).bastions[0]
-    trips = Trips(lab, lab.jumpd(timeout(2) + bastion(sshd)), lab.server(echo, sshd.host))
-    control = lab.ssh(sshd, "true", wait=False)
-    began = time.monotonic()
-    trips.succeed()
-    assert time.monotonic() - began > 3.5
-    assert control.wait(10) == 0
+    assert seconds_to_log_in(lab, sshd, connect_timeout=2) > 3.5
 
 
 def test_reply_that_takes_too_long_names_the_setting_and_raising_it_works(lab):
@@ -109,9 +115,4 @@ def test_usedns_may_take_longer_than_the_timeout(lab):
     sshd = lab.network(targets=0, bastion={"start": False, "config": "UseDNS yes"}).bastions[0]
     lab.slow_dns(sshd.host, {}, 2.5)
     sshd.start()
-    trips = Trips(lab, lab.jumpd(timeout(1.5) + bastion(sshd)), lab.server(echo, sshd.host))
-    control = lab.ssh(sshd, "true", wait=False)
-    began = time.monotonic()
-    trips.succeed()
-    assert time.monotonic() - began > 2.5
-    assert control.wait(10) == 0
+    assert seconds_to_log_in(lab, sshd, connect_timeout=1.5) > 2.5
