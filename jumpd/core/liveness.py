@@ -30,8 +30,8 @@ DOUBT_MARGIN = 0.3
 STALE_INPUT = 0.1
 # sshd resolves names with a blocking call. A stock resolver tries 3 servers twice for 5 s each.
 DNS_ALLOWANCE = 30.0
-# Shortly before that, a pending open tries another link.
-SLOW_LOOKUP = 25.0
+# A lookup stops excusing silence a little sooner, so that a pending open can try another link before the cut.
+LOOKUP_EXCUSES = DNS_ALLOWANCE - 5
 # TCP doubles its retransmission timer up to this (RFC 6298, 2.5), and Linux gives up after 15 minutes.
 LONGEST_BACKOFF = 120.0
 LONGEST_RETRANSMITTING = 900.0
@@ -300,10 +300,11 @@ class Liveness:
 
     @property
     def lookup_unpinged(self) -> bool:
+        """No ping has been sent since the latest lookup."""
         return bool(self._lookups) and self._lookups[-1] >= self._last_ping
 
     def resolving(self, now: float) -> bool:
-        return bool(self._lookups) and self.silence(now) < SLOW_LOOKUP
+        return bool(self._lookups) and self.silence(now) < LOOKUP_EXCUSES
 
     def _peer_backing_off(self, now: float, dead_after: float) -> bool:
         """The path is back, but the peer's TCP may wait as long as the outage lasted before it resends.

@@ -93,6 +93,9 @@ class Patience:
         return lasted
 
 
-def backoff_allowance(silence: float, dead_after: float) -> float:
-    """How long a silent link may need once the path is known to work, as both ends have backed off."""
-    return max(dead_after, min(2 * silence, LONGEST_BACKOFF + SUSPECT_MARGIN))
+def backoff_allowance(silence: float, dead_after: float, unseen: float = 0.0) -> float:
+    """How long a silent link may need once the path is known to work, as both ends have backed off.
+
+    `unseen` is a back-off to allow for though the silence so far does not show it.
+    """
+    return max(dead_after, min(max(2 * silence, unseen), LONGEST_BACKOFF + SUSPECT_MARGIN))

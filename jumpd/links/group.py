@@ -199,34 +199,38 @@ class LinkGroup:
         finally:
             self._reviewing = False
 
-    def _serve(self, waiter: Waiter, now: float) -> float:
-        """Do what is due for one waiter. Returns when to look again."""
-        demand, history, result = waiter.demand, self.history, self._waiters[waiter]
-        if result and result.cancelled():
-            return math.inf
+    def _facts(self, waiter: Waiter, now: float) -> Facts:
+        demand, history, need = waiter.demand, self.history, waiter.need
         # A caller who can wait leaves the budget's last dial for later, as a retry does.
-        patient = history.budget.failing and demand.settings.open_patience
-        spreads = self._spreads(demand)
-        alone = spreads and demand.by_name and not demand.hurried and now < self._slow_lookups_until
+        if need is Need.ASKED and history.budget.failing and demand.settings.open_patience:
+            need = Need.RETRY
         takers = [link for link in self._takers(demand.context, demand.prefer) if link not in demand.unlike]
-        if alone and not demand.settings.links and len(takers) < LOOKUP_LINKS:
-            takers = [link for link in takers if not link.resolving]
-        facts = Facts(
+        spreads, further, auto_links = self._spreads(demand), Need.FURTHER, AUTO_LINKS
+        # Where lookups are slow, a tunnel by name gets a link of its own, as it would with plain ssh.
+        if spreads and demand.by_name and not demand.hurried and now < self._slow_lookups_until:
+            further, auto_links = Need.ASKED, LOOKUP_LINKS
+            if not demand.settings.links and len(takers) < LOOKUP_LINKS:
+                takers = [link for link in takers if not link.resolving]
+        return Facts(
             self.hop,
             takers,
             self._dialing.dial if self._dialing else None,
-            now
-            + self._dialer.delay(
-                history, Need.RETRY if patient and waiter.need is Need.ASKED else waiter.need
-            ),
+            now + self._dialer.delay(history, need),
             history.failure,
             history.needs_person,
             history.needs_touch,
             [request.dial for request in self._dials if request.dial.further],
             self.prompter.prompting,
-            now + self._dialer.delay(history, Need.ASKED if alone else Need.FURTHER) if spreads else math.inf,
-            LOOKUP_LINKS if alone else AUTO_LINKS,
+            now + self._dialer.delay(history, further) if spreads else math.inf,
+            auto_links,
         )
+
+    def _serve(self, waiter: Waiter, now: float) -> float:
+        """Do what is due for one waiter. Returns when to look again."""
+        demand, history, result = waiter.demand, self.history, self._waiters[waiter]
+        if result and result.cancelled():
+            return math.inf
+        facts = self._facts(waiter, now)
         step = decide(waiter, facts, now)
         if isinstance(step, Link | Failure):
             del self._waiters[waiter]

@@ -16,7 +16,7 @@ from jumpd.resume.protocol import (
     DATA,
     EOF,
     LEASE_MARGIN,
-    LOOKUP_WITHIN,
+    LONGEST_LOOKUP,
     MAX_STREAMS,
     PING,
     TOO_MANY,
@@ -189,7 +189,7 @@ class HeldStream:
         self.eof_waiting = False
         self.closed_at: Optional[float] = None
         # The order's timeout is for each address. A name lookup can't be given one, so the sweep bounds both.
-        self.connect_by = self.due + order.timeout + LOOKUP_WITHIN
+        self.connect_by = self.due + order.timeout + LONGEST_LOOKUP
         self.system.connect(order, self._connected)
         helper.streams[name] = self
 
@@ -404,6 +404,7 @@ class Helper:
         self.attachments: Dict[Attachment, None] = {}
         # False once the link that started the helper has closed.
         self.linked = True
+        # How many lookups are under way.
         self.lookups = 0
         self.reserve = [RESERVE, RESERVE]
         self.sweep_at = self._used_at = system.now()

@@ -39,8 +39,8 @@ MAX_REPLY = 48 * 1024
 ACK_AFTER = 16 * 1024
 # The helper keeps a stream this much longer than its hold, for jumpd's last try.
 LEASE_MARGIN = 15.0
-# A target's name gets this long on top of connect_timeout, which is a stock resolver's longest.
-LOOKUP_WITHIN = 30.0
+# A stock resolver gives up after this long. A target's name gets it on top of connect_timeout.
+LONGEST_LOOKUP = 30.0
 # The helper looks this often whether its socket has been removed, and makes it again.
 SOCKET_CHECK = 1.0
 MAX_STREAMS = 1000

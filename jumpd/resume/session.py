@@ -17,7 +17,7 @@ from jumpd.net.signal import Signal
 from jumpd.net.stream import Stall, Stream
 from jumpd.net.tasks import Tasks
 from jumpd.resume.protocol import (
-    LOOKUP_WITHIN,
+    LONGEST_LOOKUP,
     MAX_STREAMS,
     SOCKET_CHECK,
     Announcement,
@@ -54,6 +54,7 @@ class HelperSession:
         self.abandoned: list[str] = []
         self.on_abandoned, self.telling = Signal(), False
         self._heard = self._excused_until = clock.now()
+        # It has not answered for `dead_after`, so new tunnels get another helper.
         self._silent = False
         self._alarm = Alarm(clock, self._beat)
 
@@ -107,7 +108,7 @@ class HelperSession:
             stream.attach_to(await self._channel(link), link)
             # The helper reports a target that does not answer, so silence past that time is its own.
             timer, timeout = ProvenTimer(self._clock.now()), settings.connect_timeout + 1
-            timeout += 0 if link.hop.is_target or as_ip(target.host) else LOOKUP_WITHIN
+            timeout += 0 if link.hop.is_target or as_ip(target.host) else LONGEST_LOOKUP
             while not (stream.established or stream.is_closed):
                 if timer.elapsed(self._clock.now(), link.life.proven_until) > timeout:
                     raise stream.helper_failure(f"did not answer within {span(timeout)} (connect_timeout)")

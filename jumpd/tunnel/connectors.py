@@ -182,9 +182,11 @@ class HelperConnector:
     async def _stops_answering(self, link: Link) -> NoReturn:
         """The open is then tried again, on a new link. Behind a bastion, the way there must have answered."""
         parent = link.parent
-        while not link.suspect or (
-            parent and parent.life.proven_until < link.life.oldest_ping + SUSPECT_MARGIN
-        ):
+
+        def way_has_answered() -> bool:
+            return parent is None or parent.life.proven_until >= link.life.oldest_ping + SUSPECT_MARGIN
+
+        while not (link.suspect and way_has_answered()):
             await self._clock.wait(link.changed, *([parent.answered] if parent else []))
         raise connect_failure(
             link.hop.address, "its link timed out", str(parent.hop) if parent else "this machine"

@@ -126,9 +126,9 @@ class Redial:
         if link is not old and link.root.origin.address == old.root.origin.address:
             self.witness = link
             # A ProxyCommand hides its back-off, which can stem from an earlier outage, so it gets all of D.
-            hidden = self._plan.settings.resume / 2 if old.root.hop.proxy else 0.0
-            silence = max(old.life.silence(self._clock.now()), hidden)
-            await self._clock.sleep(backoff_allowance(silence, dead_after))
+            unseen = self._plan.settings.resume if old.root.hop.proxy else 0.0
+            silence = old.life.silence(self._clock.now())
+            await self._clock.sleep(backoff_allowance(silence, dead_after, unseen))
             while not (verdict := old.blame(dead_after)):
                 await self._clock.wait(link.answered)
             advice = (
