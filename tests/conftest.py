@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.lab import Lab, forks
+from tests.lab.sshd import Sshd
 
 # A suite started with & inherits SIGINT as ignored, and would hand that on to every program that it tests.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -28,21 +29,51 @@ def lab():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """The tests of a daemon's life, of the recipes and of the release start each process as a user does."""
-    forks.enabled = not item.nodeid.startswith(("tests/daemon/", "tests/recipes/", "tests/release/"))
+    """The recipes take no short cut, and tests of how jumpd starts and ends run the installed script."""
+    is_recipe = item.nodeid.startswith("tests/recipes/")
+    forks.commands = (
+        set() if is_recipe else forks.CLIENTS if item.get_closest_marker("unforked") else forks.ALL
+    )
+    Sshd.spares_cpu = not is_recipe
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    _mark_slow_cases(items)
+    _mark_lab_tests(items)
+    yield  # `-m` and `-k` choose here.
+    if hasattr(config, "workerinput"):
+        items[:] = _lengthy_first(items, config.workerinput["workercount"])
+
+
+def _mark_slow_cases(items):
     for item in items:
         if (quick := item.get_closest_marker("slow_except")) and item.callspec.id not in quick.args:
             item.add_marker(pytest.mark.slow)
+
+
+def _mark_lab_tests(items):
+    for item in items:
         # A test uses the lab through `lab`, or through a fixture of its module's that makes one.
         fixtures = [made[-1].func for made in item._fixtureinfo.name2fixturedefs.values()]
         if any(
             "Lab" in inspect.unwrap(function).__code__.co_names for function in [item.function, *fixtures]
         ):
             item.add_marker(pytest.mark.lab)
+
+
+def _lengthy_first(items, workers):
+    """Half of the workers begin with the tests that mostly wait, so no core is idle at the start or the end.
+
+    xdist gives each worker an equal run of the list.
+    """
+    lengthy = [item for item in items if item.get_closest_marker("lengthy")]
+    ordered = [item for item in items if item not in lengthy]
+    waiters = max(1, workers // 2)
+    for worker in range(waiters):
+        start = worker * len(items) // workers
+        ordered[start:start] = lengthy[worker::waiters]
+    return ordered
 
 
 def pytest_collection_finish():

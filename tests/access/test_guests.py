@@ -116,6 +116,7 @@ def spellings(draw):
     return str(address), text, draw(st.just("{}") | around).format(text)
 
 
+@pytest.mark.lengthy
 def test_no_spelling_of_an_excluded_address_gets_a_guest_there(lab):
     host, reached = lab.namespace(), set()
     host.ip(*(f"address add {one} dev lo {'nodad' * (':' in one)}" for one in EXCLUDED + ALLOWED))

@@ -237,7 +237,9 @@ def test_running_out_of_descriptors_is_overloaded_and_passes(lab, hops):
     stream = tunnel(jumpd, server)
     assert echoes(stream.sock)
     hard = resource.prlimit(jumpd.pid, resource.RLIMIT_NOFILE)[1]
-    wait_for(jumpd.has_written_journal, what="the journal to be written")
+    # A write of the journal would change which descriptors are free. Under this limit none can begin.
+    resource.prlimit(jumpd.pid, resource.RLIMIT_NOFILE, (0, hard))
+    wait_for(lambda: not jumpd.is_writing_journal(), what="a write of the journal to end")
     used = jumpd.descriptors()
     free = [fd for fd in range(200) if fd not in used]
     for spare in range(3):

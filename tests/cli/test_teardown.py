@@ -167,6 +167,7 @@ def test_logout_now_cuts_all_behind_the_hop_and_nothing_beside_it(lab):
     assert site.bastion.logins() == logins
 
 
+@pytest.mark.lengthy
 def test_logout_stops_a_redial_that_is_under_way_and_that_of_a_held_tunnel(lab):
     site = Site(lab)
     jumpd = site.jumpd

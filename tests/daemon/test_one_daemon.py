@@ -16,6 +16,8 @@ from tests.lab.site import Site
 from tests.lab.systemd import Systemd
 from tests.scenes import cuts, tunnel
 
+pytestmark = pytest.mark.unforked
+
 USUAL_SOCKET = {"JUMPD_SOCKET": None}
 CRON = {"XDG_RUNTIME_DIR": None}
 

@@ -27,6 +27,8 @@ from tests.lab.trips import Trips, bastion
 from tests.recipes.test_service_and_connect import UNSET, User
 from tests.scenes import answers, cuts, shell
 
+pytestmark = pytest.mark.unforked
+
 
 def gone(pid):
     wait_for(lambda: not is_running(pid), 20, "the old daemon to leave")

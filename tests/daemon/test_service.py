@@ -11,6 +11,8 @@ import pytest
 from tests.lab import JUMPD, echo, echoes, free_port, need, read_all, wait_for
 from tests.lab.site import PIPES, ROOT, Site
 
+pytestmark = pytest.mark.unforked
+
 USER_UNIT, SYSTEM_UNIT = ROOT / "deploy/systemd/jumpd.service", ROOT / "deploy/systemd/jumpd@.service"
 
 

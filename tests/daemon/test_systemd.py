@@ -12,6 +12,8 @@ from tests.lab.site import ROOT
 from tests.lab.systemd import Systemd
 from tests.scenes import tunnel
 
+pytestmark = pytest.mark.unforked
+
 UNITS = {"user": "jumpd.service", "system": "jumpd@.service"}
 both_units = pytest.mark.parametrize("kind", UNITS)
 

@@ -13,9 +13,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from . import forks
-from .host import clean_env, private_home
-from .release import CURRENT, under_test
+from .host import private_home
+from .release import under_test
 from .util import Endpoint, free_port, read_all, wait_for
 
 JUMPD = under_test()
@@ -25,10 +24,6 @@ LOG_LAG = 0.06
 
 def but_for_host_keys(stderr):
     return re.sub(r"(?m)^jumpd: learnt the host key of .*\n", "", stderr)
-
-
-def _can_fork(argv, env):
-    return argv[0] == CURRENT and forks.suits(argv[1:], env, clean_env())
 
 
 class Listener(Endpoint):
@@ -97,9 +92,8 @@ class Jumpd:
     def start(self, program=None):
         """Wait for this very process to answer, since it may be taking over from an on-demand daemon."""
         argv = [program or self.program, "serve"]
-        start = self.host.fork if _can_fork(argv, self.env) else self.host.spawn
         with self._log.open("a") as log:
-            process = self.process = start(argv, env=self.env, family=self._family, stdout=log, stderr=log)
+            process = self.process = self.host.spawn(argv, self.env, self._family, stdout=log, stderr=log)
         wait_for(lambda: process.poll() is not None or self._answered_by(process.pid), 30, "jumpd to start")
         assert process.poll() is None, f"jumpd serve exited {process.returncode}:\n{self.log()}"
 
@@ -119,9 +113,7 @@ class Jumpd:
         return self.run("restart", **{"check": True, "timeout": 60} | kw)
 
     def run(self, *args, env=None, **kw):
-        argv, env = [self.program, *args], self.env | (env or {})
-        forked = _can_fork(argv, env) and set(kw) <= {"check", "timeout"}
-        return (self.host.run_forked if forked else self.host.run)(argv, env=env, **kw)
+        return self.host.run([self.program, *args], env=self.env | (env or {}), **kw)
 
     def spawn(self, *args, env=None, **kw):
         return self.host.spawn([self.program, *args], env=self.env | (env or {}), **kw)
@@ -186,13 +178,14 @@ class Jumpd:
     def descriptors(self):
         return {int(fd) for fd in os.listdir(f"/proc/{self.pid}/fd")}
 
-    def has_written_journal(self):
+    def is_writing_journal(self):
         """While it writes, it has a second descriptor for the journal, or one for a draft."""
-        with suppress(FileNotFoundError):
+        try:
             files = [os.readlink(f"/proc/{self.pid}/fd/{fd}") for fd in self.descriptors()]
-            journals = [Path(file) for file in files if "open-" in os.path.basename(file)]
-            return len(journals) == 1 and journals[0].name[0] != "." and journals[0].stat().st_size > 0
-        return False
+        except FileNotFoundError:
+            return True
+        journals = [name for name in map(os.path.basename, files) if "open-" in name]
+        return len(journals) > 1 or any(name.startswith(".") for name in journals)
 
     def leave_descriptors(self, count):
         """Lower its limit until it can open only so many more."""

@@ -1,41 +1,89 @@
 """A program that has imported jumpd once, and forks a copy for each command that `forks.py` asks for.
 
-The copy joins its host's namespaces and its family, takes the command's variables and output, and calls the
+The copy joins its host's namespaces and its family, takes the command's variables and streams, and calls the
 same `main` as the installed script. Each request brings a socket, which is told the pid and then the status.
 """
 
 import ctypes
+import gc
 import importlib
 import json
 import os
 import resource
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
+import traceback
+from types import SimpleNamespace
 
 from jumpd.cli import app, lifecycle, main
+from jumpd.control import launch
 
 RLIMIT_LOCKS = 10
+LIBC = ctypes.CDLL(None, use_errno=True)
+# What jumpd imports only at first use.
+LATE = (
+    *("jumpd.daemon.main", "jumpd.capture.process", "jumpd.capture.lookups", "jumpd.control.askpass"),
+    *("encodings.idna", "concurrent.futures.thread"),
+)
 
 
-def become(request, stdout, stderr):
+def become(argv, cwd, env, streams, kept=()):
+    """Do what an exec would, run the command, and exit."""
+    status = 1
+    try:
+        os.chdir(cwd)
+        for number, source in enumerate(streams):
+            os.dup2(source, number)
+        for number in {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2, *kept}:
+            os.closerange(number, number + 1)
+        os.environ.clear()
+        os.environ.update(env)
+        sys.argv, tempfile.tempdir = argv, None
+        sys.stdin = sys.__stdin__ = open(0, closefd=False)  # noqa: SIM115
+        sys.stdout = sys.__stdout__ = open(1, "w", closefd=False)  # noqa: SIM115
+        sys.stderr = sys.__stderr__ = open(2, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+        main()
+    except SystemExit as end:  # click always ends so.
+        status = end.code or 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        try:
+            sys.stdout.flush()
+        finally:  # Taking the interpreter apart would cost as much as the command.
+            os._exit(status)
+
+
+class ForkedDaemon(subprocess.Popen):
+    """A run's private daemon. It is the run's own child, and inherits from it as it would through an exec."""
+
+    def _execute_child(self, argv, _executable, _preexec, _close, kept, cwd, env, *rest):
+        ends = rest[3:9]
+        if not (pid := os.fork()):
+            os.setsid()
+            become(argv[argv.index("-m") + 1 :], cwd, env, [ends[0], ends[3], ends[5]], kept)
+        self.pid = pid
+        self._close_pipe_fds(*ends)
+
+
+def join(mark, namespaces, terminal):
     os.setsid()
-    resource.setrlimit(RLIMIT_LOCKS, (request["mark"], resource.getrlimit(RLIMIT_LOCKS)[1]))
-    for namespace in [os.open(path, os.O_RDONLY) for path in request["namespaces"]]:
-        if ctypes.CDLL(None, use_errno=True).setns(namespace, 0):
+    if terminal:  # The first terminal that a session's leader opens becomes its controlling one.
+        os.open(terminal, os.O_RDWR)
+    resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
+    for namespace in [os.open(path, os.O_RDONLY) for path in namespaces]:
+        if LIBC.setns(namespace, 0):
             raise OSError(ctypes.get_errno(), "setns failed")
-    os.chdir(request["cwd"])
-    for number, source in enumerate([os.open(os.devnull, os.O_RDONLY), stdout, stderr]):
-        os.dup2(source, number)
-    os.environ.clear()
-    os.environ.update(request["env"])
-    sys.argv, tempfile.tempdir = request["argv"], None
 
 
-def watch(pid, caller):
+def watch(pid, caller, streams):
     """The child stays a zombie until the caller has its status, so that its pid can't be reused before."""
     try:
+        for stream in streams:
+            os.close(stream)
         end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         os.write(caller, b"%d" % (end.si_status if end.si_code == os.CLD_EXITED else -end.si_status))
         os.read(caller, 1)
@@ -44,36 +92,35 @@ def watch(pid, caller):
         os._exit(0)
 
 
+def start(request, caller, *streams):
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if pid := os.fork():
+        watch(pid, caller, streams)
+    join(request["mark"], request["namespaces"], request["terminal"])
+    os.write(caller, b"%d" % os.getpid())
+    if request["argv"][1] == "run":
+        launch.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedDaemon})
+    become(request["argv"], request["cwd"], request["env"], streams)
+
+
 def serve():
-    """Returns only in a child, which is then ready to run its command."""
     requests = socket.socket(fileno=os.dup(0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
-        text, descriptors, _, _ = socket.recv_fds(requests, 1 << 20, 3)
+        text, descriptors, _, _ = socket.recv_fds(requests, 1 << 20, 4)
         if not text:
-            sys.exit()
-        caller, stdout, stderr = descriptors
+            return
         if os.fork() == 0:
             requests.close()
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            if pid := os.fork():
-                watch(pid, caller)
-            become(json.loads(text), stdout, stderr)
-            os.write(caller, b"%d" % os.getpid())
-            os.closerange(3, 256)
-            return
+            start(json.loads(text), *descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
 
 
 with lifecycle._quick_imports():
-    for module in ("daemon.main", *(f"cli.{name}" for name in app.MODULES.values() if name)):
-        importlib.import_module(f"jumpd.{module}")
+    for module in (*LATE, *(f"jumpd.cli.{name}" for name in app.MODULES.values() if name)):
+        importlib.import_module(module)
+for module in ("rich.console", "rich.table"):
+    importlib.import_module(module)
+gc.freeze()
 serve()
-try:
-    main()
-except SystemExit as end:
-    # click always ends so. Taking the interpreter apart would cost as much as the command.
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(end.code or 0)

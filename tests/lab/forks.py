@@ -5,30 +5,32 @@
 
 import functools
 import json
-import os
 import select
-import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
-enabled = False
-# `connect` and `run` depend on their parent, their terminal and their descriptors, so they are never forked.
-_PLAIN = {
-    *("check", "close", "doctor", "forget", "forward", "keys"),
+from .release import CURRENT
+
+# These can be forked in a test of a daemon's life too.
+CLIENTS = {
+    *("add-key", "check", "close", "doctor", "forget", "forward", "keys"),
     *("login", "logout", "reload", "setup", "status", "stop", "why"),
 }
+# `connect` is left out, since it reads its parent and has almost no imports.
+ALL = CLIENTS | {"run", "serve"}
+commands = set()
 # The interpreter and the dynamic linker read these before a fork could set them.
 _READ_AT_START = ("PYTHON", "LD_", "LANG", "LC_", "TZ")
 
 
-def suits(args, env, usual_env):
+def suits(argv, env, usual_env):
     def at_start(variables):
         return {name: value for name, value in variables.items() if name.startswith(_READ_AT_START)}
 
-    plain = list(args) == ["serve"] or (args and args[0] in _PLAIN)
-    return enabled and plain and at_start(env) == at_start(usual_env)
+    is_listed = argv[0] == CURRENT and len(argv) > 1 and argv[1] in commands
+    return is_listed and at_start(env) == at_start(usual_env)
 
 
 @functools.cache
@@ -40,26 +42,27 @@ def _server(**env):
         return ours, subprocess.Popen(argv, stdin=theirs, env=env, start_new_session=True)
 
 
-class Forked:
-    """As much of Popen as the lab needs."""
+class Forked(subprocess.Popen):
+    """Popen makes the pipes and talks through them. The fork server starts the process and waits for it."""
 
-    stdin = stdout = stderr = returncode = None
+    def __init__(self, argv, server_env, place, **streams):
+        self._server, self._request = _server(**server_env)[0], place | {"argv": list(map(str, argv))}
+        super().__init__(argv, **streams)
 
-    def __init__(self, argv, server_env, stdout, stderr, **request):
-        self.args = list(map(str, argv))
+    def _execute_child(self, *arguments):
+        ends = arguments[10:16]  # Both ends of stdin, stdout and stderr, or -1 for what is inherited.
+        streams = [number if end < 0 else end for number, end in enumerate([ends[0], ends[3], ends[5]])]
         self._news, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            text = json.dumps(request | {"argv": self.args}).encode()
-            socket.send_fds(
-                _server(**server_env)[0], [text], [one.fileno() for one in (theirs, stdout, stderr)]
-            )
+            socket.send_fds(self._server, [json.dumps(self._request).encode()], [theirs.fileno(), *streams])
+        self._close_pipe_fds(*ends)
         self._news.settimeout(60)
         self.pid = int(self._news.recv(16))
 
     def _ends_within(self, seconds):
         if self.returncode is None:
             (poll := select.poll()).register(self._news, select.POLLIN)
-            if poll.poll(None if seconds is None else 1000 * seconds):
+            if poll.poll(None if seconds is None else 1000 * max(seconds, 0)):
                 with self._news:
                     self.returncode = int(self._news.recv(16))
         return self.returncode is not None
@@ -72,13 +75,3 @@ class Forked:
         if not self._ends_within(timeout):
             raise subprocess.TimeoutExpired(self.args, timeout)
         return self.returncode
-
-    def send_signal(self, number):
-        if self.poll() is None:
-            os.kill(self.pid, number)
-
-    def terminate(self):
-        self.send_signal(signal.SIGTERM)
-
-    def kill(self):
-        self.send_signal(signal.SIGKILL)

@@ -5,8 +5,8 @@ import os
 import signal
 import socket
 import subprocess
-import tempfile
 
+from . import forks
 from .processes import Family, kill_group
 from .tools import SEARCH_PATH
 from .util import USER, free_port
@@ -35,11 +35,6 @@ def clean_env():
     return kept | {"PATH": SEARCH_PATH, "LANG": "C.UTF-8", "SHELL": "/bin/sh", "USER": USER, "LOGNAME": USER}
 
 
-def _completed(argv, child, stdout, stderr, check):
-    assert not (check and child.returncode), f"{argv} exited {child.returncode}: {stderr}"
-    return subprocess.CompletedProcess(argv, child.returncode, stdout, stderr)
-
-
 class Host:
     address = "127.0.0.1"
 
@@ -57,29 +52,19 @@ class Host:
         self._families.append(family)
         return family
 
-    def spawn(self, argv, env=None, family=None, **popen_kw):
-        """Start a program. `env` is laid over the host's own, and None there removes a variable."""
+    def spawn(self, argv, env=None, family=None, terminal=None, **popen_kw):
+        """Start a program. `env` is laid over the host's own, and None there removes a variable.
+
+        `terminal` is the path of a pty, which becomes the program's /dev/tty.
+        """
+        family, env = family or self.processes, self._variables(env)
         popen_kw = {"stdin": subprocess.DEVNULL, "cwd": self.dir} | popen_kw
-        argv = self._entering(argv, popen_kw["cwd"])
-        return (family or self.processes).spawn(argv, env=self._variables(env), **popen_kw)
-
-    def fork(self, argv, env, stdout, stderr, family=None):
-        """Like `spawn`, for a jumpd command that `forks.suits`."""
-        place = {"namespaces": self._namespaces(), "cwd": str(self.dir), "env": self._variables(env)}
-        return (family or self.processes).fork(
-            argv, server_env=clean_env(), stdout=stdout, stderr=stderr, **place
-        )
-
-    def run_forked(self, argv, env, timeout=30, check=False):
-        with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-            child = self.fork(argv, env, stdout, stderr)
-            try:
-                child.wait(timeout)
-            finally:
-                kill_group(child)
-            stdout.seek(0)
-            stderr.seek(0)
-            return _completed(argv, child, stdout.read(), stderr.read(), check)
+        if forks.suits(argv, env, clean_env()):
+            place = {"namespaces": self._namespaces(), "cwd": os.path.abspath(popen_kw.pop("cwd"))}
+            return family.fork(argv, clean_env(), place | {"env": env, "terminal": terminal}, **popen_kw)
+        if terminal:  # The first terminal that a session's leader opens becomes its controlling one.
+            argv = ["sh", "-c", 'true <>"$0" && exec "$@"', terminal, *argv]
+        return family.spawn(self._entering(argv, popen_kw["cwd"]), env=env, **popen_kw)
 
     def _variables(self, env):
         return {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}
@@ -95,7 +80,8 @@ class Host:
                 stdout, stderr = child.communicate(input, timeout)
             finally:
                 kill_group(child)
-        return _completed(argv, child, stdout, stderr, check)
+        assert not (check and child.returncode), f"{argv} exited {child.returncode}: {stderr}"
+        return subprocess.CompletedProcess(argv, child.returncode, stdout, stderr)
 
     def socket(self, family=socket.AF_INET, type=socket.SOCK_STREAM):
         """A socket on this host's network, which is closed at teardown if not before."""

@@ -41,9 +41,9 @@ class Family:
         child.args = argv
         return self._keep(child)
 
-    def fork(self, argv, **how):
+    def fork(self, argv, server_env, place, **streams):
         """The same for a jumpd command, by `forks.py`."""
-        return self._keep(Forked(argv, mark=self._mark, **how))
+        return self._keep(Forked(argv, server_env, place | {"mark": self._mark}, **streams))
 
     def _keep(self, child):
         self._used = True

@@ -13,6 +13,8 @@ class Sshd(Endpoint):
     """OpenSSH. `config` and `env` may be changed, and take effect at the next start."""
 
     _READY, _LOGIN = "Server listening on", "Accepted "
+    # `conftest.py` sets this. OpenSSH 9's first choice of key exchange costs ten times the CPU of its second.
+    spares_cpu = False
 
     def __init__(self, folder, host, port, program, config, env, authorized, host_key_types):
         self._program = need(program)
@@ -119,6 +121,8 @@ class Sshd(Endpoint):
             "PasswordAuthentication no",
             "KbdInteractiveAuthentication no",
         ]
+        if self.spares_cpu:
+            ours.append("KexAlgorithms -sntrup761*")
         if not re.search(r"(?im)^\s*Subsystem\s+sftp\b", self.config):
             ours.append(f"Subsystem sftp internal-sftp -d {self.home}")
         # sshd keeps the first value of a setting, and a Match block runs to the end of the file.

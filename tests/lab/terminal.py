@@ -18,10 +18,8 @@ class Terminal:
             lab._cleanup.callback(os.close, end)
         self._screen = b""
         self._read_to = 0
-        # The first terminal that a session's leader opens becomes its controlling one.
-        adopt = ["sh", "-c", 'true <>"$0" && exec "$@"', os.ttyname(self._slave)]
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE if piped else self._slave)
-        self.process = host.spawn([*adopt, *argv], env=env, text=True, **streams)
+        self.process = host.spawn(argv, env=env, terminal=os.ttyname(self._slave), text=True, **streams)
 
     @property
     def screen(self):

@@ -22,13 +22,14 @@ _MAX_CLAIMS = 128
 
 def wait_for(predicate, timeout=10, what=""):
     """Poll until `predicate()` is truthy, and return that value."""
-    deadline = time.monotonic() + timeout
-    pause, asked = 0.002, time.monotonic()
+    began = asked = time.monotonic()
+    pause = 0.002
     while not (value := predicate()):
-        if time.monotonic() > deadline:
+        now = time.monotonic()
+        if now > began + timeout:
             raise AssertionError(f"waited {timeout} s for {what or predicate}")
-        # A predicate that starts a program would otherwise take a whole core.
-        time.sleep(max(pause, min(time.monotonic() - asked, 0.25)))
+        # A predicate that starts a program is asked less often as the wait goes on.
+        time.sleep(max(pause, min(0.25, 10 * (now - asked), (now - began) / 10)))
         pause, asked = min(pause * 1.5, 0.05), time.monotonic()
     return value
 
@@ -87,9 +88,9 @@ def keygen(path, type="ed25519", passphrase=""):
             key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
         )
         return Key(path)
-    size = ["-b", "2048"] if type == "rsa" else []  # the default size takes seconds
+    size = ["-b", "2048"] if type == "rsa" else []  # The default size takes seconds.
     subprocess.run(
-        ["ssh-keygen", "-q", "-t", type, *size, "-N", passphrase, "-C", "", "-f", path], check=True
+        ["ssh-keygen", "-q", "-a", "1", "-t", type, *size, "-N", passphrase, "-C", "", "-f", path], check=True
     )
     return Key(path)
 

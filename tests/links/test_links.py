@@ -56,6 +56,7 @@ def test_an_open_has_a_deadline_and_disturbs_no_other_tunnel(lab, silent):
     assert echoes(bystander.sock)
 
 
+@pytest.mark.lengthy
 def test_a_lost_link_is_redialled_with_dns_asked_afresh(lab):
     net = lab.network(bastions=2)
     net.client.set_hosts({"gate.example": net.bastions[0].address})

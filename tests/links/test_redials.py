@@ -106,6 +106,7 @@ def put_stranger_in_place(lab, net, jumpd, old_link):
 
 
 @pytest.mark.parametrize("old_link", ["reset", "silent"])
+@pytest.mark.lengthy
 def test_during_a_hold_a_new_tunnel_names_the_changed_key(lab, old_link):
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0], resume="8h"))
@@ -149,6 +150,7 @@ def test_a_redial_runs_the_bastions_match_exec(lab, command):
     assert client.answers(BACK_WITHIN), client.said()
 
 
+@pytest.mark.lengthy
 def test_a_hold_moves_to_the_bastion_that_a_reload_names(lab):
     net = lab.network(bastions=2)
     dead, replacement = net.bastions

@@ -96,6 +96,7 @@ def test_an_outage_of_8_s_cuts_nothing_on_default_settings(lab, delay_ms):
     assert cuts(jumpd) == []
 
 
+@pytest.mark.lengthy
 def test_a_capped_back_off_does_not_make_the_kernel_give_up_first(lab):
     """With TCP_RTO_MAX_MS alone, its 15 retries are over in under 20 s."""
     net = lab.network()
@@ -108,6 +109,7 @@ def test_a_capped_back_off_does_not_make_the_kernel_give_up_first(lab):
 @pytest.mark.parametrize("hops", [pytest.param(1, marks=pytest.mark.slow), 2])
 @pytest.mark.parametrize("upward", [True, False])
 @pytest.mark.parametrize(("dead_after", "seconds"), [(8, 14), pytest.param(20, 60, marks=pytest.mark.slow)])
+@pytest.mark.lengthy
 def test_a_saturated_slow_link_is_not_cut(lab, hops, upward, dead_after, seconds):
     net = lab.network(bastions=hops, chain=hops > 1)
     jumpd = lab.jumpd(route(*net.bastions, dead_after=dead_after))

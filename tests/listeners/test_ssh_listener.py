@@ -180,6 +180,7 @@ def test_a_cut_spares_the_clients_other_tunnels(lab, server):
     assert jumpd.wait_cause("bastion_closed")["target"] == f"127.0.0.1:{far.port}"
 
 
+@pytest.mark.lengthy
 def test_garbage_and_idlers_are_dropped_on_every_listener_while_tunnels_go_on(lab):
     jumpd = lab.jumpd(route(lab.sshd()))
     stream = echo_tunnel(lab, jumpd)

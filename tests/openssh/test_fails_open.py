@@ -62,6 +62,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.lengthy
 def test_ssh_works_with_one_line_of_notice(user, fault):
     FAULTS[fault](user)
     master = [f"-o{line}" for line in MASTER.format(dir=user.lab.dir).splitlines()]
@@ -90,6 +91,7 @@ def test_with_jumpd_gone_the_hosts_outside_the_block_work(user):
     assert (done.stdout, done.stderr) == ("gw\n", "")
 
 
+@pytest.mark.lengthy
 def test_the_users_keepalive_still_ends_a_session_that_jumpd_has_stepped_aside_from(lab):
     net = lab.network()
     hosts = alias("gw", net.bastions[0]) + alias("app", net.targets[0], "ProxyJump gw")

@@ -242,6 +242,7 @@ def test_a_new_attachment_evicts_the_old_and_gets_the_rest_with_its_eof(lab, hel
     assert old.next() is None
 
 
+@pytest.mark.lengthy
 def test_it_is_a_good_guest(lab, helper):
     def flood(sock):
         while True:

@@ -54,6 +54,7 @@ def test_a_hold_outlives_a_certificate_that_expires_and_is_renewed(lab):
 
 
 @pytest.mark.parametrize("host", ["bastion", "direct", "target behind a bastion"])
+@pytest.mark.lengthy
 def test_a_second_factor_is_given_again_with_the_command_that_the_notice_names(lab, host):
     net = lab.network(**{"bastion" if host == "bastion" else "target": {"second_factor": True}})
     asking = {"bastion": net.bastions[0], "target behind a bastion": net.targets[0]}.get(host)
@@ -78,6 +79,7 @@ def test_a_second_factor_is_given_again_with_the_command_that_the_notice_names(l
     assert asking.logins() == 3
 
 
+@pytest.mark.lengthy
 def test_a_sleep_counts_in_ages_and_one_past_the_helpers_hold_names_resume(lab):
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0], dead_after=2))

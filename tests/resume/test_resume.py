@@ -80,6 +80,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("helper", ["bastion", "target"])
 @pytest.mark.parametrize("fault", [pytest.param(name, marks=[slow] * ("60" in name)) for name in FAULTS])
+@pytest.mark.lengthy
 def test_a_script_survives(lab, fault, helper):
     net = lab.network()
     dead_after = 3 if fault == "short outage" else 20
@@ -127,6 +128,7 @@ def test_a_lost_helper_is_a_cut_at_once_and_the_target_is_not_dialled_again(lab)
 
 
 @pytest.mark.parametrize("fault", ["silent", "refused"])
+@pytest.mark.lengthy
 def test_a_hold_is_shown_and_runs_out(lab, fault):
     bastion = lab.sshd()
     cable = lab.proxy(bastion)
@@ -143,6 +145,7 @@ def test_a_hold_is_shown_and_runs_out(lab, fault):
     wait_for(lambda: not traces(bastion), 6 + HELPER_WAITS + 5, "the orphan to leave")
 
 
+@pytest.mark.lengthy
 def test_an_orphan_leaves_after_jumpd_is_killed(lab):
     bastion, closed = lab.sshd(), threading.Event()
     jumpd = lab.jumpd(route(bastion, resume=3))
@@ -162,6 +165,7 @@ def test_an_orphan_leaves_after_jumpd_is_killed(lab):
 
 
 @pytest.mark.parametrize(("size", "count"), [(64 << 20, 3), pytest.param(1 << 30, 18, marks=slow)])
+@pytest.mark.lengthy
 def test_bulk_data_arrives_whole_through_many_cuts(lab, size, count):
     cable = lab.proxy(lab.sshd())
     jumpd = lab.jumpd(route(cable, resume=90))
@@ -327,6 +331,7 @@ def test_the_banner_deadline_outlasts_a_resume(lab):
 @pytest.mark.parametrize(
     ("upward", "reset"), [(True, False), *(pytest.param(False, reset, marks=slow) for reset in (False, True))]
 )
+@pytest.mark.lengthy
 def test_a_crowded_slow_link_costs_no_tunnel_its_helper(lab, upward, reset):
     """Each tunnel's turn, and so the answer to its resume, takes longer than `resume` or `dead_after`."""
     net = lab.network()

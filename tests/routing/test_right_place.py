@@ -197,6 +197,7 @@ def test_a_proxy_command_runs_for_each_of_twelve_in_a_row_and_ends_with_its_tunn
     wait_states(trips.jumpd, [])
 
 
+@pytest.mark.lengthy
 def test_callers_who_wait_for_the_dial_budget_go_as_soon_as_their_bastion_works_again(lab):
     desk = Desk(lab)
     gate = desk.server("gate")

@@ -36,14 +36,15 @@ def test_a_seed_replays_exactly():
         assert one == again and len(one) > 4
 
 
-def first_failure(faults, words):
-    seeds = (seed for seed in range(3000) if draw(seed).fault in faults)
+def first_failure(faults, words, start=0):
+    """`start` skips seeds that are known to show nothing."""
+    seeds = (seed for seed in range(start, 3000) if draw(seed).fault in faults)
     return next(seed for seed in seeds if any(words in problem for problem in play(draw(seed))[1]))
 
 
 def test_it_finds_the_one_way_stall(monkeypatch):
     monkeypatch.setattr(Liveness, "data_arrived", lambda self, now, count: self._heard(now))
-    print("found at seed", first_failure(["mtu"], "it hangs"))
+    print("found at seed", first_failure(["mtu"], "it hangs", start=500))
 
 
 def test_it_finds_that_late_callers_are_refused(monkeypatch):

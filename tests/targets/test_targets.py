@@ -24,6 +24,7 @@ def guards(jumpd):
 
 
 @pytest.mark.parametrize("fault", ["silent", pytest.param("powered off", marks=pytest.mark.slow)])
+@pytest.mark.lengthy
 def test_a_dead_target_fails_its_own_clients_on_default_settings(lab, fault):
     net = lab.network(targets=3)
     jumpd = lab.jumpd(route(net.bastions[0]))
@@ -90,6 +91,7 @@ def test_a_healthy_apply_is_never_probed_so_a_closing_firewall_cuts_nothing(lab)
     assert "[preauth]" not in net.targets[0].log() and "kex_exchange" not in net.targets[0].log()
 
 
+@pytest.mark.lengthy
 def test_bytes_during_an_unanswered_probe_turn_the_guard_off(lab):
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0], dead_after=8))

@@ -53,6 +53,7 @@ def locked_agent(lab, seconds, *keys):
     return {"SSH_AUTH_SOCK": str(path)}
 
 
+@pytest.mark.lengthy
 def test_a_password_manager_is_waited_for_and_named(lab):
     gate = Gate(lab, lab.sshd(), key=False)
     done = gate.connect(env=(agent := locked_agent(lab, 11, lab.key)))

@@ -75,7 +75,7 @@ def only_sntrup(lab):
 
 
 def sntrup_in_ssh_config(lab):
-    return Gate(lab, lab.sshd(), SNTRUP)
+    return Gate(lab, lab.sshd(config=f"{SNTRUP},curve25519-sha256"), SNTRUP)
 
 
 def bound_key(lab):
