@@ -30,11 +30,10 @@ def lab():
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """The recipes take no short cut, and tests of how jumpd starts and ends run the installed script."""
-    is_recipe = item.nodeid.startswith("tests/recipes/")
-    forks.commands = (
-        set() if is_recipe else forks.CLIENTS if item.get_closest_marker("unforked") else forks.ALL
-    )
-    Sshd.spares_cpu = not is_recipe
+    forks.commands = forks.CLIENTS if item.get_closest_marker("unforked") else forks.ALL
+    Sshd.spares_cpu = True
+    if item.nodeid.startswith("tests/recipes/"):
+        forks.commands, Sshd.spares_cpu = set(), False
 
 
 @pytest.hookimpl(wrapper=True)
@@ -63,13 +62,13 @@ def _mark_lab_tests(items):
 
 
 def _lengthy_first(items, workers):
-    """Half of the workers begin with the tests that mostly wait, so no core is idle at the start or the end.
+    """Some workers begin with the tests that mostly wait, so no core is idle at the start or the end.
 
     xdist gives each worker an equal run of the list.
     """
     lengthy = [item for item in items if item.get_closest_marker("lengthy")]
     ordered = [item for item in items if item not in lengthy]
-    waiters = max(1, workers // 2)
+    waiters = max(1, workers * 2 // 5)
     for worker in range(waiters):
         start = worker * len(items) // workers
         ordered[start:start] = lengthy[worker::waiters]

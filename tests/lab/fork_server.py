@@ -10,12 +10,14 @@ import importlib
 import json
 import os
 import resource
-import signal
+import selectors
 import socket
 import subprocess
 import sys
 import tempfile
 import traceback
+from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
 from jumpd.cli import app, lifecycle, main
@@ -58,7 +60,7 @@ def become(argv, cwd, env, streams, kept=()):
 
 
 class ForkedDaemon(subprocess.Popen):
-    """A run's private daemon. It is the run's own child, and inherits from it as it would through an exec."""
+    """A daemon that a command starts. It is its child, and inherits as it would through an exec."""
 
     def _execute_child(self, argv, _executable, _preexec, _close, kept, cwd, env, *rest):
         ends = rest[3:9]
@@ -79,42 +81,47 @@ def join(mark, namespaces, terminal):
             raise OSError(ctypes.get_errno(), "setns failed")
 
 
-def watch(pid, caller, streams):
-    """The child stays a zombie until the caller has its status, so that its pid can't be reused before."""
-    try:
-        for stream in streams:
-            os.close(stream)
-        end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-        os.write(caller, b"%d" % (end.si_status if end.si_code == os.CLD_EXITED else -end.si_status))
-        os.read(caller, 1)
-    finally:
-        os.wait()
-        os._exit(0)
-
-
 def start(request, caller, *streams):
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if pid := os.fork():
-        watch(pid, caller, streams)
     join(request["mark"], request["namespaces"], request["terminal"])
     os.write(caller, b"%d" % os.getpid())
-    if request["argv"][1] == "run":
+    if request["forks_daemon"]:
         launch.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedDaemon})
     become(request["argv"], request["cwd"], request["env"], streams)
 
 
-def serve():
-    requests = socket.socket(fileno=os.dup(0))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while True:
-        text, descriptors, _, _ = socket.recv_fds(requests, 1 << 20, 4)
-        if not text:
-            return
-        if os.fork() == 0:
-            requests.close()
-            start(json.loads(text), *descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
+def take_request(requests):
+    text, descriptors, _, _ = socket.recv_fds(requests, 1 << 20, 4)
+    if not text:
+        sys.exit()
+    caller, *streams = descriptors
+    if not (pid := os.fork()):
+        start(json.loads(text), caller, *streams)
+    for stream in streams:
+        os.close(stream)
+    when_readable(os.pidfd_open(pid), partial(tell_status, pid, caller))
+
+
+def tell_status(pid, caller, pidfd):
+    """The child stays a zombie until the caller has its status, so that its pid can't be reused before."""
+    close(pidfd)
+    end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    with suppress(ConnectionError):
+        os.write(caller, b"%d" % (end.si_status if end.si_code == os.CLD_EXITED else -end.si_status))
+    when_readable(caller, partial(reap, pid))
+
+
+def reap(pid, caller):
+    close(caller)
+    os.waitpid(pid, 0)
+
+
+def when_readable(file, callback):
+    selector.register(file, selectors.EVENT_READ, callback)
+
+
+def close(descriptor):
+    selector.unregister(descriptor)
+    os.close(descriptor)
 
 
 with lifecycle._quick_imports():
@@ -123,4 +130,8 @@ with lifecycle._quick_imports():
 for module in ("rich.console", "rich.table"):
     importlib.import_module(module)
 gc.freeze()
-serve()
+selector = selectors.PollSelector()
+when_readable(socket.socket(fileno=os.dup(0)), take_request)
+while True:
+    for key, _ in selector.select():
+        key.data(key.fileobj)

@@ -46,7 +46,10 @@ class Forked(subprocess.Popen):
     """Popen makes the pipes and talks through them. The fork server starts the process and waits for it."""
 
     def __init__(self, argv, server_env, place, **streams):
-        self._server, self._request = _server(**server_env)[0], place | {"argv": list(map(str, argv))}
+        self._server = _server(**server_env)[0]
+        # A daemon starts its successor from whatever is installed by then.
+        forks_daemon = "serve" in commands and argv[1] != "serve"
+        self._request = place | {"argv": list(map(str, argv)), "forks_daemon": forks_daemon}
         super().__init__(argv, **streams)
 
     def _execute_child(self, *arguments):

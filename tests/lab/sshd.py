@@ -13,7 +13,7 @@ class Sshd(Endpoint):
     """OpenSSH. `config` and `env` may be changed, and take effect at the next start."""
 
     _READY, _LOGIN = "Server listening on", "Accepted "
-    # `conftest.py` sets this. OpenSSH 9's first choice of key exchange costs ten times the CPU of its second.
+    # `conftest.py` sets this. Most of a login's CPU goes on sntrup761 and on sshd's exec of itself.
     spares_cpu = False
 
     def __init__(self, folder, host, port, program, config, env, authorized, host_key_types):
@@ -129,7 +129,8 @@ class Sshd(Endpoint):
         first, *matches = re.split(r"(?im)^(?=[ \t]*Match\s)", self.config)
         path = self.dir / "sshd_config"
         path.write_text("\n".join([first, *ours, *matches, ""]))
-        return [self._program, "-D", "-f", path, "-E", self._log]
+        no_exec = ["-r"] * (self.spares_cpu and self._program == need("sshd"))
+        return [self._program, "-D", *no_exec, "-f", path, "-E", self._log]
 
 
 class PamSshd(Sshd):

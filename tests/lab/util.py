@@ -9,7 +9,7 @@ import time
 from collections import deque
 from pathlib import Path
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric import ed25519, rsa
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
 USER = pwd.getpwuid(os.geteuid()).pw_name
@@ -80,17 +80,16 @@ class Key:
 def keygen(path, type="ed25519", passphrase=""):
     """Make a key pair, replacing any at `path`."""
     Path(path).unlink(missing_ok=True)
-    if (type, passphrase) == ("ed25519", ""):  # Every test makes several, and ssh-keygen is slow to start.
-        key = Ed25519PrivateKey.generate()
+    if type in ("ed25519", "rsa") and not passphrase:  # ssh-keygen takes far longer.
+        key = rsa.generate_private_key(65537, 2048) if type == "rsa" else ed25519.Ed25519PrivateKey.generate()
         Path(path).touch(0o600)
         Path(path).write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
         Path(f"{path}.pub").write_bytes(
             key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
         )
         return Key(path)
-    size = ["-b", "2048"] if type == "rsa" else []  # The default size takes seconds.
     subprocess.run(
-        ["ssh-keygen", "-q", "-a", "1", "-t", type, *size, "-N", passphrase, "-C", "", "-f", path], check=True
+        ["ssh-keygen", "-q", "-a", "1", "-t", type, "-N", passphrase, "-C", "", "-f", path], check=True
     )
     return Key(path)
 
