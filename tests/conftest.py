@@ -38,17 +38,23 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    _mark_slow_cases(items)
+    _mark_slow_cases(items, are_whole=not any("[" in argument for argument in config.args))
     _mark_lab_tests(items)
     yield  # `-m` and `-k` choose here.
     if hasattr(config, "workerinput"):
         items[:] = _lengthy_first(items, config.workerinput["workercount"])
 
 
-def _mark_slow_cases(items):
+def _mark_slow_cases(items, are_whole):
+    """`are_whole` says that each test came with all its cases, so that a mistyped id can be told."""
+    collected = {item.nodeid for item in items}
     for item in items:
-        if (quick := item.get_closest_marker("slow_except")) and item.callspec.id not in quick.args:
-            item.add_marker(pytest.mark.slow)
+        if quick := item.get_closest_marker("slow_except"):
+            named = {f"{item.nodeid.partition('[')[0]}[{case}]" for case in quick.args}
+            if are_whole and named - collected:
+                raise pytest.UsageError(f"slow_except names no such case: {', '.join(named - collected)}")
+            if item.nodeid not in named:
+                item.add_marker(pytest.mark.slow)
 
 
 def _mark_lab_tests(items):

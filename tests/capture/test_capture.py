@@ -109,7 +109,6 @@ def puppets(office):
 
 
 @pytest.mark.parametrize("case", cases.CASES)
-@pytest.mark.lengthy
 def test_with_and_without_pidfd_getfd(puppets, case):
     for mode, puppet in puppets.items():
         answer = puppet.do(case)

@@ -23,7 +23,7 @@ from types import SimpleNamespace
 from jumpd.cli import app, lifecycle, main
 from jumpd.control import launch
 
-RLIMIT_LOCKS = 10
+RLIMIT_LOCKS, PR_SET_DUMPABLE = 10, 4
 LIBC = ctypes.CDLL(None, use_errno=True)
 # What jumpd imports only at first use.
 LATE = (
@@ -71,7 +71,7 @@ class ForkedDaemon(subprocess.Popen):
         self._close_pipe_fds(*ends)
 
 
-def join(mark, namespaces, terminal):
+def join(mark, namespaces, terminal, uid):
     os.setsid()
     if terminal:  # The first terminal that a session's leader opens becomes its controlling one.
         os.open(terminal, os.O_RDWR)
@@ -79,10 +79,15 @@ def join(mark, namespaces, terminal):
     for namespace in [os.open(path, os.O_RDONLY) for path in namespaces]:
         if LIBC.setns(namespace, 0):
             raise OSError(ctypes.get_errno(), "setns failed")
+    if uid:
+        os.setgroups([])
+        os.setgid(uid)
+        os.setuid(uid)
+        LIBC.prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)  # Otherwise its files in /proc would stay root's.
 
 
 def start(request, caller, *streams):
-    join(request["mark"], request["namespaces"], request["terminal"])
+    join(request["mark"], request["namespaces"], request["terminal"], request["uid"])
     os.write(caller, b"%d" % os.getpid())
     if request["forks_daemon"]:
         launch.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedDaemon})

@@ -35,6 +35,11 @@ def clean_env():
     return kept | {"PATH": SEARCH_PATH, "LANG": "C.UTF-8", "SHELL": "/bin/sh", "USER": USER, "LOGNAME": USER}
 
 
+def as_user(uid):
+    """The start of a command line for a program that runs as another user."""
+    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", "--"]
+
+
 class Host:
     address = "127.0.0.1"
 
@@ -52,16 +57,19 @@ class Host:
         self._families.append(family)
         return family
 
-    def spawn(self, argv, env=None, family=None, terminal=None, **popen_kw):
+    def spawn(self, argv, env=None, family=None, terminal=None, uid=None, **popen_kw):
         """Start a program. `env` is laid over the host's own, and None there removes a variable.
 
-        `terminal` is the path of a pty, which becomes the program's /dev/tty.
+        `terminal` is the path of a pty, which becomes the program's /dev/tty. `uid` is its user and group.
         """
         family, env = family or self.processes, self._variables(env)
         popen_kw = {"stdin": subprocess.DEVNULL, "cwd": self.dir} | popen_kw
         if forks.suits(argv, env, clean_env()):
             place = {"namespaces": self._namespaces(), "cwd": os.path.abspath(popen_kw.pop("cwd"))}
-            return family.fork(argv, clean_env(), place | {"env": env, "terminal": terminal}, **popen_kw)
+            place |= {"env": env, "terminal": terminal, "uid": uid}
+            return family.fork(argv, clean_env(), place, **popen_kw)
+        if uid:
+            argv = [*as_user(uid), *argv]
         if terminal:  # The first terminal that a session's leader opens becomes its controlling one.
             argv = ["sh", "-c", 'true <>"$0" && exec "$@"', terminal, *argv]
         return family.spawn(self._entering(argv, popen_kw["cwd"]), env=env, **popen_kw)

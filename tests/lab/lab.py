@@ -55,11 +55,11 @@ class Lab:
         """The end of each server's log, to explain a failure."""
         return "\n".join(f"--- {name}\n{server.log()[-4000:]}" for name, server in self._logging)
 
-    def namespace(self):
+    def namespace(self, forwards_only=False):
         """A host with nothing but its own loopback."""
         need_root("a network namespace")
         need("ip")
-        return self._own(Namespace(self.folder("ns")))
+        return self._own(Namespace(self.folder("ns"), forwards_only))
 
     def network(self, bastions=1, targets=1, chain=False, delay_ms=0, bastion=None, target=None):
         """`bastion` and `target` hold keywords for `sshd`, such as {"program": "sshd10"}."""

@@ -49,7 +49,9 @@ class Subnet:
         self._last_number = 9
         self.links = []
         self.router = self._new_box()
-        self.router.ip(f"addr add {prefix}.1/32 dev lo", f"route add unreachable {prefix}.0/24")
+        self.router.ip(
+            "link set lo up", f"addr add {prefix}.1/32 dev lo", f"route add unreachable {prefix}.0/24"
+        )
 
     def attach(self, host, dials=False, delay_ms=0):
         """Give `host` an address here. `dials` says that it opens connections rather than takes them."""
@@ -64,7 +66,7 @@ class Subnet:
         return f"{self._prefix}.{self._last_number}"
 
     def _new_box(self):
-        box = self._new_namespace()
+        box = self._new_namespace(forwards_only=True)
         box.sysctl("net.ipv4.ip_forward", 1)
         return box
 
@@ -124,7 +126,7 @@ class Link:
         commands = "".join(
             f"qdisc replace dev {device} root {one}\n" for device in ("near", "far") for one in disciplines
         )
-        self._box.run(["tc", "-batch", "-"], input=commands, check=True)
+        self._box.configure(["tc", "-batch", "-"], commands)
 
     def delay(self, milliseconds):
         """Change the round trip of a link that was made with one."""
@@ -143,7 +145,7 @@ class Link:
 
     def limit_connections(self):
         """Guard the host as `ufw limit` does. The count is right for one client address."""
-        self._box.run(["nft", "-f", "-"], input=_UFW_LIMIT, check=True)
+        self._box.configure(["nft", "-f", "-"], _UFW_LIMIT)
 
     def blocked(self):
         """How many connections `limit_connections` has rejected."""
@@ -168,4 +170,4 @@ class Link:
         """Replace a chain's rules in one transaction."""
         script = [_RULES, first, f"flush chain ip faults {chain}"]
         script += [f"add rule ip faults {chain} {rule}" for rule in rules]
-        self._box.run(["nft", "-f", "-"], input="\n".join(script) + "\n", check=True)
+        self._box.configure(["nft", "-f", "-"], "\n".join(script) + "\n")

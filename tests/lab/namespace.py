@@ -13,22 +13,23 @@ from .host import Host
 CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
 
-_HOLD = """
-mount --bind hosts /etc/hosts && mount --bind resolv.conf /etc/resolv.conf && ip link set lo up &&
-echo ready && exec cat
-"""
+_SET_UP = (
+    "mount --bind hosts /etc/hosts && mount --bind resolv.conf /etc/resolv.conf && ip link set lo up && "
+)
 
 
 class Namespace(Host):
     """The namespaces have no name: a process holds them until its stdin closes, so none can be left over."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, forwards_only=False):
+        """A box that only forwards packets is spared a resolver and a loopback."""
         super().__init__(folder)
         self.links = []
         self.set_hosts({})
         self.set_resolv_conf("nameserver 127.0.0.1\n")  # nothing listens there, so look-ups fail at once
+        hold = _SET_UP * (not forwards_only) + "echo ready && read _"
         self._holder = subprocess.Popen(
-            ["unshare", "--net", "--mount", "--propagation", "private", "sh", "-c", _HOLD],
+            ["unshare", "--net", "--mount", "--propagation", "private", "sh", "-c", hold],
             cwd=folder,
             env=self.env,
             stdin=subprocess.PIPE,
@@ -49,7 +50,13 @@ class Namespace(Host):
         (self.dir / "resolv.conf").write_text(text)
 
     def ip(self, *commands):
-        self.run(["ip", "-batch", "-"], input="\n".join(commands) + "\n", check=True)
+        self.configure(["ip", "-batch", "-"], "\n".join(commands) + "\n")
+
+    def configure(self, argv, script):
+        """Run a tool that needs only this host's network, with none of the wrappers that `run` starts."""
+        options = {"env": self.env, "capture_output": True, "text": True, "timeout": 30}
+        done = self.inside(lambda: subprocess.run(argv, input=script, **options))
+        assert not done.returncode, f"{argv} exited {done.returncode}: {done.stderr}"
 
     def sysctl(self, name, value):
         self.inside(lambda: Path("/proc/sys", *name.split(".")).write_text(str(value)))

@@ -22,11 +22,12 @@ import dns.rdatatype
 import dns.rrset
 
 from .daemon import JUMPD
+from .host import as_user
 from .site import NOBODY, ROOT
 from .tools import CACHE, need
 from .util import wait_for
 
-AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", "--"]
+AS_NOBODY = as_user(NOBODY)
 INSIDE = "10.201.0.0/24"
 
 
@@ -116,10 +117,10 @@ class Office:
         env = (
             self.jumpd.env | {"USER": "nobody", "LOGNAME": "nobody", "CHECKPOINT_DISABLE": "1"} | (env or {})
         )
-        kw = {"cwd": self.home} | kw
+        kw = {"cwd": self.home, "uid": NOBODY} | kw
         if wait:
-            return self.client.run([*AS_NOBODY, *argv], env=env, **{"timeout": 120} | kw)
-        return self.client.spawn([*AS_NOBODY, *argv], env=env, **kw)
+            return self.client.run(argv, env=env, **{"timeout": 120} | kw)
+        return self.client.spawn(argv, env=env, **kw)
 
     def run(self, *arguments, under=(), **kw):
         """`jumpd run`, as the user."""
