@@ -67,6 +67,7 @@ class Namespace(Host):
 
     def inside(self, function):
         """setns moves only the calling thread, and a socket stays where it was made: use a spare thread."""
+        assert self._holder.returncode is None, "this host has been torn down"
 
         def enter_and_call():
             with open(f"/proc/{self.pid}/ns/net") as namespace:
