@@ -151,6 +151,7 @@ async def _tell(daemon: Daemon, peer: Peer) -> None:
         peer.say("record", json=json.dumps(dataclasses.asdict(record)))
 
     peer.write(messages.encode({"op": "report"}))
+    peer.flush()  # Anything unsent would hold back the first status.
     daemon.tunnels.watchers.append(ended)
     try:
         while True:
