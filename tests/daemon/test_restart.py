@@ -16,7 +16,7 @@ from jumpd import __version__
 from tests.daemon.test_systemd import UNITS, shipped
 from tests.lab import JUMPD, echo, echoes, free_port, keygen, remote_exec, wait_for
 from tests.lab.installation import Installation
-from tests.lab.office import give_away
+from tests.lab.office import AS_NOBODY, give_away
 from tests.lab.processes import is_running
 from tests.lab.prometheus import Prometheus
 from tests.lab.release import released
@@ -265,9 +265,8 @@ def test_an_apply_a_shell_and_a_held_tunnel_outlive_three_restarts_of_a_unit(lab
         "apply", "terraform apply -auto-approve -no-color", cwd=office.project({"main.tf": main})
     )
     env = office.jumpd.env | UNSET
-    as_user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
     terminal = Terminal(
-        lab, service.host, ["sh", "-c", f"{' '.join(as_user)} ssh -t app cat"], env, piped=False
+        lab, service.host, ["sh", "-c", f"{' '.join(AS_NOBODY)} ssh -t app cat"], env, piped=False
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0, "wait": False}
     held = user.types(f"jumpd connect --via second --resume 5m {server.address} {server.port}", **pipes)

@@ -26,10 +26,7 @@ from jumpd.control import launch
 RLIMIT_LOCKS, PR_SET_DUMPABLE = 10, 4
 LIBC = ctypes.CDLL(None, use_errno=True)
 # What jumpd imports only at first use.
-LATE = (
-    *("jumpd.daemon.main", "jumpd.capture.process", "jumpd.capture.lookups", "jumpd.control.askpass"),
-    *("encodings.idna", "concurrent.futures.thread"),
-)
+LATE = ("jumpd.capture.process", "jumpd.capture.lookups", "jumpd.control.askpass")
 
 
 def become(argv, cwd, env, streams, kept=()):
@@ -130,6 +127,7 @@ def close(descriptor):
 
 
 with lifecycle._quick_imports():
+    importlib.import_module("jumpd.daemon.main")._load_all_code()
     for module in (*LATE, *(f"jumpd.cli.{name}" for name in app.MODULES.values() if name)):
         importlib.import_module(module)
 for module in ("rich.console", "rich.table"):

@@ -36,8 +36,13 @@ class Namespace(Host):
             stdout=subprocess.PIPE,
             start_new_session=True,
         )
-        self.pid = self._holder.pid
         assert self._holder.stdout.readline() == b"ready\n", "could not make a network namespace"
+
+    @property
+    def pid(self):
+        """The holder's. Once that is gone, the number may lead to the real machine's network."""
+        assert self._holder.returncode is None, "this host has been torn down"
+        return self._holder.pid
 
     def set_hosts(self, names):
         """Replace /etc/hosts with {name: address, or a list of them}."""
@@ -67,7 +72,6 @@ class Namespace(Host):
 
     def inside(self, function):
         """setns moves only the calling thread, and a socket stays where it was made: use a spare thread."""
-        assert self._holder.returncode is None, "this host has been torn down"
 
         def enter_and_call():
             with open(f"/proc/{self.pid}/ns/net") as namespace:
@@ -85,12 +89,10 @@ class Namespace(Host):
 
     def _entering(self, argv, cwd):
         """Both wrappers exec. Entering a mount namespace resets the working folder, so env restores it."""
-        assert self._holder.returncode is None, "this host has been torn down"
         enter = [shutil.which("nsenter"), "--target", self.pid, "--net", "--mount"]
         return [*enter, shutil.which("env"), "--chdir", os.path.abspath(cwd), *argv]
 
     def _namespaces(self):
-        assert self._holder.returncode is None, "this host has been torn down"
         return [f"/proc/{self.pid}/ns/{kind}" for kind in ("net", "mnt")]
 
     def _may_dial(self, ip):
