@@ -21,6 +21,7 @@ from jumpd.links.reconcile import (
     DOUBT_CHECK,
     LOOKUP_LINKS,
     SAME_TRY,
+    SILENCE_WAITED,
     Action,
     Demand,
     Dial,
@@ -46,6 +47,8 @@ LONG_WAIT = 2.0
 STILL_WAITING = 60.0
 # How long a hop counts as slow to look names up, once one has stalled a link.
 SLOW_LOOKUPS_FOR = 600.0
+# A tunnel that has its link sends its open within this time, unless its target has a queue.
+OPENS_WITHIN = 0.1
 
 
 class GroupState(StrEnum):
@@ -79,6 +82,8 @@ class LinkGroup:
         self._waiters: dict[Waiter, asyncio.Future[Lease[Link]] | None] = {}
         self._dials: dict[DialRequest, asyncio.Task[None]] = {}
         self._restarts, self._slow_lookups_until = 0, -math.inf
+        # The link that was given the first lookup of the latest burst, and when.
+        self._first_lookup: tuple[Link, float] | None = None
         # The latest dial that failed before it was sent. That costs no budget, so retries share it a while.
         self._unsent: Dial | None = None
         # The latest caller, for whom a redial is made. None after a logout.
@@ -199,6 +204,10 @@ class LinkGroup:
         finally:
             self._reviewing = False
 
+    def _link_answered(self) -> None:
+        if self._waiters:
+            self._review()
+
     def _facts(self, waiter: Waiter, now: float) -> Facts:
         demand, history, need = waiter.demand, self.history, waiter.need
         # A caller who can wait leaves the budget's last dial for later, as a retry does.
@@ -206,11 +215,17 @@ class LinkGroup:
             need = Need.RETRY
         takers = [link for link in self._takers(demand.context, demand.prefer) if link not in demand.unlike]
         spreads, further, auto_links = self._spreads(demand), Need.FURTHER, AUTO_LINKS
+        may_move, shares_at = spreads and demand.by_name and not demand.hurried, -math.inf
         # Where lookups are slow, a tunnel by name gets a link of its own, as it would with plain ssh.
-        if spreads and demand.by_name and not demand.hurried and now < self._slow_lookups_until:
+        if may_move and now < self._slow_lookups_until:
             further, auto_links = Need.ASKED, LOOKUP_LINKS
             if not demand.settings.links and len(takers) < LOOKUP_LINKS:
                 takers = [link for link in takers if not link.resolving]
+        elif may_move and self._first_lookup and not demand.settings.links:
+            # An open can't be taken back, so the rest of a burst waits to see how its first lookup goes.
+            link, granted = self._first_lookup
+            if link.life.proven_until < granted:
+                shares_at = granted + (SILENCE_WAITED if link.resolving else OPENS_WITHIN)
         return Facts(
             self.hop,
             takers,
@@ -223,6 +238,7 @@ class LinkGroup:
             self.prompter.prompting,
             now + self._dialer.delay(history, further) if spreads else math.inf,
             auto_links,
+            shares_at,
         )
 
     def _serve(self, waiter: Waiter, now: float) -> float:
@@ -235,6 +251,8 @@ class LinkGroup:
         if isinstance(step, Link | Failure):
             del self._waiters[waiter]
             if result and isinstance(step, Link):
+                if demand.by_name and not demand.settings.helper_on:
+                    self._lookup_granted(step, now)
                 result.set_result(step.lease(demand.settings, demand.settings.target_patience))
             elif result and isinstance(step, Failure):
                 result.set_exception(history.blamed(step, self._dialing.parent if self._dialing else None))
@@ -260,6 +278,10 @@ class LinkGroup:
             waiter.earlier = (alike and waiter.dial and waiter.dial.failure) or waiter.earlier
             waiter.dial = dial
         return step
+
+    def _lookup_granted(self, link: Link, now: float) -> None:
+        if self._first_lookup is None or now - self._first_lookup[1] > 2 * SILENCE_WAITED:
+            self._first_lookup = link, now
 
     def _lookup_stalled(self, now: float) -> None:
         if self._wanted and now >= self._slow_lookups_until:
@@ -384,6 +406,7 @@ class LinkGroup:
             if link not in self.links:
                 self.links.append(link)
                 link.changed.subscribe(self._review)
+                link.answered.subscribe(self._link_answered)
         finally:
             if request in self._dials:
                 self._end_dial(request)

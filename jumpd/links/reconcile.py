@@ -107,6 +107,8 @@ class Facts(NamedTuple):
     # When "auto" may add a link. Infinite where another login is of no use, or might cost something.
     further_at: float = math.inf
     auto_links: int = AUTO_LINKS
+    # Until when this caller waits to hear whether lookups are quick, before it shares a link.
+    shares_at: float = -math.inf
 
 
 class Action(Enum):
@@ -131,7 +133,7 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
             waits = demand.need is Need.ASKED and (settings.links or not demand.hurried)
             if waits and facts.further and now < (until := facts.further[0].began + FURTHER_LINK_WAIT):
                 return until
-        return link
+        return facts.shares_at if link.load and now < facts.shares_at else link
     failure = waiter.dial.failure if waiter.dial and _settles(waiter.dial, waiter, now) else None
     # Wait on a late link for a moment only, even if another caller's name lookup explains its silence.
     for link in facts.links:

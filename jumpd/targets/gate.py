@@ -44,6 +44,11 @@ class _Open:
     task: "asyncio.Task[None] | None" = None
     began: float = 0.0
 
+    @property
+    def by_helper(self) -> bool:
+        """The helper gives such an open up after connect_timeout, so these never pile up."""
+        return bool(self.link and self.start)
+
 
 @dataclass(eq=False)
 class _Waiter:
@@ -53,6 +58,15 @@ class _Waiter:
     timer: ProvenTimer
     result: "asyncio.Future[Stream]"
     need: Need
+
+    @property
+    def kind(self) -> tuple[Need, bool]:
+        return self.need, self.open.by_helper
+
+    def left(self, now: float) -> float:
+        """Behind a link, its time runs only with the link's replies."""
+        link = self.open.link
+        return self.timeout - self.timer.elapsed(now, link.life.proven_until if link else now)
 
 
 class TargetGate:
@@ -123,23 +137,26 @@ class TargetGate:
         if self.admission.login_ended(stream):
             self._advance()
 
-    def _has_room(self, now: float, need: Need) -> bool:
+    def _has_room(self, now: float, need: Need, by_helper: bool) -> bool:
         # An open on a link that has gone quiet has probably not reached the bastion.
         lost = {link for link in {one.link for one in self._opens} if link and link.suspect}
         opens = [one for one in self._opens if one.link not in lost]
         awaited = sum(one.waiter is not None for one in opens)
-        unanswered = sum(one.began >= self.admission.answered_at for one in opens)
-        return self.admission.has_room(now, unanswered, awaited, need)
+        unanswered = sum(one.began >= self.admission.answered_at and not one.by_helper for one in opens)
+        return self.admission.has_room(now, 0 if by_helper else unanswered, awaited, need)
 
     def _advance(self) -> None:
         now = self._clock.now()
         while self._queue:
-            needs = [need for need in {one.need for one in self._queue} if self._has_room(now, need)]
-            if not needs:
+            kinds = [kind for kind in {one.kind for one in self._queue} if self._has_room(now, *kind)]
+            if not kinds:
                 return
-            waiter = next(one for one in self._queue if one.need in needs)
+            waiter = next(one for one in self._queue if one.kind in kinds)
             del self._queue[waiter]
             if not waiter.result.done():
+                # Time in the queue of a silent target counts, but an open that is sent gets a fair try.
+                if not self.admission.queue_moving(now):
+                    waiter.timeout = max(waiter.left(now), min(waiter.timeout, LAST_TRY))
                 waiter.timer = ProvenTimer(now)
                 self._start(waiter.open)
 
@@ -221,7 +238,7 @@ class TargetGate:
         self._alarm.set_by(max(self._clock.now(), self._reviewed_at + REVIEW_GAP))
 
     def _review(self) -> None:
-        """Fail the waiters whose time is up. Behind a link, that time moves only with the link's replies."""
+        """Fail the waiters whose time is up."""
         self._advance()
         now = self._reviewed_at = self._clock.now()
         moving, due = (
@@ -230,13 +247,11 @@ class TargetGate:
         )
         for waiter in self._waiters:
             link = waiter.open.link
-            # The helper enforces connect_timeout for its own opens.
-            if waiter.result.done() or (link and waiter.open.start and waiter not in self._queue):
+            if waiter.result.done() or (waiter.open.by_helper and waiter not in self._queue):
                 continue
             if moving and waiter in self._queue:
                 waiter.timer = ProvenTimer(now)
-            left = waiter.timeout - waiter.timer.elapsed(now, link.life.proven_until if link else now)
-            if left <= 0:
+            if (left := waiter.left(now)) <= 0:
                 why = f"timed out after {span(now - waiter.since)} (connect_timeout)"
                 waiter.result.set_exception(
                     connect_failure(self.target, why, str(link.hop) if link else "this machine")

@@ -82,7 +82,8 @@ def test_tunnels_ports_and_keys_outlive_two_restarts_and_each_old_daemon_leaves_
         pids.append(jumpd.pid)
         jumpd.restart()
     wait_for(lambda: [old["tunnels"] for old in jumpd.status()["predecessors"]] in ([2, 1], [1, 2]))
-    assert len({*pids, jumpd.pid}) == 3 and jumpd.metric("jumpd_tunnels_open") == 3
+    wait_for(lambda: jumpd.metric("jumpd_tunnels_open") == 3, what="the steady callers' last tunnels to end")
+    assert len({*pids, jumpd.pid}) == 3
     assert echoes(first.sock) and echoes(second.sock) and answers(ssh)
     assert len(json.loads(jumpd.run("keys", "--json").stdout)["keys"]) == 1
 

@@ -26,7 +26,7 @@ from jumpd.control import launch
 RLIMIT_LOCKS, PR_SET_DUMPABLE = 10, 4
 LIBC = ctypes.CDLL(None, use_errno=True)
 # What jumpd imports only at first use.
-LATE = ("jumpd.capture.process", "jumpd.capture.lookups", "jumpd.control.askpass")
+LATE = ("jumpd.capture.process", "jumpd.capture.lookups", "jumpd.cli.connect", "jumpd.control.askpass")
 
 
 def become(argv, cwd, env, streams, kept=()):

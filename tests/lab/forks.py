@@ -18,8 +18,7 @@ CLIENTS = {
     *("add-key", "check", "close", "doctor", "forget", "forward", "keys"),
     *("login", "logout", "reload", "setup", "status", "stop", "why"),
 }
-# `connect` is left out, since it reads its parent and has almost no imports.
-ALL = CLIENTS | {"run", "serve"}
+ALL = CLIENTS | {"connect", "run", "serve"}
 commands = set()
 # The interpreter and the dynamic linker read these before a fork could set them.
 _READ_AT_START = ("PYTHON", "LD_", "LANG", "LC_", "TZ")

@@ -219,6 +219,20 @@ def test_eight_slow_lookups_at_once_on_one_link_all_succeed(lab, plain):
         assert one.answers(60), one.said()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("plain", [True, False], ids=["control", "jumpd"])
+def test_a_first_burst_by_name_meets_ansibles_timeout_though_each_lookup_takes_five_seconds(lab, plain):
+    net = lab.network()
+    bastion, server = net.bastions[0], lab.server(echo, host=net.targets[0].host)
+    names = {f"app{number}.internal": server.address for number in range(10)}
+    lab.slow_dns(bastion.host, names, 5)
+    through = bastion if plain else lab.jumpd(route(bastion))
+    tunnels = [stdio_tunnel(lab, SimpleNamespace(address=name, port=server.port), through) for name in names]
+    wait_for(lambda: server.accepted == 10, 10, "all ten to reach the target")
+    for one in tunnels:
+        assert one.answers(10), one.said()
+
+
 def test_an_open_by_name_does_not_excuse_dropped_packets(lab):
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0], dead_after=DEAD_AFTER))

@@ -196,6 +196,11 @@ def test_a_bastion_whose_first_name_servers_are_down_fails_nobody(scenario):
     assert {caller.record.cause for caller in world.callers} == {"finished"}
 
 
+def test_in_a_first_burst_by_name_nobody_waits_out_anothers_lookup():
+    world = keeps_promises(Scenario(lookup=5, ufw=False, callers=(CallerSpec(),) * 10, aftermath=20))
+    assert max(caller.talking_at - caller.began for caller in world.callers) < 2 * 5
+
+
 def test_a_redial_that_nobody_waits_for_leaves_the_last_dial_to_a_caller():
     callers = (*[CallerSpec()] * 5, CallerSpec(start=STRIKE + 2))
     late = keeps_promises(Scenario(fault="sshd away", length=0.5, callers=callers)).callers[-1]
