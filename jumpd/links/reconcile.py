@@ -137,8 +137,9 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     failure = waiter.dial.failure if waiter.dial and _settles(waiter.dial, waiter, now) else None
     # Wait on a late link for a moment only, even if another caller's name lookup explains its silence.
     for link in facts.links:
-        if not link.suspect and (troubles_someone or link.life.silence(now) < SILENCE_WAITED):
-            return link.blame(settings.dead_after) or Action.WAIT_ON_LINK
+        hopeful = not (link.suspect or link.blame(settings.dead_after))
+        if hopeful and (troubles_someone or link.life.silence(now) < SILENCE_WAITED):
+            return Action.WAIT_ON_LINK
     if demand.need is Need.SPARE and troubles_someone:
         return failure or _unreachable(facts, "a new login there needs a person")
     # If a new login is impossible, wait for the silent link's verdict.
