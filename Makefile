@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Most tests wait for a timer or a peer, so more workers than cores pays.
-WORKERS ?= 10
+WORKERS ?= 12
 # Otherwise each worker would compile every test again.
 unexport PYTHONDONTWRITEBYTECODE
 

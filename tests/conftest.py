@@ -29,7 +29,7 @@ def lab():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """The recipes take no short cut, and tests of how jumpd starts and ends run the installed script."""
+    """The recipes take no short cut, and tests of jumpd's own processes run the installed script."""
     forks.commands = forks.CLIENTS if item.get_closest_marker("unforked") else forks.ALL
     Sshd.spares_cpu = True
     if item.nodeid.startswith("tests/recipes/"):
@@ -42,7 +42,7 @@ def pytest_collection_modifyitems(config, items):
     _mark_lab_tests(items)
     yield  # `-m` and `-k` choose here.
     if hasattr(config, "workerinput"):
-        items[:] = _lengthy_first(items, config.workerinput["workercount"])
+        items[:] = _in_order_of_waiting(items, config.workerinput["workercount"])
 
 
 def _mark_slow_cases(items, are_whole):
@@ -67,23 +67,35 @@ def _mark_lab_tests(items):
             item.add_marker(pytest.mark.lab)
 
 
-def _lengthy_first(items, workers):
-    """Some workers begin with the tests that mostly wait, so no core is idle at the start or the end.
+def _in_order_of_waiting(items, workers):
+    """Each worker starts with tests that mostly wait, and ends with some that never do, so no core is idle.
 
     xdist gives each worker an equal run of the list.
     """
     lengthy = [item for item in items if item.get_closest_marker("lengthy")]
-    ordered = [item for item in items if item not in lengthy]
-    waiters = max(1, workers * 2 // 5)
-    for worker in range(waiters):
-        start = worker * len(items) // workers
-        ordered[start:start] = lengthy[worker::waiters]
+    others = [item for item in items if item not in lengthy]
+    in_lab = [item for item in others if item.get_closest_marker("lab")]
+    busy = [item for item in others if not item.get_closest_marker("lab")]
+    waiters, ordered = max(1, workers // 3), []
+
+    def share(some, worker):
+        return some[worker * len(some) // workers : (worker + 1) * len(some) // workers]
+
+    for worker in range(workers):
+        first = lengthy[worker::waiters] if worker < waiters else []
+        ordered += [*first, *share(in_lab, worker), *share(busy, worker)]
     return ordered
 
 
-def pytest_collection_finish():
-    """What has been collected stays for good, so the garbage collector need not walk it."""
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is collected stays for good, so the garbage collector need not walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _fail_skip_in_ci(report):

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from jumpd.net import owners, programs
 from tests.lab import JUMPD, echo, echoes, free_port, need, wait_for
 
@@ -41,6 +43,7 @@ def test_ssh_is_named_through_the_listener_and_past_whatever_it_runs_connect_wit
         assert only_client(jumpd, ssh) == {"pid": ssh.pid, "name": "ssh"}, options
 
 
+@pytest.mark.unforked
 def test_a_forwards_client_is_named_in_full_and_as_text_even_if_its_tunnel_fails_at_once(lab):
     jumpd, name = lab.jumpd(), "terraform-provider-\x1b[2J"
     shutil.copy(need("bash"), lab.dir / name)

@@ -162,14 +162,15 @@ def test_terraform_retries_after_a_missing_banner(lab):
     assert "): got-in" in apply.wait().stdout
 
 
-@pytest.mark.crowd
+@pytest.mark.lengthy
 def test_fifty_idle_tunnels_cost_the_target_one_probe(lab):
     net = lab.network(target={"program": "sshd10"})
     target, jumpd = net.targets[0], lab.jumpd(route(net.bastions[0], dead_after=6))
-    clients = [
-        lab.ssh(target, "echo in; cat", through=jumpd, wait=False, stdin=subprocess.PIPE) for _ in range(50)
-    ]
-    assert [client.stdout.readline() for client in clients] == ["in\n"] * 50
+    options = {"through": jumpd, "wait": False, "stdin": subprocess.PIPE}
+    for _ in range(25):  # Two at a time, so as not to starve other tests.
+        clients = [lab.ssh(target, "echo in; cat", **options) for _ in range(2)]
+        assert [client.stdout.readline() for client in clients] == ["in\n"] * 2
+    assert len(jumpd.status()["tunnels"]) == 50
     wait_for(lambda: probes(jumpd), 15)
     time.sleep(7)
     assert probes(jumpd) == 1
