@@ -7,7 +7,7 @@ logging in (MaxStartups), so new SSH connections take turns.
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 from jumpd.core.dial_budget import Need
 
@@ -69,24 +69,25 @@ class Admission:
     def _next_try(self) -> float:
         return self._sent_at + (SSH_GAP if self.speaks_ssh else OTHER_GAP)
 
-    def _login_ends(self, now: float) -> list[float]:
+    def _login_ends(self, now: float, awaited: Collection[float] = ()) -> list[float]:
         """When each login in progress will be taken to have ended, unless it moves again."""
         self._logins = {login: at for login, at in self._logins.items() if now - at < CROWDED_PAUSE}
         pause = CROWDED_PAUSE if now - self._dropped_at < CROWDED_FOR else LOGIN_PAUSE
-        return [at + pause for at in self._logins.values() if at + pause > now]
+        return [at + pause for at in (*self._logins.values(), *awaited) if at + pause > now]
 
-    def has_room(self, now: float, outstanding: int, awaited: int, need: Need) -> bool:
-        """Of the `outstanding` opens, `awaited` still have a client, who will log in."""
+    def has_room(self, now: float, outstanding: int, awaited: Collection[float], need: Need) -> bool:
+        """`awaited` says when each open that still has a client was sent. Its login begins then."""
         further = need is Need.ASKED or (need is Need.LAST_TRY and outstanding == WHILE_SILENT)
         if self._silent(now) and outstanding >= WHILE_SILENT and not (further and now >= self._next_try):
             return False
         if self.speaks_ssh:
-            return awaited + len(self._login_ends(now)) < LOGGING_IN
-        return awaited < OTHER_PROTOCOLS
+            return len(self._login_ends(now, awaited)) < LOGGING_IN
+        return len(awaited) < OTHER_PROTOCOLS
 
     def queue_moving(self, now: float) -> bool:
         """While logins progress, queueing does not count towards `connect_timeout`."""
         return not self._silent(now) or bool(self._login_ends(now))
 
-    def next_change(self, now: float) -> float:
-        return min((at for at in (*self._login_ends(now), self._next_try) if at > now), default=math.inf)
+    def next_change(self, now: float, awaited: Collection[float]) -> float:
+        changes = (*self._login_ends(now, awaited), self._next_try)
+        return min((at for at in changes if at > now), default=math.inf)

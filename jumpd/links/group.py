@@ -280,7 +280,8 @@ class LinkGroup:
         return step
 
     def _lookup_granted(self, link: Link, now: float) -> None:
-        if self._first_lookup is None or now - self._first_lookup[1] > 2 * SILENCE_WAITED:
+        scout, granted = self._first_lookup or (link, -math.inf)
+        if scout.life.proven_until > granted + SAME_TRY or now > granted + 2 * SILENCE_WAITED:
             self._first_lookup = link, now
 
     def _lookup_stalled(self, now: float) -> None:

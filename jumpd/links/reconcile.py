@@ -135,6 +135,10 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
                 return until
         return facts.shares_at if link.load and now < facts.shares_at else link
     failure = waiter.dial.failure if waiter.dial and _settles(waiter.dial, waiter, now) else None
+    # Callers take further links in the order in which they came, whoever dialled which.
+    coming = facts.further and waiter.dialled and not (facts.links or failure)
+    if coming and now < (until := facts.further[-1].began + settings.connect_timeout):
+        return until
     # Wait on a late link for a moment only, even if another caller's name lookup explains its silence.
     for link in facts.links:
         hopeful = not (link.suspect or link.blame(settings.dead_after))

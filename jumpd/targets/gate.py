@@ -30,6 +30,8 @@ from jumpd.net.tasks import Tasks, Work, claim
 LONGEST_QUEUE = 300.0
 # The least time between two checks of the waiters' deadlines, which keeps a crowd cheap.
 REVIEW_GAP = 0.1
+# An open gets at least this long, however much of its time went in a silent target's queue.
+SHORTEST_TRY = 1.0
 MAX_GATES = 65536
 SWEEP = 30.0
 
@@ -137,13 +139,18 @@ class TargetGate:
         if self.admission.login_ended(stream):
             self._advance()
 
-    def _has_room(self, now: float, need: Need, by_helper: bool) -> bool:
-        # An open on a link that has gone quiet has probably not reached the bastion.
+    def _under_way(self) -> list[_Open]:
+        """An open on a link that has gone quiet has probably not reached the bastion."""
         lost = {link for link in {one.link for one in self._opens} if link and link.suspect}
-        opens = [one for one in self._opens if one.link not in lost]
-        awaited = sum(one.waiter is not None for one in opens)
-        unanswered = sum(one.began >= self.admission.answered_at and not one.by_helper for one in opens)
-        return self.admission.has_room(now, 0 if by_helper else unanswered, awaited, need)
+        return [one for one in self._opens if one.link not in lost]
+
+    def _has_room(self, now: float, need: Need, by_helper: bool) -> bool:
+        opens = self._under_way()
+        unanswered = [one for one in opens if one.began >= self.admission.answered_at and not one.by_helper]
+        # Where sshd is still looking the name up, the target has not been asked yet.
+        unasked = {one.link for one in unanswered if one.link and one.link.life.proven_until < one.began}
+        outstanding = len(unanswered) - len(unasked) * any(link.stalled_by_lookup for link in unasked)
+        return self.admission.has_room(now, 0 if by_helper else outstanding, _awaited(opens), need)
 
     def _advance(self) -> None:
         now = self._clock.now()
@@ -154,9 +161,8 @@ class TargetGate:
             waiter = next(one for one in self._queue if one.kind in kinds)
             del self._queue[waiter]
             if not waiter.result.done():
-                # Time in the queue of a silent target counts, but an open that is sent gets a fair try.
                 if not self.admission.queue_moving(now):
-                    waiter.timeout = max(waiter.left(now), min(waiter.timeout, LAST_TRY))
+                    waiter.timeout = max(waiter.left(now), min(waiter.timeout, SHORTEST_TRY))
                 waiter.timer = ProvenTimer(now)
                 self._start(waiter.open)
 
@@ -241,10 +247,8 @@ class TargetGate:
         """Fail the waiters whose time is up."""
         self._advance()
         now = self._reviewed_at = self._clock.now()
-        moving, due = (
-            self.admission.queue_moving(now),
-            self.admission.next_change(now) if self._queue else math.inf,
-        )
+        moving = self.admission.queue_moving(now)
+        due = self.admission.next_change(now, _awaited(self._under_way())) if self._queue else math.inf
         for waiter in self._waiters:
             link = waiter.open.link
             if waiter.result.done() or (waiter.open.by_helper and waiter not in self._queue):
@@ -259,9 +263,18 @@ class TargetGate:
             elif now - waiter.since >= LONGEST_QUEUE + waiter.timeout:
                 what = f"No turn to connect to {self.target} came within {span(now - waiter.since)}."
                 waiter.result.set_exception(Failure(Cause.OVERLOADED, f"{what} Lower the parallelism."))
+            elif link and (link.late or link.life.proven_until + left <= now):
+                # Only the link's next reply can show that the time is up.
+                if not link.late:
+                    link.ping_soon()
+                due = min(due, now + waiter.timeout)
             else:
-                due = min(due, now + (waiter.timeout if link else left))
+                due = min(due, (link.life.proven_until if link else now) + left)
         self._alarm.set(max(due, now + REVIEW_GAP))
+
+
+def _awaited(opens: list[_Open]) -> list[float]:
+    return [one.began for one in opens if one.waiter]
 
 
 def _answer_in(error: Exception) -> ProbeResult:

@@ -212,8 +212,8 @@ class HelperConnector:
             return await self._pool.lease([group.chain], demand_of(plan))
         except Failure as failure:
             unreached = failure.cause in NOT_CONNECTED
-            way_failed = link and (link.failure or link.late) and failure.cause not in REFUSALS
-            if way_failed or (unreached and hop.address == target):
+            way_failed = link and (link.failure or (link.late and not link.resolving))
+            if (way_failed and failure.cause not in REFUSALS) or (unreached and hop.address == target):
                 raise (link and link.failure) or failure from None
             if plan.need is Need.LAST_TRY and failure.retryable and failure.cause not in REFUSALS:
                 # There is no time left for a plain tunnel to find the same.

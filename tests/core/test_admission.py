@@ -18,14 +18,20 @@ from ..sim.loop import Loop
 )
 def test_only_callers_keep_adding_to_the_opens_at_a_silent_target(need, most):
     admission = Admission(speaks_ssh=True)
-    assert sum(admission.has_room(100, outstanding, 0, need) for outstanding in range(20)) == most
+    assert sum(admission.has_room(100, outstanding, (), need) for outstanding in range(20)) == most
 
 
 @pytest.mark.parametrize(("speaks_ssh", "gap"), [(True, 8), (False, 0.25)])
 def test_callers_opens_at_a_silent_target_are_spaced(speaks_ssh, gap):
     admission = Admission(speaks_ssh=speaks_ssh)
     admission.sent(100)
-    assert [admission.has_room(100 + after, 2, 0, Need.ASKED) for after in (gap - 0.1, gap)] == [False, True]
+    assert [admission.has_room(100 + after, 2, (), Need.ASKED) for after in (gap - 0.1, gap)] == [False, True]
+
+
+def test_opens_that_take_long_keep_no_other_from_logging_in():
+    admission = Admission(speaks_ssh=True)
+    admission.answered(100)
+    assert [admission.has_room(100 + after, 0, [100] * 8, Need.ASKED) for after in (0.5, 1)] == [False, True]
 
 
 def test_after_a_port_scan_idle_targets_give_way_and_busy_ones_do_not(monkeypatch):

@@ -220,14 +220,16 @@ def test_eight_slow_lookups_at_once_on_one_link_all_succeed(lab, plain):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plain", [True, False], ids=["control", "jumpd"])
-def test_a_first_burst_by_name_meets_ansibles_timeout_though_each_lookup_takes_five_seconds(lab, plain):
+@pytest.mark.parametrize("hosts", [10, 1])
+@pytest.mark.parametrize("way", ["control", "forward", "helper"])
+def test_a_first_burst_by_name_meets_ansibles_timeout_though_each_lookup_takes_five_seconds(lab, way, hosts):
     net = lab.network()
-    bastion, server = net.bastions[0], lab.server(echo, host=net.targets[0].host)
-    names = {f"app{number}.internal": server.address for number in range(10)}
-    lab.slow_dns(bastion.host, names, 5)
-    through = bastion if plain else lab.jumpd(route(bastion))
-    tunnels = [stdio_tunnel(lab, SimpleNamespace(address=name, port=server.port), through) for name in names]
+    bastion, target = net.bastions[0], net.targets[0]
+    target.stop_listener()
+    server, names = lab.server(echo, target.host, 22), [f"app{n % hosts}.internal" for n in range(10)]
+    lab.slow_dns(bastion.host, dict.fromkeys(names, server.address), 5)
+    through = bastion if way == "control" else lab.jumpd(route(bastion, helper=way == "helper" and "bastion"))
+    tunnels = [stdio_tunnel(lab, SimpleNamespace(address=name, port=22), through) for name in names]
     wait_for(lambda: server.accepted == 10, 10, "all ten to reach the target")
     for one in tunnels:
         assert one.answers(10), one.said()

@@ -201,6 +201,13 @@ def test_in_a_first_burst_by_name_nobody_waits_out_anothers_lookup():
     assert max(caller.talking_at - caller.began for caller in world.callers) < 2 * 5
 
 
+@pytest.mark.parametrize("callers", [1, 4, 12])
+def test_an_open_to_a_silent_target_fails_before_ansible_gives_up(callers):
+    late = (CallerSpec(), *(CallerSpec(start=STRIKE + 2 + n / 20) for n in range(callers)))
+    world = keeps_promises(Scenario(fault="last leg", length=FOR_GOOD, ufw=False, callers=late))
+    assert all(8 <= caller.ended_at - caller.began < 10 for caller in world.callers[1:])
+
+
 def test_a_redial_that_nobody_waits_for_leaves_the_last_dial_to_a_caller():
     callers = (*[CallerSpec()] * 5, CallerSpec(start=STRIKE + 2))
     late = keeps_promises(Scenario(fault="sshd away", length=0.5, callers=callers)).callers[-1]
