@@ -119,7 +119,7 @@ class TargetGate:
 
     def last_try(self, link: Link) -> None:
         """An old probe's SYNs are too far apart by now to show that the target is back."""
-        if not any(one.link is link and self._clock.now() - one.began < LAST_TRY for one in self._opens):
+        if not any(self._clock.now() - one.began < LAST_TRY for one in self._under_way()):
             self._start(_Open(link, None))
 
     def probe_spare_port(self, link: Link, probed: Callable[[ProbeResult], None]) -> None:

@@ -775,4 +775,26 @@ RARE = {
         aftermath=12,
         seed=300417,
     ),
+    "tunnels on several links share one last try at their silent target": Scenario(
+        way="chain",
+        rtt=0.004,
+        fault="last leg",
+        strike=34.0,
+        length=27.2633,
+        callers=(
+            CallerSpec(resume=30, up=Load(gap=0.6), down=Load(bulk=1048576, bulk_at=32.8995)),
+            CallerSpec(start=0.5136, resume=30),
+            CallerSpec(resume=30),
+            CallerSpec(
+                start=70.9464, resume=30, down=Load(bulk=100000, bulk_at=0.5), stay=3.3917, hangs_up=True
+            ),
+            CallerSpec(start=35.3618, resume=90, wait=30, down=Load(bulk=100000, bulk_at=0.5)),
+        ),
+        flaps=(2.1088, 2.2789),
+        loss=0.02,
+        ufw=False,
+        answers_keepalives=False,
+        forbids="unix",
+        seed=122085,
+    ),
 }
