@@ -68,9 +68,9 @@ def _mark_lab_tests(items):
 
 
 def _in_order_of_waiting(items, workers):
-    """Each worker starts with tests that mostly wait, and ends with some that never do, so no core is idle.
+    """A third of the workers start with the lengthy tests, and each ends with tests that need no lab.
 
-    xdist gives each worker an equal run of the list.
+    That keeps the cores busy at both ends of a run. xdist gives each worker an equal run of the list.
     """
     lengthy = [item for item in items if item.get_closest_marker("lengthy")]
     others = [item for item in items if item not in lengthy]

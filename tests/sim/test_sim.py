@@ -61,7 +61,7 @@ def test_it_finds_that_late_callers_are_refused(monkeypatch):
 
 def test_it_finds_a_cut_at_20_seconds_with_no_helper(monkeypatch):
     monkeypatch.setattr(Supervise, "patience", property(lambda self: self.dead_after))
-    print("found at seed", first_failure(["outage"], "should have survived, as plain ssh did", 400))
+    print("found at seed", first_failure(["outage"], "should have survived, as plain ssh did", start=400))
 
 
 def test_it_finds_redials_that_spend_the_budget(monkeypatch):
