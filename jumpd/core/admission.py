@@ -1,8 +1,8 @@
 """How many new connections one target may be sent at a time.
 
-A bastion can't cancel an open. It sends SYNs for two minutes, ever further apart, and they all land when
-the host returns, each a connection without a login that counts towards a ban. So while a target is silent,
-two opens are outstanding, and only a caller's own try adds to them. And sshd drops connections once ten are
+A bastion can't cancel an open. It sends SYNs for a minute, ever further apart, and they all land when the
+host returns, each a connection without a login that counts towards a ban. So while a target is silent, two
+opens are outstanding, and only a caller's own try adds to them. And sshd drops connections once ten are
 logging in (MaxStartups), so new SSH connections take turns.
 """
 
@@ -12,6 +12,10 @@ from collections.abc import Collection, Hashable
 from jumpd.core.dial_budget import Need
 
 WHILE_SILENT = 2
+# An open that is older than this can no longer land, since Linux sends its last SYN at 63 or 67 s.
+LAST_SYN = 68.0
+# A router looks for a neighbour for longer than this before it says "no route to host".
+AT_ONCE = 1.0
 # The least time between further opens to a silent target. At this pace, sshd's penalties don't add up.
 SSH_GAP = 8.0
 OTHER_GAP = 0.25
@@ -32,6 +36,7 @@ class Admission:
     def __init__(self, *, speaks_ssh: bool) -> None:
         self.speaks_ssh = speaks_ssh
         self.banner_at = self._sent_at = self.answered_at = self._dropped_at = -math.inf
+        self._unfiltered = False
         # When each login in progress last moved.
         self._logins: dict[Hashable, float] = {}
 
@@ -42,7 +47,12 @@ class Admission:
 
     def answered(self, now: float) -> None:
         """The target accepted a connection, or refused one."""
-        self.answered_at = now
+        self.answered_at, self._unfiltered = now, True
+
+    def no_route(self, now: float, sent_at: float, rtt: float) -> bool:
+        """True if the target is away. A firewall that refuses a port in the same words does so at once."""
+        self._unfiltered |= now - sent_at > rtt + AT_ONCE
+        return self._unfiltered
 
     def banner_seen(self, now: float) -> None:
         self.speaks_ssh, self.banner_at = True, now

@@ -22,7 +22,7 @@ class Need(Enum):
     LAST_TRY = auto()
     # It spreads tunnels that one link could carry, so it leaves one dial for others.
     FURTHER = auto()
-    # Nothing depends on it, so it leaves two dials for others and troubles no person.
+    # No tunnel can use it, so it leaves two dials for others and troubles no person.
     SPARE = auto()
 
 
@@ -78,6 +78,12 @@ class DialBudget:
 
     # What follows.
 
+    def frees_up(self, now: float, limit: int, dials: int) -> float:
+        """When there will be room for that many dials."""
+        counted = sorted(now if dial.counted is None else dial.counted for dial in self._dials)
+        room = max(1, limit + 1 - dials)
+        return max(now, counted[-room] + WINDOW) if len(counted) >= room else now
+
     def gap(self, limit: int) -> float:
         """Dials that fail are spread out, so that the budget lasts, with one left for the user's own ssh."""
         return WINDOW / max(1, limit - 1)
@@ -91,14 +97,13 @@ class DialBudget:
             return 0.0
         # Spreading must not cost a held tunnel the dial that finds out whether its path works.
         spread = sum(dial.need is Need.FURTHER for dial in self._dials)
-        ready, room = now, max(1, limit - {Need.SPARE: max(0, 2 - spread), Need.FURTHER: 1}.get(need, 0))
-        counted = sorted(now if dial.counted is None else dial.counted for dial in self._dials)
-        if len(counted) >= room:
-            ready = counted[-room] + WINDOW
+        wanted = 1 + {Need.SPARE: max(0, 2 - spread), Need.FURTHER: 1}.get(need, 0)
+        ready = self.frees_up(now, limit, wanted)
         if self._failures and need is not Need.LAST_TRY:
             gap, last = self.gap(limit), self._dials[-1].began
-            ready = max(ready, last + (gap if self._failures > 1 else min(gap, QUICK_RETRY)))
+            quick = self._failures == 1 or (need is Need.ASKED and self.frees_up(now, limit, 3) <= now)
+            ready = max(ready, last + (min(gap, QUICK_RETRY) if quick else gap))
             # A retry takes the budget's last dial halfway between the previous dial and the next free one.
-            if len(counted) == room - 1 and need is not Need.ASKED:
-                ready = max(ready, (last + counted[0] + WINDOW) / 2)
+            if need is not Need.ASKED and (next_free := self.frees_up(now, limit, wanted + 1)) > now:
+                ready = max(ready, (last + next_free) / 2)
         return ready - now

@@ -34,6 +34,10 @@ class LoginTimer:
         self._per_reply = self.timeout
         self.allowance, self._reply_due = 2 * self.timeout, now + 2 * self.timeout
 
+    def postpone(self, seconds: float) -> None:
+        """The way to the server stood still for that long. The bound on the whole login stays."""
+        self._reply_due += seconds
+
     def pause(self, now: float, allowance: float) -> None:
         """A person or an agent has the next move. A second call changes the allowance, not its start."""
         if self._paused_at is None:

@@ -43,7 +43,7 @@ class Patience:
 
     @property
     def held(self) -> bool:
-        return self.state is not Trouble.CARRIED and self.allowed > 0
+        return self.allowed > 0
 
     @property
     def deadline(self) -> float:
@@ -64,17 +64,21 @@ class Patience:
         if self.outages and self.outages[-1].ended is None:
             self.outages[-1].ended = real
 
-    def troubled(
-        self, trouble: Trouble, place: Place, since: float, real_since: float, allowed: float
-    ) -> None:
+    def troubled(self, trouble: Trouble, place: Place, since: float, real_since: float) -> None:
         if trouble in (self.state, Trouble.CARRIED):
             raise ValueError(f"{trouble.name} is no new trouble for a tunnel that is {self.state.name}")
         if self.outages and (ended := self.outages[-1].ended):
             real_since = max(real_since, ended)
         if not self.held:
             self._real_since = real_since
-        self.state, self.since, self._began, self.allowed = trouble, since, since, allowed
+        self.state, self.since, self._began = trouble, since, since
         self.blame(place, real_since)
+
+    def hold(self, allowed: float) -> None:
+        """Wait that long in this trouble, from its start. Zero leaves the tunnel to `dead_after`."""
+        if self.state is Trouble.CARRIED:
+            raise ValueError("a tunnel that is in no trouble can't be held")
+        self.allowed = allowed
 
     def path_worked(self, until: float) -> None:
         """TCP's back-off can miss the gap between two outages, so each of them gets the whole wait."""
@@ -89,7 +93,7 @@ class Patience:
         if not self.held and now - self.since < SUSPECT_MARGIN:
             self.outages.pop()  # Doubt after a sleep is no outage.
         self.resumes += self.held
-        self.state, self._held_before = Trouble.CARRIED, self._held_before + lasted
+        self.state, self.allowed, self._held_before = Trouble.CARRIED, 0.0, self._held_before + lasted
         return lasted
 
 

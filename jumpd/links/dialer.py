@@ -4,7 +4,7 @@ import contextlib
 import errno
 import math
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,13 +14,14 @@ from jumpd.core.address import Address
 from jumpd.core.backoff import LoginBackoff
 from jumpd.core.causes import CUTS, REFUSALS, STILL_RUNNING, Cause, Failure, Unanswered, connect_failure
 from jumpd.core.dial_budget import CountedDial, DialBudget, Need
+from jumpd.core.liveness import LATE_AFTER
 from jumpd.core.text import span
 from jumpd.core.windows import WindowPool
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link, Origin
 from jumpd.links.reconcile import Demand, Dial, Waiter
 from jumpd.net import sockets
-from jumpd.net.clock import Clock
+from jumpd.net.clock import Alarm, Clock
 from jumpd.net.network import Network, TcpOptions
 from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream
@@ -113,11 +114,11 @@ class Dialer:
         self._clock, self._tasks, self._metrics = clock, tasks, metrics
         self.windows = WindowPool()
 
-    def delay(self, history: DialHistory, need: Need) -> float:
-        limits = self._config().limits
-        return history.budget.delay(
-            self._clock.real(), limits.dials, need, binds_all="dials" in limits.explicit
-        )
+    def delay(self, history: DialHistory, need: Need, *, leaves: int = 0) -> float:
+        """Seconds until a dial may begin that `leaves` room for at least that many more."""
+        limits, budget, real = self._config().limits, history.budget, self._clock.real()
+        delay = budget.delay(real, limits.dials, need, binds_all="dials" in limits.explicit)
+        return max(delay, budget.frees_up(real, limits.dials, 1 + leaves) - real) if leaves else delay
 
     async def dial(self, history: DialHistory, request: DialRequest, parent: Lease[Link] | None) -> Link:
         """A new link, or one of the request's candidates. Raises Failure."""
@@ -212,7 +213,8 @@ class Dialer:
                 stream.pause()
             if stream and stream.path and settings.resume:
                 origin.intercepted = await stream.path.intercepted()
-            session = await login.run(stream, settings.connect_timeout, key_exchanged)
+            with self._excusing(request.parent, login):
+                session = await login.run(stream, settings.connect_timeout, key_exchanged)
             logged_in = True
         except NeedsSsh:
             refused = True
@@ -241,6 +243,22 @@ class Dialer:
         idle = usual.over({"dead_after": max(usual.dead_after, settings.open_patience)})
         context = request.demand.context
         return Link(chain, request.parent, session, context, origin, idle, clock, self._tasks, self.windows)
+
+    @contextlib.contextmanager
+    def _excusing(self, parent: Link | None, login: LoginAttempt) -> Iterator[None]:
+        """Time in which the link before stands still, for a lookup or a queue, is not this hop's."""
+
+        def look() -> None:
+            if parent and parent.lagging and not parent.suspect:
+                login.postpone(LATE_AFTER)
+            alarm.set(self._clock.now() + LATE_AFTER)
+
+        alarm = Alarm(self._clock, look)
+        alarm.set(self._clock.now() + LATE_AFTER if parent else math.inf)
+        try:
+            yield
+        finally:
+            alarm.cancel()
 
     async def _reach(self, history: DialHistory, request: DialRequest, step: Step) -> Stream:
         """A byte stream to the hop: through the hop before it, through its ProxyCommand, or over TCP."""

@@ -185,11 +185,11 @@ class LinkGroup:
                 self._closed(link, now)
             if any(link.stalled_by_lookup for link in self.links):
                 self._lookup_stalled(now)
-            if (dialing := self._dialing) and (parent := dialing.parent):
-                if parent.suspect:
-                    self._restart_dial(dialing)
-                elif parent.late and parent.resolving:
-                    dialing.dial.progress_at = max(dialing.dial.progress_at, now)
+            for request in list(self._dials):
+                if request.parent and request.parent.suspect:
+                    self._restart_dial(request)
+                elif request.parent and not request.dial.connected:  # The hop's gate times the open.
+                    request.dial.progress_at = max(request.dial.progress_at, now)
             due = [self._review_redial(now), *(self._serve(waiter, now) for waiter in list(self._waiters))]
             if not self._waiters:
                 self._news.unsubscribe(self._review)
@@ -210,9 +210,9 @@ class LinkGroup:
 
     def _facts(self, waiter: Waiter, now: float) -> Facts:
         demand, history, need = waiter.demand, self.history, waiter.need
-        # A caller who can wait leaves the budget's last dial for later, as a retry does.
+        # A caller who can wait leaves the budget's last dials for later, as a retry does.
         if need is Need.ASKED and history.budget.failing and demand.settings.open_patience:
-            need = Need.RETRY
+            need = Need.RETRY if self._dialer.delay(history, need, leaves=2) > QUICK_RETRY else need
         takers = [link for link in self._takers(demand.context, demand.prefer) if link not in demand.unlike]
         spreads, further, auto_links = self._spreads(demand), Need.FURTHER, AUTO_LINKS
         may_move, shares_at = spreads and demand.by_name and not demand.hurried, -math.inf
@@ -321,7 +321,9 @@ class LinkGroup:
             idle = 0.0
         else:
             idle = math.inf if self.pinned or self.history.needs_person else self._wanted.settings.link_idle
-            idle = idle if link is takers[0] else min(idle, SPARE_LINK_IDLE)
+            # A link that was made for one slow lookup ends with its tunnel, and so does an open left on it.
+            for_one = now < self._slow_lookups_until and not self._wanted.settings.links
+            idle = idle if link is takers[0] else min(idle, 0.0 if for_one else SPARE_LINK_IDLE)
         too_old = now + link.born + (self.hop.max_age or math.inf) - self._clock.real()
         if (due := max(link.used_at + 0.2, min(link.used_at + idle, too_old))) > now or self._waiters:
             return max(due, now + DOUBT_CHECK) if due <= now else due
@@ -352,9 +354,7 @@ class LinkGroup:
         )
         if self._missed_at is None or pointless or history.needs_touch or self._waiters or self._dialing:
             return until
-        # Whatever spreading has used, the budget's last dial is left to a caller.
-        delay = max(self._dialer.delay(history, need) for need in (Need.SPARE, Need.FURTHER))
-        if (at := max(self._redial_at, now + delay)) <= now:
+        if (at := max(self._redial_at, now + self._dialer.delay(history, Need.SPARE, leaves=2))) <= now:
             self._waiters[Waiter(wanted, now)] = None
         return min(until, at if at > now else math.inf)
 
@@ -454,7 +454,9 @@ class LinkGroup:
             stream, old = request.stream, now - request.dial.began > (0 if woke else SAME_TRY)
             # A ProxyCommand hides its socket. Its first run is spared, since it may itself bring up a VPN.
             unseen = self.hop.proxy and self.history.budget.worked and request.dial.progress_at < math.inf
-            if (stream.path and stream.path.moved()) if stream and not unseen else old:
+            # Callers would wait for a further dial, whose peer has backed off in the sleep.
+            seen = stream and not (unseen or (woke and request.dial.further))
+            if (stream.path and stream.path.moved()) if stream and seen else old:
                 self._restart_dial(request)
         for link in list(self.links) if not woke else ():
             link.network_changed()

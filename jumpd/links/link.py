@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jumpd.config.schema import Supervise
 from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure, Place
-from jumpd.core.liveness import LATE_AFTER, LONGEST_BACKOFF, LinkState, Liveness
+from jumpd.core.liveness import LATE_AFTER, LONGEST_BACKOFF, SUSPECT_MARGIN, LinkState, Liveness
 from jumpd.core.text import span
 from jumpd.core.windows import WindowPool
 from jumpd.links.lease import Lease
@@ -139,6 +139,11 @@ class Link:
     @property
     def late(self) -> bool:
         return self.state is not LinkState.UP
+
+    @property
+    def lagging(self) -> bool:
+        """It is late, or its replies wait for seconds behind a transfer."""
+        return self.late or self._now() - self.life.oldest_ping > SUSPECT_MARGIN
 
     @property
     def resolving(self) -> bool:
@@ -304,9 +309,13 @@ class Link:
             # sshd leaves Nagle on, so its next small write waits for this acknowledgement.
             self._stream.path.acknowledge_now()
 
+    @property
+    def moved(self) -> bool:
+        """This machine no longer sends to the first hop from the link's address."""
+        return self.root._stream.path is not None and self.root._stream.path.moved()
+
     def network_changed(self) -> None:
-        path = self.root._stream.path
-        if self.failure is None and (path is None or path.moved()):
+        if self.failure is None and (self.root._stream.path is None or self.moved):
             self.life.doubt(self._now())
             self._check()
 

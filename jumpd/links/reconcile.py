@@ -120,7 +120,7 @@ class Action(Enum):
 
 def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action | float:
     """The link to grant, the failure to raise, something to do, or the time to look again."""
-    demand, settings, dial = waiter.demand, waiter.demand.settings, facts.dial
+    demand, settings = waiter.demand, waiter.demand.settings
     troubles_someone = facts.needs_person or facts.needs_touch
     if answering := [link for link in facts.links if not link.late]:
         most = settings.links or facts.auto_links
@@ -135,10 +135,6 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
                 return until
         return facts.shares_at if link.load and now < facts.shares_at else link
     failure = waiter.dial.failure if waiter.dial and _settles(waiter.dial, waiter, now) else None
-    # Callers take further links in the order in which they came, whoever dialled which.
-    coming = facts.further and waiter.dialled and not (facts.links or failure)
-    if coming and now < (until := facts.further[-1].began + settings.connect_timeout):
-        return until
     # Wait on a late link for a moment only, even if another caller's name lookup explains its silence.
     for link in facts.links:
         hopeful = not (link.suspect or link.blame(settings.dead_after))
@@ -160,6 +156,7 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
             return Failure(failure.cause, what, failure.advice, hop=verdict.hop, retryable=True, outage=True)
     if failure:
         return failure
+    dial = facts.dial or (facts.further[-1] if facts.further else None)
     if dial and _outranks(waiter.need, dial):
         return Action.DIAL
     if dial and not _worth_restarting(dial, waiter.need, facts, now):

@@ -48,6 +48,9 @@ class LoginAttempt(Protocol):
 
     def offers(self, key: bytes) -> bool: ...
 
+    def postpone(self, seconds: float) -> None:
+        """During `run`: give the server's next reply that much longer."""
+
     async def run(self, stream: Stream | None, timeout: float, key_exchanged: Callable[[], None]) -> Session:
         """`key_exchanged` is called once the host has proved its key, before anything is offered.
 
@@ -145,6 +148,9 @@ class _Attempt:
 
     def offers(self, key: bytes) -> bool:
         return any(offer.blob == key for offer in self._found.offers)
+
+    def postpone(self, seconds: float) -> None:
+        self._login.postpone(seconds)
 
     async def run(self, stream: Stream | None, timeout: float, key_exchanged: Callable[[], None]) -> Session:
         assert stream is not None

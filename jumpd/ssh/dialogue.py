@@ -85,6 +85,10 @@ class Dialogue:
         self.timer.pause(self._loop.time(), seconds)
         self._reschedule()
 
+    def postpone(self, seconds: float) -> None:
+        self.timer.postpone(seconds)
+        self._reschedule()
+
     def _reschedule(self) -> None:
         if not (self._over or self._deadline.expired()):
             self._deadline.reschedule(self.timer.deadline)

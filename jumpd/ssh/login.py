@@ -70,6 +70,9 @@ class Login(asyncssh.SSHClient):
         """A hardware key signed, or the server waited for an approval. Neither suits the background."""
         return self._touched or self._dialogue.was_held or self._dialogue.agent_waited
 
+    def postpone(self, seconds: float) -> None:
+        self._dialogue.postpone(seconds)
+
     async def run(self, transport: SshTransport, timeout: float) -> asyncssh.SSHClientConnection:
         """`timeout` is for each of the server's replies: see LoginTimer."""
         facts, stream, self._transport = self._facts, transport.stream, transport

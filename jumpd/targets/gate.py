@@ -14,7 +14,7 @@ from itertools import chain
 
 from jumpd.config.schema import Supervise
 from jumpd.core.address import Address
-from jumpd.core.admission import Admission
+from jumpd.core.admission import LAST_SYN, Admission
 from jumpd.core.backoff import BAN_WINDOW
 from jumpd.core.causes import Cause, Failure, Unanswered, connect_failure
 from jumpd.core.dial_budget import Need
@@ -145,8 +145,8 @@ class TargetGate:
         return [one for one in self._opens if one.link not in lost]
 
     def _has_room(self, now: float, need: Need, by_helper: bool) -> bool:
-        opens = self._under_way()
-        unanswered = [one for one in opens if one.began >= self.admission.answered_at and not one.by_helper]
+        opens, since = self._under_way(), max(self.admission.answered_at, now - LAST_SYN)
+        unanswered = [one for one in opens if one.began >= since and not one.by_helper]
         # Where sshd is still looking the name up, the target has not been asked yet.
         unasked = {one.link for one in unanswered if one.link and one.link.life.proven_until < one.began}
         outstanding = len(unanswered) - len(unasked) * any(link.stalled_by_lookup for link in unasked)
@@ -189,8 +189,10 @@ class TargetGate:
         now, answer = self._clock.now(), _answer_in(error)
         if answer is ProbeResult.REFUSED:
             self._answered(now)
-        elif isinstance(error, Unanswered) and self.admission.answered_at > -math.inf:
-            error.outage = True  # "No route to host" can also be a firewall's refusal, but not of this port.
+        elif isinstance(error, Unanswered):
+            error.outage |= self.admission.no_route(
+                now, one.began, one.link.life.least_rtt if one.link else 0
+            )
         if one.probed:
             self.watch.probe_ended(now, answer)
             if one.link and one.link.failure:

@@ -18,7 +18,8 @@ from jumpd.report.log import log
 from jumpd.report.metrics import Metrics
 from jumpd.targets.gate import TargetGate
 
-ROUND = 0.25
+# The time between two looks at the targets, which is less for a `dead_after` below the default.
+ROUND, SHORTEST_ROUND = 0.25, 0.05
 
 
 # Shows a text for an event to a person at a remote shell. If there is none, it calls its last argument.
@@ -66,6 +67,10 @@ class TargetMonitor:
     def guards(self, upstream: Stream) -> bool:
         return upstream in self.probed and not self._watch.blind
 
+    @property
+    def dead_after(self) -> float:
+        return min(dead_after for _, dead_after in self._kinds)
+
     def round(self, now: float) -> None:
         watch = self._watch
         proven = self._probe_link.life.proven_until if self._probe_link else 0.0
@@ -76,7 +81,7 @@ class TargetMonitor:
         if self.heard:
             watch.target_spoke(now, proven)
         self.heard = self.wrote = False
-        soonest = min(dead_after for _, dead_after in self._kinds)
+        soonest = self.dead_after
         reason = watch.probe_wanted(now, soonest)
         if reason or watch.spare_wanted(now, soonest, proven):
             if link := next((link for link, _ in self._kinds if not link.late), None):
@@ -170,7 +175,8 @@ class Monitors:
         if self._probing:
             now = self._clock.now()
             # With very many targets, rounds are spaced out to keep an idle daemon idle.
-            self._alarm.set(now + max(ROUND, len(self._probing) / 2000))
+            scale = min(1.0, *(monitor.dead_after / Supervise.dead_after for monitor in self._probing))
+            self._alarm.set(now + max(scale * ROUND, SHORTEST_ROUND, len(self._probing) / 2000))
             for monitor in list(self._probing):
                 if monitor.probed:
                     monitor.round(now)

@@ -119,7 +119,9 @@ class Permissions:
             raise Unconfirmed(f"asking again whether {gate.target} may be reached could earn a ban there")
         stream = await gate.open(link, plan.settings.connect_timeout, start, need=plan.need)
         try:
-            await read_banner(stream, gate, BANNER_WITHIN + ((link and link.life.rtt) or 0), self._clock)
+            await read_banner(
+                stream, gate, BANNER_WITHIN + min((link and link.life.rtt) or 0, 1), self._clock
+            )
         finally:
             stream.abort()
             if gate.admission.speaks_ssh:

@@ -22,7 +22,14 @@ from jumpd.resume.launcher import Unavailable
 from jumpd.routing.plan import Plan
 from jumpd.routing.resolve import Resolver, Ways
 from jumpd.ssh.hop import Chain, chain_name, login_command
-from jumpd.tunnel.connectors import Connection, DirectConnector, ForwardConnector, HelperConnector, demand_of
+from jumpd.tunnel.connectors import (
+    Connection,
+    DirectConnector,
+    ForwardConnector,
+    HelperConnector,
+    demand_of,
+    discard,
+)
 
 # How many links one open may be pending on, as each in turn stops answering.
 MAX_MOVES = 4
@@ -38,8 +45,7 @@ class _Reached(NamedTuple):
     def discard(self) -> None:
         if self.lease:
             self.lease.release()
-        if self.connection:
-            self.connection.abort()
+        discard(self.connection)
 
 
 class _Job(NamedTuple):
@@ -51,11 +57,6 @@ class _Job(NamedTuple):
     def again(self) -> "_Job":
         """Plain ssh would have made one fresh connection, so later ones count as retries."""
         return self._replace(plan=replace(self.plan, need=Need.RETRY))
-
-
-def _abort(connection: Connection | None) -> None:
-    if connection:
-        connection.abort()
 
 
 class Opener:
@@ -115,8 +116,8 @@ class Opener:
                         here = self._last_leg_or_relogin(plan, job.target, link, ways)
                         if not moves:
                             return await here
-                        moved = job.again() if beside else job._replace(plan=plan)
-                        return await first(here, self._stand_by(moved, link, moves), discard=Connection.abort)
+                        moved = job.again() if beside or link.born > came else job._replace(plan=plan)
+                        return await first(here, self._stand_by(moved, link, moves), discard=discard)
                 reached.discard()
                 pause = None
             except Failure as failure:
@@ -144,7 +145,7 @@ class Opener:
         while True:
             await until(late=True)
             copy = self._persist(job, link, moves - 1)
-            if found := await first(copy, until(late=False), discard=_abort):
+            if found := await first(copy, until(late=False), discard=discard):
                 return found
             job = job.again()
 

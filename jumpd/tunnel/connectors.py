@@ -1,10 +1,11 @@
 """The three ways from the last hop to a target: direct, a plain forward, and through the helper."""
 
 import asyncio
+import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NoReturn
 
 from jumpd.access.principal import GUEST_SHARE, check_guest_addresses
 from jumpd.core.address import Address
@@ -69,8 +70,10 @@ class Connection:
         """Its last bastion, as the metrics label it."""
         return self.bastion.hop.bastion if self.bastion else DIRECT
 
-    def abort(self) -> None:
-        self.stream.abort()
+
+def discard(connection: Connection | None) -> None:
+    if connection:
+        connection.stream.abort()
 
 
 def demand_of(plan: Plan) -> Demand:
@@ -127,13 +130,21 @@ class DirectConnector:
         check = partial(self.check_guest, plan, target) if plan.guest else None
         options = TcpOptions(settings.dead_after, blame, resolved=check, patience=settings.patience)
         try:
-            stream = await self._network.connect(target, options)
+            attempts = self._network.connect(target, options), self._from_new_address(target, options)
+            stream = await first(*attempts, discard=Stream.abort)
         except OSError as error:
             raise connect_failure(target, sockets.reason(error), "this machine") from None
         alarm = Alarm(self._clock, look)
         alarm.set(self._clock.now() + watch.next_look)
         stream.on_close.append(alarm.cancel)
         return stream
+
+    async def _from_new_address(self, target: Address, options: TcpOptions) -> Stream:
+        """A connect that is under way keeps its source address, though this machine may have lost that."""
+        while True:
+            await self._clock.wait(self._network.changed)
+            with contextlib.suppress(OSError):
+                return await self._network.connect(target, options)
 
 
 class ForwardConnector:
@@ -171,26 +182,25 @@ class HelperConnector:
         try:
             if link and plan.settings.helper_on == "bastion":
                 return await self._through(plan, gate, link, link)
-            async with await self._log_in_to_target(plan, gate, link) as inner:
-                through = self._through(plan, gate, inner, link)
-                if not plan.settings.resume:
-                    return await through
-                return await first(through, self._stops_answering(inner), discard=Connection.abort)
+            while True:
+                async with await self._log_in_to_target(plan, gate, link) as inner:
+                    through = self._through(plan, gate, inner, link)
+                    if not plan.settings.resume:
+                        return await through
+                    if found := await first(through, self._stops_answering(plan, inner), discard=discard):
+                        return found
         except Unconfirmed as error:
             raise Unavailable(str(error)) from None
 
-    async def _stops_answering(self, link: Link) -> NoReturn:
-        """The open is then tried again, on a new link. Behind a bastion, the way there must have answered."""
-        parent = link.parent
-
-        def way_has_answered() -> bool:
-            return parent is None or parent.life.proven_until >= link.life.oldest_ping + SUSPECT_MARGIN
-
-        while not (link.suspect and way_has_answered()):
-            await self._clock.wait(link.changed, *([parent.answered] if parent else []))
-        raise connect_failure(
-            link.hop.address, "its link timed out", str(parent.hop) if parent else "this machine"
-        )
+    async def _stops_answering(self, plan: Plan, link: Link) -> None:
+        """Returns once another link to the target does better. Raises if the target itself is silent."""
+        parent, group = link.parent, self._pool.group(link.chain)
+        while not (link.late and not link.resolving and group.ready(plan.context)):
+            way_works = parent is None or parent.life.proven_until >= link.life.oldest_ping + SUSPECT_MARGIN
+            if link.suspect and way_works:
+                origin = str(parent.hop) if parent else "this machine"
+                raise connect_failure(link.hop.address, "its link timed out", origin)
+            await self._clock.wait(link.changed, self._pool.news, *([parent.answered] if parent else []))
 
     async def _log_in_to_target(self, plan: Plan, gate: TargetGate, link: Link | None) -> Lease[Link]:
         target = gate.target
@@ -209,7 +219,7 @@ class HelperConnector:
         self._launcher.check(gate)
         group = self._pool.group((*(link.chain if link else ()), hop), _share(plan))
         try:
-            return await self._pool.lease([group.chain], demand_of(plan))
+            lease = await self._pool.lease([group.chain], demand_of(plan))
         except Failure as failure:
             unreached = failure.cause in NOT_CONNECTED
             way_failed = link and (link.failure or (link.late and not link.resolving))
@@ -223,7 +233,13 @@ class HelperConnector:
             why = (
                 f"the login there failed [{failure.cause}]: {failure.evidence.rstrip('.')}; see target_login"
             )
-            raise self._launcher.give_up(gate, why, NO_LOGIN_FOR * unreached) from None
+            # An outage silences every port. Only an answer between two failed logins singles out sshd's.
+            never_failed = math.inf if group.history.budget.worked else -math.inf
+            failed_at, _ = self._launcher.unavailable.get(gate, (never_failed, ""))
+            closed = unreached and gate.admission.answered_at > failed_at
+            raise self._launcher.give_up(gate, why, NO_LOGIN_FOR * closed) from None
+        self._launcher.unavailable.pop(gate, None)
+        return lease
 
     async def _through(self, plan: Plan, gate: TargetGate, link: Link, bastion: Link | None) -> Connection:
         launcher = self._launcher

@@ -4,20 +4,24 @@
 """
 
 import asyncio
+import math
 from collections.abc import Callable
 
+from jumpd.config.schema import Supervise
 from jumpd.core.backoff import outage_delay
 from jumpd.core.causes import REFUSALS, STILL_RUNNING, Cause, Failure, Place
 from jumpd.core.patience import Patience, Trouble
 from jumpd.core.text import span
 from jumpd.links.link import Link
-from jumpd.links.reconcile import DOUBT_CHECK, SILENCE_WAITED
+from jumpd.links.reconcile import DOUBT_CHECK
 from jumpd.net.signal import Signal
 from jumpd.routing.plan import Plan
 from jumpd.ssh.hop import chain_name
 from jumpd.tunnel.connectors import Connection
 from jumpd.tunnel.redial import Holder, Redial
 
+# A silent link gets this share of `dead_after` beyond suspicion, before its tunnels are held.
+BLIP = 0.1
 # Bytes that must move to rule out an MTU black hole.
 PROGRESS = 4096
 # With no large packets of ours to explain it, a flapping link can stall a new link or two by chance.
@@ -65,8 +69,8 @@ class Hold:
                 self._link_away(link)
             elif stall := stream.stall:
                 place = stall.hop or Place(str(self._connection.gate.target), self._connection.label)
-                allowed = stall.patience if stall.patience > self._settings.dead_after else 0.0
-                self._begin(state, place, f"{place.name} is not answering", stall.seconds, 0.0, allowed)
+                self._begin(state, place, stall.seconds)
+                self._hold(f"{place.name} is not answering", self._beyond_dead_after(stall.patience))
             else:
                 self._recovered(link)
 
@@ -75,39 +79,44 @@ class Hold:
             self._task.cancel()
             self._task = None
 
-    def _begin(
-        self, state: Trouble, place: Place, what: str, silence: float, slept: float, allowed: float
-    ) -> None:
-        now, announced = self._clock.now(), self._patience.held
-        self._patience.troubled(state, place, now - silence, self._clock.real() - silence - slept, allowed)
+    def _begin(self, state: Trouble, place: Place, silence: float, slept: float = 0.0) -> None:
+        self._patience.troubled(
+            state, place, self._clock.now() - silence, self._clock.real() - silence - slept
+        )
+
+    def _hold(self, what: str, allowed: float) -> None:
+        announced = self._patience.held
+        self._patience.hold(allowed)
         if allowed and not announced:
-            self._report("held", f"{what}; holding the tunnel for up to {span(max(0, allowed - silence))}")
+            left = max(0, self._patience.deadline - self._clock.now())
+            self._report("held", f"{what}; holding the tunnel for up to {span(left)}")
+
+    def _beyond_dead_after(self, patience: float) -> float:
+        return patience if patience > self._settings.dead_after else 0.0
 
     def _link_away(self, link: Link) -> None:
-        settings, resumable, place = self._settings, self._connection.resumable, link.culprit
-        silence = link.life.silence(self._clock.now())
+        settings, resumable = self._settings, self._connection.resumable
         if resumable and settings.resume:
             allowed = settings.resume if link.failure else max(settings.resume, settings.dead_after)
         else:
-            allowed = settings.patience if settings.patience > settings.dead_after else 0.0
-        what = f"the link to {place.name} is lost" if link.failure else f"{place.name} is not answering"
-        self._begin(Trouble.LINK_AWAY, place, what, silence, link.life.slept, allowed)
+            allowed = self._beyond_dead_after(settings.patience)
+        self._begin(Trouble.LINK_AWAY, link.culprit, link.life.silence(self._clock.now()), link.life.slept)
         # In an MTU black hole each new link works until data is sent, so keep the first hold's deadline.
         stalled = behind_bulk = False
         if resumable and self._moved and link.failure is None:
             began, ended, moved = self._moved
             stalled = link.life.proven_until < ended + 0.5 and resumable.moved - moved < PROGRESS
             stalled &= not link.root.life.loses_small_packets(self._clock.now())
-            behind_bulk = link.life.in_flight >= PROGRESS and link.life.last_life < ended + SILENCE_WAITED
+            behind_bulk = link.life.in_flight >= PROGRESS
             self._first_stall = self._first_stall if self._stalls else began
         self._stalls = self._stalls + 1 if stalled else 0
         if relapsed := self._stalls >= (1 if behind_bulk else STALLS_IN_A_ROW):
             self._patience.since = self._first_stall
+        self._began_on = link
         if allowed:
-            self._began_on, self._task = (
-                link,
-                self._holder.tasks.spawn(self._outlast(link, relapsed=relapsed)),
-            )
+            self._task = self._holder.tasks.spawn(self._outlast(link, allowed, relapsed=relapsed))
+        else:
+            self._patience.hold(0.0)
 
     def _recovered(self, link: Link | None) -> None:
         patience, now, resumable = self._patience, self._clock.now(), self._connection.resumable
@@ -123,8 +132,11 @@ class Hold:
             # The ping follows the data that is sent again, so its reply shows that data gets through.
             link.ping_soon()
 
-    async def _outlast(self, old: Link, *, relapsed: bool) -> None:
+    async def _outlast(self, old: Link, allowed: float, *, relapsed: bool) -> None:
         """Runs until the tunnel is carried again, or cuts it."""
+        await self._more_than_a_blip(old)
+        name = old.culprit.name
+        self._hold(f"the link to {name} is lost" if old.failure else f"{name} is not answering", allowed)
         redial = Redial(self._holder, self._connection, old, self._plan, self._replan)
         scouts, word = self._holder.scouts, Signal()
         try:
@@ -134,6 +146,15 @@ class Hold:
                 del scouts[redial.likeness]
                 word.fire()
         self._connection.stream.abort(self._ran_out(old, redial.obstacle, relapsed=relapsed))
+
+    async def _more_than_a_blip(self, link: Link) -> None:
+        """On a full line a few lost packets silence a link for seconds, and moving would only add to it."""
+        clock = self._clock
+        until = clock.now() + BLIP * min(self._settings.dead_after, Supervise.dead_after)
+        while self._connection.carrier and not (link.life.doubted or self._patience.held):
+            if link.suspect and clock.now() >= until:
+                return
+            await clock.wait(link.changed, self._holder.pool.news, until=until if link.suspect else math.inf)
 
     async def _keep_trying(self, redial: Redial, old: Link, word: Signal, *, relapsed: bool) -> None:
         clock, patience = self._clock, self._patience

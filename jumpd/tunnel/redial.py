@@ -128,7 +128,10 @@ class Redial:
             # A ProxyCommand hides its back-off, which can stem from an earlier outage, so it gets all of D.
             unseen = self._plan.settings.resume if old.root.hop.proxy else 0.0
             silence = old.life.silence(self._clock.now())
-            await self._clock.sleep(backoff_allowance(silence, dead_after, unseen))
+            allowance = backoff_allowance(silence, dead_after, unseen)
+            if old.moved:  # Back-off explains nothing then. Only the address's return would help.
+                allowance = min(allowance, self._plan.settings.resume - silence)
+            await self._clock.sleep(max(0.0, allowance))
             while not (verdict := old.blame(dead_after)):
                 await self._clock.wait(link.answered)
             advice = (

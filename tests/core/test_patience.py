@@ -13,13 +13,18 @@ REFUSED = Failure(Cause.TARGET_REFUSED, "It refused.", retryable=True)
 DENIED = Failure(Cause.AUTH_FAILED, "It refused the key.")
 
 
+def troubled(patience, trouble, place, since, real_since, allowed):
+    patience.troubled(trouble, place, since, real_since)
+    patience.hold(allowed)
+
+
 def spans(patience):
     return [(one.place, one.began, one.ended) for one in patience.outages]
 
 
 def test_a_hold_runs_from_the_last_sign_of_life_and_is_recorded():
     patience = Patience()
-    patience.troubled(Trouble.LINK_AWAY, FIRST, 10, 10, 90)
+    troubled(patience, Trouble.LINK_AWAY, FIRST, 10, 10, 90)
     assert (patience.held, patience.deadline, patience.time_held(13)) == (True, 100, 3)
     assert patience.recovered(40, 40) == 30
     assert (patience.state, patience.resumes, spans(patience)) == (Trouble.CARRIED, 1, [(FIRST, 10, 40)])
@@ -27,13 +32,13 @@ def test_a_hold_runs_from_the_last_sign_of_life_and_is_recorded():
 
 def test_a_sleep_counts_in_the_record_and_not_against_the_deadline():
     patience = Patience()
-    patience.troubled(Trouble.LINK_AWAY, FIRST, 10, 10, 30)
+    troubled(patience, Trouble.LINK_AWAY, FIRST, 10, 10, 30)
     assert (patience.recovered(12, 3612), patience.resumes) == (3602, 1)
 
 
 def test_an_outage_with_no_hold_is_recorded_and_is_no_resume():
     patience = Patience()
-    patience.troubled(Trouble.LINK_AWAY, FIRST, 10, 10, 0)
+    troubled(patience, Trouble.LINK_AWAY, FIRST, 10, 10, 0)
     assert not patience.held
     patience.recovered(18, 18)
     assert (patience.resumes, patience.time_held(20), spans(patience)) == (0, 0, [(FIRST, 10, 18)])
@@ -41,8 +46,8 @@ def test_an_outage_with_no_hold_is_recorded_and_is_no_resume():
 
 def test_an_outage_that_moves_to_another_hop_is_two():
     patience = Patience()
-    patience.troubled(Trouble.LINK_AWAY, FIRST, 10, 10, 90)
-    patience.troubled(Trouble.STALLED, SECOND, 25, 25, 90)
+    troubled(patience, Trouble.LINK_AWAY, FIRST, 10, 10, 90)
+    troubled(patience, Trouble.STALLED, SECOND, 25, 25, 90)
     assert spans(patience) == [(FIRST, 10, 25), (SECOND, 25, None)]
     assert patience.time_held(30) == 20
 
@@ -51,9 +56,11 @@ def test_an_event_that_the_state_does_not_allow_is_an_error():
     patience = Patience()
     with pytest.raises(ValueError):
         patience.recovered(0, 0)
-    patience.troubled(Trouble.STALLED, FIRST, 0, 0, 30)
     with pytest.raises(ValueError):
-        patience.troubled(Trouble.STALLED, FIRST, 1, 1, 30)
+        patience.hold(30)
+    troubled(patience, Trouble.STALLED, FIRST, 0, 0, 30)
+    with pytest.raises(ValueError):
+        troubled(patience, Trouble.STALLED, FIRST, 1, 1, 30)
 
 
 @pytest.mark.parametrize(("silence", "allowed"), [(3, 20), (30, 60), (3600, 122)])
@@ -109,8 +116,8 @@ def test_a_link_that_closes_under_an_open_is_replaced_twice():
 def test_an_outage_never_begins_before_the_last_one_was_over():
     """The last sign of life can be the very reply that ended the hold before."""
     patience = Patience()
-    patience.troubled(Trouble.LINK_AWAY, FIRST, 10, 10, 90)
+    troubled(patience, Trouble.LINK_AWAY, FIRST, 10, 10, 90)
     patience.recovered(15, 15)
-    patience.troubled(Trouble.LINK_AWAY, FIRST, 14, 14, 90)
+    troubled(patience, Trouble.LINK_AWAY, FIRST, 14, 14, 90)
     patience.recovered(20, 20)
     assert (spans(patience), patience.time_held(30)) == ([(FIRST, 10, 15), (FIRST, 15, 20)], 10)

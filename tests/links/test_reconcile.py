@@ -52,11 +52,10 @@ def test_a_late_link_is_waited_for_and_a_suspect_one_is_not(silence, step):
     assert decide(caller(), facts(Link(silence)), 0) is step
 
 
-def test_a_caller_who_has_dialled_waits_for_any_further_link_when_the_others_are_taken():
-    waiter = caller(connect_timeout=8)
-    waiter.dialled = True
+@pytest.mark.parametrize("need", [Need.ASKED, Need.RETRY])
+def test_a_further_dial_stands_for_the_dial_of_a_caller_who_has_no_link(need):
     coming = facts(further=[dial_of(caller(), further=True)])
-    assert (decide(waiter, coming, 1), decide(waiter, coming, 8)) == (8, Action.DIAL)
+    assert 8 <= decide(caller(need, connect_timeout=8), coming, 1) < 9
 
 
 def test_a_silent_link_is_waited_for_if_a_new_one_would_need_a_person():

@@ -214,7 +214,8 @@ class Service:
         sock.on_change = listen
 
     def _serve(self, sock, caller):
-        assert caller.far is None, "a caller was connected to its target twice"
+        replayed = caller.spec.ssh and not caller.talker
+        assert caller.far is None or replayed, "a caller was connected to its target twice"
         caller.came_from = sock.peer.process
         if not caller.spec.ssh:
             sock.write(b"!")

@@ -61,7 +61,7 @@ class _Case:
         self.asks_helper = spec.helper == "target" or bool(
             (spec.helper or spec.resume) and self.way != "direct"
         )
-        could_run = not (scenario.forbids or (spec.helper == "target" and scenario.key_late))
+        could_run = not (scenario.forbids or (caller.record and "no helper" in caller.record.advice))
         self.helped = (
             isinstance(caller.came_from, HelperProcess) if caller.far else self.asks_helper and could_run
         )
@@ -239,6 +239,8 @@ class _Case:
             allowance = min(max(least, 2 * silence), manual.LONGEST_BACK_OFF)
             early = since + silence + allowance + self._about() + self._allowances()
             late = since + self.patience + margin + self._allowances()
+            if fault == "moved" and self.way != "proxy":
+                return late
             return max(early, late) if self.length or self.scenario.twins else early
         if self.target_silent and not self.helped:
             # Only for an SSH client that is still writing does the verdict not wait for the probes' budget.
@@ -292,13 +294,9 @@ class _Case:
     def _waits_to_open(self, reached_by=None):
         """For how long. Of hosts that have never been reached, "only a silent target is waited for"."""
         before = reached_by or min(self.caller.began, self.world.struck)
-        if self.fault == "blink":
-            alike = [one for one in self.world.callers if one.spec.ssh == self.spec.ssh]
-            reached = any((one.opened_at or NEVER) < before for one in alike)
-        else:
-            first, _, twin, _ = self.world.sshds
-            reached = any(at + self.scenario.rtt < before for at in first.logins + twin.logins)
-        waits = reached or self.fault == "last leg" or self.way == "direct"
+        first, _, twin, _ = self.world.sshds
+        reached = any(at + self.scenario.rtt < before for at in first.logins + twin.logins)
+        waits = reached or self.fault in ON_LAST_LEG or self.way == "direct"
         return min(self.spec.resume, manual.LONGEST_WAIT) * waits
 
     def _may_fail_to_open(self):
@@ -365,9 +363,9 @@ class _Case:
             return manual.COMES_BACK_AFTER_MINUTES
         # One more dial would earn a ban, though jumpd made only one redial and those of impatient callers.
         used = [at for at, _ in world.laptop.dials if world.over - manual.DIAL_WINDOW < at < world.over]
-        owed = 1 + sum(
-            world.struck <= one.began < world.over and not one.spec.resume for one in world.callers
-        )
+        impatient = [one.began for one in world.callers if not one.spec.resume]
+        waits = any(one.spec.resume and one.began < world.over for one in world.callers)
+        owed = waits + sum(world.struck <= began < world.over for began in impatient)
         spent = len(used) >= manual.DIALS and sum(at >= world.struck for at in used) <= owed
         spent_until = min(used) + manual.DIAL_WINDOW if spent else 0
         return max(manual.COMES_BACK, spent_until - world.over)

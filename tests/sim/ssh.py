@@ -200,13 +200,16 @@ class _Login:
     def offers(self, key):
         return False
 
+    def postpone(self, seconds):
+        self._deadline += seconds
+
     async def run(self, stream, timeout, key_exchanged):
         session = Session(stream, self._hop)
         for step in range(1, LOGIN_ROUND_TRIPS + 1):
             session.send(LOGIN, step)
-            deadline = self._clock.now() + timeout
-            while session.steps < step and not stream.is_closed and self._clock.now() < deadline:
-                await self._clock.wait(session.moved, until=deadline)
+            self._deadline = self._clock.now() + timeout
+            while session.steps < step and not stream.is_closed and self._clock.now() < self._deadline:
+                await self._clock.wait(session.moved, until=self._deadline)
             if session.steps < step:
                 what = f"{self._hop} did not finish the login."
                 raise stream.failure or Failure(Cause.BASTION_UNREACHABLE, what, retryable=True)
@@ -254,7 +257,7 @@ class Sshd:
 class _Server(Connection):
     def __init__(self, sshd, sock):
         super().__init__(sock)
-        self._sshd, self._process = sshd, sshd.process
+        self._sshd, self._process, self._sockets = sshd, sshd.process, []
         sock.send_buffer = 256 * 1024
         sock.keep_alive_by_default()
         sock.attach(self)
@@ -270,6 +273,9 @@ class _Server(Connection):
 
     def closed(self):
         self.fail_channels(None)
+        for sock in self._sockets:  # The session's process exits, which ends its connects.
+            if not sock.established:
+                sock.destroy(reset=False)
 
     def control(self, kind, number, payload):
         sshd = self._sshd
@@ -314,8 +320,6 @@ class _Server(Connection):
         def connected(error):
             if error:
                 self.send(REFUSE, number, os.strerror(error).encode())
-            elif self.stream.is_closed:
-                sock.close()
             else:
                 splice(confirm(), sock)
 
@@ -328,6 +332,7 @@ class _Server(Connection):
             sshd.unix_sockets[where[0]](confirm())
         elif what == "tcp" and where[0] in sshd.host.routes:
             sock = sshd.host.connect(where[0], int(where[1]), self._process, connected)
+            self._sockets.append(sock)
         else:
             connected(errno.ECONNREFUSED)
 

@@ -80,6 +80,9 @@ class MasterLogin:
     def offers(self, key: bytes) -> bool:
         return any(offer.blob == key for offer in self._found.offers)
 
+    def postpone(self, seconds: float) -> None:
+        self._dialogue.postpone(seconds)
+
     async def run(self, stream: Stream | None, timeout: float, key_exchanged: Callable[[], None]) -> Session:
         self._key_exchanged, master = key_exchanged, Master()
         try:
