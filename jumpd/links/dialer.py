@@ -88,6 +88,8 @@ class DialRequest:
     candidates: Sequence[Link] = ()
     stream: Stream | None = None
     origin: Origin = field(default_factory=Origin)
+    # The clock's count of time asleep, when it began.
+    slept: float = 0.0
 
     @property
     def demand(self) -> Demand:

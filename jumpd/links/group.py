@@ -134,6 +134,15 @@ class LinkGroup:
     def ready(self, context: DialContext | None = None) -> Link | None:
         return next((link for link in self._takers(context) if not link.late), None)
 
+    @property
+    def getting_there(self) -> bool:
+        """The first hop is back, and a later one has answered, or is only queued behind a transfer."""
+        dials = [(request.parent, request.dial) for request in self._dials]
+        near = any(
+            parent and not parent.suspect and (dial.connected or parent.lagging) for parent, dial in dials
+        )
+        return near or bool(self.parent and self.parent.getting_there)
+
     def troubled(self, context: DialContext) -> bool:
         doubtful = bool(self._takers(context)) and not self.ready(context)
         return doubtful or not self.hold_down.good(self._clock.now())
@@ -370,6 +379,7 @@ class LinkGroup:
             )
         entry = self.history.budget.began(self._clock.real(), need)
         request = DialRequest(dial, entry, Prompter() if dial.further else self.prompter, self._review)
+        request.slept = self._clock.slept
         self._dials[request] = self._tasks.spawn(self._run(request))
 
     async def _run(self, request: DialRequest) -> None:
@@ -454,9 +464,9 @@ class LinkGroup:
             stream, old = request.stream, now - request.dial.began > (0 if woke else SAME_TRY)
             # A ProxyCommand hides its socket. Its first run is spared, since it may itself bring up a VPN.
             unseen = self.hop.proxy and self.history.budget.worked and request.dial.progress_at < math.inf
-            # Callers would wait for a further dial, whose peer has backed off in the sleep.
-            seen = stream and not (unseen or (woke and request.dial.further))
-            if (stream.path and stream.path.moved()) if stream and seen else old:
+            # After a sleep, the peer of a login that was under way has backed off.
+            slept = self._clock.slept - request.slept > SILENCE_WAITED
+            if slept or ((stream.path and stream.path.moved()) if stream and not unseen else old):
                 self._restart_dial(request)
         for link in list(self.links) if not woke else ():
             link.network_changed()

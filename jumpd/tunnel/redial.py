@@ -5,12 +5,13 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure
 from jumpd.core.dial_budget import Need
 from jumpd.core.patience import LAST_TRY, LONGEST_LAST_TRY, backoff_allowance
 from jumpd.links.dialer import Intercepted
+from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
 from jumpd.links.reconcile import Demand
@@ -64,13 +65,22 @@ class Redial:
         """Get a link `within` that time, and make use of it for as long as it answers. Raises Failure."""
         need = Need.LAST_TRY if last else Need.RETRY if self._connection.resumable else Need.SPARE
         self._astray, self.found_link = [link for link in self._astray if link.failure is None], False
+        ways: list[Chain] = []
+
+        async def find_link() -> Lease[Link]:
+            ways.extend(await self._ways())
+            prefer = self._old.origin.address if ways[0][-1].address == self._old.hop.address else None
+            demand = Demand(self._plan.context, self._plan.settings, need, self._astray, prefer)
+            return await self._holder.pool.lease(ways, demand)
+
+        async def time_is_up() -> NoReturn:
+            await self._clock.sleep(within)
+            if last and any(self._holder.pool.group(chain).getting_there for chain in ways):
+                await self._clock.sleep(LONGEST_LAST_TRY - within)
+            raise TimeoutError
+
         try:
-            async with self._clock.timeout(within):
-                ways, old = await self._ways(), self._old
-                prefer = old.origin.address if ways[0][-1].address == old.hop.address else None
-                demand = Demand(self._plan.context, self._plan.settings, need, self._astray, prefer)
-                lease = await self._holder.pool.lease(ways, demand)
-            async with lease as link:
+            async with await first(find_link(), time_is_up(), discard=Lease.release) as link:
                 self._intercepted, self.found_link = 0, True
                 await first(self._use(link), self._until_suspect(link))
         except TimeoutError:
