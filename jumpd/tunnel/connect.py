@@ -11,6 +11,7 @@ from jumpd.config.schema import NO_HOLD_ON_DIRECT
 from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import NOT_CONNECTED, Cause, Failure
 from jumpd.core.dial_budget import Need
+from jumpd.core.liveness import SUSPECT_MARGIN
 from jumpd.core.retries import WAIT_GAP, Retries
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
@@ -155,6 +156,9 @@ class Opener:
         while not link.late and link.life.proven_until < since:
             link.ping_soon()
             await self._clock.wait(link.answered, link.changed)
+        if link.recovered_at > since and not silent.life.doubted:
+            # Both went through one outage, and the other's next retransmission is as near.
+            await self._clock.sleep(link.recovered_at + SUSPECT_MARGIN - self._clock.now())
         return not link.late
 
     async def _reach(self, plan: Plan, target: Address, chains: list[Chain]) -> _Reached:
