@@ -100,7 +100,7 @@ class Permissions:
                 continue
             question = target.questions[link] = _Question(timeout)
             try:
-                await self._ask(link, gate, plan, start)
+                await self.ask(link, gate, plan, start)
             except Failure as failure:
                 question.failure = failure
                 raise
@@ -111,9 +111,10 @@ class Permissions:
             if link:
                 target.reached_by.add(link)
 
-    async def _ask(
+    async def ask(
         self, link: Link | None, gate: TargetGate, plan: Plan, start: Callable[[], Work[Stream]] | None
     ) -> None:
+        """Hand the target an empty connection."""
         budget = gate.watch.budget
         if gate.admission.speaks_ssh and not budget.allows(self._clock.now(), Reason.PERMISSION):
             raise Unconfirmed(f"asking again whether {gate.target} may be reached could earn a ban there")

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from jumpd.access.principal import GUEST_SHARE, check_guest_addresses
 from jumpd.core.address import Address
@@ -18,7 +19,7 @@ from jumpd.core.text import span
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
-from jumpd.links.reconcile import Demand
+from jumpd.links.reconcile import DOUBT_CHECK, Demand
 from jumpd.net import sockets
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.network import Network, TcpOptions
@@ -161,6 +162,15 @@ class ForwardConnector:
         return Connection(stream, gate, "none", link)
 
 
+def _raise_if_final(failure: Failure, plan: Plan, link: Link | None, *, same_port: bool) -> None:
+    """For a failed login at the target, where a plain tunnel would do no better."""
+    way_failed = link and (link.failure or (link.late and not link.resolving))
+    if (way_failed and failure.cause not in REFUSALS) or (same_port and failure.cause in NOT_CONNECTED):
+        raise (link and link.failure) or failure from None
+    if plan.need is Need.LAST_TRY and failure.retryable and failure.cause not in REFUSALS:
+        raise Failure(Cause.TARGET_UNREACHABLE, failure.evidence, failure.advice, outage=True) from None
+
+
 class HelperConnector:
     """A stream through the helper. Raises Unavailable where the helper can't run."""
 
@@ -175,6 +185,8 @@ class HelperConnector:
     ) -> None:
         self._resolver, self._pool, self._gates, self._launcher = resolver, pool, gates, launcher
         self._direct, self._permissions, self._clock = direct, Permissions(clock), clock
+        # When each target's sshd was last out of reach, if there has been no login since.
+        self._unreached_at: WeakKeyDictionary[TargetGate, float] = WeakKeyDictionary()
 
     async def open(self, plan: Plan, target: Address, link: Link | None) -> Connection:
         """`link` leads to the last bastion, if there is one."""
@@ -193,14 +205,17 @@ class HelperConnector:
             raise Unavailable(str(error)) from None
 
     async def _stops_answering(self, plan: Plan, link: Link) -> None:
-        """Returns once another link to the target does better. Raises if the target itself is silent."""
-        parent, group = link.parent, self._pool.group(link.chain)
-        while not (link.late and not link.resolving and group.ready(plan.context)):
+        """Returns once another link on the way does better. Raises if the target itself is silent."""
+        parent, groups = link.parent, {one: self._pool.group(one.chain) for one in link.way}
+        while True:
+            outdone = any(one.late and groups[one].ready(plan.context) for one in link.way)
+            if outdone and link.late and not link.resolving:
+                return
             way_works = parent is None or parent.life.proven_until >= link.life.oldest_ping + SUSPECT_MARGIN
             if link.suspect and way_works:
                 origin = str(parent.hop) if parent else "this machine"
                 raise connect_failure(link.hop.address, "its link timed out", origin)
-            await self._clock.wait(link.changed, self._pool.news, *([parent.answered] if parent else []))
+            await self._clock.wait(link.changed, until=self._clock.now() + DOUBT_CHECK)
 
     async def _log_in_to_target(self, plan: Plan, gate: TargetGate, link: Link | None) -> Lease[Link]:
         target = gate.target
@@ -210,36 +225,36 @@ class HelperConnector:
             hop = await self._resolver.target(target, plan)
         except Failure as failure:
             raise Unavailable(failure.message) from None
+        start = None if link else partial(self._direct.connect, plan, target)
         if hop.address != target:
             # The helper could reach a port that can't be reached from outside, so that is tried first.
-            start = None if link else partial(self._direct.connect, plan, target)
             await self._permissions.confirm(link, gate, plan, start)
             if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
-        self._launcher.check(gate)
         group = self._pool.group((*(link.chain if link else ()), hop), _share(plan))
-        try:
-            lease = await self._pool.lease([group.chain], demand_of(plan))
-        except Failure as failure:
-            unreached = failure.cause in NOT_CONNECTED
-            way_failed = link and (link.failure or (link.late and not link.resolving))
-            if (way_failed and failure.cause not in REFUSALS) or (unreached and hop.address == target):
-                raise (link and link.failure) or failure from None
-            if plan.need is Need.LAST_TRY and failure.retryable and failure.cause not in REFUSALS:
-                # There is no time left for a plain tunnel to find the same.
-                raise Failure(
-                    Cause.TARGET_UNREACHABLE, failure.evidence, failure.advice, outage=True
-                ) from None
-            why = (
-                f"the login there failed [{failure.cause}]: {failure.evidence.rstrip('.')}; see target_login"
-            )
-            # An outage silences every port. Only an answer between two failed logins singles out sshd's.
-            never_failed = math.inf if group.history.budget.worked else -math.inf
-            failed_at, _ = self._launcher.unavailable.get(gate, (never_failed, ""))
-            closed = unreached and gate.admission.answered_at > failed_at
-            raise self._launcher.give_up(gate, why, NO_LOGIN_FOR * closed) from None
-        self._launcher.unavailable.pop(gate, None)
-        return lease
+        while True:
+            self._launcher.check(gate)
+            try:
+                lease = await self._pool.lease([group.chain], demand_of(plan))
+            except Failure as failure:
+                _raise_if_final(failure, plan, link, same_port=hop.address == target)
+                self._go_plain_unless_away(failure, gate, worked=group.history.budget.worked)
+                await self._permissions.ask(link, gate, plan, start)
+            else:
+                self._unreached_at.pop(gate, None)
+                return lease
+
+    def _go_plain_unless_away(self, failure: Failure, gate: TargetGate, *, worked: bool) -> None:
+        """An outage silences every port. Only an answer between two failed logins singles out sshd's."""
+        self._launcher.check(gate)
+        shut = False
+        if failure.cause in NOT_CONNECTED:
+            before = self._unreached_at.get(gate, math.inf if worked else -math.inf)
+            shut, self._unreached_at[gate] = gate.admission.answered_at > before, self._clock.now()
+            if failure.outage and not shut:
+                return
+        why = f"the login there failed [{failure.cause}]: {failure.evidence.rstrip('.')}; see target_login"
+        raise self._launcher.give_up(gate, why, NO_LOGIN_FOR * shut) from None
 
     async def _through(self, plan: Plan, gate: TargetGate, link: Link, bastion: Link | None) -> Connection:
         launcher = self._launcher

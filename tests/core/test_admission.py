@@ -28,6 +28,11 @@ def test_callers_opens_at_a_silent_target_are_spaced(speaks_ssh, gap):
     assert [admission.has_room(100 + after, 2, (), Need.ASKED) for after in (gap - 0.1, gap)] == [False, True]
 
 
+def test_no_route_is_an_outage_unless_it_has_only_ever_come_at_once():
+    admission = Admission(speaks_ssh=True)
+    assert [admission.no_route(took, 0, rtt=0.1) for took in (0.1, 3.1, 0.1)] == [False, True, True]
+
+
 def test_opens_that_take_long_keep_no_other_from_logging_in():
     admission = Admission(speaks_ssh=True)
     admission.answered(100)

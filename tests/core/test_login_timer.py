@@ -21,3 +21,11 @@ def test_a_persons_time_counts_towards_neither_bound():
     assert timer.deadline == 513
     timer.progressed(619)
     assert timer.deadline == 620
+
+
+def test_a_way_that_stands_still_puts_off_a_reply_but_not_the_limit():
+    timer = LoginTimer(0, 8)
+    timer.postpone(5)
+    assert timer.deadline == 13
+    timer.postpone(500)
+    assert timer.deadline == 120

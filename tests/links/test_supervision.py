@@ -193,6 +193,39 @@ def test_once_a_lookup_has_been_slow_each_tunnel_by_name_gets_its_own_link(lab):
     assert "is slow to look a name up" in first.finish()[1]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("plain", [True, False], ids=["control", "jumpd"])
+def test_clients_that_give_up_under_slow_lookups_earn_the_bastion_no_ban(lab, plain):
+    net = lab.network()
+    bastion, target = net.bastions[0], net.targets[0]
+    target.stop_listener()
+    server, named = lab.server(echo, target.host, 22), SimpleNamespace(address="app.internal", port=22)
+    lab.slow_dns(bastion.host, {named.address: server.address}, 3)
+    through = bastion if plain else lab.jumpd(route(bastion, probe=False))
+    assert stdio_tunnel(lab, named, through).working().finish() == 0
+    net.last_leg().silence()
+    crowd = [stdio_tunnel(lab, named, through) for _ in range(12)]
+    time.sleep(8)
+    for one in crowd:
+        one.process.kill()
+    outage(net.last_leg(), 2)
+    time.sleep(16)  # By then every connect that is still under way has sent its next SYN.
+    assert server.accepted - 1 < 5
+
+
+def test_an_inner_hops_login_outlasts_a_slow_lookup_on_the_link_before_it(lab):
+    net = lab.network(bastions=2, chain=True)
+    first, second = net.bastions
+    lab.slow_dns(first.host, {"gate.internal": second.address}, 10)
+    second.on_key_lookup(f"touch {lab.dir}/logging-in; sleep 1")
+    second.restart()
+    jumpd = lab.jumpd(route(first, second, connect_timeout=3, links=1))
+    client = stdio_tunnel(lab, lab.server(echo, net.targets[0].host), jumpd)
+    wait_for((lab.dir / "logging-in").exists, 10, "the second login to begin")
+    jumpd.connect("gate.internal", 22, "--via", first.hop)
+    assert client.answers(20), client.said()
+
+
 def test_a_lookup_by_the_helper_may_take_longer_than_connect_timeout(lab):
     net = lab.network()
     bastion, target = net.bastions[0], net.targets[0]

@@ -12,7 +12,9 @@ from jumpd.core.liveness import Liveness
 from jumpd.core.windows import WINDOW, WindowPool
 from jumpd.tunnel.connect import Opener
 
+from . import manual
 from .callers import Load
+from .helper import HelperProcess
 from .loop import Loop
 from .promises import ABOUT
 from .rare import RARE
@@ -212,6 +214,25 @@ def test_a_redial_that_nobody_waits_for_leaves_the_last_dial_to_a_caller():
     callers = (*[CallerSpec()] * 5, CallerSpec(start=STRIKE + 2))
     late = keeps_promises(Scenario(fault="sshd away", length=0.5, callers=callers)).callers[-1]
     assert late.record.cause == "finished" and late.talking_at - late.began < ABOUT
+
+
+@pytest.mark.parametrize("length", range(9, 40, 3))
+def test_tunnels_get_the_helper_on_their_target_in_and_after_its_outage(length):
+    caller = CallerSpec(resume=60, helper="target", ssh=False)
+    later = (replace(caller, start=STRIKE + at) for at in (0.5, 1, length + 2, length + 10))
+    callers = (replace(caller, stay=2), *later)
+    world = keeps_promises(
+        Scenario(fault="last leg", length=length, link_idle=2, callers=callers, aftermath=20)
+    )
+    assert all(isinstance(one.came_from, HelperProcess) for one in world.callers)
+
+
+@pytest.mark.parametrize("length", [14, 20, 26])
+def test_clients_that_give_up_under_slow_lookups_leave_no_opens_behind(length):
+    crowd = (CallerSpec(start=13 + n / 20, stay=10, hangs_up=True) for n in range(12))
+    callers = (CallerSpec(stay=8), *crowd, CallerSpec(start=60))
+    scenario = Scenario(fault="last leg", lookup=5, strike=12, length=length, ufw=False, callers=callers)
+    assert len(keeps_promises(replace(scenario, aftermath=10)).service.mute) < manual.FAIL2BAN
 
 
 def test_a_dead_target_is_cut_though_slow_lookups_never_let_up():

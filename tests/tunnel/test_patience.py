@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -120,6 +121,45 @@ def test_a_closed_port_is_refused_at_once_despite_resume(lab):
     echo_tunnel(lab, jumpd, host=net.targets[0].host)
     assert "[target_refused]" in failure(jumpd, net.targets[0].address, 81)
     assert jumpd.wait_cause("target_refused")["duration_seconds"] < 1
+
+
+def test_a_port_that_a_firewall_refuses_with_no_route_fails_at_once_despite_resume(lab):
+    net = lab.network()
+    net.bastions[0].host.ip(f"route add unreachable {net.targets[0].address}")
+    jumpd = lab.jumpd(route(net.bastions[0]) + 'resume = "90s"\n')
+    assert "No route to host" in failure(jumpd, net.targets[0].address, 81)
+
+
+def test_a_first_tunnel_waits_for_a_target_that_is_off_its_network(lab):
+    """Nobody answers the bastion's ARP for 3 s, and it then says "No route to host"."""
+    net = lab.network()
+    bastion = net.bastions[0]
+    port = lab.server(echo, bastion.host, address="0.0.0.0").port
+    bastion.host.ip(
+        "link add lan type veth peer name void",
+        *(f"link set {device} up" for device in ("lan", "void")),
+        "addr add 10.99.0.1/24 dev lan",
+    )
+    jumpd = lab.jumpd(route(bastion) + 'resume = "90s"\n')
+    client = stdio_tunnel(lab, SimpleNamespace(address="10.99.0.5", port=port), jumpd)
+    assert comes_true(lambda: "No route to host" in client.said(), CONNECT_TIMEOUT)
+    bastion.host.ip("addr add 10.99.0.5/32 dev lo")
+    assert client.answers(CONNECT_TIMEOUT), client.said()
+
+
+@slow
+def test_a_tunnel_that_opens_in_its_targets_outage_gets_the_helper_there(lab):
+    net = lab.network()
+    server = lab.server(echo, net.targets[0].host)
+    jumpd = lab.jumpd(route(net.bastions[0], resume=90, helper="target", link_idle=1))
+    assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    assert comes_true(lambda: not jumpd.status()["links"], 10)
+    net.last_leg().silence()
+    control, during = (stdio_tunnel(lab, server, way) for way in (net.bastions[0], jumpd))
+    outage(net.last_leg(), CONNECT_TIMEOUT + 2)
+    assert control.answers(15) and during.answers(15), during.said()
+    stdio_tunnel(lab, server, jumpd).working()
+    assert [tunnel["guard"] for tunnel in jumpd.status()["tunnels"]] == ["helper"] * 2
 
 
 @slow
