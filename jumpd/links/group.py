@@ -197,7 +197,7 @@ class LinkGroup:
             for request in list(self._dials):
                 if request.parent and request.parent.suspect:
                     self._restart_dial(request)
-                elif request.parent and not request.dial.connected:  # The hop's gate times the open.
+                elif request.parent and request.parent.lagging:
                     request.dial.progress_at = max(request.dial.progress_at, now)
             due = [self._review_redial(now), *(self._serve(waiter, now) for waiter in list(self._waiters))]
             if not self._waiters:
@@ -330,9 +330,9 @@ class LinkGroup:
             idle = 0.0
         else:
             idle = math.inf if self.pinned or self.history.needs_person else self._wanted.settings.link_idle
-            # A link that was made for one slow lookup ends with its tunnel, and so does an open left on it.
-            for_one = now < self._slow_lookups_until and not self._wanted.settings.links
-            idle = idle if link is takers[0] else min(idle, 0.0 if for_one else SPARE_LINK_IDLE)
+            # Slow lookups make many links, and an open that is left on each would earn a ban when all land.
+            abandoned = link.opening and now < self._slow_lookups_until
+            idle = idle if link is takers[0] else min(idle, 0.0 if abandoned else SPARE_LINK_IDLE)
         too_old = now + link.born + (self.hop.max_age or math.inf) - self._clock.real()
         if (due := max(link.used_at + 0.2, min(link.used_at + idle, too_old))) > now or self._waiters:
             return max(due, now + DOUBT_CHECK) if due <= now else due
@@ -439,7 +439,7 @@ class LinkGroup:
     def _restart_dial(self, request: DialRequest) -> None:
         """The path that it took is no longer the one that a new ssh would take."""
         if request.dial.sent and not self.prompter.prompting and self._restarts < MAX_RESTARTS:
-            self._restarts += 1
+            self._restarts += not request.dial.further
             self._cancel_dial(request)
             for waiter in self._waiters:
                 waiter.since = self._clock.now()

@@ -96,7 +96,7 @@ class Link:
         self.prohibited: set[Address] = set()
         # `changed` fires when its state does, when it falls idle and when it closes.
         self.changed, self.answered = Signal(), Signal()
-        self.leases = self.tunnels = 0
+        self.leases = self.tunnels = self.opening = 0
         self._parting: set[Stream] = set()
         self.recovered_at = -math.inf
         # Leases by their timers, so that a verdict costs the same for any number of them.
@@ -458,6 +458,7 @@ class Link:
         async def attempt() -> None:
             # The ping follows the open, so its reply proves that the hop has seen the open.
             self._after_opens.set_by(self._clock.now() + OPENS_SHARE_PING)
+            self.opening += 1
             try:
                 channel = await start()
                 if self.failure:
@@ -467,6 +468,7 @@ class Link:
                     result.set_exception(self.failure or error)
             else:
                 channel.abort() if result.cancelled() else result.set_result(channel)
+            self.opening -= 1
 
         self._tasks.spawn(attempt())
         return await claim(result, Channel.abort)

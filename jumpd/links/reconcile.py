@@ -156,7 +156,9 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
             return Failure(failure.cause, what, failure.advice, hop=verdict.hop, retryable=True, outage=True)
     if failure:
         return failure
-    dial = facts.dial or (facts.further[-1] if facts.further else None)
+    # A further dial stands for this caller's, unless it may have connected over a path that has since died.
+    coming = [one for one in facts.further if waiter.dialled or not one.connected]
+    dial = facts.dial or (coming[-1] if coming else None)
     if dial and _outranks(waiter.need, dial):
         return Action.DIAL
     if dial and not _worth_restarting(dial, waiter.need, facts, now):

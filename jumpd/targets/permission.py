@@ -56,7 +56,7 @@ class _Question:
 
 @dataclass
 class _Target:
-    reached: bool = False
+    reached_at: float = -math.inf
     reached_by: WeakSet[Link] = field(default_factory=WeakSet)
     questions: dict[Link | None, _Question] = field(default_factory=dict)
 
@@ -81,8 +81,12 @@ class Permissions:
         gate: TargetGate,
         plan: Plan,
         start: Callable[[], Work[Stream]] | None = None,
+        since: float = -math.inf,
     ) -> None:
-        """Raises the Failure with which a plain tunnel would have ended. With no link, `start` connects."""
+        """Raises the Failure with which a plain tunnel would have ended. With no link, `start` connects.
+
+        An answer from before `since` does not count.
+        """
         target, timeout = self._targets.setdefault(gate, _Target()), plan.settings.connect_timeout
 
         def alike(other: Link | None) -> bool:
@@ -90,7 +94,7 @@ class Permissions:
             return other is link or bool(link and other and other.chain == link.chain and not other.suspect)
 
         while not (
-            target.reached
+            target.reached_at > since
             and (link is None or any(map(alike, target.reached_by)) or await self.forwards_anywhere(link))
         ):
             if askers := list(filter(alike, target.questions)):
@@ -100,21 +104,20 @@ class Permissions:
                 continue
             question = target.questions[link] = _Question(timeout)
             try:
-                await self.ask(link, gate, plan, start)
+                await self._ask(link, gate, plan, start)
             except Failure as failure:
                 question.failure = failure
                 raise
             finally:
                 del target.questions[link]
                 question.ended.fire()
-            target.reached = True
+            target.reached_at = self._clock.now()
             if link:
                 target.reached_by.add(link)
 
-    async def ask(
+    async def _ask(
         self, link: Link | None, gate: TargetGate, plan: Plan, start: Callable[[], Work[Stream]] | None
     ) -> None:
-        """Hand the target an empty connection."""
         budget = gate.watch.budget
         if gate.admission.speaks_ssh and not budget.allows(self._clock.now(), Reason.PERMISSION):
             raise Unconfirmed(f"asking again whether {gate.target} may be reached could earn a ban there")

@@ -12,7 +12,7 @@ from jumpd.access.principal import GUEST_SHARE, check_guest_addresses
 from jumpd.core.address import Address
 from jumpd.core.causes import NOT_CONNECTED, REFUSALS, Cause, Failure, connect_failure, target_silent
 from jumpd.core.dial_budget import Need
-from jumpd.core.liveness import SUSPECT_MARGIN
+from jumpd.core.liveness import LATE_AFTER, SUSPECT_MARGIN
 from jumpd.core.routes import DIRECT
 from jumpd.core.tcpwatch import TcpWatch
 from jumpd.core.text import span
@@ -75,6 +75,11 @@ class Connection:
 def discard(connection: Connection | None) -> None:
     if connection:
         connection.stream.abort()
+
+
+def _abort(stream: Stream | None) -> None:
+    if stream:
+        stream.abort()
 
 
 def demand_of(plan: Plan) -> Demand:
@@ -142,10 +147,19 @@ class DirectConnector:
 
     async def _from_new_address(self, target: Address, options: TcpOptions) -> Stream:
         """A connect that is under way keeps its source address, though this machine may have lost that."""
-        while True:
-            await self._clock.wait(self._network.changed)
+        clock, changed = self._clock, self._network.changed
+
+        async def attempt() -> Stream | None:
+            await clock.sleep(LATE_AFTER)  # A connect that the change has not harmed is over by then.
             with contextlib.suppress(OSError):
                 return await self._network.connect(target, options)
+            await clock.wait(changed)
+            return None
+
+        await clock.wait(changed)
+        while True:
+            if stream := await first(attempt(), clock.wait(changed), discard=_abort):
+                return stream
 
 
 class ForwardConnector:
@@ -239,7 +253,7 @@ class HelperConnector:
             except Failure as failure:
                 _raise_if_final(failure, plan, link, same_port=hop.address == target)
                 self._go_plain_unless_away(failure, gate, worked=group.history.budget.worked)
-                await self._permissions.ask(link, gate, plan, start)
+                await self._permissions.confirm(link, gate, plan, start, since=self._clock.now())
             else:
                 self._unreached_at.pop(gate, None)
                 return lease

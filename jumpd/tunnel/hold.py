@@ -4,7 +4,6 @@
 """
 
 import asyncio
-import math
 from collections.abc import Callable
 
 from jumpd.config.schema import Supervise
@@ -154,7 +153,8 @@ class Hold:
         while self._connection.carrier and not (link.life.doubted or self._patience.held):
             if link.suspect and clock.now() >= until:
                 return
-            await clock.wait(link.changed, self._holder.pool.news, until=until if link.suspect else math.inf)
+            due = until if link.suspect else clock.now() + DOUBT_CHECK
+            await clock.wait(link.changed, self._holder.pool.news, until=due)
 
     async def _keep_trying(self, redial: Redial, old: Link, word: Signal, *, relapsed: bool) -> None:
         clock, patience = self._clock, self._patience

@@ -9,6 +9,7 @@ from typing import NamedTuple, NoReturn
 
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure
 from jumpd.core.dial_budget import Need
+from jumpd.core.liveness import SUSPECT_MARGIN
 from jumpd.core.patience import LAST_TRY, LONGEST_LAST_TRY, backoff_allowance
 from jumpd.links.dialer import Intercepted
 from jumpd.links.lease import Lease
@@ -140,8 +141,8 @@ class Redial:
             silence = old.life.silence(self._clock.now())
             allowance = backoff_allowance(silence, dead_after, unseen)
             if old.moved:  # Back-off explains nothing then. Only the address's return would help.
-                allowance = min(allowance, self._plan.settings.resume - silence)
-            await self._clock.sleep(max(0.0, allowance))
+                allowance = min(allowance, max(SUSPECT_MARGIN, self._plan.settings.resume - silence))
+            await self._clock.sleep(allowance)
             while not (verdict := old.blame(dead_after)):
                 await self._clock.wait(link.answered)
             advice = (

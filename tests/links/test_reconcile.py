@@ -56,6 +56,8 @@ def test_a_late_link_is_waited_for_and_a_suspect_one_is_not(silence, step):
 def test_a_further_dial_stands_for_the_dial_of_a_caller_who_has_no_link(need):
     coming = facts(further=[dial_of(caller(), further=True)])
     assert 8 <= decide(caller(need, connect_timeout=8), coming, 1) < 9
+    coming.further[0].connected = True
+    assert decide(caller(need), coming, 1) is Action.DIAL
 
 
 def test_a_silent_link_is_waited_for_if_a_new_one_would_need_a_person():

@@ -227,6 +227,18 @@ def test_tunnels_get_the_helper_on_their_target_in_and_after_its_outage(length):
     assert all(isinstance(one.came_from, HelperProcess) for one in world.callers)
 
 
+@pytest.mark.parametrize("way", ["one hop", "direct"])
+def test_a_crowd_with_helpers_on_a_silent_target_asks_once_whether_it_is_back(way):
+    caller, fault = CallerSpec(resume=60, helper="target"), "outage" if way == "direct" else "last leg"
+    callers = (replace(caller, stay=2), *[replace(caller, start=STRIKE + 0.5)] * 8)
+    keeps_promises(Scenario(way=way, fault=fault, length=10, link_idle=2, ufw=False, callers=callers))
+
+
+def test_under_slow_lookups_callers_in_turn_share_a_spare_link():
+    callers = (CallerSpec(), *(CallerSpec(start=4 * n, stay=3) for n in range(1, 8)))
+    assert not keeps_promises(Scenario(lookup=2.5, callers=callers)).bans
+
+
 @pytest.mark.parametrize("length", [14, 20, 26])
 def test_clients_that_give_up_under_slow_lookups_leave_no_opens_behind(length):
     crowd = (CallerSpec(start=13 + n / 20, stay=10, hangs_up=True) for n in range(12))
