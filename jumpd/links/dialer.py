@@ -90,6 +90,8 @@ class DialRequest:
     origin: Origin = field(default_factory=Origin)
     # The clock's count of time asleep, when it began.
     slept: float = 0.0
+    # After a change of network, it is made afresh unless its hop has answered by then.
+    answer_by: float = math.inf
 
     @property
     def demand(self) -> Demand:

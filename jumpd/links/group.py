@@ -194,12 +194,8 @@ class LinkGroup:
                 self._closed(link, now)
             if any(link.stalled_by_lookup for link in self.links):
                 self._lookup_stalled(now)
-            for request in list(self._dials):
-                if request.parent and request.parent.suspect:
-                    self._restart_dial(request)
-                elif request.parent and request.parent.lagging:
-                    request.dial.progress_at = max(request.dial.progress_at, now)
-            due = [self._review_redial(now), *(self._serve(waiter, now) for waiter in list(self._waiters))]
+            due = [self._review_dial(request, now) for request in list(self._dials)]
+            due += [self._review_redial(now), *(self._serve(waiter, now) for waiter in list(self._waiters))]
             if not self._waiters:
                 self._news.unsubscribe(self._review)
                 for request in [one for one in self._dials if not (one.dial.goes_on and self._wanted)]:
@@ -262,7 +258,8 @@ class LinkGroup:
             if result and isinstance(step, Link):
                 if demand.by_name and not demand.settings.helper_on:
                     self._lookup_granted(step, now)
-                result.set_result(step.lease(demand.settings, demand.settings.target_patience))
+                result.set_result(lease := step.lease(demand.settings, demand.settings.target_patience))
+                lease.dialled = waiter.dial is not None
             elif result and isinstance(step, Failure):
                 result.set_exception(history.blamed(step, self._dialing.parent if self._dialing else None))
             self._redial_at = (
@@ -436,6 +433,21 @@ class LinkGroup:
         self._dials[request].cancel()
         self._end_dial(request)
 
+    def _review_dial(self, request: DialRequest, now: float) -> float:
+        """Returns when to look again."""
+        dial, parent = request.dial, request.parent
+        if parent and parent.suspect:
+            self._restart_dial(request)
+        elif now >= request.answer_by:
+            request.answer_by = math.inf
+            # A ProxyCommand hides its socket. Its first run is spared, since it may itself bring up a VPN.
+            unseen = self.hop.proxy and self.history.budget.worked and dial.progress_at < math.inf
+            if unseen or not request.stream:
+                self._restart_dial(request)
+        elif parent and parent.lagging:
+            dial.progress_at = max(dial.progress_at, now)
+        return request.answer_by if request.answer_by > now else math.inf
+
     def _restart_dial(self, request: DialRequest) -> None:
         """The path that it took is no longer the one that a new ssh would take."""
         if request.dial.sent and not self.prompter.prompting and self._restarts < MAX_RESTARTS:
@@ -461,13 +473,12 @@ class LinkGroup:
         """Whatever was tried on the old network is tried again at once."""
         now = self._redial_at = self._clock.now()
         for request in list(self._dials):
-            stream, old = request.stream, now - request.dial.began > (0 if woke else SAME_TRY)
-            # A ProxyCommand hides its socket. Its first run is spared, since it may itself bring up a VPN.
-            unseen = self.hop.proxy and self.history.budget.worked and request.dial.progress_at < math.inf
+            path = request.stream and request.stream.path
             # After a sleep, the peer of a login that was under way has backed off.
-            slept = self._clock.slept - request.slept > SILENCE_WAITED
-            if slept or ((stream.path and stream.path.moved()) if stream and not unseen else old):
+            if self._clock.slept - request.slept > SILENCE_WAITED or (path and path.moved()):
                 self._restart_dial(request)
+            else:
+                request.answer_by = now if woke else max(now, request.dial.began + QUICK_RETRY)
         for link in list(self.links) if not woke else ():
             link.network_changed()
         self._review()

@@ -18,6 +18,8 @@ class Lease(Generic[L]):
         self.on_dead: Callable[[Failure], None] | None = None
         # Called when the link has become late or suspect, or has recovered.
         self.on_news: Callable[[], None] | None = None
+        # Its holder made or shared a dial while it waited for this lease.
+        self.dialled = False
         self._failure: Failure | None = None
 
     def release(self) -> None:

@@ -213,8 +213,10 @@ def _outranks(need: Need, dial: Dial) -> bool:
 def _worth_restarting(dial: Dial, need: Need, facts: Facts, now: float) -> bool:
     """A last try can't wait for the next SYN of a dial that has backed off."""
     connecting = not dial.connected and (dial.sent or dial.progress_at == math.inf)
-    backed_off = connecting and dial.need is not Need.LAST_TRY
-    return need is Need.LAST_TRY and backed_off and now >= facts.turn_at
+    # A ProxyCommand seems connected from its start.
+    unanswered = dial.connected and now - dial.progress_at > LAST_TRY
+    backed_off = (connecting or unanswered) and dial.need is not Need.LAST_TRY
+    return need is Need.LAST_TRY and backed_off and now >= facts.turn_at and not facts.prompting
 
 
 def _unreachable(facts: Facts, why: str) -> Failure:

@@ -65,7 +65,7 @@ class Opening:
                 # A banner that was lost in a sleep or an outage is resent only after the peer's back-off.
                 stalled = max(stalled, now - self._retries.began if upstream.stall else 0.0)
                 backoff = min(self._clock.slept - slept + stalled, LONGEST_BACKOFF)
-                if now >= self._retries.deadline(silent) + backoff:
+                if now >= self._retries.deadline(silent) + backoff and not (carrier and carrier.late):
                     raise silent
                 self._waiting(silent)
             signals = [self._changed]

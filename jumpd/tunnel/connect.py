@@ -117,7 +117,7 @@ class Opener:
                         here = self._last_leg_or_relogin(plan, job.target, link, ways)
                         if not moves:
                             return await here
-                        moved = job.again() if beside or link.born > came else job._replace(plan=plan)
+                        moved = job.again() if beside or reached.lease.dialled else job._replace(plan=plan)
                         return await first(here, self._stand_by(moved, link, moves), discard=discard)
                 reached.discard()
                 pause = None

@@ -6,7 +6,6 @@
 import asyncio
 from collections.abc import Callable
 
-from jumpd.config.schema import Supervise
 from jumpd.core.backoff import outage_delay
 from jumpd.core.causes import REFUSALS, STILL_RUNNING, Cause, Failure, Place
 from jumpd.core.patience import Patience, Trouble
@@ -19,8 +18,8 @@ from jumpd.ssh.hop import chain_name
 from jumpd.tunnel.connectors import Connection
 from jumpd.tunnel.redial import Holder, Redial
 
-# A silent link gets this share of `dead_after` beyond suspicion, before its tunnels are held.
-BLIP = 0.1
+# A suspect link gets this much longer, or a quarter of a short `dead_after`, before its tunnels are held.
+BLIP = 2.0
 # Bytes that must move to rule out an MTU black hole.
 PROGRESS = 4096
 # With no large packets of ours to explain it, a flapping link can stall a new link or two by chance.
@@ -149,7 +148,7 @@ class Hold:
     async def _more_than_a_blip(self, link: Link) -> None:
         """On a full line a few lost packets silence a link for seconds, and moving would only add to it."""
         clock = self._clock
-        until = clock.now() + BLIP * min(self._settings.dead_after, Supervise.dead_after)
+        until = clock.now() + min(BLIP, self._settings.dead_after / 4)
         while self._connection.carrier and not (link.life.doubted or self._patience.held):
             if link.suspect and clock.now() >= until:
                 return
