@@ -15,7 +15,7 @@ WHILE_SILENT = 2
 # An open that is older than this can no longer land, since Linux sends its last SYN at 63 or 67 s.
 LAST_SYN = 68.0
 # A router looks for a neighbour for longer than this before it says "no route to host".
-AT_ONCE = 1.0
+AT_ONCE = 2.0
 # The least time between further opens to a silent target. At this pace, sshd's penalties don't add up.
 SSH_GAP = 8.0
 OTHER_GAP = 0.25
@@ -35,8 +35,9 @@ CROWDED_FOR = 60.0
 class Admission:
     def __init__(self, *, speaks_ssh: bool) -> None:
         self.speaks_ssh = speaks_ssh
-        self.banner_at = self._sent_at = self.answered_at = self._dropped_at = -math.inf
-        self._unfiltered = False
+        self.banner_at = self._sent_at = self.answered_at = self._dropped_at = self._away_at = -math.inf
+        # Something refuses for it, with "no route to host".
+        self._filtered = False
         # When each login in progress last moved.
         self._logins: dict[Hashable, float] = {}
 
@@ -47,12 +48,17 @@ class Admission:
 
     def answered(self, now: float) -> None:
         """The target accepted a connection, or refused one."""
-        self.answered_at, self._unfiltered = now, True
+        self.answered_at = now
 
-    def no_route(self, now: float, sent_at: float, rtt: float) -> bool:
-        """True if the target is away. A firewall that refuses a port in the same words does so at once."""
-        self._unfiltered |= now - sent_at > rtt + AT_ONCE
-        return self._unfiltered
+    def no_route(self, now: float, asked_at: float) -> bool:
+        """True if the target is away. A firewall says the same at once, until it limits its rate.
+
+        `asked_at` is when the oldest open was sent. Those that wait for one neighbour fail together.
+        """
+        if now - asked_at >= AT_ONCE:
+            self._away_at = now
+        self._filtered |= now - self._away_at > ANSWERING_FOR
+        return self.answered_at > -math.inf or not self._filtered
 
     def banner_seen(self, now: float) -> None:
         self.speaks_ssh, self.banner_at = True, now

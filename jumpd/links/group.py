@@ -272,7 +272,7 @@ class LinkGroup:
             return now + DOUBT_CHECK
         if step == facts.turn_at > now + LONG_WAIT and demand.need is Need.ASKED and not waiter.told:
             waiter.told, pause = True, span(facts.turn_at - now)
-            demand.context.warn(f"waiting {pause} to dial {self.hop.name}, to keep within limits.dials")
+            demand.context.warn(f"waiting up to {pause} to dial {self.hop.name}, to keep within limits.dials")
         dial = facts.dial
         if isinstance(step, Action):
             # The wait for a turn at a bastion that works does not count against connect_timeout.

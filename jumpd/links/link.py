@@ -141,8 +141,13 @@ class Link:
         return self.state is not LinkState.UP
 
     @property
+    def queue(self) -> float:
+        """For how many seconds its replies wait behind a transfer, or a lookup."""
+        life = self.life
+        return max(0.0, max(life.rtt or 0, self._now() - life.oldest_ping) - min(life.least_rtt, LATE_AFTER))
+
+    @property
     def lagging(self) -> bool:
-        """It is late, or its replies wait for seconds behind a transfer."""
         return self.late or self._now() - self.life.oldest_ping > SUSPECT_MARGIN
 
     @property

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from jumpd.config.schema import Supervise
 from jumpd.core.causes import REFUSALS, Cause, Failure
 from jumpd.core.dial_budget import WINDOW, Need
+from jumpd.core.liveness import LATE_AFTER
 from jumpd.core.patience import LAST_TRY
 from jumpd.core.text import span
 from jumpd.links.link import Link
@@ -27,8 +28,8 @@ AUTO_LINKS = 4
 LOOKUP_LINKS = 32
 # Past this many tunnels on each, links are filled this many at a time.
 CROWD = 32
-# How long a tunnel waits for a further link, before it takes a busy one.
-FURTHER_LINK_WAIT = 2.0
+# How long a tunnel waits for a further link, unless its login would queue for longer on the busy one.
+FURTHER_LINK_WAIT, LOGIN_ROUND_TRIPS = 2.0, 10
 # How much silence a new tunnel bears before it tries for a link of its own.
 SILENCE_WAITED = 3.0
 # How often a link that is in doubt is asked for its verdict.
@@ -131,7 +132,8 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
             if wanted and now >= (facts.turn_at if settings.links else facts.further_at):
                 return Action.DIAL_FURTHER
             waits = demand.need is Need.ASKED and (settings.links or not demand.hurried)
-            if waits and facts.further and now < (until := facts.further[0].began + FURTHER_LINK_WAIT):
+            worth = max(FURTHER_LINK_WAIT, LOGIN_ROUND_TRIPS * link.queue)
+            if waits and facts.further and now < (until := facts.further[0].began + worth):
                 return until
         return facts.shares_at if link.load and now < facts.shares_at else link
     failure = waiter.dial.failure if waiter.dial and _settles(waiter.dial, waiter, now) else None
@@ -176,15 +178,18 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     if facts.turn_at - waiter.since <= settings.connect_timeout + WINDOW * works:
         return facts.turn_at
     pause = f"The next try is in {span(facts.turn_at - now)}, to keep within limits.dials."
+    if facts.links:  # The silent link may come back sooner.
+        deadline = waiter.since + settings.connect_timeout
+        return deadline if now < deadline else _unreachable(facts, "its link is silent").adding(pause)
     if facts.failure:
         return facts.failure.adding(pause)
     what = f"Too many different logins to {facts.hop} are wanted at once."
     return Failure(Cause.OVERLOADED, what, pause, retryable=True)
 
 
-def _occupancy(link: Link) -> int:
+def _occupancy(link: Link) -> tuple[bool, int]:
     """A crowd fills one link at a time, since sshd goes through all its channels each time it wakes."""
-    return load if (load := link.load) < CROWD else load - load % CROWD
+    return link.queue > LATE_AFTER, load if (load := link.load) < CROWD else load - load % CROWD
 
 
 def _settles(dial: Dial, waiter: Waiter, now: float) -> bool:

@@ -190,9 +190,7 @@ class TargetGate:
         if answer is ProbeResult.REFUSED:
             self._answered(now)
         elif isinstance(error, Unanswered):
-            error.outage |= self.admission.no_route(
-                now, one.began, one.link.life.least_rtt if one.link else 0
-            )
+            error.outage |= self.admission.no_route(now, min(other.began for other in (one, *self._opens)))
         if one.probed:
             self.watch.probe_ended(now, answer)
             if one.link and one.link.failure:

@@ -28,9 +28,14 @@ def test_callers_opens_at_a_silent_target_are_spaced(speaks_ssh, gap):
     assert [admission.has_room(100 + after, 2, (), Need.ASKED) for after in (gap - 0.1, gap)] == [False, True]
 
 
-def test_no_route_is_an_outage_unless_it_has_only_ever_come_at_once():
+@pytest.mark.parametrize(
+    ("answers", "away"),
+    [([(3, 0), (3.01, 2.5), (7, 4)], True), ([(0.1, 0), (4, 1)], False)],
+    ids=["nobody answers ARP", "a firewall that then limits its rate"],
+)
+def test_no_route_is_an_outage_unless_it_has_come_at_once(answers, away):
     admission = Admission(speaks_ssh=True)
-    assert [admission.no_route(took, 0, rtt=0.1) for took in (0.1, 3.1, 0.1)] == [False, True, True]
+    assert {admission.no_route(now, asked_at) for now, asked_at in answers} == {away}
 
 
 def test_opens_that_take_long_keep_no_other_from_logging_in():

@@ -20,6 +20,7 @@ DENIED = Failure(Cause.AUTH_FAILED, "It refused the key.")
 class Link:
     silence: float = 0.0
     load: int = 0
+    queue: float = 0.0
 
     def __post_init__(self):
         self.late, self.suspect = self.silence >= 2, self.silence >= 3
@@ -119,3 +120,15 @@ def test_auto_adds_a_link_only_where_it_may_and_a_hurried_caller_does_not_wait_f
     assert decide(caller(), facts(busy, further=further), 0) == 2
     hurried = Waiter(caller().demand._replace(hurried=True), since=0)
     assert decide(hurried, facts(busy, further=further), 0) is busy
+
+
+def test_a_link_with_a_long_queue_is_the_last_choice_and_a_further_one_is_worth_the_wait():
+    queued, busy, further = Link(load=1, queue=3), Link(load=5), [dial_of(caller(), further=True)]
+    assert decide(caller(), facts(queued, busy), 0) is busy
+    assert decide(caller(), facts(queued, further=further), 2) == 30
+
+
+def test_with_no_dial_to_spare_a_caller_still_gives_a_silent_link_its_connect_timeout():
+    spent = facts(Link(4), turn_at=20, failure=DROPPED)
+    assert decide(caller(), spent, 0) == 8
+    assert "its link is silent" in decide(caller(), spent, 8).message

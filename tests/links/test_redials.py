@@ -92,7 +92,7 @@ def test_a_caller_who_must_wait_its_turn_is_told(lab):
     jumpd = lab.jumpd(f"[limits]\ndials = 1\n{tables}")
     Trips(lab, jumpd, server).succeed("key0")
     said = jumpd.connect(server.address, server.port, "--via", "key1").process.stderr.readline()
-    assert re.fullmatch(r"jumpd: waiting \d+ s to dial key1, to keep within limits.dials\n", said), said
+    assert re.fullmatch(r"jumpd: waiting up to \d+ s to dial key1, to keep within limits.dials\n", said), said
 
 
 def put_stranger_in_place(lab, net, jumpd, old_link):
