@@ -16,11 +16,11 @@ from jumpd.core.text import span
 from jumpd.links.dialer import Dialer, DialHistory, DialRequest
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
+from jumpd.links.lookups import Lookups
 from jumpd.links.reconcile import (
     AUTO_LINKS,
     DOUBT_CHECK,
     LOOKUP_LINKS,
-    SAME_TRY,
     SILENCE_WAITED,
     Action,
     Demand,
@@ -45,10 +45,6 @@ MAX_RESTARTS = 3
 LONG_WAIT = 2.0
 # A caller counts as waiting for this long after its last try, which outlasts a hold's pauses.
 STILL_WAITING = 60.0
-# How long a hop counts as slow to look names up, once one has stalled a link.
-SLOW_LOOKUPS_FOR = 600.0
-# A tunnel that has its link sends its open within this time, unless its target has a queue.
-OPENS_WITHIN = 0.1
 
 
 class GroupState(StrEnum):
@@ -81,9 +77,7 @@ class LinkGroup:
         # Each waiter's result. A redial in the background has none.
         self._waiters: dict[Waiter, asyncio.Future[Lease[Link]] | None] = {}
         self._dials: dict[DialRequest, asyncio.Task[None]] = {}
-        self._restarts, self._slow_lookups_until = 0, -math.inf
-        # The link that was given the first lookup of the latest burst, and when.
-        self._first_lookup: tuple[Link, float] | None = None
+        self._restarts, self._lookups = 0, Lookups()
         # The latest dial that failed before it was sent. That costs no budget, so retries share it a while.
         self._unsent: Dial | None = None
         # The latest caller, for whom a redial is made. None after a logout.
@@ -222,15 +216,12 @@ class LinkGroup:
         spreads, further, auto_links = self._spreads(demand), Need.FURTHER, AUTO_LINKS
         may_move, shares_at = spreads and demand.by_name and not demand.hurried, -math.inf
         # Where lookups are slow, a tunnel by name gets a link of its own, as it would with plain ssh.
-        if may_move and now < self._slow_lookups_until:
+        if may_move and self._lookups.slow(now):
             further, auto_links = Need.ASKED, LOOKUP_LINKS
             if not demand.settings.links and len(takers) < LOOKUP_LINKS:
                 takers = [link for link in takers if not link.resolving]
-        elif may_move and self._first_lookup and not demand.settings.links:
-            # An open can't be taken back, so the rest of a burst waits to see how its first lookup goes.
-            link, granted = self._first_lookup
-            if link.life.proven_until < granted:
-                shares_at = granted + (SILENCE_WAITED if link.resolving else OPENS_WITHIN)
+        elif may_move and not demand.settings.links:
+            shares_at = self._lookups.shares_at
         return Facts(
             self.hop,
             takers,
@@ -257,7 +248,7 @@ class LinkGroup:
             del self._waiters[waiter]
             if result and isinstance(step, Link):
                 if demand.by_name and not demand.settings.helper_on:
-                    self._lookup_granted(step, now)
+                    self._lookups.granted(step, now)
                 result.set_result(lease := step.lease(demand.settings, demand.settings.target_patience))
                 lease.dialled = waiter.dial is not None
             elif result and isinstance(step, Failure):
@@ -285,16 +276,11 @@ class LinkGroup:
             waiter.dial = dial
         return step
 
-    def _lookup_granted(self, link: Link, now: float) -> None:
-        scout, granted = self._first_lookup or (link, -math.inf)
-        if scout.life.proven_until > granted + SAME_TRY or now > granted + 2 * SILENCE_WAITED:
-            self._first_lookup = link, now
-
     def _lookup_stalled(self, now: float) -> None:
-        if self._wanted and now >= self._slow_lookups_until:
+        if self._wanted and not self._lookups.slow(now):
             what = f"{self.hop.name} is slow to look a name up, which stalls its link"
             self._wanted.context.warn(f"{what}; check its DNS, or use --helper bastion")
-        self._slow_lookups_until = now + SLOW_LOOKUPS_FOR
+        self._lookups.stalled(now)
 
     def _spreads(self, demand: Demand) -> bool:
         """Would a further link be a TCP connection of its own, and cost nothing but a dial?"""
@@ -328,7 +314,7 @@ class LinkGroup:
         else:
             idle = math.inf if self.pinned or self.history.needs_person else self._wanted.settings.link_idle
             # Slow lookups make many links, and an open that is left on each would earn a ban when all land.
-            abandoned = link.opening and now < self._slow_lookups_until
+            abandoned = link.opening and self._lookups.slow(now)
             idle = idle if link is takers[0] else min(idle, 0.0 if abandoned else SPARE_LINK_IDLE)
         too_old = now + link.born + (self.hop.max_age or math.inf) - self._clock.real()
         if (due := max(link.used_at + 0.2, min(link.used_at + idle, too_old))) > now or self._waiters:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 import time
 from functools import partial
@@ -10,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.lab import echo, echoes, wait_for
-from tests.lab.controls import stdio_tunnel
+from tests.lab.controls import remote_cat, stdio_tunnel
 from tests.scenes import (
     answers,
     blocks,
@@ -224,6 +225,20 @@ def test_an_inner_hops_login_outlasts_a_slow_lookup_on_the_link_before_it(lab):
     wait_for((lab.dir / "logging-in").exists, 10, "the second login to begin")
     jumpd.connect("gate.internal", 22, "--via", first.hop)
     assert client.answers(20), client.said()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plain", [True, False], ids=["control", "jumpd"])
+def test_a_new_ssh_does_not_wait_out_anothers_download_on_a_slow_line(lab, plain):
+    net = lab.network(delay_ms=100)
+    bastion, target = net.bastions[0], net.targets[0]
+    through = bastion if plain else lab.jumpd(route(bastion))
+    net.link.limit(256_000)
+    download = lab.ssh(target, "cat /dev/zero", through=through, wait=False, stdout=subprocess.DEVNULL)
+    time.sleep(15)
+    for one in [remote_cat(lab, target, through) for _ in range(2)]:
+        assert one.answers(25), one.said()
+    assert download.poll() is None
 
 
 def test_a_lookup_by_the_helper_may_take_longer_than_connect_timeout(lab):
