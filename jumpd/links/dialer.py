@@ -225,6 +225,8 @@ class Dialer:
             raise
         except Failure as failure:
             refused = failure.cause in REFUSALS or not failure.retryable
+            # What resets a further dial has reset the links beside it, and those are redialled at once.
+            entry.stale |= dial.further and failure.cause in CUTS
             raise await self._failed(history, request, login, failure) from None
         finally:
             if request.lost_parent:
