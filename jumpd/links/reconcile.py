@@ -163,7 +163,7 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     dial = facts.dial or (coming[-1] if coming else None)
     if dial and _outranks(waiter.need, dial):
         return Action.DIAL
-    if dial and not _worth_restarting(dial, waiter.need, facts, now):
+    if dial and not _worth_restarting(dial, waiter, facts, now):
         if facts.prompting or (dial.owner is waiter and dial.connected):
             return math.inf
         deadline = max(waiter.since, dial.progress_at) + settings.connect_timeout + 2 * SAME_TRY
@@ -195,8 +195,10 @@ def _occupancy(link: Link) -> tuple[bool, int]:
 def _settles(dial: Dial, waiter: Waiter, now: float) -> bool:
     """Would this caller's own dial have failed just as that one did?"""
     failure, theirs, ours = dial.failure, dial.owner.demand, waiter.demand
-    if failure is None or dial.further or theirs.context.wallet != ours.context.wallet:
+    if failure is None or theirs.context.wallet != ours.context.wallet:
         return False
+    if dial.further:  # It asks nobody anything, so only a long wait for it counts.
+        return dial.owner is waiter and now - dial.began > ours.settings.connect_timeout + SILENCE_WAITED
     if isinstance(failure, UnconfirmedKey):
         return dial.owner is waiter or ours.context.for_ssh
     if failure.cause is Cause.LOGIN_REQUIRED:
@@ -215,13 +217,13 @@ def _outranks(need: Need, dial: Dial) -> bool:
     return not dial.sent and dial.need is not need and (dial.need is Need.SPARE or need is Need.ASKED)
 
 
-def _worth_restarting(dial: Dial, need: Need, facts: Facts, now: float) -> bool:
+def _worth_restarting(dial: Dial, waiter: Waiter, facts: Facts, now: float) -> bool:
     """A last try can't wait for the next SYN of a dial that has backed off."""
     connecting = not dial.connected and (dial.sent or dial.progress_at == math.inf)
     # A ProxyCommand seems connected from its start.
-    unanswered = dial.connected and now - dial.progress_at > LAST_TRY
+    unanswered = dial.connected and now - dial.progress_at > LAST_TRY >= now - waiter.since
     backed_off = (connecting or unanswered) and dial.need is not Need.LAST_TRY
-    return need is Need.LAST_TRY and backed_off and now >= facts.turn_at and not facts.prompting
+    return waiter.need is Need.LAST_TRY and backed_off and now >= facts.turn_at and not facts.prompting
 
 
 def _unreachable(facts: Facts, why: str) -> Failure:

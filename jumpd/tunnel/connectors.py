@@ -178,7 +178,7 @@ class ForwardConnector:
 
 def _raise_if_final(failure: Failure, plan: Plan, link: Link | None, *, same_port: bool) -> None:
     """For a failed login at the target, where a plain tunnel would do no better."""
-    way_failed = link and (link.failure or (link.late and not link.resolving))
+    way_failed = link and (link.failure or any(one.late and not one.resolving for one in link.way))
     if (way_failed and failure.cause not in REFUSALS) or (same_port and failure.cause in NOT_CONNECTED):
         raise (link and link.failure) or failure from None
     if plan.need is Need.LAST_TRY and failure.retryable and failure.cause not in REFUSALS:
