@@ -146,6 +146,8 @@ class HelperSession:
         try:
             channel = await link.open_unix(self.helper.path)
         except ChannelRefused:
+            if not self.is_behind(link):
+                raise
             await self._clock.sleep(2 * SOCKET_CHECK)  # It makes its socket again if that was cleaned away.
             channel = await link.open_unix(self.helper.path)
         self.link = link

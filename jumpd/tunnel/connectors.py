@@ -215,6 +215,7 @@ class HelperConnector:
                         return await through
                     if found := await first(through, self._stops_answering(plan, inner), discard=discard):
                         return found
+                plan = replace(plan, need=Need.RETRY) if plan.need is Need.ASKED else plan
         except Unconfirmed as error:
             raise Unavailable(str(error)) from None
 

@@ -1352,4 +1352,46 @@ RARE = {
         lookup=0.6,
         seed=235726,
     ),
+    "further logins at a target for one open keep to the dial budget": Scenario(
+        way="chain",
+        rtt=0.02,
+        fault="mtu",
+        strike=34.0,
+        length=FOR_GOOD,
+        callers=(
+            CallerSpec(up=Load(gap=2.0), stay=12.6675),
+            CallerSpec(
+                start=0.3952, up=Load(gap=2.0), down=Load(bulk=1048576, bulk_at=33.0836), stay=19.3914
+            ),
+            CallerSpec(start=36.4743, down=Load(gap=1.0), stay=0.0609),
+            CallerSpec(start=34.8173, resume=60, helper="target", up=Load(gap=0.6)),
+            CallerSpec(up=Load(bulk=200000, bulk_at=34.5)),
+        ),
+        flaps=(4.0144, 2.8118),
+        loss=0.02,
+        answers_keepalives=False,
+        seed=246217,
+    ),
+    "a hold that reaches its bastion's twin dials again at once": Scenario(
+        rtt=0.15,
+        fault="reset",
+        callers=(
+            CallerSpec(resume=90, up=Load(bulk=1048576, bulk_at=7.2312)),
+            CallerSpec(resume=30, up=Load(gap=2.0), down=Load(bulk=1048576, bulk_at=6.0168)),
+            CallerSpec(
+                start=0.9864,
+                resume=90,
+                ssh=False,
+                up=Load(bulk=1048576, bulk_at=5.7446),
+                down=Load(bulk=1048576, bulk_at=5.7446),
+            ),
+            CallerSpec(start=9.898, down=Load(bulk=100000, bulk_at=0.5), stay=14.0759, hangs_up=True),
+        ),
+        flaps=(3.8658, 2.1404),
+        loss=0.005,
+        links=3,
+        twins=True,
+        key_late=4.4679,
+        seed=248402,
+    ),
 }
