@@ -14,7 +14,7 @@ from jumpd.core.dial_budget import Need
 WHILE_SILENT = 2
 # An open that is older than this can no longer land, since Linux sends its last SYN at 63 or 67 s.
 LAST_SYN = 68.0
-# A router looks for a neighbour for longer than this before it says "no route to host".
+# A host waits longer than this for an answer to ARP, before it says "no route to host".
 AT_ONCE = 2.0
 # The least time between further opens to a silent target. At this pace, sshd's penalties don't add up.
 SSH_GAP = 8.0
@@ -36,7 +36,7 @@ class Admission:
     def __init__(self, *, speaks_ssh: bool) -> None:
         self.speaks_ssh = speaks_ssh
         self.banner_at = self._sent_at = self.answered_at = self._dropped_at = self._away_at = -math.inf
-        # Something refuses for it, with "no route to host".
+        # A firewall or a router refuses connections to it with "no route to host".
         self._filtered = False
         # When each login in progress last moved.
         self._logins: dict[Hashable, float] = {}

@@ -22,7 +22,7 @@ class Need(Enum):
     LAST_TRY = auto()
     # It spreads tunnels that one link could carry, so it leaves one dial for others.
     FURTHER = auto()
-    # No tunnel can use it, so it leaves two dials for others and troubles no person.
+    # Nothing depends on it, so it leaves two dials for others and troubles no person.
     SPARE = auto()
 
 

@@ -270,12 +270,9 @@ class Liveness:
         if self._doubted_at is not None:
             stalled = self._unacknowledged_for(now) >= self._doubt_margin()
         # Once the path is back and all is acknowledged, it is the peer's back-off that delays the reply.
-        drained = self._path_returned is not None and self._acknowledged >= self._pings[0].wire_offset
-        return (
-            0.0
-            if stalled or (drained and self._sees_acks)
-            else (self._pings[0].payload_sent - self._confirmed) / SLOWEST_UPLOAD
-        )
+        if self._path_returned is not None and self._sees_acks:
+            stalled |= self._acknowledged >= self._pings[0].wire_offset
+        return 0.0 if stalled else (self._pings[0].payload_sent - self._confirmed) / SLOWEST_UPLOAD
 
     def _congestion(self) -> float:
         """On a full line the round trip grows, and so does TCP's pause before it resends a segment."""
