@@ -8,6 +8,7 @@ import pytest
 
 from jumpd.net import owners
 from tests.lab import need, wait_for
+from tests.lab.util import free_port
 
 # What sshuttle sets up: a connection to the other host reaches a local proxy instead.
 REDIRECT = """
@@ -57,9 +58,10 @@ def test_with_no_list_of_all_sockets_only_this_users_can_tell(monkeypatch, error
 
 
 def test_what_is_left_of_an_earlier_connection_from_the_same_port_does_not_count():
+    """The port is claimed, since the kernel would hand one of its own choice to another test meanwhile."""
     with (
         socket.create_server(("127.0.0.1", 0)) as server,
-        socket.create_connection(server.getsockname(), 5) as client,
+        socket.create_connection(server.getsockname(), 5, ("127.0.0.1", free_port())) as client,
     ):
         ends = owners.Ends.of(client)
         assert owners.answered_here(ends)
