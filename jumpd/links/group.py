@@ -129,13 +129,13 @@ class LinkGroup:
         return next((link for link in self._takers(context) if not link.late), None)
 
     @property
-    def getting_there(self) -> bool:
+    def inner_dial_progresses(self) -> bool:
         """The first hop is back, and a later one has answered, or is only queued behind a transfer."""
         dials = [(request.parent, request.dial) for request in self._dials]
         near = any(
             parent and not parent.suspect and (dial.connected or parent.lagging) for parent, dial in dials
         )
-        return near or bool(self.parent and self.parent.getting_there)
+        return near or bool(self.parent and self.parent.inner_dial_progresses)
 
     def troubled(self, context: DialContext) -> bool:
         doubtful = bool(self._takers(context)) and not self.ready(context)

@@ -141,13 +141,14 @@ class Link:
         return self.state is not LinkState.UP
 
     @property
-    def queue(self) -> float:
+    def queue_delay(self) -> float:
         """For how many seconds its replies wait behind a transfer, or a lookup."""
         life = self.life
         return max(0.0, max(life.rtt or 0, self._now() - life.oldest_ping) - min(life.least_rtt, LATE_AFTER))
 
     @property
     def lagging(self) -> bool:
+        """A ping has been out for seconds, even if a transfer explains that and the link is not late."""
         return self.late or self._now() - self.life.oldest_ping > SUSPECT_MARGIN
 
     @property

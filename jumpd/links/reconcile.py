@@ -132,7 +132,7 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
             if wanted and now >= (facts.turn_at if settings.links else facts.further_at):
                 return Action.DIAL_FURTHER
             waits = demand.need is Need.ASKED and (settings.links or not demand.hurried)
-            worth = max(FURTHER_LINK_WAIT, LOGIN_ROUND_TRIPS * link.queue)
+            worth = max(FURTHER_LINK_WAIT, LOGIN_ROUND_TRIPS * link.queue_delay)
             if waits and facts.further and now < (until := facts.further[0].began + worth):
                 return until
         return facts.shares_at if link.load and now < facts.shares_at else link
@@ -189,7 +189,7 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
 
 def _occupancy(link: Link) -> tuple[bool, int]:
     """A crowd fills one link at a time, since sshd goes through all its channels each time it wakes."""
-    return link.queue > LATE_AFTER, load if (load := link.load) < CROWD else load - load % CROWD
+    return link.queue_delay > LATE_AFTER, load if (load := link.load) < CROWD else load - load % CROWD
 
 
 def _settles(dial: Dial, waiter: Waiter, now: float) -> bool:

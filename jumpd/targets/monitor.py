@@ -174,8 +174,8 @@ class Monitors:
         self._probing = {monitor: None for monitor in self._probing if monitor.probed}
         if self._probing:
             now = self._clock.now()
-            # With very many targets, rounds are spaced out to keep an idle daemon idle.
             scale = min(1.0, *(monitor.dead_after / Supervise.dead_after for monitor in self._probing))
+            # With very many targets, rounds are spaced out to keep an idle daemon idle.
             self._alarm.set(now + max(scale * ROUND, SHORTEST_ROUND, len(self._probing) / 2000))
             for monitor in list(self._probing):
                 if monitor.probed:

@@ -71,15 +71,14 @@ class Connection:
         """Its last bastion, as the metrics label it."""
         return self.bastion.hop.bastion if self.bastion else DIRECT
 
-
-def discard(connection: Connection | None) -> None:
-    if connection:
-        connection.stream.abort()
+    def abort(self) -> None:
+        self.stream.abort()
 
 
-def _abort(stream: Stream | None) -> None:
-    if stream:
-        stream.abort()
+def discard(loser: Connection | Stream | None) -> None:
+    """Close what the loser of a race has opened, if anything."""
+    if loser:
+        loser.abort()
 
 
 def demand_of(plan: Plan) -> Demand:
@@ -158,7 +157,7 @@ class DirectConnector:
 
         await clock.wait(changed)
         while True:
-            if stream := await first(attempt(), clock.wait(changed), discard=_abort):
+            if stream := await first(attempt(), clock.wait(changed), discard=discard):
                 return stream
 
 
@@ -223,8 +222,8 @@ class HelperConnector:
         """Returns once another link on the way does better. Raises if the target itself is silent."""
         parent, groups = link.parent, {one: self._pool.group(one.chain) for one in link.way}
         while True:
-            outdone = any(one.late and groups[one].ready(plan.context) for one in link.way)
-            if outdone and link.late and not link.resolving:
+            replaceable = (one.late and groups[one].ready(plan.context) for one in link.way)
+            if link.late and not link.resolving and any(replaceable):
                 return
             way_works = parent is None or parent.life.proven_until >= link.life.oldest_ping + SUSPECT_MARGIN
             if link.suspect and way_works:

@@ -76,7 +76,7 @@ class Redial:
 
         async def time_is_up() -> NoReturn:
             await self._clock.sleep(within)
-            if last and any(self._holder.pool.group(chain).getting_there for chain in ways):
+            if last and any(self._holder.pool.group(chain).inner_dial_progresses for chain in ways):
                 await self._clock.sleep(LONGEST_LAST_TRY - within)
             raise TimeoutError
 

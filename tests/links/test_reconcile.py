@@ -20,7 +20,7 @@ DENIED = Failure(Cause.AUTH_FAILED, "It refused the key.")
 class Link:
     silence: float = 0.0
     load: int = 0
-    queue: float = 0.0
+    queue_delay: float = 0.0
 
     def __post_init__(self):
         self.late, self.suspect = self.silence >= 2, self.silence >= 3
@@ -58,7 +58,10 @@ def test_a_further_dial_stands_for_the_dial_of_a_caller_who_has_no_link(need):
     coming = facts(further=[dial_of(caller(), further=True)])
     assert 8 <= decide(caller(need, connect_timeout=8), coming, 1) < 9
     coming.further[0].connected = True
-    assert decide(caller(need), coming, 1) is Action.DIAL
+    waiter = caller(need)
+    assert decide(waiter, coming, 1) is Action.DIAL
+    waiter.dialled = True
+    assert decide(waiter, coming, 1) == 8.5
 
 
 def test_a_silent_link_is_waited_for_if_a_new_one_would_need_a_person():
@@ -123,7 +126,7 @@ def test_auto_adds_a_link_only_where_it_may_and_a_hurried_caller_does_not_wait_f
 
 
 def test_a_link_with_a_long_queue_is_the_last_choice_and_a_further_one_is_worth_the_wait():
-    queued, busy, further = Link(load=1, queue=3), Link(load=5), [dial_of(caller(), further=True)]
+    queued, busy, further = Link(load=1, queue_delay=3), Link(load=5), [dial_of(caller(), further=True)]
     assert decide(caller(), facts(queued, busy), 0) is busy
     assert decide(caller(), facts(queued, further=further), 2) == 30
 
