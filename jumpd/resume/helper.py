@@ -56,7 +56,9 @@ class System(abc.ABC):
         """Call `handle` with selectors' events while the socket is ready for what is asked."""
 
     @abc.abstractmethod
-    def connect(self, order: Order, done: Callable[[Union[socket.socket, str]], None]) -> None:
+    def connect(
+        self, order: Order, wanted: Callable[[], bool], done: Callable[[Union[socket.socket, str]], None]
+    ) -> None:
         """Call `done` later with a non-blocking socket, or with the reason why there is none."""
 
     @abc.abstractmethod
@@ -190,13 +192,17 @@ class HeldStream:
         self.closed_at: Optional[float] = None
         # The order's timeout is for each address. A name lookup can't be given one, so the sweep bounds both.
         self.connect_by = self.due + order.timeout + LONGEST_LOOKUP
-        self.system.connect(order, self._connected)
+        # The connect begins in `advance`, once it is known that no CLOSE came along with the order.
+        self.order: Optional[Order] = order
         helper.streams[name] = self
+
+    def _wanted(self) -> bool:
+        return not self.outcome and self.helper.streams.get(self.name) is self
 
     def _connected(self, result: Union[socket.socket, str]) -> None:
         if isinstance(result, str):
             self.outcome = ("unconnected", result)
-        elif self.outcome or self.helper.streams.get(self.name) is not self:
+        elif not self._wanted():
             self.system.close(result)
         else:
             self.sock = result
@@ -322,6 +328,9 @@ class HeldStream:
 
     def advance(self) -> None:
         """Move whatever can move, and say what to wait for."""
+        order, self.order = self.order, None
+        if order:
+            self.system.connect(order, self._wanted, self._connected)
         if self.sock:
             self._feed_target(self.sock)
         if self.sock and self.unwritable and self.flow.finished:

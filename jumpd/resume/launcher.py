@@ -27,6 +27,7 @@ PARTS = (
     "net/tcp.py",
     "resume/protocol.py",
     "resume/resolver.py",
+    "resume/connect.py",
     "resume/helper.py",
     "resume/remote.py",
 )

@@ -19,7 +19,8 @@ import time
 from typing import Callable, List, Optional, TypeVar, Union
 
 from jumpd.core.tcpwatch import TcpSample
-from jumpd.net.tcp import Resets, keep_alive, reset_on_close, sample, send_eof, unacknowledged
+from jumpd.net.tcp import Resets, reset_on_close, sample, send_eof, unacknowledged
+from jumpd.resume.connect import connect
 from jumpd.resume.helper import Helper, System
 from jumpd.resume.protocol import MAX_STREAMS, SOCKET_CHECK, Announcement, Lookup, LookupReply, Order
 from jumpd.resume.resolver import look_up
@@ -61,24 +62,12 @@ class Process(System):
         elif events and not known:
             self._selector.register(sock, events, handle)
 
-    def connect(self, order: Order, done: Callable[[Union[socket.socket, str]], None]) -> None:
+    def connect(
+        self, order: Order, wanted: Callable[[], bool], done: Callable[[Union[socket.socket, str]], None]
+    ) -> None:
         # This machine is the target at the address by which jumpd came in.
         host = order.host or [*os.environ.get("SSH_CONNECTION", "").split()[2:], "localhost"][0]
-
-        def connect() -> Union[socket.socket, str]:
-            try:
-                sock = socket.create_connection((host, order.port), order.timeout)
-                sock.setblocking(False)
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                keep_alive(sock, order.dead_after, order.patience)
-                reset_on_close(sock)
-                return sock
-            except socket.timeout:
-                return "timed out (connect_timeout)"
-            except (OSError, ValueError, OverflowError) as error:
-                return getattr(error, "strerror", None) or str(error)
-
-        self._in_thread(connect, done, lambda: "the helper can't start a thread")
+        self._in_thread(lambda: connect(host, order, wanted), done, lambda: "the helper can't start a thread")
 
     def look_up(self, lookup: Lookup, done: Callable[[LookupReply], None]) -> None:
         self._in_thread(lambda: look_up(lookup), done, lambda: LookupReply("", [], False))

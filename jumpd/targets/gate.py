@@ -155,10 +155,13 @@ class TargetGate:
     def _advance(self) -> None:
         now = self._clock.now()
         while self._queue:
-            kinds = [kind for kind in {one.kind for one in self._queue} if self._has_room(now, *kind)]
+            # An open on a silent link could only land late, when its caller has found another way.
+            lost = {link for link in self._links if link.suspect}
+            queue = [one for one in self._queue if one.open.link not in lost]
+            kinds = [kind for kind in {one.kind for one in queue} if self._has_room(now, *kind)]
             if not kinds:
                 return
-            waiter = next(one for one in self._queue if one.kind in kinds)
+            waiter = next(one for one in queue if one.kind in kinds)
             del self._queue[waiter]
             if not waiter.result.done():
                 if not self.admission.queue_moving(now):

@@ -29,24 +29,23 @@ from jumpd.tunnel.connectors import (
     ForwardConnector,
     HelperConnector,
     demand_of,
-    discard,
 )
 
-# How many links one open may be pending on, as each in turn stops answering.
+# How often one try moves to another link. Each move may leave an open behind, which counts towards a ban.
 MAX_MOVES = 4
 MAX_PROHIBITED = 1024
 
 
 class _Reached(NamedTuple):
-    """How far a way has come: to its last bastion, or, if it has none, to the target."""
+    """How far a try has come along one of the route's ways: to its last bastion, or to the target."""
 
-    lease: Lease[Link] | None = None
-    connection: Connection | None = None
+    ways: Ways
+    end: Lease[Link] | Connection
 
-    def discard(self) -> None:
-        if self.lease:
-            self.lease.release()
-        discard(self.connection)
+
+def _discard(loser: _Reached | None) -> None:
+    if loser:
+        loser.end.release() if isinstance(loser.end, Lease) else loser.end.abort()
 
 
 class _Job(NamedTuple):
@@ -88,9 +87,9 @@ class Opener:
             if retries.patience and left > 0 and not plan.context.ask:
                 with contextlib.suppress(TimeoutError):
                     async with self._clock.timeout(left):
-                        return await self._persist(job, None, MAX_MOVES)
+                        return await self._persist(job)
                 job = job._replace(plan=replace(plan, need=Need.LAST_TRY))
-            return await self._persist(job, None, MAX_MOVES)
+            return await self._persist(job)
         except Failure as failure:
             failure = retries.last_word(failure)
             if plan.implicit and failure.cause in NOT_CONNECTED:
@@ -99,45 +98,36 @@ class Opener:
                 )
             raise failure from None
 
-    async def _persist(self, job: _Job, beside: Link | None, moves: int) -> Connection:
+    async def _persist(self, job: _Job) -> Connection:
         """Try until the job's retries say no more. Each try has its own timeouts."""
-        plan, clock = job.plan, self._clock
-        came = clock.real()
+        came = self._clock.real()
         while True:
-            began, link = clock.now(), None
+            began, link, moves = self._clock.now(), None, 0
             try:
-                ways = await self._resolver.ways(plan)
-                reached = await self._reach(plan, job.target, ways.chains)
-                if connection := reached.connection:
-                    return self._noted(connection, ways)
-                if reached.lease and reached.lease.link is not beside:
-                    async with reached.lease as link:
-                        if beside and not await self._does_better(link, beside):
-                            continue
-                        here = self._last_leg_or_relogin(plan, job.target, link, ways)
-                        if not moves:
-                            return await here
-                        moved = job.again() if beside or reached.lease.dialled else job._replace(plan=plan)
-                        return await first(here, self._stand_by(moved, link, moves), discard=discard)
-                reached.discard()
-                pause = None
+                ways, end = await self._reach(job)
+                while isinstance(end, Lease):
+                    async with end as link:
+                        tries = [self._last_leg_or_relogin(job.plan, job.target, link, ways)]
+                        job, moves = job.again() if moves or end.dialled else job, moves + 1
+                        tries += [self._stand_by(job, link)] if moves <= MAX_MOVES else []
+                        ways, end = await first(*tries, discard=_discard)
+                return self._noted(end, ways)
             except Failure as failure:
                 # After a bastion's restart, each of its old links closes as it is used.
                 stale = failure.cause is Cause.BASTION_CLOSED and link and link.born < came
-                pause = 0.0 if stale else job.retries.pause(failure, began, clock.now(), self._rng.random())
-                if pause is None and not (beside and not beside.suspect):
+                if (pause := 0.0 if stale else self._pause_after(failure, job, began)) is None:
                     raise
-                if pause:
-                    job.waiting(failure)
-                plan = replace(plan, need=Need.RETRY)
-                pause = WAIT_GAP if pause is None else pause
-            await clock.wait(self._pool.news, until=clock.now() + (pause or 0))
+            job = job.again()
+            await self._clock.wait(self._pool.news, until=self._clock.now() + pause)
 
-    async def _stand_by(self, job: _Job, link: Link, moves: int) -> Connection:
-        """An open can't be taken back, so it stays pending on its link. While that is late, a copy tries too.
+    def _pause_after(self, failure: Failure, job: _Job, began: float) -> float | None:
+        """The time until the next try, if there is one. The one that failed `began` then."""
+        if pause := job.retries.pause(failure, began, self._clock.now(), self._rng.random()):
+            job.waiting(failure)
+        return pause
 
-        A copy that connects and loses has not logged in, which counts towards a ban. So there are few.
-        """
+    async def _stand_by(self, job: _Job, link: Link) -> _Reached:
+        """An open can't be taken back, so it stays on a late link until a better one has been found."""
 
         async def until(late: bool) -> None:
             while (link.late and not link.resolving) is not late:
@@ -145,10 +135,26 @@ class Opener:
 
         while True:
             await until(late=True)
-            copy = self._persist(job, link, moves - 1)
-            if found := await first(copy, until(late=False), discard=discard):
+            if found := await first(self._find_better(job, link), until(late=False), discard=_discard):
                 return found
             job = job.again()
+
+    async def _find_better(self, job: _Job, silent: Link) -> _Reached:
+        clock, settings = self._clock, job.plan.settings
+        while True:
+            began, pause = clock.now(), 0.0
+            try:
+                ways, end = reached = await self._reach(job)
+                if isinstance(end, Connection):
+                    return reached
+                async with end as link:
+                    if link is not silent and await self._does_better(link, silent):
+                        return _Reached(ways, link.lease(settings, settings.target_patience))
+            except Failure as failure:
+                if (due := self._pause_after(failure, job, began)) is None and silent.suspect:
+                    raise
+                job, pause = job.again(), WAIT_GAP if due is None else due
+            await clock.wait(self._pool.news, until=clock.now() + pause)
 
     async def _does_better(self, link: Link, silent: Link) -> bool:
         """A link beside a silent one may be just as silent, and not know it yet."""
@@ -161,23 +167,23 @@ class Opener:
             await self._clock.sleep(link.recovered_at + SUSPECT_MARGIN - self._clock.now())
         return not link.late
 
-    async def _reach(self, plan: Plan, target: Address, chains: list[Chain]) -> _Reached:
+    async def _reach(self, job: _Job) -> _Reached:
         """Race the ways, the best first, until one has a link that answers."""
+        plan, target, ways = job.plan, job.target, await self._resolver.ways(job.plan)
 
         async def reach(chain: Chain) -> _Reached:
-            if not chain:
-                return _Reached(connection=await self._last_leg(plan, target, None))
-            return _Reached(await groups[chain].acquire(demand))
+            end = groups[chain].acquire(demand) if chain else self._last_leg(plan, target, None)
+            return _Reached(ways, await end)
 
         demand = demand_of(plan)._replace(by_name=not as_ip(target.host))
         share = GUEST_SHARE if plan.guest else 1.0
-        groups = {chain: self._pool.group(chain, share) for chain in chains if chain}
-        return await self._pool.first_of(chains, demand, reach, _Reached.discard)
+        groups = {chain: self._pool.group(chain, share) for chain in ways.chains if chain}
+        return await self._pool.first_of(ways.chains, demand, reach, _discard)
 
-    async def _last_leg_or_relogin(self, plan: Plan, target: Address, link: Link, ways: Ways) -> Connection:
+    async def _last_leg_or_relogin(self, plan: Plan, target: Address, link: Link, ways: Ways) -> _Reached:
         """sshd reads its rules at the login, so a caller who is refused twice gets a fresh one."""
         try:
-            return self._noted(await self._last_leg(plan, target, link), ways)
+            return _Reached(ways, await self._last_leg(plan, target, link))
         except Failure as failure:
             if failure.cause is not Cause.FORWARD_PROHIBITED:
                 raise
@@ -199,7 +205,7 @@ class Opener:
             one.retired = True
         async with lease as fresh:
             fresh.prohibited.add(target)
-            return self._noted(await self._last_leg(plan, target, fresh), ways)
+            return _Reached(ways, await self._last_leg(plan, target, fresh))
 
     async def _last_leg(self, plan: Plan, target: Address, link: Link | None) -> Connection:
         """Choose the connector. Where the helper can't run, the tunnel is plain and says so."""

@@ -75,7 +75,7 @@ class Connection:
         self.stream.abort()
 
 
-def discard(loser: Connection | Stream | None) -> None:
+def _discard(loser: Connection | Stream | None) -> None:
     """Close what the loser of a race has opened, if anything."""
     if loser:
         loser.abort()
@@ -157,7 +157,7 @@ class DirectConnector:
 
         await clock.wait(changed)
         while True:
-            if stream := await first(attempt(), clock.wait(changed), discard=discard):
+            if stream := await first(attempt(), clock.wait(changed), discard=_discard):
                 return stream
 
 
@@ -212,7 +212,7 @@ class HelperConnector:
                     through = self._through(plan, gate, inner, link)
                     if not plan.settings.resume:
                         return await through
-                    if found := await first(through, self._stops_answering(plan, inner), discard=discard):
+                    if found := await first(through, self._stops_answering(plan, inner), discard=_discard):
                         return found
                 plan = replace(plan, need=Need.RETRY) if plan.need is Need.ASKED else plan
         except Unconfirmed as error:

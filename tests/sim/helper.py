@@ -6,6 +6,7 @@ import os
 from selectors import EVENT_READ, EVENT_WRITE
 
 from jumpd.core.address import as_ip
+from jumpd.resume.connect import CANCELLED_WITHIN
 from jumpd.resume.helper import Helper, System
 from jumpd.resume.launcher import READING, source
 from jumpd.resume.protocol import Announcement
@@ -148,13 +149,13 @@ class HelperProcess(Process, System):
         sock.wanted, sock.handle = read * EVENT_READ | write * EVENT_WRITE, handle
         sock.poll_soon()
 
-    def connect(self, order, done):
+    def connect(self, order, wanted, done):
         if order.host and not as_ip(order.host):
-            self.soon(self._sshd.lookup, lambda: self._connect(order, done))
+            self.soon(self._sshd.lookup, lambda: wanted() and self._connect(order, wanted, done))
         else:
-            self._connect(order, done)
+            self._connect(order, wanted, done)
 
-    def _connect(self, order, done):
+    def _connect(self, order, wanted, done):
         def connected(error):
             if not settled:
                 settled.append(True)
@@ -165,9 +166,16 @@ class HelperProcess(Process, System):
                     stream.persist(order.patience)
                 self.soon(0, lambda: done(os.strerror(error) if error else _Socket(self, stream)))
 
+        def look():
+            if not wanted():
+                connected(errno.ETIMEDOUT)
+            elif not settled:
+                self.soon(CANCELLED_WITHIN, look)
+
         settled = []
         stream = self.host.connect(order.host or self.host.address, order.port, self, connected)
         self._loop.later(order.timeout, connected, errno.ETIMEDOUT)
+        self.soon(CANCELLED_WITHIN, look)
 
     def look_up(self, lookup, done):
         raise AssertionError("no simulated caller looks a name up")
