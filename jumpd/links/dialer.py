@@ -84,8 +84,8 @@ class DialRequest:
     # Told when the dial's `progress_at` has become finite again.
     progressed: Callable[[], None] = lambda: None
     parent: Link | None = None
-    # Links that logged in with an agent's key, which this caller's own agent may turn out to hold.
-    candidates: Sequence[Link] = ()
+    # The group's links along the same way that still answer.
+    neighbours: Sequence[Link] = ()
     stream: Stream | None = None
     origin: Origin = field(default_factory=Origin)
     # The clock's count of time asleep, when it began.
@@ -125,7 +125,7 @@ class Dialer:
         return max(delay, budget.frees_up(real, limits.dials, 1 + leaves) - real) if leaves else delay
 
     async def dial(self, history: DialHistory, request: DialRequest, parent: Lease[Link] | None) -> Link:
-        """A new link, or one of the request's candidates. Raises Failure."""
+        """A new link, or a neighbour whose key this caller's agent turns out to hold. Raises Failure."""
         context, step_began = request.demand.context, self._clock.now()
 
         def step(name: str, detail: str) -> None:
@@ -134,11 +134,12 @@ class Dialer:
             history.steps.append((name, now - step_began, detail))
             step_began = now
 
+        foreign = [link for link in request.neighbours if not link.serves(context)]
         try:
             async with parent or contextlib.nullcontext():
                 prepare = partial(self._ssh.prepare, history.spelling, context, request.prompter, step)
                 login = await prepare()
-                for link in request.candidates:
+                for link in foreign:
                     if link.failure is None and link.admits(context, login.offers):
                         return link
                 self._hold_back(history, request.prompter, login.marks)
@@ -305,13 +306,14 @@ class Dialer:
             cause = silent if isinstance(error, TimeoutError) else closed
             return Failure(cause, what, advice, hop=hop.place, retryable=True, outage=True)
 
-        async def resolved(found: list[str]) -> None:
+        async def resolved(found: list[str]) -> str | None:
+            """Links to one machine share one helper, and after an outage one redial serves them all."""
             addresses.extend(found)
             step("DNS", ", ".join(found))
+            in_use = (link.origin.address for link in request.neighbours)
+            return demand.prefer or next((address for address in in_use if address in found), None)
 
-        options = TcpOptions(
-            demand.settings.dead_after, blame, True, hop.family, hop.bind, resolved, demand.prefer
-        )
+        options = TcpOptions(demand.settings.dead_after, blame, True, hop.family, hop.bind, resolved)
         try:
             async with self._clock.timeout(timeout):
                 stream = await self._network.connect(hop.address, options)

@@ -383,8 +383,9 @@ class LinkGroup:
                 )
                 lease = await self.parent.acquire(onward, dial.owner.since)
                 request.parent, dial.progress_at, lease.on_news = lease.link, self._clock.now(), self._review
-            others = (link for link in self._takers() if link.parent is request.parent and not link.suspect)
-            request.candidates = [link for link in others if not link.serves(demand.context)]
+            request.neighbours = [
+                link for link in self._takers() if link.parent is request.parent and not link.suspect
+            ]
             link = await self._dialer.dial(self.history, request, lease)
         except Exception as error:
             dial.failure = error if isinstance(error, Failure) else Failure.internal(error)

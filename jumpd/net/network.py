@@ -30,10 +30,8 @@ class TcpOptions:
     is_link: bool = False
     family: int = socket.AF_UNSPEC
     bind: str | None = None
-    # Told of the addresses that are about to be tried. It may refuse them by raising.
-    resolved: Callable[[list[str]], Awaitable[None]] | None = None
-    # The address to try first, whatever the name's are now.
-    prefer: str | None = None
+    # Told of the name's addresses, which it may refuse by raising. It may return an address to try first.
+    resolved: Callable[[list[str]], Awaitable[str | None]] | None = None
     # How long the connection waits in a silence, if that is longer than `dead_after`.
     patience: float = 0.0
 
@@ -61,10 +59,8 @@ class SystemNetwork:
                 sock.bind((options.bind, 0))
 
         candidates = await sockets.resolve(address, options.family)
-        if options.resolved:
-            await options.resolved([where[0] for _, where in candidates])
-        if options.prefer:
-            first = await sockets.resolve(Address(options.prefer, address.port))
+        if options.resolved and (preferred := await options.resolved([where[0] for _, where in candidates])):
+            first = await sockets.resolve(Address(preferred, address.port))
             candidates = first + [one for one in candidates if one not in first]
         kind = _LinkSocket if options.is_link else _TargetSocket
         sock = await sockets.connect(candidates, prepare)

@@ -50,10 +50,8 @@ class _Network:
 
     async def connect(self, address, options):
         hosts = self._addresses(address.host)
-        if options.resolved:
-            await options.resolved(hosts)
-        if options.prefer:
-            hosts = [options.prefer, *(host for host in hosts if host != options.prefer)]
+        if options.resolved and (preferred := await options.resolved(hosts)):
+            hosts = [preferred, *(host for host in hosts if host != preferred)]
         attempts = [functools.partial(self._connect, host, address.port, options) for host in hosts]
         if len(attempts) == 1:
             return await attempts[0]()
