@@ -1,8 +1,8 @@
 """How many new connections one target may be sent at a time.
 
 A bastion can't cancel an open. It sends SYNs for a minute, ever further apart, and they all land when the
-host returns, each a connection without a login that counts towards a ban. So while a target is silent, two
-opens are outstanding, and only a caller's own try adds to them. And sshd drops connections once ten are
+host returns, each a connection without a login that counts towards a ban. So while a target is silent,
+opens are spaced, and retries leave at most three outstanding. And sshd drops connections once ten are
 logging in (MaxStartups), so new SSH connections take turns.
 """
 
@@ -19,6 +19,8 @@ AT_ONCE = 2.0
 # The least time between further opens to a silent target. At this pace, sshd's penalties don't add up.
 SSH_GAP = 8.0
 OTHER_GAP = 0.25
+# With retries this far apart, one of their SYNs leaves at least every 8 s.
+RETRIES_OUTSTANDING, RETRY_GAP = 3, 23.0
 # Under sshd's MaxStartups of 10, with room for someone else.
 LOGGING_IN = 8
 OTHER_PROTOCOLS = 32
@@ -85,6 +87,10 @@ class Admission:
     def _next_try(self) -> float:
         return self._sent_at + (SSH_GAP if self.speaks_ssh else OTHER_GAP)
 
+    @property
+    def _next_retry(self) -> float:
+        return self._sent_at + RETRY_GAP
+
     def _login_ends(self, now: float, awaited: Collection[float] = ()) -> list[float]:
         """When each login in progress will be taken to have ended, unless it moves again."""
         self._logins = {login: at for login, at in self._logins.items() if now - at < CROWDED_PAUSE}
@@ -93,8 +99,12 @@ class Admission:
 
     def has_room(self, now: float, outstanding: int, awaited: Collection[float], need: Need) -> bool:
         """`awaited` says when each open that still has a client was sent. Its login begins then."""
-        further = need is Need.ASKED or (need is Need.LAST_TRY and outstanding == WHILE_SILENT)
-        if self._silent(now) and outstanding >= WHILE_SILENT and not (further and now >= self._next_try):
+        if need in (Need.ASKED, Need.LAST_TRY):
+            may_add = need is Need.ASKED or outstanding <= RETRIES_OUTSTANDING
+            its_turn = outstanding < WHILE_SILENT or (may_add and now >= self._next_try)
+        else:
+            its_turn = not outstanding or (outstanding < RETRIES_OUTSTANDING and now >= self._next_retry)
+        if self._silent(now) and not its_turn:
             return False
         if self.speaks_ssh:
             return len(self._login_ends(now, awaited)) < LOGGING_IN
@@ -105,5 +115,5 @@ class Admission:
         return not self._silent(now) or bool(self._login_ends(now))
 
     def next_change(self, now: float, awaited: Collection[float]) -> float:
-        changes = (*self._login_ends(now, awaited), self._next_try)
+        changes = (*self._login_ends(now, awaited), self._next_try, self._next_retry)
         return min((at for at in changes if at > now), default=math.inf)

@@ -34,7 +34,7 @@ from jumpd.ssh.master.choice import NeedsSsh
 from jumpd.ssh.prompter import Prompter
 
 # Opens a plain forward through a link, in its turn at that address.
-OpenForward = Callable[[Link, Address, Supervise], Awaitable[Stream]]
+OpenForward = Callable[[Link, Address, Supervise, Need], Awaitable[Stream]]
 _NOT_SENT = (errno.ENETUNREACH, errno.ENETDOWN, errno.EADDRNOTAVAIL)
 
 
@@ -272,7 +272,7 @@ class Dialer:
         hop, parent, settings = history.chain[-1], request.parent, request.demand.settings
         try:
             if parent:
-                stream = await self._open_forward(parent, hop.address, settings)
+                stream = await self._open_forward(parent, hop.address, settings, request.dial.need)
                 parent.carry_link(stream)
                 step("TCP", f"{hop.address} from {parent.hop.name}")
             elif hop.proxy:

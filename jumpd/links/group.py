@@ -21,6 +21,7 @@ from jumpd.links.reconcile import (
     AUTO_LINKS,
     DOUBT_CHECK,
     LOOKUP_LINKS,
+    SAME_TRY,
     SILENCE_WAITED,
     Action,
     Demand,
@@ -370,7 +371,7 @@ class LinkGroup:
         try:
             if self.parent:
                 # Whoever waits here can answer that hop's prompts.
-                prompter, dial.progress_at = request.prompter, math.inf
+                prompter, before, dial.progress_at = request.prompter, dial.progress_at, math.inf
                 context = replace(
                     demand.context,
                     ask=prompter.ask if prompter.has_person else None,
@@ -382,7 +383,9 @@ class LinkGroup:
                     context, demand.settings, dial.need, spreads=demand.spreads and not self.hop.is_target
                 )
                 lease = await self.parent.acquire(onward, dial.owner.since)
-                request.parent, dial.progress_at, lease.on_news = lease.link, self._clock.now(), self._review
+                request.parent, lease.on_news, now = lease.link, self._review, self._clock.now()
+                # This hop's connect_timeout starts afresh only if the hop before has taken some of it.
+                dial.progress_at = now if now - dial.began > SAME_TRY else before
             request.neighbours = [
                 link for link in self._takers() if link.parent is request.parent and not link.suspect
             ]

@@ -316,6 +316,5 @@ class Gates:
                 Cause.OVERLOADED, f"jumpd is busy with {len(self._gates)} targets.", "Try again later."
             )
 
-    async def open_forward(self, link: Link, target: Address, settings: Supervise) -> Stream:
-        """To an inner hop. The dial budget has spaced these already."""
-        return await self.gate(link, target).open(link, settings.connect_timeout)
+    async def open_forward(self, link: Link, hop: Address, settings: Supervise, need: Need) -> Stream:
+        return await self.gate(link, hop).open(link, settings.connect_timeout, need=need)

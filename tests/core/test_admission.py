@@ -14,7 +14,7 @@ from ..sim.loop import Loop
 
 
 @pytest.mark.parametrize(
-    ("need", "most"), [(Need.SPARE, 2), (Need.RETRY, 2), (Need.LAST_TRY, 3), (Need.ASKED, 20)]
+    ("need", "most"), [(Need.SPARE, 3), (Need.RETRY, 3), (Need.LAST_TRY, 4), (Need.ASKED, 20)]
 )
 def test_only_callers_keep_adding_to_the_opens_at_a_silent_target(need, most):
     admission = Admission(speaks_ssh=True)

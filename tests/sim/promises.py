@@ -36,7 +36,7 @@ def broken(world):
     if world.bans and not control().bans:
         yield f"{world.bans[0]} blocked us for too many connections, and did not block plain ssh"
     if _no_logins(world) >= manual.FAIL2BAN > _no_logins(control()):
-        yield "the target had five connections with no login, which fail2ban bans"
+        yield "a host had five connections with no login, which fail2ban bans"
     if not world.quiet:
         yield "a socket, a task, a timer, a link or a helper was left behind"
     for caller in world.callers:
@@ -45,7 +45,9 @@ def broken(world):
 
 
 def _no_logins(run):
-    return max(len(run.service.mute), run.sshds[-1].refusals)
+    """Logins that stall are not counted, since the manual owns that each retry then leaves one."""
+    sshds = run.sshds if run.scenario.fault not in ("frozen sshd", "mtu") else []
+    return max(run.sshds[-1].refusals, *(len(server.mute) for server in (run.service, *sshds)))
 
 
 class _Case:
@@ -178,7 +180,7 @@ class _Case:
 
     def _helper_outlives_fault(self):
         if self.fault in ("reboot", "replaced"):
-            return self.on_target or self.way == "chain"
+            return self.on_target or (self.way == "chain" and not self.scenario.second_hop)
         return self.fault != "killed helper"
 
     def _moves_to_fallback(self):
@@ -202,7 +204,7 @@ class _Case:
         if fault == "frozen helper":  # The manual gives it no more than any other silence.
             patience = self.dead_after
         elif not self.held:
-            doubles = self.way == "proxy" or fault in ON_LAST_LEG
+            doubles = self.way == "proxy" or self.scenario.second_hop or fault in ON_LAST_LEG
             silence = max(silence + manual.OWN_BACK_OFF, 2 * silence * doubles)
             patience *= manual.PROBE_UNANSWERED if self.target_silent and not self.helped else 1
         # "Silence counts from the last sign of life", which may be one ping before the fault.
@@ -260,10 +262,10 @@ class _Case:
     def _allowances(self):
         """What the manual lets put off a verdict, of all that could apply in this scenario."""
         scenario, allowed = self.scenario, 0.0
-        if self.fault == "frozen sshd" or self.target_silent:
+        if self.fault == "frozen sshd" or self.target_silent or scenario.second_hop:
             # What was queued at the bastion still moves, which is life.
             allowed += self._backlog()
-        if scenario.lookup and (self.fault == "frozen sshd" or self.way == "proxy"):
+        if scenario.lookup and (self.fault == "frozen sshd" or self.way == "proxy" or scenario.second_hop):
             allowed += max(0, manual.LOOKUP - self.dead_after)
         unseen = self.way in ("proxy", "chain") or self.on_target
         if (
@@ -294,8 +296,9 @@ class _Case:
     def _waits_to_open(self, reached_by=None):
         """For how long. Of hosts that have never been reached, "only a silent target is waited for"."""
         before = reached_by or min(self.caller.began, self.world.struck)
-        first, _, twin, _ = self.world.sshds
-        reached = any(at + self.scenario.rtt < before for at in first.logins + twin.logins)
+        first, second, twin, _ = self.world.sshds
+        logins = second.logins if self.scenario.second_hop else first.logins + twin.logins
+        reached = any(at + self.scenario.rtt < before for at in logins)
         waits = reached or self.fault in ON_LAST_LEG or self.way == "direct"
         return min(self.spec.resume, manual.LONGEST_WAIT) * waits
 
@@ -318,9 +321,14 @@ class _Case:
         """While dials fail, a caller "hears the last failure at once" if the next dial is far off."""
         if self.fault in DIALS_WORK or self._waits_to_open() or not self._opens_in_fault(manual.COMES_BACK):
             return False
-        now, dials = self.caller.ended_at, self.world.laptop.dials
+        now, dials = self.caller.ended_at, self._dials()
         recent = [address for at, address in dials if now - manual.DIAL_WINDOW < at <= now]
         return self.way != "direct" and any(recent.count(address) >= manual.DIALS for address in recent)
+
+    def _dials(self):
+        """When each connection to the hop at fault was made, and to which address."""
+        world = self.world
+        return world.bastions[0].dials if self.scenario.second_hop else world.laptop.dials
 
     def _failure_due(self):
         if self.fault not in (*OUTAGES, *ON_FIRST_BASTION, *ON_LAST_LEG, "moved"):
@@ -362,7 +370,7 @@ class _Case:
         if self.length >= manual.MINUTES:
             return manual.COMES_BACK_AFTER_MINUTES
         # One more dial would earn a ban, though jumpd made only one redial and those of impatient callers.
-        used = [at for at, _ in world.laptop.dials if world.over - manual.DIAL_WINDOW < at < world.over]
+        used = [at for at, _ in self._dials() if world.over - manual.DIAL_WINDOW < at < world.over]
         impatient = [one.began for one in world.callers if not one.spec.resume]
         waits = any(one.spec.resume and one.began < world.over for one in world.callers)
         owed = waits + sum(world.struck <= began < world.over for began in impatient)

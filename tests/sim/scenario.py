@@ -62,6 +62,8 @@ class Scenario:
     strike: float = STRIKE
     length: float = 0.0
     callers: tuple[CallerSpec, ...] = (CallerSpec(),)
+    # In a chain, an outage or a bastion's fault strikes the second hop and not the first.
+    second_hop: bool = False
     # For flapping: seconds down, and seconds up.
     flaps: tuple[float, float] = (5.0, 2.0)
     # For loss: the share of packets.
@@ -196,5 +198,6 @@ def draw(seed):
         forbids=rng.choice([None] * 6 + ["exec", "unix"]),
         key_late=rng.choice([0.0] * 5 + [rng.uniform(1, 6)]),
         to_the_end=rng.random() < 0.01,
+        second_hop=way == "chain" and fault in (*OUTAGES, *ON_FIRST_BASTION) and rng.random() < 0.4,
         seed=seed,
     )

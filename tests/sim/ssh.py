@@ -234,6 +234,8 @@ class Sshd:
         # How long the lookup of a name takes on its host.
         self.lookup = 0.0
         self.unix_sockets, self.logins, self.refusals = {}, [], 0
+        # When it took each connection that has not logged in. fail2ban counts those.
+        self.mute = {}
         self.start()
 
     def start(self):
@@ -258,7 +260,7 @@ class _Server(Connection):
     def __init__(self, sshd, sock):
         super().__init__(sock)
         self._sshd, self._process, self._sockets = sshd, sshd.process, []
-        sock.send_buffer = 256 * 1024
+        sshd.mute[self], sock.send_buffer = sshd.host.loop.real, 256 * 1024
         sock.keep_alive_by_default()
         sock.attach(self)
 
@@ -282,7 +284,9 @@ class _Server(Connection):
         if kind == LOGIN:
             last = number == LOGIN_ROUND_TRIPS
             denied = last and sshd.host.loop.real < sshd.has_key_at
-            sshd.logins += [sshd.host.loop.real] * (last and not denied)
+            if last and not denied:
+                sshd.logins.append(sshd.host.loop.real)
+                del sshd.mute[self]
             sshd.refusals += denied
             sshd.host.later(
                 sshd.login_pause, lambda: self.send(LOGIN, 0, DENIED if denied else sshd.host_key)

@@ -60,7 +60,8 @@ class Stage:
                 self._guard(host)
         for host in self.bastions:
             host.link_to(self.target, *self.leg)
-        self.bastions[0].link_to(self.bastions[1], Line(loop, 0.002), Line(loop, 0.002))
+        self.between_hops = Line(loop, 0.002), Line(loop, 0.002)
+        self.bastions[0].link_to(self.bastions[1], *self.between_hops)
         self.target.link_to(self.target, Line(loop, 0.0), Line(loop, 0.0))
         for host in (self.laptop, *self.bastions, self.target):
             host.routes[TARGET_NAME] = host.routes[TARGET]
@@ -170,7 +171,7 @@ class Stage:
                 sock.peer.take_reset()
 
     def _stop_sshd(self, *, reboot):
-        sshd = self.sshds[0]
+        sshd = self.sshds[self.scenario.second_hop]
         sshd.host.up = not reboot
         sshd.kill(quietly=reboot)
         for helper in self.helpers if reboot else ():
@@ -190,13 +191,14 @@ class Stage:
 
     def _strike(self):
         scenario = self.scenario
+        up, down = self.between_hops if scenario.second_hop else (self.up, self.down)
         faults = {
             "none": lambda: None,
             "slowdown": lambda: self._set_rate(32e3),
             "loss": lambda: self._lose(scenario.loss),
-            "outage": lambda: self._cut(self.up, self.down),
-            "outage up": lambda: self._cut(self.up),
-            "outage down": lambda: self._cut(self.down),
+            "outage": lambda: self._cut(up, down),
+            "outage up": lambda: self._cut(up),
+            "outage down": lambda: self._cut(down),
             "mtu": lambda: self._cut(self.up, mtu=1400),
             "flapping": lambda: self._flap(self.loop.real + scenario.length),
             "sleep": lambda: self._sleep(True),
@@ -206,7 +208,7 @@ class Stage:
             "sshd away": lambda: self._stop_sshd(reboot=False),
             "reboot": lambda: self._stop_sshd(reboot=True),
             "replaced": self._replace_bastion,
-            "frozen sshd": lambda: self._freeze([self.sshds[0].process]),
+            "frozen sshd": lambda: self._freeze([self.sshds[scenario.second_hop].process]),
             "frozen helper": lambda: self._freeze(list(self.helpers)),
             "killed helper": lambda: [helper.kill() for helper in self.helpers] and None,
             "last leg": lambda: self._cut(*self.leg),

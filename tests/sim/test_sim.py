@@ -234,6 +234,60 @@ def test_a_crowd_with_helpers_on_a_silent_target_asks_once_whether_it_is_back(wa
     keeps_promises(Scenario(way=way, fault=fault, length=10, link_idle=2, ufw=False, callers=callers))
 
 
+SILENT_FOR_A_MINUTE = {
+    "a target with a helper": Scenario(fault="last leg", callers=(replace(WORKER, helper="target"),)),
+    "an inner hop": Scenario(way="chain", fault="outage", second_hop=True, callers=(WORKER,)),
+    "a target that is booting": Scenario(fault="last leg", strike=0, callers=(CallerSpec(wait=120),)),
+}
+
+
+@pytest.mark.parametrize("scenario", SILENT_FOR_A_MINUTE.values(), ids=SILENT_FOR_A_MINUTE)
+def test_retries_find_a_host_soon_after_its_return_and_earn_no_ban_there(scenario):
+    for length in range(42, 88, 9):
+        world = keeps_promises(replace(scenario, length=length, aftermath=40))
+        (caller,) = world.callers
+        back = min(at for at in (caller.talking_at, *caller.arrivals) if at > world.over)
+        assert back - world.over < manual.COMES_BACK
+
+
+@pytest.mark.parametrize("beside", [0, 1])
+@pytest.mark.parametrize("after", [0.9, 4, 22, 30])
+def test_a_new_tunnel_gives_a_silent_inner_hop_one_connect_timeout(beside, after):
+    callers = (CallerSpec(stay=1), *[CallerSpec()] * beside, CallerSpec(start=STRIKE + after))
+    scenario = Scenario(way="chain", fault="outage", second_hop=True, length=FOR_GOOD, callers=callers)
+    late = keeps_promises(scenario).callers[-1]
+    assert late.ended_at - late.began < manual.CONNECT_TIMEOUT + manual.SUSPECT
+
+
+def crowd(*, of, size=8, **scenario):
+    """One caller is under way, and the others come together."""
+    return Scenario(callers=(replace(of, start=0), *[of] * size), ufw=False, **scenario)
+
+
+CROWDS = {
+    "a move, with helpers on the target": crowd(
+        of=CallerSpec(start=STRIKE + 0.5, resume=60, helper="target"), fault="moved", length=3.3
+    ),
+    "a helper that thaws": crowd(of=replace(WORKER, start=STRIKE + 1), fault="frozen helper", length=21),
+    "a target that is back for the last try": crowd(
+        of=CallerSpec(start=STRIKE + 1, resume=60), way="proxy", fault="last leg", length=61.5
+    ),
+    "a link that is back just after a new one": crowd(
+        of=CallerSpec(start=STRIKE + 0.2), way="proxy", fault="outage", length=5.4
+    ),
+}
+
+
+@pytest.mark.parametrize("scenario", CROWDS.values(), ids=CROWDS)
+def test_a_crowd_leaves_at_most_two_opens_behind_in(scenario):
+    assert len(keeps_promises(scenario).service.mute) <= 2
+
+
+def test_tunnels_at_a_name_with_two_machines_are_all_resumed_by_one_redial():
+    world = keeps_promises(Scenario(fault="reset", twins=True, callers=(WORKER,) * 4))
+    assert max(caller.record.held_seconds for caller in world.callers) < ABOUT
+
+
 def test_under_slow_lookups_callers_in_turn_share_a_spare_link():
     callers = (CallerSpec(), *(CallerSpec(start=4 * n, stay=3) for n in range(1, 8)))
     assert not keeps_promises(Scenario(lookup=2.5, callers=callers)).bans
