@@ -34,9 +34,6 @@ from jumpd.ssh.session import ChannelRefused
 from jumpd.targets.gate import Gates, TargetGate
 from jumpd.targets.permission import Permissions, Unconfirmed
 
-# How long a target whose sshd can't be reached gets plain tunnels before the next try.
-NO_LOGIN_FOR = 30.0
-
 
 @dataclass
 class Connection:
@@ -248,17 +245,20 @@ class HelperConnector:
         group = self._pool.group((*(link.chain if link else ()), hop), _share(plan))
         while True:
             self._launcher.check(gate)
+            began = self._clock.now()
             try:
                 lease = await self._pool.lease([group.chain], demand_of(plan))
             except Failure as failure:
                 _raise_if_final(failure, plan, link, same_port=hop.address == target)
-                self._go_plain_unless_away(failure, gate, worked=group.history.budget.worked)
+                self._go_plain_unless_away(failure, gate, began, worked=group.history.budget.worked)
                 await self._permissions.confirm(link, gate, plan, start, since=self._clock.now())
             else:
                 self._unreached_at.pop(gate, None)
                 return lease
 
-    def _go_plain_unless_away(self, failure: Failure, gate: TargetGate, *, worked: bool) -> None:
+    def _go_plain_unless_away(
+        self, failure: Failure, gate: TargetGate, began: float, *, worked: bool
+    ) -> None:
         """An outage silences every port. Only an answer between two failed logins singles out sshd's."""
         self._launcher.check(gate)
         shut = False
@@ -268,7 +268,9 @@ class HelperConnector:
             if failure.outage and not shut:
                 return
         why = f"the login there failed [{failure.cause}]: {failure.evidence.rstrip('.')}; see target_login"
-        raise self._launcher.give_up(gate, why, NO_LOGIN_FOR * shut) from None
+        raise (
+            self._launcher.give_up(gate, why, self._clock.now() - began) if shut else Unavailable(why)
+        ) from None
 
     async def _through(self, plan: Plan, gate: TargetGate, link: Link, bastion: Link | None) -> Connection:
         launcher = self._launcher

@@ -22,6 +22,7 @@ from tests.lab.processes import kill_group
 from tests.lab.site import ROOT
 from tests.links.test_redials import BACK_WITHIN, alias
 from tests.scenes import route
+from tests.sim.manual import COMES_BACK, FAIL2BAN
 
 
 def connecting(host):
@@ -190,3 +191,28 @@ def test_a_hold_ends_within_a_minute_if_this_machine_answers_its_redials(lab):
     comes_true(lambda: client.process.poll() is not None, 60)
     ends = [(record["cause"], "this machine answers" in record["message"]) for record in user.jumpd.why()]
     assert ends == [("resume_failed", True)], client.said()
+
+
+def test_a_connect_ends_with_its_client_as_it_does_with_plain_ssh(lab):
+    net = lab.network()
+    gateway, server = net.bastions[0], lab.server(echo, net.targets[0].host)
+    jumpd = lab.jumpd(route(gateway, resume=90, connect_timeout=60))
+    net.last_leg().drop_new()
+    for through in (gateway, jumpd):
+        client = stdio_tunnel(lab, server, through)
+        wait_for(lambda: connecting(gateway.host), what="the open to be in flight")
+        kill_group(client.process)
+        client.sock.close()
+        assert comes_true(lambda: not connecting(gateway.host), 10)
+
+
+@pytest.mark.slow
+def test_redials_to_a_silent_target_leave_too_few_connects_for_a_ban(lab):
+    net = lab.network()
+    gateway, server = net.bastions[0], lab.server(echo, net.targets[0].host)
+    jumpd = lab.jumpd(route(gateway, resume=90, helper="target"))
+    client = stdio_tunnel(lab, server, jumpd).working()
+    net.last_leg().silence()
+    assert not comes_true(lambda: connecting(gateway.host) >= FAIL2BAN, 60)
+    net.last_leg().restore()
+    assert client.answers(COMES_BACK), client.said()

@@ -266,3 +266,13 @@ def test_a_hold_with_no_helper_outlasts_outages_that_are_each_shorter_than_it(wa
     world.run()
     assert Plain(scenario).run().callers[0].whole
     assert world.callers[0].whole
+
+
+def test_a_target_whose_sshd_is_filtered_seldom_delays_the_tunnels_to_its_other_ports():
+    callers = [CallerSpec(start=10 * n, resume=90, helper="target", ssh=False, stay=1) for n in range(24)]
+    with script(*callers, ufw=False) as world:
+        take_syn = world.target.take_syn
+        world.target.take_syn = lambda sock, port, back: port == 22 or take_syn(sock, port, back)
+        world.until(250)
+        assert {caller.record.cause for caller in world.callers} == {"finished"}
+        assert sum(caller.opened_at - caller.began > 1 for caller in world.callers) == 1

@@ -259,21 +259,22 @@ def test_a_new_tunnel_gives_a_silent_inner_hop_one_connect_timeout(beside, after
     assert late.ended_at - late.began < manual.CONNECT_TIMEOUT + manual.SUSPECT
 
 
-def crowd(*, of, size=8, **scenario):
-    """One caller is under way, and the others come together."""
-    return Scenario(callers=(replace(of, start=0), *[of] * size), ufw=False, **scenario)
+def crowd(caller, size, **scenario):
+    """One caller has been and gone, or is still there, and the others come together."""
+    first = replace(caller, start=0, stay=2 if caller.helper else FOR_GOOD)
+    return Scenario(callers=(first, *[caller] * size), ufw=False, **scenario)
 
 
 CROWDS = {
     "a move, with helpers on the target": crowd(
-        of=CallerSpec(start=STRIKE + 0.5, resume=60, helper="target"), fault="moved", length=3.3
+        CallerSpec(start=STRIKE + 0.5, resume=60, helper="target"), 4, fault="moved", length=3
     ),
-    "a helper that thaws": crowd(of=replace(WORKER, start=STRIKE + 1), fault="frozen helper", length=21),
+    "a helper that thaws": crowd(replace(WORKER, start=STRIKE + 1), 8, fault="frozen helper", length=21),
     "a target that is back for the last try": crowd(
-        of=CallerSpec(start=STRIKE + 1, resume=60), way="proxy", fault="last leg", length=61.5
+        CallerSpec(start=STRIKE + 1, resume=60), 8, way="proxy", fault="last leg", length=61.5
     ),
     "a link that is back just after a new one": crowd(
-        of=CallerSpec(start=STRIKE + 0.2), way="proxy", fault="outage", length=5.4
+        CallerSpec(start=STRIKE + 0.2), 8, way="proxy", rtt=0.004, fault="outage", length=4
     ),
 }
 
