@@ -1,8 +1,8 @@
 """How many new connections one target may be sent at a time.
 
 A bastion can't cancel an open. It sends SYNs for a minute, ever further apart, and they all land when the
-host returns, each a connection without a login that counts towards a ban. So while a target is silent,
-opens are spaced, and retries leave at most three outstanding. And sshd drops connections once ten are
+host returns, each a connection without a login that counts towards a ban. So while a host is silent, few
+opens are outstanding, and its first answer lets the rest go. And sshd drops connections once ten are
 logging in (MaxStartups), so new SSH connections take turns.
 """
 
@@ -11,16 +11,16 @@ from collections.abc import Collection, Hashable
 
 from jumpd.core.dial_budget import Need
 
-WHILE_SILENT = 2
+# At a silent host, a caller's try goes out at once while fewer than the first are outstanding, and
+# SSH_GAP after the one before while fewer than the second are.
+WHILE_SILENT, MOST_TRIES = 2, 4
+SSH_GAP, OTHER_GAP = 8.0, 0.25
+# Any other open waits this long. That leaves three outstanding, which send a SYN at least every 8 s.
+RETRY_GAP = 23.0
 # An open that is older than this can no longer land, since Linux sends its last SYN at 63 or 67 s.
 LAST_SYN = 68.0
 # A host waits longer than this for an answer to ARP, before it says "no route to host".
 AT_ONCE = 2.0
-# The least time between further opens to a silent target. At this pace, sshd's penalties don't add up.
-SSH_GAP = 8.0
-OTHER_GAP = 0.25
-# With retries this far apart, one of their SYNs leaves at least every 8 s.
-RETRIES_OUTSTANDING, RETRY_GAP = 3, 23.0
 # Under sshd's MaxStartups of 10, with room for someone else.
 LOGGING_IN = 8
 OTHER_PROTOCOLS = 32
@@ -83,13 +83,13 @@ class Admission:
     def _silent(self, now: float) -> bool:
         return now - self.answered_at > ANSWERING_FOR
 
-    @property
-    def _next_try(self) -> float:
-        return self._sent_at + (SSH_GAP if self.speaks_ssh else OTHER_GAP)
-
-    @property
-    def _next_retry(self) -> float:
-        return self._sent_at + RETRY_GAP
+    def _gap(self, outstanding: int, need: Need) -> float:
+        is_try = need in (Need.ASKED, Need.LAST_TRY)
+        if outstanding < (WHILE_SILENT if is_try else 1):
+            return 0.0
+        if is_try and not self.speaks_ssh:
+            return OTHER_GAP
+        return SSH_GAP if is_try and outstanding < MOST_TRIES else RETRY_GAP
 
     def _login_ends(self, now: float, awaited: Collection[float] = ()) -> list[float]:
         """When each login in progress will be taken to have ended, unless it moves again."""
@@ -99,12 +99,7 @@ class Admission:
 
     def has_room(self, now: float, outstanding: int, awaited: Collection[float], need: Need) -> bool:
         """`awaited` says when each open that still has a client was sent. Its login begins then."""
-        if need in (Need.ASKED, Need.LAST_TRY):
-            may_add = need is Need.ASKED or outstanding <= RETRIES_OUTSTANDING
-            its_turn = outstanding < WHILE_SILENT or (may_add and now >= self._next_try)
-        else:
-            its_turn = not outstanding or (outstanding < RETRIES_OUTSTANDING and now >= self._next_retry)
-        if self._silent(now) and not its_turn:
+        if self._silent(now) and now < self._sent_at + self._gap(outstanding, need):
             return False
         if self.speaks_ssh:
             return len(self._login_ends(now, awaited)) < LOGGING_IN
@@ -115,5 +110,8 @@ class Admission:
         return not self._silent(now) or bool(self._login_ends(now))
 
     def next_change(self, now: float, awaited: Collection[float]) -> float:
-        changes = (*self._login_ends(now, awaited), self._next_try, self._next_retry)
+        changes = (
+            *self._login_ends(now, awaited),
+            *(self._sent_at + gap for gap in (OTHER_GAP, SSH_GAP, RETRY_GAP)),
+        )
         return min((at for at in changes if at > now), default=math.inf)

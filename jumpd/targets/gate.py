@@ -317,4 +317,5 @@ class Gates:
             )
 
     async def open_forward(self, link: Link, hop: Address, settings: Supervise, need: Need) -> Stream:
-        return await self.gate(link, hop).open(link, settings.connect_timeout, need=need)
+        (gate := self.gate(link, hop)).admission.speaks_ssh = True
+        return await gate.open(link, settings.connect_timeout, need=need)

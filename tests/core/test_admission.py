@@ -14,18 +14,22 @@ from ..sim.loop import Loop
 
 
 @pytest.mark.parametrize(
-    ("need", "most"), [(Need.SPARE, 3), (Need.RETRY, 3), (Need.LAST_TRY, 4), (Need.ASKED, 20)]
+    ("speaks_ssh", "need", "gaps"),
+    [
+        (True, Need.ASKED, [0, 0, 8, 8, 23]),
+        (True, Need.LAST_TRY, [0, 0, 8, 8, 23]),
+        (True, Need.RETRY, [0, 23, 23]),
+        (True, Need.SPARE, [0, 23, 23]),
+        (False, Need.ASKED, [0, 0, 0.25, 0.25, 0.25]),
+        (False, Need.RETRY, [0, 23, 23]),
+    ],
 )
-def test_only_callers_keep_adding_to_the_opens_at_a_silent_target(need, most):
-    admission = Admission(speaks_ssh=True)
-    assert sum(admission.has_room(100, outstanding, (), need) for outstanding in range(20)) == most
-
-
-@pytest.mark.parametrize(("speaks_ssh", "gap"), [(True, 8), (False, 0.25)])
-def test_callers_opens_at_a_silent_target_are_spaced(speaks_ssh, gap):
+def test_opens_at_a_silent_target_are_spaced_by_how_many_are_outstanding(speaks_ssh, need, gaps):
     admission = Admission(speaks_ssh=speaks_ssh)
     admission.sent(100)
-    assert [admission.has_room(100 + after, 2, (), Need.ASKED) for after in (gap - 0.1, gap)] == [False, True]
+    for outstanding, gap in enumerate(gaps):
+        assert admission.has_room(100 + gap, outstanding, (), need)
+        assert not (gap and admission.has_room(100 + gap - 0.1, outstanding, (), need))
 
 
 @pytest.mark.parametrize(

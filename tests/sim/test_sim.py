@@ -250,6 +250,16 @@ def test_retries_find_a_host_soon_after_its_return_and_earn_no_ban_there(scenari
         assert back - world.over < manual.COMES_BACK
 
 
+@pytest.mark.parametrize("length", [46, 58, 70, 94])
+@pytest.mark.parametrize("period", [3, 9])
+def test_a_client_that_polls_a_silent_sshd_gets_in_within_10_s_and_earns_no_ban(period, length):
+    polls = (CallerSpec(start=at, stay=period, hangs_up=True) for at in range(8, length + 20, period))
+    callers = (CallerSpec(stay=1), *polls)
+    world = keeps_promises(Scenario(fault="last leg", length=length, callers=callers, aftermath=70))
+    assert min(one.talking_at for one in world.callers[1:] if one.talking_at) - world.over < 10
+    assert len(world.service.mute) < manual.FAIL2BAN
+
+
 @pytest.mark.parametrize("beside", [0, 1])
 @pytest.mark.parametrize("after", [0.9, 4, 22, 30])
 def test_a_new_tunnel_gives_a_silent_inner_hop_one_connect_timeout(beside, after):
