@@ -72,6 +72,9 @@ class DialHistory:
         if failure.cause is Cause.BASTION_UNREACHABLE and parent and parent.late:
             failure.hop, failure.outage = parent.culprit, True
         elif failure.cause is Cause.BASTION_UNREACHABLE and failure.hop is None:
+            if self.chain[-1].is_target and isinstance(failure, Unanswered):
+                cause = Cause.TARGET_UNREACHABLE
+                return Unanswered(cause, failure.evidence, failure.advice, retryable=True, outage=True)
             failure.hop, failure.outage = self.chain[-1].place, self.budget.worked and failure.retryable
         return failure
 

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from jumpd.config.schema import Supervise
-from jumpd.core.causes import REFUSALS, Cause, Failure
+from jumpd.core.causes import REFUSALS, Cause, Failure, Unanswered
 from jumpd.core.dial_budget import WINDOW, Need
 from jumpd.core.liveness import LATE_AFTER
 from jumpd.core.patience import LAST_TRY
@@ -170,7 +170,11 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
         why = f"no answer within {span(settings.connect_timeout)} (connect_timeout)"
         if now >= deadline and facts.links and facts.needs_person:
             return facts.links[0].blame(settings.dead_after) or now + DOUBT_CHECK
-        return deadline if now < deadline else waiter.earlier or _unreachable(facts, why)
+        return (
+            deadline
+            if now < deadline
+            else waiter.earlier or _unreachable(facts, why, silent=not dial.connected)
+        )
     if now >= facts.turn_at:
         return Action.DIAL
     # A caller waits its turn at a bastion that works. At one that fails, it hears why at once.
@@ -180,7 +184,11 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     pause = f"The next try is in {span(facts.turn_at - now)}, to keep within limits.dials."
     if facts.links:  # The silent link may come back sooner.
         deadline = waiter.since + settings.connect_timeout
-        return deadline if now < deadline else _unreachable(facts, "its link is silent").adding(pause)
+        return (
+            deadline
+            if now < deadline
+            else _unreachable(facts, "its link is silent", silent=True).adding(pause)
+        )
     if facts.failure:
         return facts.failure.adding(pause)
     what = f"Too many different logins to {facts.hop} are wanted at once."
@@ -226,6 +234,6 @@ def _worth_restarting(dial: Dial, waiter: Waiter, facts: Facts, now: float) -> b
     return waiter.need is Need.LAST_TRY and backed_off and now >= facts.turn_at and not facts.prompting
 
 
-def _unreachable(facts: Facts, why: str) -> Failure:
-    what = f"{facts.hop} can't be reached: {why}."
-    return Failure(Cause.BASTION_UNREACHABLE, what, "Check that host, and the way to it.", retryable=True)
+def _unreachable(facts: Facts, why: str, *, silent: bool = False) -> Failure:
+    what, kind = f"{facts.hop} can't be reached: {why}.", Unanswered if silent else Failure
+    return kind(Cause.BASTION_UNREACHABLE, what, "Check that host, and the way to it.", retryable=True)

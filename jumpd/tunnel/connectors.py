@@ -243,34 +243,38 @@ class HelperConnector:
             if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
         group = self._pool.group((*(link.chain if link else ()), hop), _share(plan))
+        demand = demand_of(plan)
         while True:
             self._launcher.check(gate)
-            began = self._clock.now()
+            # An outage silences every port. Only an answer between two failed logins singles out sshd's.
+            failed_at = self._unreached_at.get(gate, math.inf if group.history.budget.worked else -math.inf)
+            began, answered = self._clock.now(), gate.admission.answered_at > failed_at
             try:
-                lease = await self._pool.lease([group.chain], demand_of(plan))
+                lease = await self._pool.lease([group.chain], demand)
             except Failure as failure:
                 _raise_if_final(failure, plan, link, same_port=hop.address == target)
-                self._go_plain_unless_away(failure, gate, began, worked=group.history.budget.worked)
+                self._go_plain_unless_away(failure, gate, began, answered=answered)
                 await self._permissions.confirm(link, gate, plan, start, since=self._clock.now())
+                # The next login decides, so it must not wait for an old open's next SYN.
+                demand = demand._replace(need=Need.LAST_TRY)
             else:
                 self._unreached_at.pop(gate, None)
                 return lease
 
     def _go_plain_unless_away(
-        self, failure: Failure, gate: TargetGate, began: float, *, worked: bool
+        self, failure: Failure, gate: TargetGate, began: float, *, answered: bool
     ) -> None:
-        """An outage silences every port. Only an answer between two failed logins singles out sshd's."""
+        """For a login that `began` then, after the target's own port had `answered` or not."""
         self._launcher.check(gate)
-        shut = False
+        now, evidence = self._clock.now(), failure.evidence.rstrip(".")
+        why = f"the login there failed [{failure.cause}]: {evidence}; see target_login"
         if failure.cause in NOT_CONNECTED:
-            before = self._unreached_at.get(gate, math.inf if worked else -math.inf)
-            shut, self._unreached_at[gate] = gate.admission.answered_at > before, self._clock.now()
-            if failure.outage and not shut:
+            self._unreached_at[gate] = now
+            if answered:
+                raise self._launcher.give_up(gate, why, now - began) from None
+            if failure.outage:
                 return
-        why = f"the login there failed [{failure.cause}]: {failure.evidence.rstrip('.')}; see target_login"
-        raise (
-            self._launcher.give_up(gate, why, self._clock.now() - began) if shut else Unavailable(why)
-        ) from None
+        raise Unavailable(why) from None
 
     async def _through(self, plan: Plan, gate: TargetGate, link: Link, bastion: Link | None) -> Connection:
         launcher = self._launcher
