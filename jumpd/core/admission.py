@@ -15,8 +15,8 @@ from jumpd.core.dial_budget import Need
 # SSH_GAP after the one before while fewer than the second are.
 WHILE_SILENT, MOST_TRIES = 2, 4
 SSH_GAP, OTHER_GAP = 8.0, 0.25
-# Any other open waits this long. That leaves three outstanding, which send a SYN at least every 8 s.
-RETRY_GAP = 23.0
+# Other opens are this far apart. Three of them then send a SYN at least every 8 s, so retries add no more.
+RETRY_GAP, MOST_RETRIES = 23.0, 3
 # An open that is older than this can no longer land, since Linux sends its last SYN at 63 or 67 s.
 LAST_SYN = 68.0
 # A host waits longer than this for an answer to ARP, before it says "no route to host".
@@ -87,9 +87,9 @@ class Admission:
         is_try = need in (Need.ASKED, Need.LAST_TRY)
         if outstanding < (WHILE_SILENT if is_try else 1):
             return 0.0
-        if is_try and not self.speaks_ssh:
-            return OTHER_GAP
-        return SSH_GAP if is_try and outstanding < MOST_TRIES else RETRY_GAP
+        if not is_try:
+            return RETRY_GAP if outstanding < MOST_RETRIES else math.inf
+        return OTHER_GAP if not self.speaks_ssh else SSH_GAP if outstanding < MOST_TRIES else RETRY_GAP
 
     def _login_ends(self, now: float, awaited: Collection[float] = ()) -> list[float]:
         """When each login in progress will be taken to have ended, unless it moves again."""

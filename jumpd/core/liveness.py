@@ -8,7 +8,7 @@ Life is a ping's reply, or progress that explains why it is late. Each direction
 - Bytes written before the ping are being acknowledged. Later acknowledgements prove nothing,
   because a frozen sshd's kernel sends them too.
 - A download is arriving, behind which the reply may be queued. That explains nothing while our own
-  bytes go unacknowledged, and neither does a trickle, which leaves no queue.
+  bytes go unacknowledged, and neither does a trickle, which leaves no queue, or a single burst.
 
 Inner hops and ProxyCommands show no acknowledgements. So pings are also woven between the data,
 and the data that no reply has confirmed is kept to a few seconds' worth. However slow the link,
@@ -39,7 +39,10 @@ LONGEST_RETRANSMITTING = 900.0
 # In bytes a second. Our own queue may drain as slowly as the first, which is under 256 kbit/s.
 SLOWEST_UPLOAD = 24_000
 SLOWEST_DOWNLOAD = 4_000
-FULL_SEGMENT = 1000
+# A backlog arrives in whole segments, which are seldom smaller than the first and never than the second.
+FULL_SEGMENT, LEAST_SEGMENT = 1000, 500
+# What a peer can send without our acknowledgements arrives within this time.
+FIRST_FLIGHT = 0.5
 LONGEST_CONGESTION = 10.0
 
 QUEUE_SECONDS = 3.0
@@ -88,6 +91,8 @@ class Liveness:
         self.was_suspect = False
         self._doubted_at: float | None = None
         self._lookups: deque[float] = deque()
+        # When the first whole segment since the latest reply arrived.
+        self._download_began = math.inf
         self._budget = FIRST_BUDGET
         self._sent = self._sent_at_ping = self._confirmed = 0
 
@@ -120,7 +125,7 @@ class Liveness:
         self.rtt = rtt = max(now - ping.sent_at, 1e-6)
         self.least_rtt = min(self.least_rtt, rtt)
         self.proven_until = self.proven_until if ping.spacer else ping.sent_at
-        self._confirmed, self.was_suspect = ping.payload_sent, False
+        self._confirmed, self.was_suspect, self._download_began = ping.payload_sent, False, math.inf
         if self._doubted_at is not None and ping.sent_at >= self._doubted_at:
             self._doubted_at = None
         self._heard(now)
@@ -153,7 +158,14 @@ class Liveness:
             ):
                 self._heard(now)
             else:
-                self._heard(min(now, self.last_life + count / SLOWEST_DOWNLOAD), now)
+                self._heard(min(now, self.last_life + self._download_time(now, count)), now)
+
+    def _download_time(self, now: float, count: float) -> float:
+        """How much of a reply's delay these bytes explain, where no acknowledgements can be seen."""
+        if count < LEAST_SEGMENT:
+            return 0.0
+        self._download_began = min(self._download_began, now)
+        return count / SLOWEST_DOWNLOAD if now - self._download_began >= FIRST_FLIGHT else 0.0
 
     def _heard(self, when: float, now: float | None = None) -> None:
         """The peer's own bytes have arrived, and show life up to `when`."""

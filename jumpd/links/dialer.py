@@ -19,7 +19,7 @@ from jumpd.core.text import span
 from jumpd.core.windows import WindowPool
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link, Origin
-from jumpd.links.reconcile import Demand, Dial, Waiter
+from jumpd.links.reconcile import AUTO_LINKS, Demand, Dial, Waiter
 from jumpd.net import sockets
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.network import Network, TcpOptions
@@ -34,7 +34,7 @@ from jumpd.ssh.master.choice import NeedsSsh
 from jumpd.ssh.prompter import Prompter
 
 # Opens a plain forward through a link, in its turn at that address.
-OpenForward = Callable[[Link, Address, Supervise, Need], Awaitable[Stream]]
+OpenForward = Callable[[Link, Address, Supervise, Callable[[], Need]], Awaitable[Stream]]
 _NOT_SENT = (errno.ENETUNREACH, errno.ENETDOWN, errno.EADDRNOTAVAIL)
 
 
@@ -275,7 +275,7 @@ class Dialer:
         hop, parent, settings = history.chain[-1], request.parent, request.demand.settings
         try:
             if parent:
-                stream = await self._open_forward(parent, hop.address, settings, request.dial.need)
+                stream = await self._open_forward(parent, hop.address, settings, lambda: request.dial.need)
                 parent.carry_link(stream)
                 step("TCP", f"{hop.address} from {parent.hop.name}")
             elif hop.proxy:
@@ -310,10 +310,11 @@ class Dialer:
             return Failure(cause, what, advice, hop=hop.place, retryable=True, outage=True)
 
         async def resolved(found: list[str]) -> str | None:
-            """Links to one machine share one helper, and after an outage one redial serves them all."""
             addresses.extend(found)
             step("DNS", ", ".join(found))
-            in_use = (link.origin.address for link in request.neighbours)
+            # A few links to one machine share one helper, and after an outage one redial serves them all.
+            together = demand.settings.helper_on and (demand.settings.links or 0) <= AUTO_LINKS
+            in_use = (link.origin.address for link in request.neighbours if together)
             return demand.prefer or next((address for address in in_use if address in found), None)
 
         options = TcpOptions(demand.settings.dead_after, blame, True, hop.family, hop.bind, resolved)

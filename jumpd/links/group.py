@@ -275,6 +275,9 @@ class LinkGroup:
             alike = waiter.dial and waiter.dial.owner.demand.context.wallet == demand.context.wallet
             waiter.earlier = (alike and waiter.dial and waiter.dial.failure) or waiter.earlier
             waiter.dial = dial
+            # A retry may be waiting for its turn at an inner hop, which comes sooner for a caller.
+            if waiter.need is Need.ASKED and dial.need is not Need.LAST_TRY:
+                dial.need = Need.ASKED
         return step
 
     def _lookup_stalled(self, now: float) -> None:

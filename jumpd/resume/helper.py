@@ -201,7 +201,7 @@ class HeldStream:
 
     def _connected(self, result: Union[socket.socket, str]) -> None:
         if isinstance(result, str):
-            self.outcome = ("unconnected", result)
+            self.outcome = self.outcome or ("unconnected", result)
         elif not self._wanted():
             self.system.close(result)
         else:

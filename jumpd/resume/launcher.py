@@ -81,9 +81,8 @@ class Launcher:
         if why and self._clock.now() < until:
             raise Unavailable(why)
 
-    def give_up(self, place: object, why: str, cost: float) -> Unavailable:
-        """`cost` is how long the try that failed has kept its tunnel waiting."""
-        self.unavailable[place] = self._clock.now() + max(SOONEST_RETRY, RETRY_FACTOR * cost), why
+    def give_up(self, place: object, why: str, seconds: float) -> Unavailable:
+        self.unavailable[place] = self._clock.now() + seconds, why
         return Unavailable(why)
 
     def refused(self, session: HelperSession, link: Link) -> None:
@@ -133,7 +132,9 @@ class Launcher:
             if process.is_closed:
                 raise process.failure or Unavailable("it left as soon as it had started")
         except Unavailable as error:
-            return self.give_up(link, str(error), self._clock.now() - began)
+            return self.give_up(
+                link, str(error), max(SOONEST_RETRY, RETRY_FACTOR * (self._clock.now() - began))
+            )
         except Failure as failure:  # The callers report it.
             return failure
         finally:

@@ -59,11 +59,12 @@ class _Waiter:
     since: float
     timer: ProvenTimer
     result: "asyncio.Future[Stream]"
-    need: Need
+    # It can change while the waiter is in the queue.
+    need: Callable[[], Need]
 
     @property
     def kind(self) -> tuple[Need, bool]:
-        return self.need, self.open.by_helper
+        return self.need(), self.open.by_helper
 
     def left(self, now: float) -> float:
         """Behind a link, its time runs only with the link's replies."""
@@ -94,7 +95,7 @@ class TargetGate:
         timeout: float,
         start: Callable[[], Work[Stream]] | None = None,
         *,
-        need: Need = Need.ASKED,
+        need: Callable[[], Need] = lambda: Need.ASKED,
     ) -> Stream:
         """Without `start`, a plain forward. The link's own silence is for the caller's lease to judge."""
         now = self.used_at = self._clock.now()
@@ -316,6 +317,8 @@ class Gates:
                 Cause.OVERLOADED, f"jumpd is busy with {len(self._gates)} targets.", "Try again later."
             )
 
-    async def open_forward(self, link: Link, hop: Address, settings: Supervise, need: Need) -> Stream:
+    async def open_forward(
+        self, link: Link, hop: Address, settings: Supervise, need: Callable[[], Need]
+    ) -> Stream:
         (gate := self.gate(link, hop)).admission.speaks_ssh = True
         return await gate.open(link, settings.connect_timeout, need=need)

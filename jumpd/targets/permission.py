@@ -121,7 +121,7 @@ class Permissions:
         budget = gate.watch.budget
         if gate.admission.speaks_ssh and not budget.allows(self._clock.now(), Reason.PERMISSION):
             raise Unconfirmed(f"asking again whether {gate.target} may be reached could earn a ban there")
-        stream = await gate.open(link, plan.settings.connect_timeout, start, need=plan.need)
+        stream = await gate.open(link, plan.settings.connect_timeout, start, need=lambda: plan.need)
         try:
             await read_banner(
                 stream, gate, BANNER_WITHIN + min((link and link.life.rtt) or 0, 1), self._clock

@@ -149,6 +149,8 @@ class Opener:
                     return reached
                 async with end as link:
                     if link is not silent and await self._does_better(link, silent):
+                        if link.chain != silent.chain:  # Another way must show that it leads to the target.
+                            return await self._last_leg_or_relogin(job.plan, job.target, link, ways)
                         return _Reached(ways, link.lease(settings, settings.target_patience))
             except Failure as failure:
                 if (due := self._pause_after(failure, job, began)) is None and silent.suspect:
@@ -162,9 +164,9 @@ class Opener:
         while not link.late and link.life.proven_until < since:
             link.ping_soon()
             await self._clock.wait(link.answered, link.changed)
-        if link.recovered_at > since and not silent.life.doubted:
-            # Both went through one outage, and the other's next retransmission is as near.
-            await self._clock.sleep(link.recovered_at + SUSPECT_MARGIN - self._clock.now())
+        if not silent.life.doubted:
+            # After a lost packet, or an outage of both, the silent one's next retransmission is near.
+            await self._clock.wait(until=max(since, link.recovered_at) + SUSPECT_MARGIN)
         return not link.late
 
     async def _reach(self, job: _Job) -> _Reached:

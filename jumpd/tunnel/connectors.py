@@ -34,6 +34,9 @@ from jumpd.ssh.session import ChannelRefused
 from jumpd.targets.gate import Gates, TargetGate
 from jumpd.targets.permission import Permissions, Unconfirmed
 
+# A target whose sshd is filtered gets plain tunnels for as long again as it has been, within these bounds.
+NO_LOGIN_FOR, LONGEST_NO_LOGIN = 30.0, 600.0
+
 
 @dataclass
 class Connection:
@@ -167,7 +170,7 @@ class ForwardConnector:
     async def open(self, plan: Plan, target: Address, link: Link) -> Connection:
         gate = self._gates.gate(link, target, _share(plan))
         settings = plan.settings
-        stream = await gate.open(link, settings.connect_timeout, need=plan.need)
+        stream = await gate.open(link, settings.connect_timeout, need=lambda: plan.need)
         link.carry(stream, settings, held=settings.patience > settings.dead_after, news=stream.tell_news)
         return Connection(stream, gate, "none", link)
 
@@ -197,6 +200,7 @@ class HelperConnector:
         self._direct, self._permissions, self._clock = direct, Permissions(clock), clock
         # When each target's sshd was last out of reach, if there has been no login since.
         self._unreached_at: WeakKeyDictionary[TargetGate, float] = WeakKeyDictionary()
+        self._filtered_since: WeakKeyDictionary[TargetGate, float] = WeakKeyDictionary()
 
     async def open(self, plan: Plan, target: Address, link: Link | None) -> Connection:
         """`link` leads to the last bastion, if there is one."""
@@ -248,30 +252,31 @@ class HelperConnector:
             self._launcher.check(gate)
             # An outage silences every port. Only an answer between two failed logins singles out sshd's.
             failed_at = self._unreached_at.get(gate, math.inf if group.history.budget.worked else -math.inf)
-            began, answered = self._clock.now(), gate.admission.answered_at > failed_at
+            answered = gate.admission.answered_at > failed_at
             try:
                 lease = await self._pool.lease([group.chain], demand)
             except Failure as failure:
                 _raise_if_final(failure, plan, link, same_port=hop.address == target)
-                self._go_plain_unless_away(failure, gate, began, answered=answered)
+                self._go_plain_unless_away(failure, gate, answered=answered)
                 await self._permissions.confirm(link, gate, plan, start, since=self._clock.now())
                 # The next login decides, so it must not wait for an old open's next SYN.
                 demand = demand._replace(need=Need.LAST_TRY)
             else:
                 self._unreached_at.pop(gate, None)
+                self._filtered_since.pop(gate, None)
                 return lease
 
-    def _go_plain_unless_away(
-        self, failure: Failure, gate: TargetGate, began: float, *, answered: bool
-    ) -> None:
-        """For a login that `began` then, after the target's own port had `answered` or not."""
+    def _go_plain_unless_away(self, failure: Failure, gate: TargetGate, *, answered: bool) -> None:
+        """For a failed login, before which the target's own port had `answered` or not."""
         self._launcher.check(gate)
         now, evidence = self._clock.now(), failure.evidence.rstrip(".")
         why = f"the login there failed [{failure.cause}]: {evidence}; see target_login"
         if failure.cause in NOT_CONNECTED:
             self._unreached_at[gate] = now
             if answered:
-                raise self._launcher.give_up(gate, why, now - began) from None
+                lasted = now - self._filtered_since.setdefault(gate, now)
+                seconds = min(max(NO_LOGIN_FOR, lasted), LONGEST_NO_LOGIN)
+                raise self._launcher.give_up(gate, why, seconds) from None
             if failure.outage:
                 return
         raise Unavailable(why) from None

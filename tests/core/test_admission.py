@@ -32,6 +32,12 @@ def test_opens_at_a_silent_target_are_spaced_by_how_many_are_outstanding(speaks_
         assert not (gap and admission.has_room(100 + gap - 0.1, outstanding, (), need))
 
 
+def test_retries_leave_at_most_three_opens_outstanding():
+    admission = Admission(speaks_ssh=True)
+    admission.sent(100)
+    assert not admission.has_room(160, 3, (), Need.RETRY)
+
+
 @pytest.mark.parametrize(
     ("answers", "away"),
     [([(3, 0), (3.01, 2.5), (7, 4)], True), ([(0.1, 0), (4, 1)], False)],

@@ -39,6 +39,23 @@ def test_arriving_data_is_life(life):
     assert (dead(life, 34.9), dead(life, 35)) == (False, True)
 
 
+@pytest.mark.parametrize(
+    ("arrivals", "is_life"),
+    [
+        ([(at / 2, 100) for at in range(4, 40)], False),
+        ([(10 + at / 100, 1400) for at in range(10)], False),
+        ([(10 + at / 10, 1400) for at in range(10)], True),
+    ],
+    ids=["a trickle", "one flight", "a download that goes on"],
+)
+def test_with_no_acknowledgements_to_see_only_a_lasting_download_is_life(arrivals, is_life):
+    life = Liveness(0, 1)
+    life.ping_sent(1, 100)
+    for at, count in arrivals:
+        life.data_arrived(at, count)
+    assert dead(life, 20) is not is_life
+
+
 def test_only_acknowledgements_of_what_precedes_the_ping_are_life(life):
     life.acknowledged(5, 3000)
     life.acknowledged(9, 5000)

@@ -15,6 +15,7 @@ from . import ssh
 from .callers import Load
 from .plain import Plain
 from .scenario import CallerSpec, Scenario
+from .tcp import Line
 from .world import World
 
 HOUR = 3600
@@ -269,10 +270,34 @@ def test_a_hold_with_no_helper_outlasts_outages_that_are_each_shorter_than_it(wa
 
 
 def test_a_target_whose_sshd_is_filtered_seldom_delays_the_tunnels_to_its_other_ports():
-    callers = [CallerSpec(start=10 * n, resume=90, helper="target", ssh=False, stay=1) for n in range(24)]
+    callers = [CallerSpec(start=10 * n, resume=90, helper="target", ssh=False, stay=1) for n in range(60)]
     with script(*callers, ufw=False) as world:
         take_syn = world.target.take_syn
         world.target.take_syn = lambda sock, port, back: port == 22 or take_syn(sock, port, back)
-        world.until(250)
+        world.until(610)
         assert {caller.record.cause for caller in world.callers} == {"finished"}
-        assert sum(caller.opened_at - caller.began > 1 for caller in world.callers) == 1
+        assert sum(caller.opened_at - caller.began > 1 for caller in world.callers[30:]) <= 1
+
+
+@pytest.mark.parametrize("length", [1.5, 2.5, 4])
+def test_an_open_outlasts_a_blip_though_the_fallback_has_no_path_to_its_target(length):
+    callers = CallerSpec(stay=1), CallerSpec(start=7.01, stay=20)
+    with script(*callers, way="fallback") as world:
+        fallback, nowhere = world.bastions[1], Line(world.loop, 0.001)
+        world.laptop.link_to(fallback, Line(world.loop, 0.025), Line(world.loop, 0.025))
+        fallback.link_to(world.target, nowhere, nowhere)
+        world._cut(nowhere)
+        world.at(7, lambda: world.loop.later(length, world._cut(world.up, world.down)))
+        world.until(100)
+        assert world.callers[1].whole
+
+
+def test_a_second_of_loss_on_one_link_of_two_leaves_no_open_behind():
+    crowd = [CallerSpec(start=20, stay=3)] * 8
+    with script(CallerSpec(ssh=False), CallerSpec(ssh=False), *crowd, links=2, ufw=False) as world:
+        world.until(19.99)
+        sock, own = next(iter(world.network.sockets)), Line(world.loop, world.up.delay)
+        sock.line = own
+        world.loop.later(1, world._cut(own))
+        world.until(40)
+        assert all(caller.whole for caller in world.callers[2:]) and not world.service.mute

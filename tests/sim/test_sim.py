@@ -299,6 +299,20 @@ def test_tunnels_at_a_name_with_two_machines_are_all_resumed_by_one_redial():
     assert max(caller.record.held_seconds for caller in world.callers) < ABOUT
 
 
+@pytest.mark.parametrize("many", [{"links": 8}, {"lookup": 2.5}], ids=str)
+def test_many_links_to_a_name_with_two_machines_earn_no_ban_at_either(many):
+    callers = tuple(CallerSpec(start=at) for at in range(8))
+    assert not keeps_promises(Scenario(twins=True, callers=callers, aftermath=30, **many)).bans
+
+
+@pytest.mark.parametrize("length", range(12, 60, 6))
+def test_a_caller_does_not_wait_behind_a_retry_for_an_inner_hop_that_is_back(length):
+    callers = WORKER, CallerSpec(start=STRIKE + length + 0.01)
+    scenario = Scenario(way="chain", fault="outage", second_hop=True, length=length, callers=callers)
+    late = keeps_promises(replace(scenario, aftermath=14)).callers[-1]
+    assert late.talking_at - late.began < manual.CONNECT_TIMEOUT / 2 + ABOUT
+
+
 def test_under_slow_lookups_callers_in_turn_share_a_spare_link():
     callers = (CallerSpec(), *(CallerSpec(start=4 * n, stay=3) for n in range(1, 8)))
     assert not keeps_promises(Scenario(lookup=2.5, callers=callers)).bans
