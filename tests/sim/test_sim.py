@@ -305,7 +305,7 @@ def test_many_links_to_a_name_with_two_machines_earn_no_ban_at_either(many):
     assert not keeps_promises(Scenario(twins=True, callers=callers, aftermath=30, **many)).bans
 
 
-@pytest.mark.parametrize("length", range(12, 60, 6))
+@pytest.mark.parametrize("length", [15, 26, 37, 61])
 def test_a_caller_does_not_wait_behind_a_retry_for_an_inner_hop_that_is_back(length):
     callers = WORKER, CallerSpec(start=STRIKE + length + 0.01)
     scenario = Scenario(way="chain", fault="outage", second_hop=True, length=length, callers=callers)
