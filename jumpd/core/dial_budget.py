@@ -4,12 +4,14 @@
 shut while they go on, so a client that retries quickly locks itself and its user out.
 """
 
+from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
 
 # ufw's 30 s, and a margin for a connection that is counted later there than here.
 WINDOW = 31.0
 QUICK_RETRY = 1.0
+MAX_CALLERS = 64
 
 
 class Need(Enum):
@@ -42,12 +44,18 @@ class CountedDial:
 class DialBudget:
     def __init__(self) -> None:
         self._dials: list[CountedDial] = []
+        # When each of the latest callers came.
+        self._callers: deque[float] = deque(maxlen=MAX_CALLERS)
         # The dials since the last login, and whether the latest of them failed to reach the bastion's sshd.
         self._failures, self.failing = 0, False
         # There has been a login, so a failure now is an outage and no typo.
         self.worked = False
 
     # What happened.
+
+    def caller_came(self, now: float) -> None:
+        """Its own ssh would have connected now."""
+        self._callers.append(now)
 
     def began(self, now: float, need: Need) -> CountedDial:
         self._dials.append(dial := CountedDial(now, need, self._failures))
@@ -92,8 +100,10 @@ class DialBudget:
         """Seconds until the next dial may begin."""
         self._dials = [dial for dial in self._dials if dial.counted is None or now - dial.counted < WINDOW]
         self._failures = min(self._failures, len(self._dials))
+        # Retries can make a caller's dial the one too many, unless plain ssh would have made as many.
         retried = any(dial.need in (Need.RETRY, Need.LAST_TRY) for dial in self._dials)
-        if need is Need.ASKED and not (self.failing or retried or binds_all):
+        ahead = retried and len(self._dials) >= sum(now - at < WINDOW - 1 for at in self._callers)
+        if need is Need.ASKED and not (self.failing or ahead or binds_all):
             return 0.0
         # Spreading must not cost a held tunnel the dial that finds out whether its path works.
         spread = sum(dial.need is Need.FURTHER for dial in self._dials)

@@ -1,10 +1,15 @@
 """Whether a failed try at opening a tunnel is followed by another, and when."""
 
+import math
+
 from jumpd.core.causes import Cause, Failure
+from jumpd.core.dial_budget import WINDOW
 from jumpd.core.text import span
 
 # How often a target is asked again. Dials to a bastion are spaced further by its budget.
 WAIT_GAP = 0.75
+# `ufw limit` counts refused connections too, so an SSH port gets at most five in 30 s. The last gap repeats.
+REFUSED_GAPS = (1.0, 3.0, 6.0, 11.0)
 MAX_LINKS_LOST = 2
 
 
@@ -52,3 +57,27 @@ class Retries:
         if self.patience and failure.retryable and failure.cause is Cause.BASTION_UNREACHABLE:
             return failure.adding("`resume` waits only for a bastion that has worked; `wait` waits for any.")
         return failure
+
+
+class Refusals:
+    """An SSH port that refuses connections is asked again by one retry at a time, for all who wait."""
+
+    def __init__(self) -> None:
+        self._latest: Failure | None = None
+        self._asked_at = self._refused_at = -math.inf
+        self._streak = 0
+
+    def stands(self, now: float) -> Failure | None:
+        """The refusal that a retry must make do with, unless it is time to ask again."""
+        gap = REFUSED_GAPS[min(self._streak, len(REFUSED_GAPS)) - 1]
+        return self._latest if now < self._asked_at + gap else None
+
+    def asked(self, now: float) -> None:
+        self._asked_at = now
+
+    def answered(self, now: float, refusal: Failure | None) -> None:
+        """`None` stands for any other outcome. That leaves the gap as it is, since ufw counts on."""
+        self._latest = refusal
+        if refusal:
+            self._streak = self._streak + 1 if now - self._refused_at < WINDOW else 1
+            self._refused_at = now

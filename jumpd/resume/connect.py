@@ -26,8 +26,10 @@ def connect(host: str, order: Order, wanted: Callable[[], bool]) -> Union[socket
                 return _connect_to(family, address, order, wanted) if wanted() else why
             except OSError as error:
                 why = error.strerror or str(error)
-    except (OSError, ValueError, OverflowError) as error:
-        why = getattr(error, "strerror", None) or str(error)
+    except OSError as error:
+        why = error.strerror or str(error)
+    except ValueError:
+        why = "that is no valid name"
     return why
 
 

@@ -21,6 +21,7 @@ from jumpd.core.dial_budget import Need
 from jumpd.core.liveness import ProvenTimer
 from jumpd.core.patience import LAST_TRY
 from jumpd.core.probing import SPARE_PORT, ProbeResult, Reason, TargetWatch
+from jumpd.core.retries import Refusals
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.net.clock import Alarm, Clock
@@ -77,7 +78,7 @@ class TargetGate:
         self.target, self._clock, self._tasks = target, clock, tasks
         self.used_at = self._reviewed_at = clock.now()
         self.admission = Admission(speaks_ssh=target.port == 22)
-        self.watch = TargetWatch(self.used_at)
+        self.watch, self.refusals = TargetWatch(self.used_at), Refusals()
         self.tunnels = 0
         self._queue: dict[_Waiter, None] = {}
         self._waiters: dict[_Waiter, None] = {}

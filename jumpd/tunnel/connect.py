@@ -6,7 +6,6 @@ from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
-from jumpd.access.principal import GUEST_SHARE
 from jumpd.config.schema import NO_HOLD_ON_DIRECT
 from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import NOT_CONNECTED, Cause, Failure
@@ -23,12 +22,14 @@ from jumpd.resume.launcher import Unavailable
 from jumpd.routing.plan import Plan
 from jumpd.routing.resolve import Resolver, Ways
 from jumpd.ssh.hop import Chain, chain_name, login_command
+from jumpd.targets.gate import Gates
 from jumpd.tunnel.connectors import (
     Connection,
     DirectConnector,
     ForwardConnector,
     HelperConnector,
     demand_of,
+    share_of,
 )
 
 # How often one try moves to another link. Each move may leave an open behind, which counts towards a ban.
@@ -64,6 +65,7 @@ class Opener:
         self,
         resolver: Resolver,
         pool: Pool,
+        gates: Gates,
         direct: DirectConnector,
         forward: ForwardConnector,
         helper: HelperConnector,
@@ -71,7 +73,7 @@ class Opener:
         rng: Random,
     ) -> None:
         self._resolver, self._pool, self._clock, self._rng = resolver, pool, clock, rng
-        self._direct, self._forward, self._helper = direct, forward, helper
+        self._gates, self._direct, self._forward, self._helper = gates, direct, forward, helper
 
     async def connect(
         self,
@@ -104,7 +106,7 @@ class Opener:
         while True:
             began, link, moves = self._clock.now(), None, 0
             try:
-                ways, end = await self._reach(job)
+                ways, end = await self._reach(job, is_first=job.plan.need is Need.ASKED)
                 while isinstance(end, Lease):
                     async with end as link:
                         tries = [self._last_leg_or_relogin(job.plan, job.target, link, ways)]
@@ -169,7 +171,7 @@ class Opener:
             await self._clock.wait(until=max(since, link.recovered_at) + SUSPECT_MARGIN)
         return not link.late
 
-    async def _reach(self, job: _Job) -> _Reached:
+    async def _reach(self, job: _Job, *, is_first: bool = False) -> _Reached:
         """Race the ways, the best first, until one has a link that answers."""
         plan, target, ways = job.plan, job.target, await self._resolver.ways(job.plan)
 
@@ -178,8 +180,9 @@ class Opener:
             return _Reached(ways, await end)
 
         demand = demand_of(plan)._replace(by_name=not as_ip(target.host))
-        share = GUEST_SHARE if plan.guest else 1.0
-        groups = {chain: self._pool.group(chain, share) for chain in ways.chains if chain}
+        groups = {chain: self._pool.group(chain, share_of(plan)) for chain in ways.chains if chain}
+        if is_first and not plan.hurried:
+            self._pool.caller_came(ways.chains[0])
         return await self._pool.first_of(ways.chains, demand, reach, _discard)
 
     async def _last_leg_or_relogin(self, plan: Plan, target: Address, link: Link, ways: Ways) -> _Reached:
@@ -210,7 +213,20 @@ class Opener:
             return _Reached(ways, await self._last_leg(plan, target, fresh))
 
     async def _last_leg(self, plan: Plan, target: Address, link: Link | None) -> Connection:
-        """Choose the connector. Where the helper can't run, the tunnel is plain and says so."""
+        gate, now = self._gates.gate(link, target, share_of(plan)), self._clock.now()
+        if plan.need is Need.RETRY and gate.admission.speaks_ssh and (refusal := gate.refusals.stands(now)):
+            raise refusal.adding("")
+        gate.refusals.asked(now)
+        try:
+            connection = await self._by_connector(plan, target, link)
+        except Failure as failure:
+            gate.refusals.answered(now, failure if failure.cause is Cause.TARGET_REFUSED else None)
+            raise
+        gate.refusals.answered(now, None)
+        return connection
+
+    async def _by_connector(self, plan: Plan, target: Address, link: Link | None) -> Connection:
+        """Where the helper can't run, the tunnel is plain and says so."""
         settings, no_helper = plan.settings, None
         if settings.helper_on == "target" or (settings.helper_on and link):
             try:

@@ -85,7 +85,7 @@ def demand_of(plan: Plan) -> Demand:
     return Demand(plan.context, plan.settings, plan.need, spreads=True, hurried=plan.hurried)
 
 
-def _share(plan: Plan) -> float:
+def share_of(plan: Plan) -> float:
     return GUEST_SHARE if plan.guest else 1.0
 
 
@@ -99,7 +99,7 @@ class DirectConnector:
         self._serves_only_owner = serves_only_owner
 
     async def open(self, plan: Plan, target: Address) -> Connection:
-        gate = self._gates.gate(None, target, _share(plan))
+        gate = self._gates.gate(None, target, share_of(plan))
         stream = await gate.open(None, plan.settings.connect_timeout, partial(self.connect, plan, target))
         return Connection(stream, gate, "tcp")
 
@@ -168,7 +168,7 @@ class ForwardConnector:
         self._gates = gates
 
     async def open(self, plan: Plan, target: Address, link: Link) -> Connection:
-        gate = self._gates.gate(link, target, _share(plan))
+        gate = self._gates.gate(link, target, share_of(plan))
         settings = plan.settings
         stream = await gate.open(link, settings.connect_timeout, need=lambda: plan.need)
         link.carry(stream, settings, held=settings.patience > settings.dead_after, news=stream.tell_news)
@@ -204,7 +204,7 @@ class HelperConnector:
 
     async def open(self, plan: Plan, target: Address, link: Link | None) -> Connection:
         """`link` leads to the last bastion, if there is one."""
-        gate = self._gates.gate(link, target, _share(plan))
+        gate = self._gates.gate(link, target, share_of(plan))
         try:
             if link and plan.settings.helper_on == "bastion":
                 return await self._through(plan, gate, link, link)
@@ -246,7 +246,7 @@ class HelperConnector:
             await self._permissions.confirm(link, gate, plan, start)
             if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
-        group = self._pool.group((*(link.chain if link else ()), hop), _share(plan))
+        group = self._pool.group((*(link.chain if link else ()), hop), share_of(plan))
         demand = demand_of(plan)
         while True:
             self._launcher.check(gate)

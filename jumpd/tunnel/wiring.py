@@ -37,5 +37,5 @@ def wire(
     launcher = Launcher(pool, clock, tasks, rng)
     direct = DirectConnector(network, gates, clock, serves_only_owner)
     helper = HelperConnector(resolver, pool, gates, launcher, direct, clock)
-    opener = Opener(resolver, pool, direct, ForwardConnector(gates), helper, clock, rng)
+    opener = Opener(resolver, pool, gates, direct, ForwardConnector(gates), helper, clock, rng)
     return opener, Holder(resolver, pool, clock, tasks, rng, {}), launcher

@@ -5,7 +5,7 @@ import pytest
 from jumpd.config.schema import Supervise
 from jumpd.core.causes import Cause, Failure, Place
 from jumpd.core.patience import Patience, Trouble, backoff_allowance
-from jumpd.core.retries import Retries
+from jumpd.core.retries import Refusals, Retries
 
 FIRST, SECOND = Place("a", "a"), Place("b", "b")
 SILENT = Failure(Cause.BASTION_UNREACHABLE, "It is silent.", retryable=True, outage=True)
@@ -121,3 +121,15 @@ def test_an_outage_never_begins_before_the_last_one_was_over():
     troubled(patience, Trouble.LINK_AWAY, FIRST, 14, 14, 90)
     patience.recovered(20, 20)
     assert (spans(patience), patience.time_held(30)) == ([(FIRST, 10, 15), (FIRST, 15, 20)], 10)
+
+
+def test_retries_ask_a_refusing_port_at_most_five_times_in_30_s():
+    refusals, asked = Refusals(), []
+    for now in (quarter / 4 for quarter in range(400)):
+        if not refusals.stands(now):
+            asked.append(now)
+            refusals.asked(now)
+            refusals.answered(now, Failure(Cause.TARGET_REFUSED, "It refused."))
+    assert asked[:7] == [0, 1, 4, 10, 21, 32, 43]
+    refusals.answered(asked[-1], None)
+    assert not refusals.stands(asked[-1])

@@ -20,6 +20,7 @@ from .promises import ABOUT
 from .rare import RARE
 from .runs import keeps_promises, play
 from .scenario import FOR_GOOD, LATE_STRIKE, STRIKE, CallerSpec, Scenario, draw
+from .world import World
 
 HOUR = 3600
 TYPING, PRINTING = Load(gap=0.3), Load(gap=1.0)
@@ -311,6 +312,14 @@ def test_a_caller_does_not_wait_behind_a_retry_for_an_inner_hop_that_is_back(len
     scenario = Scenario(way="chain", fault="outage", second_hop=True, length=length, callers=callers)
     late = keeps_promises(replace(scenario, aftermath=14)).callers[-1]
     assert late.talking_at - late.began < manual.CONNECT_TIMEOUT / 2 + ABOUT
+
+
+def test_after_a_redial_callers_are_not_held_back_if_plain_ssh_would_have_dialled_as_often():
+    later = [CallerSpec(start=at, stay=3) for at in (STRIKE - 0.1, STRIKE + 5.3) for _ in range(3)]
+    world = World(Scenario(fault="new address", ufw=False, callers=(*[WORKER] * 3, *later), aftermath=40))
+    world.loop.later(STRIKE + 5, world._new_address)
+    world.run()
+    assert all(one.talking_at - one.began < manual.SUSPECT + ABOUT for one in world.callers)
 
 
 def test_under_slow_lookups_callers_in_turn_share_a_spare_link():

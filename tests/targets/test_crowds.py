@@ -10,6 +10,7 @@ import asyncssh
 import pytest
 
 from tests.lab import echo, echoes, free_port, read_all, receive, remote_exec, wait_for
+from tests.lab.controls import comes_true
 from tests.lab.daemon import but_for_host_keys
 from tests.scenes import cuts, failure, route, tunnel
 
@@ -120,6 +121,19 @@ def test_wait_connects_soon_after_the_bastion_and_then_the_target_come_up(lab):
     assert time.monotonic() - began < 2
     for fd in (terminal, theirs, ours.detach(), stream.detach()):
         os.close(fd)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("clients", [1, 3])
+def test_wait_gets_into_a_booting_target_that_is_behind_ufw_limit(lab, clients):
+    net = lab.network()
+    target, jumpd = net.targets[0], lab.jumpd(route(net.bastions[0], wait=90))
+    target.stop_listener()
+    net.last_leg().limit_connections()
+    waiting = [net.client.spawn(lab.ssh_argv(target, "true", through=jumpd)) for _ in range(clients)]
+    assert not comes_true(net.last_leg().blocked, 8)
+    target.start()
+    assert [client.wait(90) for client in waiting] == [0] * clients
 
 
 def test_wait_covers_a_name_that_is_not_in_dns_yet_and_a_silent_target(lab):
