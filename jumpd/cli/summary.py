@@ -71,14 +71,13 @@ class Summary:
         self._gave_up += record.silent_seconds > 0
         if record.bytes_down:
             self._unmended = {key for key in self._unmended if key[0] != record.target}
-        troubled = not record.ordinary or record.silent_seconds or record.gave_up_opening
-        if troubled or record.resumes:
+        if record.failed or record.resumes:
             self._faults.append(record)
             if len(self._faults) > MAX_ROWS:
                 # A host that is booting can fail hundreds of opens, which must not push a cut out.
                 self._faults.remove(min(reversed(self._faults), key=lambda one: one.cause in CUTS))
                 self._faults_left_out += 1
-        if not troubled:
+        if not record.failed:
             return None
         key = (record.target, record.cause)
         self._trouble[key] += 1

@@ -117,7 +117,7 @@ def _filters(
     if host is not None:
         filters.append(_concerns(host, config))
     if failed:
-        filters.append(lambda record: not record.ordinary)
+        filters.append(lambda record: record.failed)
     if since is not None:
         try:
             earliest = datetime.now(UTC) - timedelta(seconds=parse_duration(since))

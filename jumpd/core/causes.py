@@ -193,9 +193,11 @@ class Record:
         return self.cause in ORDINARY
 
     @property
-    def gave_up_opening(self) -> bool:
+    def failed(self) -> bool:
+        """jumpd ended it, or its client gave up on an open or on a silent link."""
         never_open = self.cause == Cause.CLIENT_GONE and not self.bastion
-        return never_open and self.duration_seconds >= NOTICEABLE
+        gave_up = self.silent_seconds > 0 or (never_open and self.duration_seconds >= NOTICEABLE)
+        return gave_up or not self.ordinary
 
     def sentence(self) -> str:
         verb = "ended" if self.ordinary else "cut" if self.cause in CUTS else "failed"

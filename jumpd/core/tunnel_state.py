@@ -32,6 +32,8 @@ class Departure(NamedTuple):
     # The hop that carries the tunnel, and for how long it has been suspect.
     hop: str = ""
     silence: float = 0.0
+    # What the open was waiting out, if a try had failed.
+    obstacle: str = ""
 
 
 class TunnelLife:
@@ -62,9 +64,8 @@ class TunnelLife:
 
     def client_closed(self, seen: Departure) -> None:
         if self.state is TunnelState.OPENING:
-            self.end(
-                self._parting or Outcome(Cause.CLIENT_GONE, "The client left before the tunnel was open.")
-            )
+            what = f"The client left before the tunnel was open. {seen.obstacle}".strip()
+            self.end(self._parting or Outcome(Cause.CLIENT_GONE, what))
         elif self.state is TunnelState.OPEN and seen.silence >= SUSPECT_MARGIN and not seen.target_finished:
             self.silent_for = round(seen.silence, 1)
             what = f"The client left while {seen.hop} had not answered for {span(seen.silence)}."

@@ -322,7 +322,8 @@ class Tunnel:
         silent = link and link.state is LinkState.SUSPECT and not closed
         silence = link.life.silence(self._clock.now()) if link and silent else 0.0
         finished = upstream is not None and (upstream.at_eof or upstream.is_closed)
-        self.life.client_closed(Departure(client.at_eof, finished, str(link.hop) if link else "", silence))
+        hop, obstacle = str(link.hop) if link else "", self._waits_for.evidence if self._waits_for else ""
+        self.life.client_closed(Departure(client.at_eof, finished, hop, silence, obstacle))
         if upstream and upstream.is_closed:
             self.life.upstream_closed(None)
         elif upstream and self.life.state is TunnelState.CLOSING:

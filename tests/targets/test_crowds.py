@@ -4,6 +4,7 @@ import asyncio
 import os
 import resource
 import socket
+import subprocess
 import time
 
 import asyncssh
@@ -160,6 +161,16 @@ def test_wait_ends_with_its_time_or_its_client(lab):
         leave(stream)
         wait_for(lambda: not jumpd.status()["tunnels"])
         assert jumpd.why()[0]["cause"] == "client_gone"
+
+
+def test_why_says_what_a_client_that_gave_up_was_waiting_for(lab):
+    jumpd, target = lab.jumpd(route(lab.sshd(), wait=60)), lab.sshd()
+    target.stop_listener()
+    ssh, *rest = lab.ssh_argv(target, "true", through=jumpd)
+    assert subprocess.run([ssh, "-oConnectTimeout=3", *rest], capture_output=True).returncode == 255
+    wait_for(jumpd.why)
+    said = jumpd.run("why", "--failed").stdout
+    assert "client_gone" in said and f"{target.port} refused a connection" in said
 
 
 def test_wait_obeys_the_restraint_on_failed_logins(lab):
