@@ -109,7 +109,7 @@ class Opener:
                 ways, end = await self._reach(job, is_first=job.plan.need is Need.ASKED)
                 while isinstance(end, Lease):
                     async with end as link:
-                        tries = [self._last_leg_or_relogin(job.plan, job.target, link, ways)]
+                        tries = [self._last_leg_or_relogin(job, link, ways)]
                         job, moves = job.again() if moves or end.dialled else job, moves + 1
                         tries += [self._stand_by(job, link)] if moves <= MAX_MOVES else []
                         ways, end = await first(*tries, discard=_discard)
@@ -152,7 +152,7 @@ class Opener:
                 async with end as link:
                     if link is not silent and await self._does_better(link, silent):
                         if link.chain != silent.chain:  # Another way must show that it leads to the target.
-                            return await self._last_leg_or_relogin(job.plan, job.target, link, ways)
+                            return await self._last_leg_or_relogin(job, link, ways)
                         return _Reached(ways, link.lease(settings, settings.target_patience))
             except Failure as failure:
                 if (due := self._pause_after(failure, job, began)) is None and silent.suspect:
@@ -176,7 +176,7 @@ class Opener:
         plan, target, ways = job.plan, job.target, await self._resolver.ways(job.plan)
 
         async def reach(chain: Chain) -> _Reached:
-            end = groups[chain].acquire(demand) if chain else self._last_leg(plan, target, None)
+            end = groups[chain].acquire(demand) if chain else self._last_leg(job, None)
             return _Reached(ways, await end)
 
         demand = demand_of(plan)._replace(by_name=not as_ip(target.host))
@@ -185,10 +185,11 @@ class Opener:
             self._pool.caller_came(ways.chains[0])
         return await self._pool.first_of(ways.chains, demand, reach, _discard)
 
-    async def _last_leg_or_relogin(self, plan: Plan, target: Address, link: Link, ways: Ways) -> _Reached:
+    async def _last_leg_or_relogin(self, job: _Job, link: Link, ways: Ways) -> _Reached:
         """sshd reads its rules at the login, so a caller who is refused twice gets a fresh one."""
+        plan, target = job.plan, job.target
         try:
-            return _Reached(ways, await self._last_leg(plan, target, link))
+            return _Reached(ways, await self._last_leg(job, link))
         except Failure as failure:
             if failure.cause is not Cause.FORWARD_PROHIBITED:
                 raise
@@ -210,11 +211,14 @@ class Opener:
             one.retired = True
         async with lease as fresh:
             fresh.prohibited.add(target)
-            return _Reached(ways, await self._last_leg(plan, target, fresh))
+            return _Reached(ways, await self._last_leg(job, fresh))
 
-    async def _last_leg(self, plan: Plan, target: Address, link: Link | None) -> Connection:
-        gate, now = self._gates.gate(link, target, share_of(plan)), self._clock.now()
-        if plan.need is Need.RETRY and gate.admission.speaks_ssh and (refusal := gate.refusals.stands(now)):
+    async def _last_leg(self, job: _Job, link: Link | None) -> Connection:
+        """A remembered refusal answers only a try that `wait` will follow with another."""
+        plan, target, now = job.plan, job.target, self._clock.now()
+        gate = self._gates.gate(link, target, share_of(plan))
+        polls = plan.need is Need.RETRY and now < job.retries.began + job.retries.wait
+        if polls and gate.admission.speaks_ssh and (refusal := gate.refusals.stands(now)):
             raise refusal.adding("")
         gate.refusals.asked(now)
         try:

@@ -12,7 +12,7 @@ from jumpd.links.group import LinkGroup
 from jumpd.ssh.context import DialContext
 
 from . import ssh
-from .callers import Load
+from .callers import PORT, Load
 from .plain import Plain
 from .scenario import CallerSpec, Scenario
 from .tcp import Line
@@ -301,3 +301,22 @@ def test_a_second_of_loss_on_one_link_of_two_leaves_no_open_behind():
         world.loop.later(1, world._cut(own))
         world.until(40)
         assert all(caller.whole for caller in world.callers[2:]) and not world.service.mute
+
+
+def test_a_refusal_that_wait_remembers_fails_no_other_caller():
+    callers = CallerSpec(stay=1), CallerSpec(start=5, wait=60), CallerSpec(start=18, stay=5)
+    with script(*callers, ufw=False) as world:
+        listener = world.at(4, lambda: world.target.listeners.pop(PORT))
+        world.at(17, lambda: world.target.listeners.update({PORT: listener}))
+        world.at(18.01, world._reset)
+        world.until(40)
+        assert world.callers[2].whole
+
+
+@pytest.mark.parametrize("wait", [2, 9, 20, 60])
+def test_wait_finds_an_ssh_port_that_opens_just_before_its_time_is_up(wait):
+    with script(CallerSpec(stay=1), CallerSpec(start=40, wait=wait, stay=wait + 5)) as world:
+        listener = world.at(4, lambda: world.target.listeners.pop(PORT))
+        world.at(40 + wait - 0.1, lambda: world.target.listeners.update({PORT: listener}))
+        world.until(200)
+        assert world.callers[1].whole
