@@ -41,6 +41,8 @@ SLOWEST_UPLOAD = 24_000
 SLOWEST_DOWNLOAD = 4_000
 # A backlog arrives in whole segments, which are seldom smaller than the first and never than the second.
 FULL_SEGMENT, LEAST_SEGMENT = 1000, 500
+# A ProxyCommand may hand a segment over in pieces, which are no further apart than this.
+BURST_GAP = 0.1
 # What a peer can send without our acknowledgements arrives within this time.
 FIRST_FLIGHT = 0.5
 LONGEST_CONGESTION = 10.0
@@ -93,6 +95,8 @@ class Liveness:
         self._lookups: deque[float] = deque()
         # When the first whole segment since the latest reply arrived.
         self._download_began = math.inf
+        # The bytes that have arrived since the latest gap.
+        self._burst = 0.0
         self._budget = FIRST_BUDGET
         self._sent = self._sent_at_ping = self._confirmed = 0
 
@@ -146,6 +150,7 @@ class Liveness:
         return self._sent - self._sent_at_ping >= min(self._budget // 4, stride)
 
     def data_arrived(self, now: float, count: float = math.inf) -> None:
+        self._burst = count + (self._burst if now - self.last_arrival < BURST_GAP else 0)
         self.last_arrival = now
         if not self._pings:
             self._heard(now)
@@ -162,7 +167,7 @@ class Liveness:
 
     def _download_time(self, now: float, count: float) -> float:
         """How much of a reply's delay these bytes explain, where no acknowledgements can be seen."""
-        if count < LEAST_SEGMENT:
+        if self._burst < LEAST_SEGMENT:
             return 0.0
         self._download_began = min(self._download_began, now)
         return count / SLOWEST_DOWNLOAD if now - self._download_began >= FIRST_FLIGHT else 0.0

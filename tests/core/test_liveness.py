@@ -45,8 +45,9 @@ def test_arriving_data_is_life(life):
         ([(at / 2, 100) for at in range(4, 40)], False),
         ([(10 + at / 100, 1400) for at in range(10)], False),
         ([(10 + at / 10, 1400) for at in range(10)], True),
+        ([(10 + at / 40, 400) for at in range(40)], True),
     ],
-    ids=["a trickle", "one flight", "a download that goes on"],
+    ids=["a trickle", "one flight", "a download that goes on", "the same in small pieces"],
 )
 def test_with_no_acknowledgements_to_see_only_a_lasting_download_is_life(arrivals, is_life):
     life = Liveness(0, 1)
