@@ -169,6 +169,10 @@ class Link:
         """It is worth replacing."""
         return self.failure is not None or (self.state is LinkState.SUSPECT and not self.resolving)
 
+    async def until_suspect(self) -> None:
+        while not self.suspect:
+            await self._clock.wait(self.changed)
+
     @property
     def room(self) -> int:
         """For how many more channels. An open that is under way counts by its lease."""

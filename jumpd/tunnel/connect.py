@@ -151,9 +151,12 @@ class Opener:
                     return reached
                 async with end as link:
                     if link is not silent and await self._does_better(link, silent):
-                        if link.chain != silent.chain:  # Another way must show that it leads to the target.
-                            return await self._last_leg_or_relogin(job, link, ways)
-                        return _Reached(ways, link.lease(settings, settings.target_patience))
+                        if link.chain == silent.chain:
+                            return _Reached(ways, link.lease(settings, settings.target_patience))
+                        # Another way must show that it leads to the target.
+                        leg, job = self._last_leg_or_relogin(job, link, ways), job.again()
+                        if found := await first(leg, link.until_suspect(), discard=_discard):
+                            return found
             except Failure as failure:
                 if (due := self._pause_after(failure, job, began)) is None and silent.suspect:
                     raise

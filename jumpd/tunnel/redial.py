@@ -83,7 +83,7 @@ class Redial:
         try:
             async with await first(find_link(), time_is_up(), discard=Lease.release) as link:
                 self._intercepted, self.found_link = 0, True
-                await first(self._use(link), self._until_suspect(link))
+                await first(self._use(link), link.until_suspect())
         except TimeoutError:
             return
         except Failure as failure:
@@ -105,10 +105,6 @@ class Redial:
         if not ways and next(self._turns) % 2:
             ways = [chain for chain in chains if chain and chain[-1].name == hop.name]
         return ways or [self._old.chain]
-
-    async def _until_suspect(self, link: Link) -> None:
-        while not link.suspect:
-            await self._clock.wait(link.changed)
 
     async def _use(self, link: Link) -> None:
         helper, stream, old = self._connection.helper, self._connection.resumable, self._old

@@ -11,7 +11,7 @@ from jumpd.links import link
 from jumpd.links.group import LinkGroup
 from jumpd.ssh.context import DialContext
 
-from . import ssh
+from . import manual, ssh
 from .callers import PORT, Load
 from .plain import Plain
 from .scenario import CallerSpec, Scenario
@@ -320,3 +320,24 @@ def test_wait_finds_an_ssh_port_that_opens_just_before_its_time_is_up(wait):
         world.at(40 + wait - 0.1, lambda: world.target.listeners.update({PORT: listener}))
         world.until(200)
         assert world.callers[1].whole
+
+
+@pytest.mark.parametrize("resume", [0, 60])
+def test_an_open_moves_again_if_the_fallbacks_link_goes_silent_too(resume):
+    with script(CallerSpec(stay=1), CallerSpec(start=7.01, resume=resume), way="fallback") as world:
+
+        def silence_links_to(bastion):
+            for sock in world.client.sockets:
+                if sock.peer_address == bastion.address:
+                    sock.line = sock.peer.line = Line(world.loop, world.up.delay)
+                    world._cut(sock.line)
+
+        def first_syn(*syn):
+            del world.target.take_syn
+            silence_links_to(world.bastions[1])
+            world.target.take_syn(*syn)
+
+        world.at(7, lambda: silence_links_to(world.bastions[0]))
+        world.target.take_syn = first_syn
+        world.until(7 + 3 * manual.SUSPECT)
+        assert world.callers[1].talking_at
