@@ -194,7 +194,7 @@ class HelperSession:
         self._alarm.set(now + min(_beat_interval(stream.settings) for stream in self.streams))
         self.link.used_at = now  # logind may end the helper with the link that started it.
         self._heard = max([self._heard, *(stream.heard for stream in self.streams)])
-        links = {attachment.link for stream, attachment in streams if stream.established}
+        links = dict.fromkeys(attachment.link for stream, attachment in streams if stream.established)
         if not links or any(link.late or link.life.silence(now) > 2 * link.life.interval for link in links):
             self._excused_until = now  # The link's trouble is not the helper's.
         for stream, attachment in streams:
@@ -213,7 +213,7 @@ class HelperSession:
             elif stream.stall and stream.stall.hop:
                 stream.stalled(None)
             if (link in links or stream.owes_acknowledgement) and stream.acknowledge(ping=link in links):
-                links.discard(link)
+                links.pop(link, None)
 
 
 def _beat_interval(settings: Supervise) -> float:

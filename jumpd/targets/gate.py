@@ -150,8 +150,8 @@ class TargetGate:
         opens, since = self._under_way(), max(self.admission.answered_at, now - LAST_SYN)
         unanswered = [one for one in opens if one.began >= since and not one.by_helper]
         # Where sshd is still looking the name up, the target has not been asked yet.
-        unasked = {one.link for one in unanswered if one.link and one.link.life.proven_until < one.began}
-        outstanding = len(unanswered) - len(unasked) * any(link.stalled_by_lookup for link in unasked)
+        unasked = [one.link for one in unanswered if one.link and one.link.life.proven_until < one.began]
+        outstanding = len(unanswered) - len(set(unasked)) * any(link.stalled_by_lookup for link in unasked)
         return self.admission.has_room(now, 0 if by_helper else outstanding, _awaited(opens), need)
 
     def _advance(self) -> None:
