@@ -272,8 +272,6 @@ class LinkGroup:
             self._start_dial(dial := Dial(waiter, now, waiter.need, further, progress_at))
             step, waiter.dialled = now, True
         if dial and dial is not waiter.dial:
-            alike = waiter.dial and waiter.dial.owner.demand.context.wallet == demand.context.wallet
-            waiter.earlier = (alike and waiter.dial and waiter.dial.failure) or waiter.earlier
             waiter.dial = dial
             # A retry may be waiting for its turn at an inner hop, which comes sooner for a caller.
             if waiter.need is Need.ASKED and dial.need is not Need.LAST_TRY:
@@ -357,14 +355,9 @@ class LinkGroup:
     # Dialling.
 
     def _start_dial(self, dial: Dial) -> None:
-        need = Need.FURTHER if dial.further else dial.need
         if (replaced := self._dialing) and not dial.further:
             self._cancel_dial(replaced)
-            # A caller that takes over a retry serves that too, so the budget still counts one.
-            need = (
-                need if replaced.entry.need is Need.SPARE or need is not Need.ASKED else replaced.entry.need
-            )
-        entry = self.history.budget.began(self._clock.real(), need)
+        entry = self.history.budget.began(self._clock.real(), Need.FURTHER if dial.further else dial.need)
         request = DialRequest(dial, entry, Prompter() if dial.further else self.prompter, self._review)
         request.slept = self._clock.slept
         self._dials[request] = self._tasks.spawn(self._run(request))

@@ -57,9 +57,8 @@ class Demand(NamedTuple):
 class Waiter:
     demand: Demand
     since: float
-    # The latest dial that it has waited for, and the last failure after which it went on waiting.
+    # The latest dial that it has waited for.
     dial: "Dial | None" = None
-    earlier: Failure | None = None
     dialled: bool = False
     told: bool = False
 
@@ -170,11 +169,7 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
         why = f"no answer within {span(settings.connect_timeout)} (connect_timeout)"
         if now >= deadline and facts.links and facts.needs_person:
             return facts.links[0].blame(settings.dead_after) or now + DOUBT_CHECK
-        return (
-            deadline
-            if now < deadline
-            else waiter.earlier or _unreachable(facts, why, silent=not dial.connected)
-        )
+        return deadline if now < deadline else _unreachable(facts, why, silent=not dial.connected)
     if now >= facts.turn_at:
         return Action.DIAL
     # A caller waits its turn at a bastion that works. At one that fails, it hears why at once.
@@ -214,10 +209,8 @@ def _settles(dial: Dial, waiter: Waiter, now: float) -> bool:
     if failure.cause is not Cause.BASTION_UNREACHABLE or not failure.retryable:
         return True
     # A host that drops one connection, as sshd does past MaxStartups, may well take the next.
-    as_patient = theirs.settings.connect_timeout >= ours.settings.connect_timeout
-    second = waiter.earlier is not None and as_patient and dial.need is not Need.SPARE
     enough = LAST_TRY if ours.need is Need.LAST_TRY else ours.settings.connect_timeout - SAME_TRY
-    return dial.owner is waiter or second or now - waiter.since >= enough
+    return dial.owner is waiter or now - waiter.since >= enough
 
 
 def _outranks(need: Need, dial: Dial) -> bool:

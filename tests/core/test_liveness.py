@@ -65,6 +65,13 @@ def test_only_acknowledgements_of_what_precedes_the_ping_are_life(life):
     assert (dead(life, 28.9), dead(life, 29)) == (False, True)
 
 
+def test_once_the_path_is_back_the_peer_gets_four_times_the_outage_and_no_more(life):
+    for now in (1, 5):
+        life.acknowledged(now, 100, waiting=4900, retransmitting=True)
+    life.acknowledged(10, 5000)
+    assert (dead(life, 10 + 4 * 10), dead(life, 10 + 4 * 10 + 2)) == (False, True)
+
+
 def test_an_inner_hop_is_blamed_only_when_the_way_there_works(life):
     assert (dead(life, 60, way=9), dead(life, 20, way=10)) == (False, True)
 

@@ -1,5 +1,6 @@
 """Orders of events that a seed does not draw, each scripted step by step."""
 
+import math
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -341,3 +342,12 @@ def test_an_open_moves_again_if_the_fallbacks_link_goes_silent_too(resume):
         world.target.take_syn = first_syn
         world.until(7 + 3 * manual.SUSPECT)
         assert world.callers[1].talking_at
+
+
+def test_callers_who_wait_out_a_refused_login_share_their_looks_at_the_keys(monkeypatch):
+    looks, prepare = [], ssh.Client.prepare
+    monkeypatch.setattr(ssh.Client, "prepare", lambda *given: looks.append(None) or prepare(*given))
+    with script(*(CallerSpec(start=1 + number / 30, wait=60) for number in range(50))) as world:
+        world.sshds[0].has_key_at = math.inf
+        world.until(100)
+        assert len(looks) < 2 * 60 / manual.QUICK_RETRY

@@ -373,3 +373,28 @@ def test_on_one_link_bulk_data_keeps_its_speed_and_queues_far_less_than_sshs_win
     assert max(loader.talker.received, loader.far.received) > 0.85 * 1.25e6 * (
         loader.ended_at - loader.talking_at
     )
+
+
+@pytest.mark.parametrize("drops", [1, 2])
+def test_a_bastion_that_drops_a_few_connections_fails_only_as_many_callers_of_a_crowd(drops):
+    callers = tuple(CallerSpec(start=number / 100) for number in range(10))
+    world, _ = play(Scenario(bastion_drops=drops, ufw=False, callers=callers))
+    assert sum(not caller.whole for caller in world.callers) <= drops
+
+
+@pytest.mark.parametrize("length", [7, 15])
+def test_a_held_tunnel_does_not_slow_the_retransmissions_of_one_beside_it(length):
+    callers = CallerSpec(resume=90), CallerSpec(up=TYPING)
+    world = keeps_promises(
+        Scenario(rtt=0.15, fault="outage", length=length, links=1, aftermath=0.1, callers=callers)
+    )
+    assert world.callers[1].whole and world.callers[1].eof_at < world.over + manual.OWN_BACK_OFF
+
+
+def test_a_dial_that_dies_with_the_link_before_it_does_not_delay_the_next():
+    helped = CallerSpec(resume=30, helper="target")
+    forwards = (replace(helped, start=at, ssh=False) for at in (0.29, STRIKE + 0.25))
+    callers = helped, CallerSpec(start=0.21, resume=30), *forwards
+    scenario = Scenario(way="chain", rtt=0.15, fault="reboot", length=1, second_hop=True, links=3)
+    world = keeps_promises(replace(scenario, ufw=False, callers=callers))
+    assert world.callers[-1].talking_at < world.over + manual.SUSPECT + ABOUT
