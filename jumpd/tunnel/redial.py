@@ -132,8 +132,8 @@ class Redial:
         old, dead_after = self._old, self._plan.settings.dead_after
         if link is not old and link.root.origin.address == old.root.origin.address:
             self.witness = link
-            # A ProxyCommand hides its back-off, which can stem from an earlier outage, so it gets all of D.
-            unseen = self._plan.settings.resume if old.root.hop.proxy else 0.0
+            # Back-off that we can't see may stem from an earlier outage, so it gets all of D.
+            unseen = self._plan.settings.resume if old.root.hop.proxy or not old.root.late else 0.0
             silence = old.life.silence(self._clock.now())
             allowance = backoff_allowance(silence, dead_after, unseen)
             if old.moved:  # Back-off explains nothing then. Only the address's return would help.

@@ -1394,4 +1394,28 @@ RARE = {
         key_late=4.4679,
         seed=248402,
     ),
+    "an inner hop that answers once after an outage may still be backing off": Scenario(
+        way="chain",
+        rtt=0.02,
+        fault="outage up",
+        length=27.4721,
+        second_hop=True,
+        callers=(
+            CallerSpec(resume=90, helper="target", up=Load(gap=0.6), down=Load(bulk=1048576, bulk_at=6.1533)),
+            CallerSpec(resume=90, helper="target", ssh=False, up=Load(gap=2.0)),
+            CallerSpec(
+                resume=90,
+                helper="target",
+                ssh=False,
+                up=Load(gap=2.0),
+                down=Load(bulk=1048576, bulk_at=7.4413),
+            ),
+            CallerSpec(start=7.5629, up=Load(gap=2.0)),
+            CallerSpec(start=35.9558, resume=30),
+        ),
+        ufw=False,
+        login_pause=0.3,
+        forbids="exec",
+        seed=271940,
+    ),
 }
