@@ -11,11 +11,13 @@ from collections.abc import Collection, Hashable
 
 from jumpd.core.dial_budget import Need
 
-# At a silent host, a caller's try goes out at once while fewer than the first are outstanding, and
-# SSH_GAP after the one before while fewer than the second are.
-WHILE_SILENT, MOST_TRIES = 2, 4
+# At a silent host, callers' tries go out at once until this many are outstanding.
+WHILE_SILENT = 2
+# The least time between further tries. At this pace, sshd's penalties don't add up.
 SSH_GAP, OTHER_GAP = 8.0, 0.25
-# Other opens are this far apart. Three of them then send a SYN at least every 8 s, so retries add no more.
+# With this many outstanding at an SSH port, tries are as far apart as retries.
+MOST_TRIES = 4
+# Retries are this far apart. Three of them then send a SYN at least every 8 s, so no more are added.
 RETRY_GAP, MOST_RETRIES = 23.0, 3
 # An open that is older than this can no longer land, since Linux sends its last SYN at 63 or 67 s.
 LAST_SYN = 68.0
@@ -89,7 +91,9 @@ class Admission:
             return 0.0
         if not is_try:
             return RETRY_GAP if outstanding < MOST_RETRIES else math.inf
-        return OTHER_GAP if not self.speaks_ssh else SSH_GAP if outstanding < MOST_TRIES else RETRY_GAP
+        if not self.speaks_ssh:
+            return OTHER_GAP
+        return SSH_GAP if outstanding < MOST_TRIES else RETRY_GAP
 
     def _login_ends(self, now: float, awaited: Collection[float] = ()) -> list[float]:
         """When each login in progress will be taken to have ended, unless it moves again."""

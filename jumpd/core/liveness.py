@@ -39,7 +39,7 @@ LONGEST_RETRANSMITTING = 900.0
 # In bytes a second. Our own queue may drain as slowly as the first, which is under 256 kbit/s.
 SLOWEST_UPLOAD = 24_000
 SLOWEST_DOWNLOAD = 4_000
-# A backlog arrives in whole segments, which are seldom smaller than the first and never than the second.
+# A backlog arrives in whole segments: seldom under FULL_SEGMENT bytes, and never under LEAST_SEGMENT.
 FULL_SEGMENT, LEAST_SEGMENT = 1000, 500
 # A ProxyCommand may hand a segment over in pieces, which are no further apart than this.
 BURST_GAP = 0.1

@@ -161,6 +161,12 @@ class LinkGroup:
         if self.parent:
             self.parent.want(demand)
 
+    def caller_came(self) -> None:
+        """Its own ssh would have dialled each hop on this way."""
+        self.history.budget.caller_came(self._clock.real())
+        if self.parent:
+            self.parent.caller_came()
+
     async def acquire(self, demand: Demand, since: float | None = None) -> Lease[Link]:
         """A lease on a link that answers. That takes at most one dial of this caller's own."""
         waiter = Waiter(demand, self._clock.now() if since is None else since)

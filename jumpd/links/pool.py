@@ -62,10 +62,6 @@ class Pool:
             each.history.spelling, each = chain[: len(each.chain)], each.parent
         return group
 
-    def caller_came(self, chain: Chain) -> None:
-        for length in range(1, len(chain) + 1):
-            self.group(chain[:length]).history.budget.caller_came(self._clock.real())
-
     def _sweep(self) -> None:
         if self._clock.now() - self._swept > SWEEP:
             self._swept = self._clock.now()

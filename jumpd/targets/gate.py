@@ -156,9 +156,11 @@ class TargetGate:
 
     def _advance(self) -> None:
         now = self._clock.now()
+        if not self._queue:
+            return
+        # An open on a silent link could only land late, when its caller has found another way.
+        lost = {link for link in self._links if link.suspect}
         while self._queue:
-            # An open on a silent link could only land late, when its caller has found another way.
-            lost = {link for link in self._links if link.suspect}
             queue = [one for one in self._queue if one.open.link not in lost]
             kinds = [kind for kind in {one.kind for one in queue} if self._has_room(now, *kind)]
             if not kinds:

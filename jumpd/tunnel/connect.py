@@ -45,8 +45,12 @@ class _Reached(NamedTuple):
 
 
 def _discard(loser: _Reached | None) -> None:
-    if loser:
-        loser.end.release() if isinstance(loser.end, Lease) else loser.end.abort()
+    if loser is None:
+        return
+    if isinstance(loser.end, Lease):
+        loser.end.release()
+    else:
+        loser.end.abort()
 
 
 class _Job(NamedTuple):
@@ -110,9 +114,12 @@ class Opener:
                 while isinstance(end, Lease):
                     async with end as link:
                         tries = [self._last_leg_or_relogin(job, link, ways)]
-                        job, moves = job.again() if moves or end.dialled else job, moves + 1
-                        tries += [self._stand_by(job, link)] if moves <= MAX_MOVES else []
+                        if moves or end.dialled:
+                            job = job.again()
+                        if moves < MAX_MOVES:
+                            tries.append(self._stand_by(job, link))
                         ways, end = await first(*tries, discard=_discard)
+                    moves += 1
                 return self._noted(end, ways)
             except Failure as failure:
                 # After a bastion's restart, each of its old links closes as it is used.
@@ -184,8 +191,8 @@ class Opener:
 
         demand = demand_of(plan)._replace(by_name=not as_ip(target.host))
         groups = {chain: self._pool.group(chain, share_of(plan)) for chain in ways.chains if chain}
-        if is_first and not plan.hurried:
-            self._pool.caller_came(ways.chains[0])
+        if is_first and not plan.hurried and (best := groups.get(ways.chains[0])):
+            best.caller_came()
         return await self._pool.first_of(ways.chains, demand, reach, _discard)
 
     async def _last_leg_or_relogin(self, job: _Job, link: Link, ways: Ways) -> _Reached:
@@ -222,7 +229,7 @@ class Opener:
         gate = self._gates.gate(link, target, share_of(plan))
         polls = plan.need is Need.RETRY and now < job.retries.began + job.retries.wait
         if polls and gate.admission.speaks_ssh and (refusal := gate.refusals.stands(now)):
-            raise refusal.adding("")
+            raise refusal.adding("")  # A copy, so that callers share no traceback.
         gate.refusals.asked(now)
         try:
             connection = await self._by_connector(plan, target, link)
