@@ -277,10 +277,6 @@ class Liveness:
     def upload_stalled(self, now: float) -> bool:
         return self._unacknowledged_for(now) >= LATE_AFTER + min(self.least_rtt, SUSPECT_MARGIN)
 
-    def loses_small_packets(self, now: float) -> bool:
-        """TCP can't deliver even a part of a segment, which no MTU explains."""
-        return self.upload_stalled(now) and self.in_flight < FULL_SEGMENT
-
     def _queue_delay(self, now: float) -> float:
         """How long the data ahead of the oldest ping may take on a slow line that is still moving."""
         stalled = self.upload_stalled(now)

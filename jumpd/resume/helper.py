@@ -356,7 +356,7 @@ class HeldStream:
         flow.grant(min(self.helper.share(UP), needed) - len(self.to_target))
         if not self.told_ready and not (self.outcome and self.outcome[0] == "unconnected"):
             self.told_ready = True
-            attachment.outbox += ready(flow.received, self.helper.announcement.proof) + flow.ack()
+            attachment.outbox += ready(flow.received, self.helper.announcement.proof, flow.kept) + flow.ack()
         attachment.flush()
         while not attachment.outbox:
             attachment.outbox += (flow.ack() if self.told_ready and flow.ack_due else b"") + flow.next_frame()

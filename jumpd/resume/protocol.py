@@ -21,11 +21,16 @@ who answers, and not another user who has taken the socket's path since a reboot
 
 Each direction numbers its bytes, and EOF takes the number after the last. A sender keeps what is
 not acknowledged, and after a new HELLO or READY sends again from where the other side is.
+
+A side that has bytes to send again pads its HELLO or READY to their size, up to one jumbo frame. So a
+tunnel never counts as resumed on a path that drops its large packets. QUIC checks a new path likewise
+(RFC 9000, 8.2).
 """
 
 import hmac
 import ipaddress
 import json
+import os
 import re
 import struct
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
@@ -43,6 +48,7 @@ LEASE_MARGIN = 15.0
 LONGEST_LOOKUP = 30.0
 # The helper looks this often whether its socket has been removed, and makes it again.
 SOCKET_CHECK = 1.0
+MAX_PADDING = 9216
 MAX_STREAMS = 1000
 TOO_MANY = "too many tunnels"
 
@@ -57,6 +63,11 @@ class ProtocolError(Exception):
 
 def frame(kind: int, payload: bytes = b"") -> bytes:
     return _HEADER.pack(kind, len(payload)) + payload
+
+
+def _padding(backlog: int) -> str:
+    """It is random, since SSH may compress."""
+    return os.urandom(min(backlog, MAX_PADDING) // 2).hex()
 
 
 class Announcement(NamedTuple):
@@ -133,9 +144,9 @@ class Hello(NamedTuple):
     drop: Sequence[str] = ()
     lookup: Optional[Lookup] = None
 
-    def encode(self, secret: str) -> bytes:
+    def encode(self, secret: str, backlog: int = 0) -> bytes:
         fields: Dict[str, object] = dict(
-            self._asdict(), secret=secret, order=self.order and self.order._asdict()
+            self._asdict(), secret=secret, order=self.order and self.order._asdict(), pad=_padding(backlog)
         )
         return frame(HELLO, json.dumps(fields).encode())
 
@@ -156,15 +167,15 @@ def read_hello(kind: int, payload: bytes, secret: str) -> Hello:
         raise ProtocolError("a malformed greeting") from None
 
 
-def ready(received: int, proof: str) -> bytes:
-    return frame(READY, _OFFSET.pack(received) + proof.encode())
+def ready(received: int, proof: str, backlog: int = 0) -> bytes:
+    return frame(READY, _OFFSET.pack(received) + (proof + _padding(backlog)).encode())
 
 
 def read_ready(kind: int, payload: bytes, proof: str) -> int:
     """How much the helper has received."""
     if kind != READY or len(payload) < _OFFSET.size:
         raise ProtocolError("a frame out of place")
-    if not hmac.compare_digest(payload[_OFFSET.size :], proof.encode()):
+    if not hmac.compare_digest(payload[_OFFSET.size : _OFFSET.size + len(proof)], proof.encode()):
         raise ProtocolError("another program is on its socket")
     return int(_OFFSET.unpack_from(payload)[0])
 
@@ -245,10 +256,6 @@ class Flow:
     @property
     def kept(self) -> int:
         return len(self._kept)
-
-    @property
-    def acknowledged(self) -> int:
-        return self._acked
 
     @property
     def credit(self) -> int:

@@ -76,11 +76,6 @@ class ResumableStream(Stream):
     def attached(self) -> bool:
         return self.attachment is not None and self.attachment.ready
 
-    @property
-    def moved(self) -> int:
-        """The bytes that have arrived, in both directions."""
-        return self._flow.received + self._flow.acknowledged
-
     def attach_to(self, channel: Stream, link: Link) -> None:
         """Go on over this channel. The first one has the helper connect to the target."""
         # The old one is dropped first, so that no byte arrives after we have said how many we have.
@@ -101,7 +96,7 @@ class ResumableStream(Stream):
                 patience,
             )
         hello = Hello(self.name, self._attempts, self._flow.received, order)
-        channel.write(hello.encode(self._helper.secret))
+        channel.write(hello.encode(self._helper.secret, self._flow.kept))
         link.carry(channel, settings, held=bool(settings.resume), news=self.tell_news)
         channel.attach(attachment)
         self.changed.fire()

@@ -44,9 +44,11 @@ class Opening:
         """How many of the client's bytes have been sent on, or None when it is time for a new connection."""
         client, replay, sent = self._client, self._replay, 0
         client.on_change = upstream.on_change = self._changed.fire
-        slept, stalled = self._clock.slept, 0.0
+        slept, stalled, carrier = self._clock.slept, 0.0, link()
         replay.reconnected()
         while True:
+            if link() is not carrier:  # The time for which the old link was away is not the target's.
+                replay.reconnected()
             now, carrier, failure = self._clock.now(), link(), upstream.failure
             broken = failure is not None and failure.cause is not Cause.TARGET_RESET
             state = replay.observe(

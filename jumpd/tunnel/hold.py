@@ -20,10 +20,8 @@ from jumpd.tunnel.redial import Holder, Redial
 
 # A suspect link gets this much longer, or a quarter of a short `dead_after`, before its tunnels are held.
 BLIP = 2.0
-# Bytes that must move to rule out an MTU black hole.
-PROGRESS = 4096
-# With no large packets of ours to explain it, a flapping link can stall a new link or two by chance.
-STALLS_IN_A_ROW = 3
+# With this many bytes in flight, a link may be stalled by an MTU black hole.
+LARGE_PACKETS = 4096
 
 
 class Hold:
@@ -45,11 +43,6 @@ class Hold:
         )
         self._plan, self._settings, self._replan, self._report = plan, plan.settings, replan, report
         self._task: asyncio.Task[None] | None = None
-        # The last hold, if it ended on a new link: its start, its end, and how many bytes had moved.
-        self._moved: tuple[float, float, int] | None = None
-        self._began_on: Link | None = None
-        # How many new links in a row have stalled at once, and when the first of those holds began.
-        self._stalls, self._first_stall = 0, 0.0
         connection.stream.on_news = self._review
         connection.stream.on_close.append(self._stop)
         self._review()
@@ -99,38 +92,20 @@ class Hold:
         else:
             allowed = self._beyond_dead_after(settings.patience)
         self._begin(Trouble.LINK_AWAY, link.culprit, link.life.silence(self._clock.now()), link.life.slept)
-        # In an MTU black hole each new link works until data is sent, so keep the first hold's deadline.
-        stalled = behind_bulk = False
-        if resumable and self._moved and link.failure is None:
-            began, ended, moved = self._moved
-            stalled = link.life.proven_until < ended + 0.5 and resumable.moved - moved < PROGRESS
-            stalled &= not link.root.life.loses_small_packets(self._clock.now())
-            behind_bulk = link.life.in_flight >= PROGRESS
-            self._first_stall = self._first_stall if self._stalls else began
-        self._stalls = self._stalls + 1 if stalled else 0
-        if relapsed := self._stalls >= (1 if behind_bulk else STALLS_IN_A_ROW):
-            self._patience.since = self._first_stall
-        self._began_on = link
         if allowed:
-            self._task = self._holder.tasks.spawn(self._outlast(link, allowed, relapsed=relapsed))
+            self._task = self._holder.tasks.spawn(self._outlast(link, allowed))
         else:
             self._patience.hold(0.0)
 
     def _recovered(self, link: Link | None) -> None:
-        patience, now, resumable = self._patience, self._clock.now(), self._connection.resumable
-        held, moved = patience.held, patience.state is Trouble.LINK_AWAY and link is not self._began_on
-        lasted = patience.recovered(now, self._clock.real())
-        self._moved = (patience.since, now, resumable.moved) if resumable and held and moved else None
+        held, lasted = self._patience.held, self._patience.recovered(self._clock.now(), self._clock.real())
         if held:
             self._report(
                 "resumed",
                 f"resumed{f' through {chain_name(link.chain)}' if link else ''} after {span(lasted)}",
             )
-        if link and self._moved:
-            # The ping follows the data that is sent again, so its reply shows that data gets through.
-            link.ping_soon()
 
-    async def _outlast(self, old: Link, allowed: float, *, relapsed: bool) -> None:
+    async def _outlast(self, old: Link, allowed: float) -> None:
         """Runs until the tunnel is carried again, or cuts it."""
         await self._more_than_a_blip(old)
         name = old.culprit.name
@@ -138,12 +113,12 @@ class Hold:
         redial = Redial(self._holder, self._connection, old, self._plan, self._replan)
         scouts, word = self._holder.scouts, Signal()
         try:
-            await self._keep_trying(redial, old, word, relapsed=relapsed)
+            await self._keep_trying(redial, old, word)
         finally:
             if scouts.get(redial.likeness) is word:
                 del scouts[redial.likeness]
                 word.fire()
-        self._connection.stream.abort(self._ran_out(old, redial.obstacle, relapsed=relapsed))
+        self._connection.stream.abort(self._ran_out(old, redial.obstacle))
 
     async def _more_than_a_blip(self, link: Link) -> None:
         """On a full line a few lost packets silence a link for seconds, and moving would only add to it."""
@@ -155,13 +130,11 @@ class Hold:
             due = until if link.suspect else clock.now() + DOUBT_CHECK
             await clock.wait(link.changed, self._holder.pool.news, until=due)
 
-    async def _keep_trying(self, redial: Redial, old: Link, word: Signal, *, relapsed: bool) -> None:
+    async def _keep_trying(self, redial: Redial, old: Link, word: Signal) -> None:
         clock, patience = self._clock, self._patience
         began, told, spent = clock.now(), False, False
         # After the last try, wait for the verdict on a link that is still open. Its peer may be backing off.
-        while (left := patience.deadline - clock.now()) > 0 or not (
-            relapsed or (spent and not self._stands())
-        ):
+        while (left := patience.deadline - clock.now()) > 0 or not spent or self._stands():
             last, spent, before = left <= 0 and not spent, left <= 0, redial.obstacle
             try:
                 await redial.attempt(left if left > 0 else redial.last_try, last=last)
@@ -174,7 +147,7 @@ class Hold:
                     told = True
                     self._report("login_needed", failure.message)
             # A new link that stalls behind large packets shows an MTU black hole, and no second outage.
-            if redial.witness and redial.witness.life.in_flight < PROGRESS:
+            if redial.witness and redial.witness.life.in_flight < LARGE_PACKETS:
                 patience.path_worked(redial.witness.life.last_life)
             pause = outage_delay(clock.now() - began, self._holder.rng.random())
             until = max(patience.deadline, clock.now() + DOUBT_CHECK * spent)
@@ -187,15 +160,13 @@ class Hold:
         link = self._connection.carrier
         return link is not None and not link.blame(self._settings.dead_after)
 
-    def _ran_out(self, old: Link, obstacle: Failure | None, *, relapsed: bool) -> Failure:
+    def _ran_out(self, old: Link, obstacle: Failure | None) -> Failure:
         if not self._connection.resumable and (verdict := old.blame(self._settings.dead_after, "`resume`")):
             return verdict
         place = self._patience.outages[-1].place
         what = f"{place.name} did not come back within {span(self._patience.allowed)}, and {STILL_RUNNING}."
         advice = "Check your network or VPN, or raise `resume`."
-        if relapsed:
-            advice = "Each new link stalled, as when a VPN's MTU is too large. Check that, or raise `resume`."
-        elif obstacle and obstacle.cause in REFUSALS:
+        if obstacle and obstacle.cause in REFUSALS:
             why = "needed a person" if obstacle.cause is Cause.LOGIN_REQUIRED else "was refused"
             advice = f"The login {why}; to have longer to mend that, raise `resume`."
         advice += f" The last try: {obstacle.message}" if obstacle else ""

@@ -84,6 +84,11 @@ class Redial:
             async with await first(find_link(), time_is_up(), discard=Lease.release) as link:
                 self._intercepted, self.found_link = 0, True
                 await first(self._use(link), link.until_suspect())
+                if (stream := self._connection.resumable) and stream.attachment and not stream.attached:
+                    what = f"A new link to {link.hop} stalled as the tunnel moved to it."
+                    raise Failure(
+                        Cause.RESUME_FAILED, what, "If each one does, a VPN's MTU may be too large."
+                    )
         except TimeoutError:
             return
         except Failure as failure:

@@ -92,6 +92,27 @@ def test_a_download_that_stalls_is_cut(lab):
 
 
 @slow
+@pytest.mark.parametrize("mended", [True, False], ids=["mended", "for good"])
+def test_a_download_is_resumed_only_where_its_large_packets_pass(lab, mended):
+    """In this direction a login has only small packets, so each redial works."""
+    net, data = lab.network(), bytes(range(250)) * 80
+    jumpd = lab.jumpd(route(net.bastions[0], resume=30))
+    stream = echo_tunnel(lab, jumpd, host=net.targets[0].host)
+    net.link.drop_large(sent=False)
+    stream.sock.sendall(data)
+    if mended:
+        wait_for(lambda: jumpd.metric("jumpd_link_dials_total", result="ok") >= 3, 25, "two new links")
+        net.link.pass_large()
+        stream.sock.settimeout(30)
+        assert stream.sock.makefile("rb").read(len(data)) == data
+        assert jumpd.metric("jumpd_resumes_total", result="resumed") == 1
+    else:
+        assert 29 < seconds_to_exit(stream.process, timeout=60)[0] < 30 + 10
+        said = stream.finish()[1]
+        assert "[resume_failed]" in said and "MTU" in said and "resumed" not in said
+
+
+@slow
 @pytest.mark.parametrize("way", ["helper", "direct"])
 def test_large_packets_lost_on_the_way_to_a_target_are_seen(lab, way):
     net = lab.network()

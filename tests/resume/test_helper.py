@@ -20,7 +20,20 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from jumpd.resume import launcher, protocol
 from jumpd.resume.helper import Helper
-from jumpd.resume.protocol import ACK, CLOSE, DATA, END, EOF, HELLO, READY, Flow, Parser, ProtocolError, frame
+from jumpd.resume.protocol import (
+    ACK,
+    CLOSE,
+    DATA,
+    END,
+    EOF,
+    HELLO,
+    READY,
+    Flow,
+    Parser,
+    ProtocolError,
+    frame,
+    read_ready,
+)
 from tests.lab import echo, need, wait_for
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150, stateful_step_count=60)
@@ -234,11 +247,8 @@ def test_a_new_attachment_evicts_the_old_and_gets_the_rest_with_its_eof(lab, hel
     old.sock.sendall(frame(DATA, b"abcdef") + frame(EOF))
     assert [old.next(), old.next()] == [(DATA, b"abcdef"), (EOF, b"")]
     new = Attachment(helper, attempt=2, received=2)
-    assert [new.next() for _ in range(3)] == [
-        (READY, (7).to_bytes(8) + helper.proof.encode()),
-        (DATA, b"cdef"),
-        (EOF, b""),
-    ]
+    assert read_ready(*new.next(), helper.proof) == 7
+    assert [new.next(), new.next()] == [(DATA, b"cdef"), (EOF, b"")]
     assert old.next() is None
 
 

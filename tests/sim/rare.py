@@ -1418,4 +1418,22 @@ RARE = {
         forbids="exec",
         seed=271940,
     ),
+    "a flapping path that fails just after each resume cuts nothing": Scenario(
+        way="fallback",
+        rtt=0.02,
+        rate=12000000.0,
+        fault="flapping",
+        length=37.5214,
+        callers=(
+            CallerSpec(resume=30, up=Load(bulk=1048576, bulk_at=6.7325)),
+            CallerSpec(
+                start=0.4195, resume=30, ssh=False, up=Load(bulk=1048576, bulk_at=6.3809), down=Load(gap=1.0)
+            ),
+        ),
+        flaps=(4.8308, 2.363),
+        loss=0.02,
+        links=1,
+        answers_keepalives=False,
+        seed=287493,
+    ),
 }
