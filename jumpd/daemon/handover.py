@@ -54,7 +54,7 @@ def _losses(daemon: Daemon) -> list[str]:
         for chain, group in daemon.pool.groups.items()
         if group.links
         and not owner_of(chain)
-        and (group.history.needs_person or group.history.needs_touch or group.pinned)
+        and (group.history.needs_person or group.history.needs_touch or group.upkeep.pinned)
     ]
     if daemon.mode is Mode.FOREGROUND and not daemon.systemd.environment:
         losses.append("the new daemon has another pid, so whatever started this one no longer supervises it")

@@ -2,18 +2,17 @@
 
 import asyncio
 import math
-from dataclasses import replace
 from enum import StrEnum
 from random import Random
 from typing import Any
 
-from jumpd.core.backoff import BAN_WINDOW, outage_delay
-from jumpd.core.causes import CUTS, REFUSALS, Cause, Failure
-from jumpd.core.dial_budget import QUICK_RETRY, WINDOW, Need
+from jumpd.core.causes import CUTS, Cause, Failure
+from jumpd.core.dial_budget import QUICK_RETRY, Need
 from jumpd.core.hold_down import HoldDown
 from jumpd.core.liveness import LinkState
 from jumpd.core.text import span
 from jumpd.links.dialer import Dialer, DialHistory, DialRequest
+from jumpd.links.dials import Dials, Owner
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.lookups import Lookups
@@ -21,8 +20,6 @@ from jumpd.links.reconcile import (
     AUTO_LINKS,
     DOUBT_CHECK,
     LOOKUP_LINKS,
-    SAME_TRY,
-    SILENCE_WAITED,
     Action,
     Demand,
     Dial,
@@ -30,18 +27,15 @@ from jumpd.links.reconcile import (
     Waiter,
     decide,
 )
+from jumpd.links.upkeep import Upkeep
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, claim
 from jumpd.report.log import log
 from jumpd.ssh.context import DialContext, Run
 from jumpd.ssh.hop import chain_name, owner_of
-from jumpd.ssh.prompter import Prompter
 
 SPARE_LINK_IDLE = 30.0
-# How long `status` shows a hop that was never reached, such as a mistyped one.
-NEVER_REACHED_SHOWN = 30.0
-MAX_RESTARTS = 3
 # A caller is told if its turn to dial is further off than this.
 LONG_WAIT = 2.0
 # A caller counts as waiting for this long after its last try, which outlasts a hold's pauses.
@@ -70,50 +64,35 @@ class LinkGroup:
     ) -> None:
         """`news` fires when any group has a new link, or the network has changed."""
         self.chain, self.hop, self.history, self.parent = history.chain, history.chain[-1], history, parent
-        self._dialer, self._news, self._clock, self._tasks, self._rng = dialer, news, clock, tasks, rng
+        self._dialer, self._news, self._clock = dialer, news, clock
         self.links: list[Link] = []
-        self.hold_down, self.prompter = HoldDown(), Prompter(batch_mode=not self.hop.host_keys.may_ask)
-        # Why there is no link, if one is wanted.
-        self.failure: Failure | None = None
+        owner = Owner(
+            parent.acquire if parent else None,
+            self._takers,
+            self._review,
+            self._dial_ended,
+            self._restart_timeouts,
+        )
+        self.dials, self.upkeep = (
+            Dials(history, owner, dialer, clock, tasks),
+            Upkeep(history, rng, clock.now()),
+        )
+        self.hold_down, self._lookups = HoldDown(), Lookups()
         # Each waiter's result. A redial in the background has none.
         self._waiters: dict[Waiter, asyncio.Future[Lease[Link]] | None] = {}
-        self._dials: dict[DialRequest, asyncio.Task[None]] = {}
-        self._restarts, self._lookups = 0, Lookups()
-        # The latest dial that failed before it was sent. That costs no budget, so retries share it a while.
-        self._unsent: Dial | None = None
-        # The latest caller, for whom a redial is made. None after a logout.
-        self._wanted: Demand | None = None
-        self._wanted_at = clock.now()
-        # Since when a lost link, or a way that a fallback stood in for, has been missed.
-        self._missed_at: float | None = None
-        self._redial_at = math.inf
-        # Who has asked to keep the link: None for `jumpd login`, or a run for as long as it lasts.
-        self.pinned: set[Run | None] = set()
         self._alarm, self._reviewing = Alarm(clock, self._review), False
-        invocation = self.chain[0].proxy and self.chain[0].proxy.invocation
-        # Its ProxyCommand runs for one ssh, so nobody will want the link after that one's tunnels.
-        self._single_use = bool(invocation and not invocation.lasting)
-
-    @property
-    def _dialing(self) -> DialRequest | None:
-        """The dial for those who have no link. Further links are dialled beside it."""
-        return next((request for request in self._dials if not request.dial.further), None)
-
-    @property
-    def _waits_for_person(self) -> bool:
-        return self.history.needs_person and self._wanted is not None and not self._single_use
 
     @property
     def state(self) -> GroupState:
         if self.links:
             suspect = all(link.state is LinkState.SUSPECT for link in self.links)
             return GroupState.SUSPECT if suspect else GroupState.UP
-        if self._dialing and self._dialing.dial.sent:
+        if self.dials.first and self.dials.first.dial.sent:
             return GroupState.DIALING
-        if self.failure is None:
+        if (failure := self.upkeep.failure) is None:
             return GroupState.IDLE
-        lost_login = self.history.needs_person and self.failure.cause in CUTS
-        needs_person = lost_login or self.failure.cause is Cause.LOGIN_REQUIRED
+        lost_login = self.history.needs_person and failure.cause in CUTS
+        needs_person = lost_login or failure.cause is Cause.LOGIN_REQUIRED
         return GroupState.LOGIN_REQUIRED if needs_person else GroupState.DOWN
 
     # For callers.
@@ -132,7 +111,7 @@ class LinkGroup:
     @property
     def inner_dial_progresses(self) -> bool:
         """The first hop is back, and a later one has answered, or is only queued behind a transfer."""
-        dials = [(request.parent, request.dial) for request in self._dials]
+        dials = [(request.parent, request.dial) for request in self.dials]
         near = any(
             parent and not parent.suspect and (dial.connected or parent.lagging) for parent, dial in dials
         )
@@ -149,15 +128,13 @@ class LinkGroup:
     def awaited_by(self) -> DialContext | None:
         """The latest caller, if it lacks a link for want of a login."""
         lacks_login = self.history.needs_person or self.history.restraint.refusal
-        if not (self._wanted and lacks_login) or self.ready(self._wanted.context):
+        if not ((wanted := self.upkeep.wanted) and lacks_login) or self.ready(wanted.context):
             return None
-        recent = self._waiters or self._clock.now() - self._wanted_at < STILL_WAITING
-        return self._wanted.context if recent or self._wanted.context.run or self.hop.is_target else None
+        recent = self._waiters or self._clock.now() - self.upkeep.wanted_at < STILL_WAITING
+        return wanted.context if recent or wanted.context.run or self.hop.is_target else None
 
     def want(self, demand: Demand) -> None:
-        self._wanted = Demand(demand.context.unattended(), demand.settings, Need.SPARE)
-        self._wanted_at = self._clock.now()
-        self.pinned |= {demand.context.run} if demand.context.force else set()
+        self.upkeep.want(demand, self._clock.now())
         if self.parent:
             self.parent.want(demand)
 
@@ -170,11 +147,15 @@ class LinkGroup:
     async def acquire(self, demand: Demand, since: float | None = None) -> Lease[Link]:
         """A lease on a link that answers. That takes at most one dial of this caller's own."""
         waiter = Waiter(demand, self._clock.now() if since is None else since)
-        if demand.need is Need.RETRY and self._unsent and waiter.since - self._unsent.began < QUICK_RETRY:
-            waiter.dial = self._unsent
+        if (
+            demand.need is Need.RETRY
+            and (unsent := self.dials.unsent)
+            and waiter.since - unsent.began < QUICK_RETRY
+        ):
+            waiter.dial = unsent
         result = self._waiters[waiter] = asyncio.Future()
         try:
-            with self.prompter.waiting(demand.context):
+            with self.dials.prompter.waiting(demand.context):
                 self._alarm.set_by(self._serve(waiter, self._clock.now()))
                 return await claim(result, Lease.release)
         finally:
@@ -195,12 +176,12 @@ class LinkGroup:
                 self._closed(link, now)
             if any(link.stalled_by_lookup for link in self.links):
                 self._lookup_stalled(now)
-            due = [self._review_dial(request, now) for request in list(self._dials)]
+            due = [self.dials.review(request, now) for request in self.dials]
             due += [self._review_redial(now), *(self._serve(waiter, now) for waiter in list(self._waiters))]
             if not self._waiters:
                 self._news.unsubscribe(self._review)
-                for request in [one for one in self._dials if not (one.dial.goes_on and self._wanted)]:
-                    self._cancel_dial(request)
+                for request in [one for one in self.dials if not (one.dial.goes_on and self.upkeep.wanted)]:
+                    self.dials.cancel(request)
             due += [self._close_if_idle(link, now) for link in self.links if not link.leases]
             if (state := self.state) is GroupState.UP:
                 self.hold_down.well(now)
@@ -232,13 +213,13 @@ class LinkGroup:
         return Facts(
             self.hop,
             takers,
-            self._dialing.dial if self._dialing else None,
+            self.dials.first.dial if self.dials.first else None,
             now + self._dialer.delay(history, need),
             history.failure,
             history.needs_person,
             history.needs_touch,
-            [request.dial for request in self._dials if request.dial.further],
-            self.prompter.prompting,
+            [request.dial for request in self.dials if request.dial.further],
+            self.dials.prompter.prompting,
             now + self._dialer.delay(history, further) if spreads else math.inf,
             auto_links,
             shares_at,
@@ -259,10 +240,10 @@ class LinkGroup:
                 result.set_result(lease := step.lease(demand.settings, demand.settings.target_patience))
                 lease.dialled = waiter.dial is not None
             elif result and isinstance(step, Failure):
-                result.set_exception(history.blamed(step, self._dialing.parent if self._dialing else None))
-            self._redial_at = (
-                min(self._redial_at, self._next_redial(now)) if result else self._next_redial(now)
-            )
+                result.set_exception(
+                    history.blamed(step, self.dials.first.parent if self.dials.first else None)
+                )
+            self.upkeep.tried(now, by_caller=result is not None)
             return math.inf if isinstance(step, Link) else now
         self._news.subscribe(self._review)
         if step is Action.WAIT_ON_LINK:
@@ -275,7 +256,7 @@ class LinkGroup:
         if isinstance(step, Action):
             # The wait for a turn at a bastion that works does not count against connect_timeout.
             further, progress_at = step is Action.DIAL_FURTHER, -math.inf if history.failure else now
-            self._start_dial(dial := Dial(waiter, now, waiter.need, further, progress_at))
+            self.dials.start(dial := Dial(waiter, now, waiter.need, further, progress_at))
             step, waiter.dialled = now, True
         if dial and dial is not waiter.dial:
             waiter.dial = dial
@@ -285,9 +266,9 @@ class LinkGroup:
         return step
 
     def _lookup_stalled(self, now: float) -> None:
-        if self._wanted and not self._lookups.slow(now):
+        if self.upkeep.wanted and not self._lookups.slow(now):
             what = f"{self.hop.name} is slow to look a name up, which stalls its link"
-            self._wanted.context.warn(f"{what}; check its DNS, or use --helper bastion")
+            self.upkeep.wanted.context.warn(f"{what}; check its DNS, or use --helper bastion")
         self._lookups.stalled(now)
 
     def _spreads(self, demand: Demand) -> bool:
@@ -310,152 +291,58 @@ class LinkGroup:
         report = log.info if routine else log.warning
         report("link_down", link=chain_name(self.chain), cause=failure.cause.value, message=failure.message)
         if not (self.links or routine):
-            self.failure, self._missed_at = failure, now
-            self._redial_at = now + self._rng.uniform(0.25, 0.5)
-            self._wanted_at = now if link.leases else max(self._wanted_at, link.used_at)
+            self.upkeep.lost(failure, now if link.leases else link.used_at, now)
 
     def _close_if_idle(self, link: Link, now: float) -> float:
         """The moment's grace lets a caller's next step take the link. Returns when to look again."""
         takers = self._takers(link.context)
-        if link not in takers or self._wanted is None or self._single_use:
-            idle = 0.0
-        else:
-            idle = math.inf if self.pinned or self.history.needs_person else self._wanted.settings.link_idle
+        idle = self.upkeep.keeps_link_for if link in takers else 0.0
+        if takers and link is not takers[0]:
             # Slow lookups make many links, and an open that is left on each would earn a ban when all land.
-            abandoned = link.opening and self._lookups.slow(now)
-            idle = idle if link is takers[0] else min(idle, 0.0 if abandoned else SPARE_LINK_IDLE)
+            idle = min(idle, 0.0 if link.opening and self._lookups.slow(now) else SPARE_LINK_IDLE)
         too_old = now + link.born + (self.hop.max_age or math.inf) - self._clock.real()
         if (due := max(link.used_at + 0.2, min(link.used_at + idle, too_old))) > now or self._waiters:
             return max(due, now + DOUBT_CHECK) if due <= now else due
         link.close(Failure(Cause.SHUTDOWN, f"The link to {self.hop} was no longer in use."), politely=True)
         return now
 
-    def _next_redial(self, now: float) -> float:
-        return (
-            math.inf
-            if self._missed_at is None
-            else now + 0.5 + outage_delay(now - self._missed_at, self._rng.random())
-        )
-
     def _review_redial(self, now: float) -> float:
         """While a link is missed, find out when its hop is back. Returns when to look again."""
-        failure, wanted, history = self.failure, self._wanted, self.history
-        if failure is None or self.links or self._waits_for_person:
+        if self.links:
             return math.inf
-        shown = wanted.settings.link_idle if wanted else 0.0
-        if self._single_use or (self._missed_at is None and failure.cause is not Cause.LOGIN_REQUIRED):
-            shown = min(shown, NEVER_REACHED_SHOWN)
-        if wanted is None or now >= (until := self._wanted_at + shown):
-            self.failure = self._missed_at = None
-            return math.inf
-        # Another try would not mend a refusal, and a target that is gone has most likely been destroyed.
-        pointless = (
-            failure.cause in REFUSALS or not failure.retryable or self.hop.is_target or self._single_use
-        )
-        if self._missed_at is None or pointless or history.needs_touch or self._waiters or self._dialing:
+        until, at = self.upkeep.expire(now), self.upkeep.redial_at
+        if at == math.inf or self._waiters or self.dials.first or not (wanted := self.upkeep.wanted):
             return until
-        if (at := max(self._redial_at, now + self._dialer.delay(history, Need.SPARE, leaves=2))) <= now:
-            self._waiters[Waiter(wanted, now)] = None
-        return min(until, at if at > now else math.inf)
+        if (at := max(at, now + self._dialer.delay(self.history, Need.SPARE, leaves=2))) > now:
+            return min(until, at)
+        self._waiters[Waiter(wanted, now)] = None
+        return until
 
-    # Dialling.
-
-    def _start_dial(self, dial: Dial) -> None:
-        if (replaced := self._dialing) and not dial.further:
-            self._cancel_dial(replaced)
-        entry = self.history.budget.began(self._clock.real(), Need.FURTHER if dial.further else dial.need)
-        request = DialRequest(dial, entry, Prompter() if dial.further else self.prompter, self._review)
-        request.slept = self._clock.slept
-        self._dials[request] = self._tasks.spawn(self._run(request))
-
-    async def _run(self, request: DialRequest) -> None:
-        dial, demand, lease = request.dial, request.dial.owner.demand, None
-        try:
-            if self.parent:
-                # Whoever waits here can answer that hop's prompts.
-                prompter, before, dial.progress_at = request.prompter, dial.progress_at, math.inf
-                context = replace(
-                    demand.context,
-                    ask=prompter.ask if prompter.has_person else None,
-                    notify=prompter.tell,
-                    force=prompter.force,
-                    confirms=prompter.confirms,
-                )
-                onward = Demand(
-                    context, demand.settings, dial.need, spreads=demand.spreads and not self.hop.is_target
-                )
-                lease = await self.parent.acquire(onward, dial.owner.since)
-                request.parent, lease.on_news, now = lease.link, self._review, self._clock.now()
-                # This hop's connect_timeout starts afresh only if the hop before has taken some of it.
-                dial.progress_at = now if now - dial.began > SAME_TRY else before
-            request.neighbours = [
-                link for link in self._takers() if link.parent is request.parent and not link.suspect
-            ]
-            link = await self._dialer.dial(self.history, request, lease)
-        except Exception as error:
-            dial.failure = error if isinstance(error, Failure) else Failure.internal(error)
-            if (lease or not self.parent) and not self.links:
-                self.failure = dial.failure
-            self._unsent = dial if dial.failure.cause in REFUSALS and not dial.sent else None
-            if dial.failure is not error:
-                raise
-        else:
-            self.failure = self._missed_at = self._unsent = None
-            for waiter in self._waiters:  # Restart each waiter's connect_timeout.
-                waiter.since = self._clock.now()
+    def _dial_ended(self, request: DialRequest, link: Link | None) -> None:
+        if link:
+            self.upkeep.connected()
+            self._restart_timeouts()
             if link not in self.links:
                 self.links.append(link)
                 link.changed.subscribe(self._review)
                 link.answered.subscribe(self._link_answered)
-        finally:
-            if request in self._dials:
-                self._end_dial(request)
-                self._restarts = 0
-                self._review()
-                if dial.failure is None:
-                    self._news.fire()
+        elif (request.parent or not self.parent) and not self.links:
+            self.upkeep.failure = request.dial.failure
+        self._review()
+        if link:
+            self._news.fire()
 
-    def _end_dial(self, request: DialRequest) -> None:
-        del self._dials[request]
-        request.prompter.prompting = False
-        if not request.dial.sent:
-            self.history.budget.never_sent(request.entry)
-
-    def _cancel_dial(self, request: DialRequest) -> None:
-        self._dials[request].cancel()
-        self._end_dial(request)
-
-    def _review_dial(self, request: DialRequest, now: float) -> float:
-        """Returns when to look again."""
-        dial, parent = request.dial, request.parent
-        if parent and parent.suspect:
-            self._restart_dial(request)
-        elif now >= request.answer_by:
-            request.answer_by = math.inf
-            # A ProxyCommand hides its socket. Its first run is spared, since it may itself bring up a VPN.
-            unseen = self.hop.proxy and self.history.budget.worked and dial.progress_at < math.inf
-            if unseen or not request.stream:
-                self._restart_dial(request)
-        elif parent and parent.lagging:
-            dial.progress_at = max(dial.progress_at, now)
-        return request.answer_by if request.answer_by > now else math.inf
-
-    def _restart_dial(self, request: DialRequest) -> None:
-        """The path that it took is no longer the one that a new ssh would take."""
-        if request.dial.sent and not self.prompter.prompting and self._restarts < MAX_RESTARTS:
-            self._restarts += not request.dial.further
-            self._cancel_dial(request)
-            for waiter in self._waiters:
-                waiter.since = self._clock.now()
+    def _restart_timeouts(self) -> None:
+        for waiter in self._waiters:
+            waiter.since = self._clock.now()
 
     # What happens to it.
 
     def passed_over(self) -> None:
         """A fallback has stood in for this way. Find out in the background when it is back."""
         now = self._clock.now()
-        if not self.links and self._missed_at is None:
-            self._missed_at = now
-            self._redial_at = self._next_redial(now)
+        if not self.links:
+            self.upkeep.passed_over(now)
         self.hold_down.troubled(now)
         if self.parent and not self.parent.ready():
             self.parent.passed_over()
@@ -463,21 +350,15 @@ class LinkGroup:
 
     def network_changed(self, *, woke: bool) -> None:
         """Whatever was tried on the old network is tried again at once."""
-        now = self._redial_at = self._clock.now()
-        for request in list(self._dials):
-            path = request.stream and request.stream.path
-            # After a sleep, the peer of a login that was under way has backed off.
-            if self._clock.slept - request.slept > SILENCE_WAITED or (path and path.moved()):
-                self._restart_dial(request)
-            else:
-                request.answer_by = now if woke else max(now, request.dial.began + QUICK_RETRY)
+        self.upkeep.network_changed(self._clock.now())
+        self.dials.network_changed(self._clock.now(), woke=woke)
         for link in list(self.links) if not woke else ():
             link.network_changed()
         self._review()
 
     def retire(self, failure: Failure | None = None) -> None:
         """Keep no link for later, and redial none. With a failure, cut the links now."""
-        self.pinned, self._wanted, self._wanted_at = set(), None, self._clock.now()
+        self.upkeep.retire(self._clock.now())
         self._waiters = {waiter: result for waiter, result in self._waiters.items() if result}
         for link in list(self.links):
             link.retired = True
@@ -490,18 +371,16 @@ class LinkGroup:
         proxy = self.chain[0].proxy
         if owner_of(self.chain) is run or (proxy and proxy.invocation is run.invocation):
             self.retire()
-        self.pinned.discard(run)
+        self.upkeep.pinned.discard(run)
         self._review()
 
     def worth_keeping(self) -> bool:
-        """A refusal must be remembered for as long as fail2ban remembers it."""
-        spent = self._single_use and not self.history.restraint.refusal
-        recent = self._clock.now() - self._wanted_at < (WINDOW if spent else BAN_WINDOW)
-        return recent or bool(self._waiters) or self.state is not GroupState.IDLE or self._waits_for_person
+        in_use = bool(self._waiters) or self.state is not GroupState.IDLE
+        return in_use or self.upkeep.remembers(self._clock.now())
 
     def describe(self) -> list[dict[str, Any]]:
         def row(state: str, link: Link | None = None) -> dict[str, Any]:
-            rtt = link.life.rtt if link else None
+            rtt, failure = link.life.rtt if link else None, self.upkeep.failure
             return {
                 "name": chain_name(self.chain),
                 "bastion": self.hop.bastion,
@@ -509,7 +388,7 @@ class LinkGroup:
                 "state": state,
                 "rtt_seconds": None if rtt is None else round(rtt, 6),
                 "tunnels": link.tunnels if link else 0,
-                "message": self.failure.message if self.failure and not link else None,
+                "message": failure.message if failure and not link else None,
                 "login": link and ("ssh" if link.session.by_ssh else "jumpd"),
                 "login_reason": (link and link.session.by_ssh) or None,
                 "advice": None,
@@ -519,6 +398,6 @@ class LinkGroup:
             row(GroupState.SUSPECT if link.state is LinkState.SUSPECT else GroupState.UP, link)
             for link in self.links
         ]
-        if self._dials and rows:
+        if self.dials and rows:
             rows.append(row(GroupState.DIALING))
         return rows or ([] if self.state is GroupState.IDLE else [row(self.state)])

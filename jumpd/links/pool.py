@@ -133,9 +133,11 @@ class Pool:
             return "it has only just recovered"
         if group.state is GroupState.IDLE:
             return "it failed a short while ago"
-        while group and not group.failure:
+        while group:
+            if failure := group.upkeep.failure:
+                return failure.message.rstrip(".")
             group = group.parent
-        return group.failure.message.rstrip(".") if group and group.failure else "it did not answer in time"
+        return "it did not answer in time"
 
     def _network_changed(self, *, woke: bool) -> None:
         for budget in self._budgets.values():
@@ -174,7 +176,7 @@ class Pool:
 
 
 def _prompting(group: LinkGroup | None) -> bool:
-    return group is not None and (group.prompter.prompting or _prompting(group.parent))
+    return group is not None and (group.dials.prompter.prompting or _prompting(group.parent))
 
 
 def _all_failed(errors: dict[Chain, Exception]) -> Exception:

@@ -1,0 +1,78 @@
+"""What a link group keeps and redials while nobody waits."""
+
+import math
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+
+from jumpd.config.schema import Supervise
+from jumpd.core.causes import Cause, Failure
+from jumpd.core.dial_budget import DialBudget
+from jumpd.links.dialer import DialHistory, Restraint
+from jumpd.links.reconcile import Demand
+from jumpd.links.upkeep import Upkeep
+from jumpd.ssh.context import DialContext
+
+RESET = Failure(Cause.BASTION_CLOSED, "It closed the link.", retryable=True)
+REFUSED = Failure(Cause.BASTION_UNREACHABLE, "Connection refused.", retryable=True)
+DENIED = Failure(Cause.AUTH_FAILED, "It refused the key.", retryable=True)
+
+
+def wanted(*, is_target=False, by_login=False, **shown):
+    hop = SimpleNamespace(proxy=None, is_target=is_target)
+    upkeep = Upkeep(DialHistory((hop,), DialBudget(), Restraint(), **shown), Random(0), now=0)
+    upkeep.want(Demand(DialContext({}, force=by_login), Supervise(link_idle=600)), now=0)
+    return upkeep
+
+
+def test_a_link_is_kept_for_link_idle_or_for_good_if_a_person_made_it_and_never_after_a_logout():
+    upkeeps = wanted(), wanted(by_login=True), wanted(needs_person=True)
+    assert [upkeep.keeps_link_for for upkeep in upkeeps] == [600, math.inf, math.inf]
+    for upkeep in upkeeps:
+        upkeep.retire(now=1)
+        assert upkeep.keeps_link_for == 0
+
+
+def test_a_lost_link_is_redialled_until_it_would_have_idled_out():
+    upkeep = wanted()
+    upkeep.lost(RESET, used_at=50, now=100)
+    assert 100 < upkeep.redial_at < 101
+    assert upkeep.expire(649) == 650 and upkeep.failure is RESET
+    assert upkeep.expire(650) == upkeep.redial_at == math.inf and upkeep.failure is None
+
+
+def test_redials_slow_down_as_an_outage_lasts_and_only_their_own_failures_put_them_off():
+    upkeep = wanted()
+    upkeep.lost(RESET, used_at=0, now=0)
+    upkeep.tried(400, by_caller=True)
+    assert upkeep.redial_at < 1
+    upkeep.tried(400, by_caller=False)
+    assert 410 < upkeep.redial_at < 431
+    upkeep.network_changed(401)
+    assert upkeep.redial_at == 401
+    upkeep.connected()
+    assert upkeep.redial_at == math.inf
+
+
+@pytest.mark.parametrize(
+    ("failure", "way"),
+    [
+        (DENIED, {}),
+        (RESET, {"needs_person": True}),
+        (RESET, {"needs_touch": True}),
+        (RESET, {"is_target": True}),
+    ],
+)
+def test_no_redial_risks_a_ban_troubles_a_person_or_looks_for_a_destroyed_target(failure, way):
+    upkeep = wanted(**way)
+    upkeep.lost(failure, used_at=0, now=0)
+    assert upkeep.redial_at == math.inf
+
+
+def test_a_hop_that_was_never_reached_is_soon_forgotten_unless_a_fallback_stands_in_for_it():
+    mistyped, passed_over = wanted(), wanted()
+    mistyped.failure = passed_over.failure = REFUSED
+    passed_over.passed_over(now=1)
+    assert (mistyped.expire(1), mistyped.redial_at) == (30, math.inf)
+    assert passed_over.expire(1) == 600 and passed_over.redial_at < 2
