@@ -11,7 +11,7 @@ from jumpd.core.dial_budget import QUICK_RETRY, Need
 from jumpd.links.dialer import Dialer, DialHistory, DialRequest
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
-from jumpd.links.reconcile import SAME_TRY, SILENCE_WAITED, Demand, Dial
+from jumpd.links.reconcile import DOUBT_CHECK, SAME_TRY, SILENCE_WAITED, Demand, Dial
 from jumpd.net.clock import Clock
 from jumpd.net.tasks import Tasks
 from jumpd.ssh.prompter import Prompter
@@ -120,6 +120,10 @@ class Dials:
         """Returns when to look again."""
         dial, parent = request.dial, request.parent
         if parent and parent.suspect:
+            # A login that is dropped counts towards a ban, so it may wait out a blip of the link before.
+            left = request.demand.settings.connect_timeout - parent.life.silence(now)
+            if dial.connected and left > 0 and not (parent.failure or parent.life.doubted):
+                return now + max(left, DOUBT_CHECK)
             self._restart(request)
         elif now >= request.answer_by:
             request.answer_by = math.inf

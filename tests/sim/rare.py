@@ -1436,4 +1436,20 @@ RARE = {
         answers_keepalives=False,
         seed=287493,
     ),
+    "logins behind a flapping link are left to finish, and earn no ban": Scenario(
+        way="fallback",
+        fault="flapping",
+        length=29.6246,
+        callers=(
+            CallerSpec(start=0.7932, up=Load(gap=0.6)),
+            CallerSpec(start=0.0398, resume=60, helper="target", ssh=False, up=Load(gap=0.6)),
+            CallerSpec(start=16.3549, resume=60, helper="target", ssh=False, up=Load(gap=2.0)),
+        ),
+        flaps=(4.8561, 2.1054),
+        loss=0.005,
+        ufw=False,
+        login_pause=0.3,
+        lookup=0.6,
+        seed=14222,
+    ),
 }
