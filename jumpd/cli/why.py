@@ -31,7 +31,7 @@ Filter = Callable[[Record], bool]
 
 
 def _records(config: str | None) -> tuple[list[Record], list[Record]]:
-    """The tunnels that have ended, newest first, and the open ones that have seen an outage.
+    """The tunnels that have ended, newest first, and the open ones.
 
     The daemon is asked only for what is not on disk, so it need not be running.
     """
@@ -58,10 +58,11 @@ def _so_far(tunnel: dict[str, Any]) -> Record:
         Cause.FINISHED,
         "",
         now,
-        0,
-        0,
+        tunnel["bytes_up"],
+        tunnel["bytes_down"],
+        duration_seconds=tunnel["age_seconds"],
         bastion=tunnel["bastion"],
-        outages=tunnel["outages"],
+        outages=tunnel.get("outages", []),
         alias=tunnel.get("alias"),
     )
 
@@ -182,11 +183,13 @@ def why(
 ) -> None:
     """Show how recent tunnels ended, newest first."""
     filters = _filters(host, failed, since, via, config)
-    everything, troubled = _records(config)
+    everything, all_open = _records(config)
     records, still_open = (
-        [one for one in some if all(keeps(one) for keeps in filters)] for some in (everything, troubled)
+        [one for one in some if all(keeps(one) for keeps in filters)] for some in (everything, all_open)
     )
-    listed = outages.merged(filter(_ended_at, (*records, *still_open)), filter(_ended_at, everything))[::-1]
+    listed = outages.merged(
+        filter(_ended_at, (*records, *still_open)), filter(_ended_at, (*everything, *all_open))
+    )[::-1]
     if as_json:
         print_json(
             {"tunnels": [dataclasses.asdict(record) for record in records[:limit]], "outages": listed[:limit]}

@@ -27,7 +27,7 @@ async def status(daemon: Daemon, doors: Doors, peer: Peer) -> None:
 
 async def unsaved(daemon: Daemon, doors: Doors, peer: Peer) -> None:
     records = [dataclasses.asdict(record) for record in daemon.history.unsaved]
-    open_now = [one for one in daemon.snapshot()["tunnels"] if one.get("outages")]
+    open_now = daemon.snapshot()["tunnels"]
     peer.say("done", json=json.dumps(records), state=daemon.state, open=json.dumps(open_now))
 
 

@@ -144,6 +144,17 @@ def test_one_outage_lists_all_of_its_open_tunnels_and_has_no_end_until_it_is_ove
     assert (during, listed()) == ([("gateway", ids, False)], [("gateway", ids, True)])
 
 
+def test_a_tunnel_that_is_still_open_shows_the_end_of_the_outage_that_cut_the_one_before(lab):
+    net = lab.network()
+    jumpd, server = lab.jumpd(route(net.bastions[0])), lab.server(echo, net.targets[0].host)
+    stdio_tunnel(lab, server, jumpd).working()
+    net.link.reset()
+    wait_for(jumpd.why, what="the cut")
+    assert [outage["ended_at"] for outage in outages(jumpd)] == [None]
+    stdio_tunnel(lab, server, jumpd).working()
+    assert [bool(outage["ended_at"]) for outage in outages(jumpd)] == [True]
+
+
 def test_a_silent_targets_outage_is_its_own_and_not_the_bastions(lab):
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0], dead_after=2) + 'resume = "90s"\n')
