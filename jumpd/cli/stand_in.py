@@ -100,6 +100,11 @@ def _through_jumpd(host: SshHost, ours: dict[str, str], *, has_command: bool) ->
     # Our ConnectTimeout only ever lengthens the user's.
     if fate != TAKEN or not 0 < host.number("connecttimeout") < int(ours.get("ConnectTimeout", 0)):
         ours.pop("ConnectTimeout", None)
+    # An interval alone keeps a NAT open. A count says how soon this ssh is to give up.
+    if _on_command_line(host, "serveralivecountmax"):
+        ours = {key: value for key, value in ours.items() if not key.startswith("ServerAlive")}
+    if fate != LEFT and _outlives_run(host, has_command):
+        say(f"jumpd: `ssh -f` to {host.alias} ends with this run; wait for it, or use nohup on the host")
     if fate == LEFT or (fate == CARRIED and host.command and not _runs_connect(host)):
         ours = {}
     options = host.options
@@ -111,7 +116,7 @@ def _through_jumpd(host: SshHost, ours: dict[str, str], *, has_command: bool) ->
             if key not in (*fields, "config")
         }
         if "resume" in more:
-            ours.pop("ServerAliveCountMax")  # The block's own count is high enough for its `resume`.
+            ours.pop("ServerAliveCountMax", None)  # The block's own count is high enough for its `resume`.
         flags = shlex.join(
             f"--{key.replace('_', '-')}" + f"={value}" * (key != "quiet") for key, value in more.items()
         )
@@ -119,6 +124,15 @@ def _through_jumpd(host: SshHost, ours: dict[str, str], *, has_command: bool) ->
         # ssh refuses -J after a ProxyCommand, but passes over the same thing as a setting.
         options = [("o", f"ProxyJump={value}") if key == "J" else (key, value) for key, value in options]
     return [*(("o", f"{key}={value}") for key, value in ours.items()), *options, *master]
+
+
+def _on_command_line(host: SshHost, keyword: str) -> bool:
+    return any((value or "").lower().startswith(keyword) for key, value in host.options if key == "o")
+
+
+def _outlives_run(host: SshHost, has_command: bool) -> bool:
+    """The end of a run would cut off a command that `ssh -f` has put in the background."""
+    return has_command and host.settings.get("forkafterauthentication") == "yes" and bool(run_folder.find())
 
 
 def _runs_connect(host: SshHost) -> bool:
@@ -131,11 +145,7 @@ def _fate(host: SshHost, fields: Message, *, has_command: bool) -> str:
     if host.block:
         return TAKEN
     if host.hops:
-        # The end of a run would cut off a command that `ssh -f` has put in the background.
-        outlives_run = (
-            has_command and host.settings.get("forkafterauthentication") == "yes" and run_folder.find()
-        )
-        fate = LEFT if outlives_run else TAKEN
+        fate = LEFT if _outlives_run(host, has_command) else TAKEN
     elif run_folder.find():
         fate = _ask_run(host, fields)
     else:
@@ -174,11 +184,9 @@ def _master(host: SshHost, fate: str) -> list[Option] | None:
         return None if fate == LEFT else []
     own = run_folder.master(run, path) if run else path
     if not (run and os.path.exists(own)):
-        on_command_line = any(
-            (value or "").lower().startswith("controlpath") for key, value in options if key == "o"
-        )
         # A master of the user's may have taken a code or a password, which a new one would ask for again.
-        is_the_users = (host.block or host.jump or host.command) and not on_command_line and _listens(path)
+        has_way = host.block or host.jump or host.command
+        is_the_users = has_way and not _on_command_line(host, "controlpath") and _listens(path)
         if fate == LEFT or "O" in dict(options) or is_the_users:
             return None
         if "S" in dict(options):  # A script that names a socket will look for it there.

@@ -21,6 +21,10 @@ def is_banner(data: bytes | bytearray) -> bool:
     return is_version(data) or b"\nSSH-2.0-" in data[:8192]
 
 
+def is_openssh(version: bytes) -> bool:
+    return version.startswith(b"SSH-2.0-OpenSSH")
+
+
 def is_maxstartups_drop(data: bytes | bytearray) -> bool:
     return data.startswith(_MAXSTARTUPS_DROPS)
 

@@ -39,21 +39,22 @@ async def deliver(
     left: dict[Tunnel | Bypass, LastBytes] = {
         one: LastBytes(began, one.bytes_up, drain) for one in (*scope, *bypasses)
     }
-    # When each idle client was dismissed. It has lost nothing, whatever becomes of its goodbye.
+    # When each idle client or exited ssh was dismissed. It has lost nothing, even if its goodbye is lost.
     idle: dict[Tunnel | Bypass, float] = {}
     while left:
         now = clock.now()
         for one, state in list(left.items()):
+            if isinstance(one, Tunnel) and one.ssh_exited and one not in idle:
+                idle[one] = now
+                one.dismiss(RUN_ENDED)
             if one.is_over:
                 whole &= one in idle or not one.lost_bytes
                 del left[one]
-            elif isinstance(one, Tunnel) and one.link_in_doubt and (failed or one in idle):
-                if now - idle.get(one, began) > drain:
-                    one.end(RUN_ENDED if one in idle else GIVEN_UP)
-                elif one not in idle:
-                    one.dismiss(RUN_ENDED)
             elif one in idle:
-                continue
+                if now - idle[one] > drain:
+                    one.end(RUN_ENDED)
+            elif isinstance(one, Tunnel) and one.link_in_doubt and failed:
+                one.end(GIVEN_UP) if now - began > drain else one.dismiss(RUN_ENDED)
             elif isinstance(one, Bypass) and one.dead:
                 one.end(_CUTS[Next.CUT_STUCK])
             elif not one.held:

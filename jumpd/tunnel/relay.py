@@ -5,6 +5,8 @@ from collections.abc import Callable
 from jumpd.net.stream import Stream
 from jumpd.targets.monitor import TargetMonitor
 
+HEAD = 32
+
 
 class _Pump:
     """Reads `source` into `sink`."""
@@ -43,9 +45,12 @@ class _Pump:
 
 class _Up(_Pump):
     spoke = True
+    # The client's first bytes, in which an SSH client names its program.
+    head = b""
 
     def data(self, data: bytes) -> None:
         self.monitor.wrote = self.spoke = True
+        self.head = self.head or data[:HEAD]
         super().data(data)
 
 
@@ -69,7 +74,7 @@ class Relay:
         self.up.other, self.down.other = self.down, self.up
 
     def start(self, already_up: int, on_turn: Callable[[bytes], bool]) -> None:
-        self.up.count = already_up
+        self.up.count, self.up.head = already_up, bytes(self.up.source.inbox[:HEAD])
         del self.up.source.inbox[:already_up]
         self.down.on_turn = on_turn
         self.down.source.attach(self.down)

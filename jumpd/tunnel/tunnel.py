@@ -229,6 +229,9 @@ class Tunnel:
     def _let_go(self) -> None:
         if self.connection and (link := self.connection.carrier):
             link.let_go(self.connection.stream)
+        # What an ssh leaves queued, as after Ctrl-C, would only keep the line and the remote command busy.
+        if self.connection and self.ssh_exited and self.connection.stream.unsent > KEEPALIVES:
+            self.connection.stream.abort()
 
     def _target_hung_up(self) -> None:
         """sshd leaves the hanging up to its client, unless it has given that client up."""
@@ -287,6 +290,12 @@ class Tunnel:
         return self.client.stream.at_eof
 
     @property
+    def ssh_exited(self) -> bool:
+        """OpenSSH's ssh waits for the server's word on what it wants delivered, so the rest is no loss."""
+        gone = self.client.stream.at_eof or self.client.stream.is_closed
+        return gone and self._relay is not None and banner.is_openssh(self._relay.up.head)
+
+    @property
     def unsent(self) -> int:
         return self.connection.stream.undelivered if self.connection else 0
 
@@ -327,10 +336,10 @@ class Tunnel:
         if upstream and upstream.is_closed:
             self.life.upstream_closed(None)
         elif upstream and self.life.state is TunnelState.CLOSING:
-            self._let_go()
             self._unsent = upstream.unsent
             self._linger = Alarm(self._clock, lambda: self._stuck(upstream))
             self._linger.set(self._clock.now() + LINGER)
+            self._let_go()
         self._check_ended()
 
     def _stuck(self, upstream: Stream) -> None:

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 import textwrap
 
@@ -12,9 +13,10 @@ import pytest
 from tests.lab import JUMPD, need, wait_for
 from tests.lab.controls import Piped, UserConfig
 from tests.lab.office import INSIDE
+from tests.lab.site import PIPES
 from tests.lab.twins import script
 from tests.links.test_redials import alias
-from tests.scenes import outage
+from tests.scenes import outage, seconds_to_exit
 
 slow = pytest.mark.slow
 RESUME = ["--resume", "90s"]
@@ -172,6 +174,92 @@ def test_an_ssh_in_a_local_exec_is_carried_and_resumed(lab):
     (lab.dir / "released").touch()
     done = apply.wait()
     assert (done.returncode, "1 resumed after an outage" in done.stdout) == (0, True), done.stdout
+
+
+# An ssh's own limits, and its end.
+
+CAPTURED = ["--via", "gw", "--capture", INSIDE]
+
+
+def beside_plain(lab, net, options, command, run=(*CAPTURED, *RESUME)):
+    """The same ssh by `-J`, and under a run."""
+    user = UserConfig(
+        lab, alias("gw", net.bastions[0]) + alias("app", net.targets[0]), *net.bastions, *net.targets
+    )
+    ssh, how = ["ssh", "-F", user.plain, *options], {"stdin": subprocess.PIPE, **PIPES}
+    plain = net.client.spawn([*ssh, "-J", "gw", "app", command], env=user.jumpd.env, **how)
+    return plain, user.jumpd.spawn("run", *run, "--", *ssh, "app", command, **how)
+
+
+def test_a_script_that_polls_with_a_connect_timeout_sees_its_host_go_down(lab):
+    net = lab.network()
+    net.last_leg().silence()
+    both = beside_plain(lab, net, ["-oConnectTimeout=2"], "true")
+    seconds_to_exit(*both, timeout=30)
+    assert [one.returncode for one in both] == [255, 255]
+    assert "timed out" in both[1].stderr.read()
+
+
+@pytest.mark.parametrize(("is_ansible", "status"), [(True, 0), (False, 255)])
+def test_only_the_connect_timeout_that_ansible_gives_every_ssh_is_lengthened(lab, is_ansible, status):
+    net = lab.network()
+    hosts = alias("gw", net.bastions[0]) + alias("app", net.targets[0], "ProxyJump gw")
+    user, program = UserConfig(lab, hosts, *net.bastions, *net.targets), lab.dir / "deploy"
+    program = program.with_name("ansible-playbook") if is_ansible else program
+    script(program, f"echo started; exec ssh -F {user.plain} -o ConnectTimeout=2 app true")
+    net.last_leg().silence()
+    run = user.jumpd.spawn("run", *RESUME, "--", program, **PIPES)
+    assert run.stdout.readline() == "started\n"
+    outage(net.last_leg(), 7)
+    assert run.wait(30) == status, run.stderr.read()
+
+
+def test_a_keepalive_count_on_the_command_line_still_ends_a_session(lab):
+    net = lab.network()
+    both = beside_plain(lab, net, ["-oServerAliveInterval=1", "-oServerAliveCountMax=2"], "echo started; cat")
+    assert [one.stdout.readline() for one in both] == ["started\n"] * 2
+    net.link.silence()
+    seconds_to_exit(*both, timeout=30)
+    assert [one.returncode for one in both] == [255, 255]
+
+
+@pytest.mark.parametrize(
+    "run", [[*CAPTURED, *RESUME], pytest.param(CAPTURED, marks=slow)], ids=["resume", "plain"]
+)
+def test_an_ssh_that_has_its_result_succeeds_though_its_goodbye_is_lost(lab, run):
+    net = lab.network()
+    command = f"echo started; until [ -e {lab.dir}/go ]; do sleep 0.1; done; echo result"
+    both = beside_plain(lab, net, [], command, run)
+    assert [one.stdout.readline() for one in both] == ["started\n"] * 2
+    net.link.drop_large(sent=True, over=60)
+    (lab.dir / "go").touch()
+    seconds_to_exit(*both, timeout=18)
+    assert [(one.returncode, one.stdout.read()) for one in both] == [(0, "result\n")] * 2
+
+
+@pytest.mark.parametrize(
+    "run", [[*CAPTURED, *RESUME], CAPTURED, ["--via", "gw"]], ids=["resume", "captured", "proxied"]
+)
+def test_what_an_ssh_leaves_queued_is_not_sent(lab, run):
+    """The ssh has written 2 MB, which would take the line 16 s."""
+    net = lab.network()
+    user = UserConfig(
+        lab, alias("gw", net.bastions[0]) + alias("app", net.targets[0]), *net.bastions, *net.targets
+    )
+    net.link.limit(1_000_000)
+    ssh = f"ssh -F {user.plain} app 'head -c 100000 >/dev/null; echo bye' < /dev/zero"
+    running = user.jumpd.spawn("run", *run, "--", "sh", "-c", ssh, **PIPES)
+    assert running.stdout.readline() == "bye\n"
+    assert seconds_to_exit(running)[0] < 8
+    assert (running.returncode, running.stderr.read().splitlines()[-1]) == (
+        0,
+        "jumpd: 1 tunnel, no network fault seen",
+    )
+
+
+def test_a_run_says_that_it_will_end_a_command_that_ssh_f_sends_through_it(lab):
+    _, run = beside_plain(lab, lab.network(), ["-f"], "sleep 1", CAPTURED)
+    assert "`ssh -f` to app ends with this run" in run.communicate(timeout=30)[1]
 
 
 # Masters.
