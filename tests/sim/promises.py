@@ -189,8 +189,8 @@ class _Case:
     def _may_be_cut(self):
         world, fault = self.world, self.fault
         if fault == "sleep":
-            # "A tunnel lives if the bastion has kept the link, or the helper has kept the tunnel, which it
-            # does for D after sshd has given the link up."
+            # "A tunnel lives if the bastion still has the link. If sshd has dropped the link, a helper keeps
+            # the tunnel for D more."
             gave_up = min(host.gave_up for host in (*world.bastions, world.target))
             return world.over + self._about() > gave_up + self.spec.resume * self.movable
         if fault == "mtu" or not self._helper_outlives_fault() or (fault in LINK_LOST and not self.movable):
@@ -207,7 +207,7 @@ class _Case:
             doubles = self.way == "proxy" or self.scenario.second_hop or fault in ON_LAST_LEG
             silence = max(silence + manual.OWN_BACK_OFF, 2 * silence * doubles)
             patience *= manual.PROBE_UNANSWERED if self.target_silent and not self.helped else 1
-        # "Silence counts from the last sign of life", which may be one ping before the fault.
+        # "Times count from the last sign of life", which may be one ping before the fault.
         return silence + manual.PING + self.scenario.rtt + self._lookups() >= patience
 
     def _is_not_noticed(self):
@@ -220,7 +220,7 @@ class _Case:
         since, margin = world.struck, manual.LAST_TRY if self.held else manual.CUT_WITHIN
         if fault in ("sleep", "flapping", "frozen helper") or self._moves_to_fallback():
             return NEVER
-        # "Evidence ends a wait at once: a reset with no helper, a helper that is gone."
+        # A reset with no helper cuts at once, and so does "a helper that is gone".
         if fault == "killed helper" or (fault in ("reset", "sshd away") and not self.movable):
             return since + self._about()
         if fault == "mtu":
@@ -234,7 +234,7 @@ class _Case:
             and not self.movable
             and self.way != "direct"
         ):
-            # "A silent link is given up once a new one to the same address works", after its allowance.
+            # It is cut "once a new link works and its own stays silent" for its allowance.
             silence = self.length + (manual.COMES_BACK if self.length else manual.SUSPECT)
             silence = min(silence, self.patience + margin)
             least = spec.resume if self.way == "proxy" else self.dead_after
@@ -294,7 +294,7 @@ class _Case:
     # New tunnels.
 
     def _waits_to_open(self, reached_by=None):
-        """For how long. Of hosts that have never been reached, "only a silent target is waited for"."""
+        """For how long. A bastion is waited for "only once it has been reached"."""
         before = reached_by or min(self.caller.began, self.world.struck)
         first, second, twin, _ = self.world.sshds
         logins = second.logins if self.scenario.second_hop else first.logins + twin.logins
