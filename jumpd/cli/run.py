@@ -53,15 +53,14 @@ def _environment(run: Joined, config: str | None) -> dict[str, str]:
     return {**callers_environment(), **env, "JUMPD_SOCKET": run.socket}
 
 
-def _stand_ins(run: Joined, config: str | None, options: Message, words: tuple[str, ...]) -> dict[str, str]:
+def _stand_ins(run: Joined, config: str | None, options: Message) -> dict[str, str]:
     """The variables under which the command's ssh, scp and sftp go through this run."""
     folder = os.path.join(os.path.dirname(run.socket), run_folder.STAND_INS)
     try:
         settings = SshSettings(
             [*python(), "-m", "jumpd"], load_config(config), paths.named_config(config), options
         )
-        for_ansible = any(os.path.basename(word) in ("ansible", "ansible-playbook") for word in words)
-        command, _ = settings.stand_in(for_run=True, for_ansible=for_ansible)
+        command, _ = settings.stand_in(for_run=True)
         scripts = write_stand_ins(folder, command, pinned={"JUMPD_SOCKET": run.socket})
         if os.path.exists(scripts["ssh"]) and not os.access(scripts["ssh"], os.X_OK):
             raise ValueError(f"no program may run in {folder}; set TMPDIR to a folder without noexec")
@@ -226,7 +225,7 @@ def run(
             ask(config, "add_key", key, path=run.socket)
         for hop in logins:
             ask(config, "login", caller_fields() | {"hop": hop}, path=run.socket)
-        env = _environment(run, config) | _stand_ins(run, config, given(options), command)
+        env = _environment(run, config) | _stand_ins(run, config, given(options))
         # A nested run takes these options as its defaults.
         env |= {f"JUMPD_RUN_{name.upper()}": value for name, value in given(options).items()}
         if to_capture:

@@ -57,19 +57,14 @@ class SshSettings:
                 lines.append(f"  {targets} via {','.join(map(str, route.ways[0])) or 'direct'}")
         return "".join(f"# {' '.join(line.splitlines())}\n" for line in lines)
 
-    def stand_in(self, *, for_run: bool = False, for_ansible: bool = True) -> tuple[list[str], list[str]]:
-        """The command that stands in for ssh, and the options that it gives ssh.
-
-        Ansible gives each ssh a ConnectTimeout that its user has not asked for. Anyone else's is meant.
-        """
+    def stand_in(self, *, for_run: bool = False) -> tuple[list[str], list[str]]:
+        """The command that stands in for ssh, and the options that it gives ssh."""
         waits = max(max(one.wait, one.open_patience) for one in self._every)
         # Longer than jumpd's own deadlines, so that its cause arrives before a bare timeout.
         timeout = math.ceil(waits + 2 * max(one.connect_timeout for one in self._every) + 14)
         # A run's --via is left out, since its daemon decides which hosts that applies to.
         flags = self.flags(leaving_out=("via",) if for_run else ())
-        settings: dict[str, object] = {}
-        if for_ansible and (waits or not for_run):
-            settings["ConnectTimeout"] = timeout
+        settings: dict[str, object] = {"ConnectTimeout": timeout} if waits or not for_run else {}
         settings |= {"ProxyCommand": _for_ssh([*self._program, "connect", *flags], "*"), **self.keepalive}
         options = [word for key, value in settings.items() for word in ("-o", f"{key}={value}")]
         return [*self._program, "adopt", "ssh", *self._named, *options, "--"], options

@@ -28,6 +28,8 @@ from jumpd.openssh.query import Query, Rejected, find_program
 TAKEN, CARRIED, LEFT = "taken", "carried", "left"
 # With these, ssh only prints something.
 _NO_CONNECTION = frozenset("GQV")
+# Ansible gives this to each ssh, scp and sftp, unless it has a password.
+_ANSIBLE_OPTION = "preferredauthentications=gssapi-with-mic,gssapi-keyex,hostbased,publickey"
 
 
 def main(arguments: list[str]) -> None:
@@ -97,8 +99,10 @@ def _through_jumpd(host: SshHost, ours: dict[str, str], *, has_command: bool) ->
         if "O" not in dict(host.options) and (fate != LEFT or host.jump or host.command):
             run_folder.note_unwatched(host.alias)
         return host.options
-    # Our ConnectTimeout only ever lengthens the user's.
-    if fate != TAKEN or not 0 < host.number("connecttimeout") < int(ours.get("ConnectTimeout", 0)):
+    # Ansible gives each ssh a ConnectTimeout that its user has not asked for. Any other is meant.
+    by_ansible = not run_folder.find() or _on_command_line(host, _ANSIBLE_OPTION)
+    too_short = 0 < host.number("connecttimeout") < int(ours.get("ConnectTimeout", 0))
+    if not (fate == TAKEN and by_ansible and too_short):
         ours.pop("ConnectTimeout", None)
     # An interval alone keeps a NAT open. A count says how soon this ssh is to give up.
     if _on_command_line(host, "serveralivecountmax"):

@@ -50,11 +50,13 @@ async def deliver(
             if one.is_over:
                 whole &= one in idle or not one.lost_bytes
                 del left[one]
+            elif isinstance(one, Tunnel) and one.link_in_doubt and (failed or one in idle):
+                if now - idle.get(one, began) > drain:
+                    one.end(RUN_ENDED if one in idle else GIVEN_UP)
+                elif one not in idle:
+                    one.dismiss(RUN_ENDED)
             elif one in idle:
-                if now - idle[one] > drain:
-                    one.end(RUN_ENDED)
-            elif isinstance(one, Tunnel) and one.link_in_doubt and failed:
-                one.end(GIVEN_UP) if now - began > drain else one.dismiss(RUN_ENDED)
+                continue
             elif isinstance(one, Bypass) and one.dead:
                 one.end(_CUTS[Next.CUT_STUCK])
             elif not one.held:

@@ -140,6 +140,11 @@ class Stream(ABC):
         """`unsent`, and what the kernel has taken and the peer has not confirmed."""
         return self.unsent
 
+    @property
+    def queued(self) -> int:
+        """The part of `unsent` that is not merely being kept until the peer confirms it."""
+        return self.unsent
+
     def last_words(self) -> str:
         """A sentence on what the program behind the stream printed on stderr, if there is such a program."""
         return ""

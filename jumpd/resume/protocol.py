@@ -258,6 +258,10 @@ class Flow:
         return len(self._kept)
 
     @property
+    def queued(self) -> int:
+        return max(0, self._total - self._sent)
+
+    @property
     def credit(self) -> int:
         """How much more the peer has room for."""
         return self._limit - self._total

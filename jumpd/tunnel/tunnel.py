@@ -41,6 +41,8 @@ from jumpd.tunnel.request import Client, Request
 
 # More bytes than an idle ssh sends in the time that it takes to cut a link.
 KEEPALIVES = 1024
+# Plain ssh loses a longer backlog too, since the server's next window adjustment resets its closed socket.
+SSH_BACKLOG = 128 * 1024
 # A target that hangs up this soon after a resume had done so during the hold.
 JUST_RESUMED = 2.0
 
@@ -71,7 +73,9 @@ class Tunnel:
         self._relay: Relay | None = None
         self._monitor: TargetMonitor | None = None
         self._linger: Alarm | None = None
-        self._unsent = 0
+        self._unsent, self._dismissed = 0, False
+        # Its client was OpenSSH's ssh, which waits for the server's word on what it wants delivered.
+        self.ssh_exited = False
         # What it waits for while it opens, and a hint on how it ended.
         self._waits_for: Failure | None = None
         self._hint = ""
@@ -229,9 +233,15 @@ class Tunnel:
     def _let_go(self) -> None:
         if self.connection and (link := self.connection.carrier):
             link.let_go(self.connection.stream)
+        self._note_ssh_exit()
         # What an ssh leaves queued, as after Ctrl-C, would only keep the line and the remote command busy.
-        if self.connection and self.ssh_exited and self.connection.stream.unsent > KEEPALIVES:
+        if self.connection and self.ssh_exited and self.connection.stream.queued > SSH_BACKLOG:
             self.connection.stream.abort()
+
+    def _note_ssh_exit(self) -> None:
+        """An ssh never half closes, so the end of its stream is its exit, unless jumpd caused it."""
+        if self._relay and not (self.is_over or self._dismissed):
+            self.ssh_exited = banner.is_openssh(self._relay.up.head)
 
     def _target_hung_up(self) -> None:
         """sshd leaves the hanging up to its client, unless it has given that client up."""
@@ -267,6 +277,7 @@ class Tunnel:
         client = self.client.stream
         if not client.is_closed:
             if not client.at_eof:
+                self._dismissed = True
                 self.life.dismissed(outcome)
             client.hang_up()
 
@@ -288,12 +299,6 @@ class Tunnel:
     @property
     def client_finished(self) -> bool:
         return self.client.stream.at_eof
-
-    @property
-    def ssh_exited(self) -> bool:
-        """OpenSSH's ssh waits for the server's word on what it wants delivered, so the rest is no loss."""
-        gone = self.client.stream.at_eof or self.client.stream.is_closed
-        return gone and self._relay is not None and banner.is_openssh(self._relay.up.head)
 
     @property
     def unsent(self) -> int:
@@ -326,6 +331,7 @@ class Tunnel:
             or (self._unanswered and self._unanswered())
         ):
             self.life.end(failure.outcome)
+        self._note_ssh_exit()
         # A link that has closed is not silent, whether or not a ping was under way at that moment.
         closed = link and link.failure and link.failure.cause in (Cause.BASTION_CLOSED, Cause.TARGET_RESET)
         silent = link and link.state is LinkState.SUSPECT and not closed

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import threading
 
 import pytest
 
@@ -17,6 +18,7 @@ from tests.lab.site import PIPES
 from tests.lab.twins import script
 from tests.links.test_redials import alias
 from tests.scenes import outage, seconds_to_exit
+from tests.tunnel.test_true_ends import UPLOAD, Sink
 
 slow = pytest.mark.slow
 RESUME = ["--resume", "90s"]
@@ -200,18 +202,15 @@ def test_a_script_that_polls_with_a_connect_timeout_sees_its_host_go_down(lab):
     assert "timed out" in both[1].stderr.read()
 
 
-@pytest.mark.parametrize(("is_ansible", "status"), [(True, 0), (False, 255)])
-def test_only_the_connect_timeout_that_ansible_gives_every_ssh_is_lengthened(lab, is_ansible, status):
+def test_the_connect_timeout_that_ansible_gives_every_ssh_is_lengthened_though_a_script_starts_it(lab):
     net = lab.network()
-    hosts = alias("gw", net.bastions[0]) + alias("app", net.targets[0], "ProxyJump gw")
-    user, program = UserConfig(lab, hosts, *net.bastions, *net.targets), lab.dir / "deploy"
-    program = program.with_name("ansible-playbook") if is_ansible else program
-    script(program, f"echo started; exec ssh -F {user.plain} -o ConnectTimeout=2 app true")
+    user = UserConfig(lab, alias("gw", net.bastions[0]), *net.bastions, *net.targets)
     net.last_leg().silence()
-    run = user.jumpd.spawn("run", *RESUME, "--", program, **PIPES)
-    assert run.stdout.readline() == "started\n"
-    outage(net.last_leg(), 7)
-    assert run.wait(30) == status, run.stderr.read()
+    wrapped = [JUMPD, "run", *RESUME, "--", "sh", "-c", 'exec "$0" "$@"']
+    play = Play(lab, user.jumpd, user.plain, "- raw: 'true'\n", wrapped, ANSIBLE_TIMEOUT="2")
+    wait_for(lambda: "waiting up to" in play.output() or play.process.poll() is not None, 60, "the wait")
+    net.last_leg().restore()
+    assert play.process.wait(60) == 0, play.output()
 
 
 def test_a_keepalive_count_on_the_command_line_still_ends_a_session(lab):
@@ -255,6 +254,32 @@ def test_what_an_ssh_leaves_queued_is_not_sent(lab, run):
         0,
         "jumpd: 1 tunnel, no network fault seen",
     )
+
+
+def test_a_cut_of_an_ssh_that_lives_on_still_fails_the_run(lab):
+    """The other connection keeps the run waiting until jumpd has closed the ssh's stream."""
+    net = lab.network()
+    user = UserConfig(
+        lab, alias("gw", net.bastions[0]) + alias("app", net.targets[0]), *net.bastions, *net.targets
+    )
+    release = threading.Event()
+    far, near = Sink(lab, net.targets[0].host), Sink(lab, net.client, lambda sock: release.wait(30))
+    net.link.limit(1_000_000)
+    commands = f"""
+        head -c 30000000 /dev/zero | jumpd connect --via direct {near.address} {near.port} >/dev/null 2>&1 &
+        ssh -F {user.plain} -fN -L 15432:{far.address}:{far.port} app >/dev/null 2>&1
+        {sys.executable} -c "$0" 127.0.0.1 15432 1000000
+        until [ -e {lab.dir}/go ]; do sleep 0.1; done
+    """
+    run = user.jumpd.spawn("run", "--via", "gw", "--", "sh", "-c", commands, UPLOAD, **PIPES)
+    far.wait_count(100_000)
+    (lab.dir / "go").touch()
+    assert any("waiting for the last bytes of 2" in line for line in run.stderr)
+    net.link.reset()
+    assert any("cut [bastion_closed]" in line for line in run.stderr)
+    far.wait_end()
+    release.set()
+    assert (run.wait(30), far.count < 1_000_000) == (1, True)
 
 
 def test_a_run_says_that_it_will_end_a_command_that_ssh_f_sends_through_it(lab):

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -189,6 +190,23 @@ def test_a_run_that_is_interrupted_in_its_wait_fails(lab):
     assert upload.finish(10) != 0, upload.said
     assert "Traceback" not in upload.said and "no network fault seen" not in upload.said
     assert upload.sink.wait_end() == "reset"
+
+
+def test_a_run_waits_for_a_slow_target_to_read_what_an_idle_client_has_left_at_the_bastion(lab):
+    """The target begins to read well after `limits.drain`."""
+    net, release = lab.network(), threading.Event()
+    sink = Sink(lab, net.targets[0].host, lambda sock: release.wait(30))
+    jumpd = lab.jumpd(SHORT_DRAIN + route(net.bastions[0]), start=False)
+    writer = f"(head -c {TAIL} /dev/zero; touch {lab.dir}/written; sleep 20) 2>/dev/null"
+    commands = f"""
+        {writer} | jumpd connect {sink.address} {sink.port} >/dev/null 2>&1 &
+        until [ -e {lab.dir}/written ]; do sleep 0.1; done
+    """
+    run = jumpd.spawn("run", "--private", "--", "sh", "-c", commands, **PIPES)
+    assert any("waiting for the last bytes" in line for line in run.stderr)
+    assert stays(run, 2)
+    release.set()
+    assert (sink.wait_end(), sink.count, run.wait(10)) == ("end of file", TAIL, 0)
 
 
 def test_an_idle_master_neither_delays_nor_fails_a_run(lab):
