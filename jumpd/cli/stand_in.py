@@ -108,7 +108,7 @@ def _through_jumpd(host: SshHost, ours: dict[str, str], *, has_command: bool) ->
     if _on_command_line(host, "serveralivecountmax"):
         ours = {key: value for key, value in ours.items() if not key.startswith("ServerAlive")}
     if fate != LEFT and _outlives_run(host, has_command):
-        say(f"jumpd: `ssh -f` to {host.alias} ends with this run; wait for it, or use nohup on the host")
+        say(f"jumpd: `ssh -f` to {host.alias} ends with this run, so let the run's command wait for its work")
     if fate == LEFT or (fate == CARRIED and host.command and not _runs_connect(host)):
         ours = {}
     options = host.options
@@ -135,8 +135,9 @@ def _on_command_line(host: SshHost, keyword: str) -> bool:
 
 
 def _outlives_run(host: SshHost, has_command: bool) -> bool:
-    """The end of a run would cut off a command that `ssh -f` has put in the background."""
-    return has_command and host.settings.get("forkafterauthentication") == "yes" and bool(run_folder.find())
+    """The end of a run would cut off a command or a forward that `ssh -f` has put in the background."""
+    carries = has_command or any(f"{kind}forward" in host.settings for kind in ("local", "remote", "dynamic"))
+    return carries and host.settings.get("forkafterauthentication") == "yes" and bool(run_folder.find())
 
 
 def _runs_connect(host: SshHost) -> bool:

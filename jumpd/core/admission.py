@@ -62,7 +62,7 @@ class Admission:
         if now - asked_at >= AT_ONCE:
             self._away_at = now
         self._filtered |= now - self._away_at > ANSWERING_FOR
-        return self.answered_at > -math.inf or not self._filtered
+        return self.has_answered or not self._filtered
 
     def banner_seen(self, now: float) -> None:
         self.speaks_ssh, self.banner_at = True, now
@@ -81,6 +81,10 @@ class Admission:
         return self._logins.pop(connection, None) is not None
 
     # What follows.
+
+    @property
+    def has_answered(self) -> bool:
+        return self.answered_at > -math.inf
 
     def _silent(self, now: float) -> bool:
         return now - self.answered_at > ANSWERING_FOR

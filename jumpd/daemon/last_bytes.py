@@ -24,6 +24,7 @@ _CUTS = {
         f"The target did not take the client's last bytes within {span(LINGER)}. Check the program there.",
     ),
 }
+_STILL_FORWARDING = "ending the ssh to {} that the command left running; what it has yet to forward is lost"
 ANNOUNCE_AFTER = 1.0
 
 
@@ -70,6 +71,8 @@ async def deliver(
                     confirmed=one.confirmed,
                 )
                 if step is Next.DISMISS:
+                    if isinstance(one, Tunnel) and one.may_hold_more:
+                        notify(_STILL_FORWARDING.format(one.request.alias or one.request.host))
                     idle |= {} if at_eof else {one: now}
                     one.dismiss(RUN_ENDED)
                 elif step is not Next.WAIT:

@@ -137,6 +137,7 @@ async def join(daemon: Daemon, dispatcher: Callable[[Doors], Handler], peer: Pee
         )
         ending = await peer.next()
     finally:
+        doors.scope.ending.fire()
         # This goes on even if `jumpd run` has been killed, since its command may have written all the same.
         doors.scope.refusal, failed = ENDED, not ending or bool(ending.get("failed"))
         daemon.tasks.spawn(_finish(daemon, doors, peer, acceptor, control, failed=failed))

@@ -129,8 +129,10 @@ class Link:
     @property
     def state(self) -> LinkState:
         state, parent = self.life.state(self._now()), self.parent
+        if parent and parent.state is LinkState.SUSPECT:
+            return LinkState.SUSPECT
         # An inner hop's ping may only be queued on a link that is otherwise well.
-        if state is not LinkState.UP and parent and parent.state is not LinkState.SUSPECT:
+        if state is not LinkState.UP and parent:
             waited = parent.life.proven_until - max(self.life.oldest_ping, parent.recovered_at)
             queued = (parent.life.rtt or 0) - min(parent.life.least_rtt, parent.life.rtt or 0)
             return state if waited >= 2 * queued else LinkState.LATE

@@ -6,6 +6,7 @@ import os
 from dataclasses import replace
 
 from jumpd.control.client import CommandError
+from jumpd.control.hangup import peer_closed
 from jumpd.control.messages import is_stream
 from jumpd.core.causes import STILL_RUNNING, Cause, Outcome, Record
 from jumpd.core.text import printable
@@ -19,6 +20,11 @@ from jumpd.ssh.keyring import Keyring
 from jumpd.tunnel.request import Client, Request
 from jumpd.tunnel.scope import Scope
 from jumpd.tunnel.ssh_routes import Adopter, LeftToSsh
+
+
+def _known_as(request: Request, alias: str | None) -> Request:
+    differs = alias and alias.lower() != request.host.lower()
+    return replace(request, alias=printable(alias)) if alias and differs else request
 
 
 class ConnectListener:
@@ -39,32 +45,33 @@ class ConnectListener:
         if (bad := self._scope.refusal) and bad.cause is Cause.BAD_REQUEST:
             raise CommandError(bad.message, 2)
         request = Request(fields.get("host", ""), fields.get("port", ""), "connect", options, context)
-        alias = fields.get("alias")
         if "adopt" in fields:
             if refusal := self._scope.why_refuse(request):
                 raise refusal
             own = SshWay.of(SshHost.read(fields), context.env, fields.get("hosts", ""))
-            request, alias = (
-                await self._adopter.adopt(replace(request, options=replace(options, own=own))),
-                own.host.alias,
-            )
-        elif "may_be_alias" in fields:
+            request = replace(_known_as(request, own.host.alias), options=replace(options, own=own))
+            return await self._adopter.adopt(request, peer)
+        if "may_be_alias" in fields:
             request = await self._scope.aliases(context).follow(request, only_listed=True)
             if "port" not in fields and not request.port:
                 await self._resolver.check_assumed_port(request.host, context)
                 request = replace(request, port=22)
-        return (
-            replace(request, alias=printable(alias))
-            if alias and alias.lower() != request.host.lower()
-            else request
-        )
+        return _known_as(request, fields.get("alias"))
 
     async def serve(self, peer: Peer) -> None:
+        def close_if_abandoned() -> None:
+            """`jumpd connect` may outlast its ssh by a moment, and the run's summary must count that ssh."""
+            if peer.descriptors and peer_closed(peer.descriptors[-1]):
+                peer.abort()
+
+        self._scope.ending.subscribe(close_if_abandoned)
         try:
             request = await self._request(peer)
         except LeftToSsh as reason:
             peer.say("left", text=printable(str(reason), 2000), status=1)
             return
+        finally:
+            self._scope.ending.unsubscribe(close_if_abandoned)
         if peer.is_closed:  # The command has left, and its descriptors have been closed.
             return
         (source, sink), peer.descriptors = peer.descriptors, []

@@ -153,6 +153,10 @@ class Channel(Stream):
         if self._queued.size >= HIGH_WATER:
             self._was_full = True
 
+    def drop_backlog(self, over: int) -> None:
+        if self._queued.size > over:
+            self._queued = ByteQueue()
+
     def write_eof(self) -> None:
         self._eof_wanted = True
         self._multiplexer.queue(self)

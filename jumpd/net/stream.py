@@ -140,10 +140,8 @@ class Stream(ABC):
         """`unsent`, and what the kernel has taken and the peer has not confirmed."""
         return self.unsent
 
-    @property
-    def queued(self) -> int:
-        """The part of `unsent` that is not merely being kept until the peer confirms it."""
-        return self.unsent
+    def drop_backlog(self, over: int) -> None:  # noqa: B027
+        """Forget what has not begun to leave, if that is `over` so many bytes. A socket keeps its own."""
 
     def last_words(self) -> str:
         """A sentence on what the program behind the stream printed on stderr, if there is such a program."""

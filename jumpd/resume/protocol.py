@@ -249,6 +249,11 @@ class Flow:
     def finish(self) -> None:
         self.finished = True
 
+    def drop_backlog(self, over: int) -> None:
+        if self._total - self._most_sent > over:
+            del self._kept[self._most_sent - self._acked :]
+            self._total = self._most_sent
+
     def forget(self) -> None:
         """The stream is over, so nothing will be sent again."""
         self._kept = bytearray()
@@ -256,10 +261,6 @@ class Flow:
     @property
     def kept(self) -> int:
         return len(self._kept)
-
-    @property
-    def queued(self) -> int:
-        return max(0, self._total - self._sent)
 
     @property
     def credit(self) -> int:

@@ -239,9 +239,8 @@ class ResumableStream(Stream):
     def unsent(self) -> int:
         return 0 if self._flow.all_sent else self._flow.kept
 
-    @property
-    def queued(self) -> int:
-        return self._flow.queued
+    def drop_backlog(self, over: int) -> None:
+        self._flow.drop_backlog(over)
 
     def write(self, data: bytes) -> None:
         if not (self._flow.finished or self._closing or self.is_closed):

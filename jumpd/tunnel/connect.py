@@ -235,6 +235,12 @@ class Opener:
             connection = await self._by_connector(plan, target, link)
         except Failure as failure:
             gate.refusals.answered(now, failure if failure.cause is Cause.TARGET_REFUSED else None)
+            # An ssh with a ConnectTimeout does not wait for a host that has been down all along.
+            has_timeout = plan.own and plan.own.host.number("connecttimeout")
+            if has_timeout and not (failure.hop or gate.admission.has_answered):
+                final = failure.adding("")
+                final.outage = False
+                raise final from None
             raise
         gate.refusals.answered(now, None)
         return connection

@@ -85,5 +85,7 @@ class Request:
     alias: str | None = None
     # The one of the host's addresses that the client has chosen. The name still chooses the route.
     address: str | None = None
+    # When the client came, in real time, if it has already waited for a login.
+    began: float | None = None
     # For a host that may be such a name. It gives the request for what that stands for.
     follow: "Callable[[Request], Awaitable[Request]] | None" = None

@@ -34,7 +34,8 @@ class Scope:
         self.turned_away: deque[Record] = deque(maxlen=3)
         # Under --dns, it finds the address for a name that --capture or --proxy has taken.
         self.follow_name: Callable[[Request], Awaitable[Request]] | None = None
-        self.emptied = Signal()
+        # `ending` fires when a run's command has ended, while the scope still takes tunnels.
+        self.ending, self.emptied = Signal(), Signal()
         self._open: dict[Tunnel, None] = {}
 
     def __iter__(self) -> Iterator[Tunnel]:

@@ -14,11 +14,12 @@ from jumpd.core.causes import Cause, Failure
 from jumpd.links.pool import Pool
 from jumpd.links.reconcile import Demand
 from jumpd.net import sockets
+from jumpd.net.stream import Stream
 from jumpd.routing.plan import Plan, SshWay, TunnelOptions, make_plan
 from jumpd.routing.resolve import Resolver
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.known_hosts import UnconfirmedKey
-from jumpd.tunnel.request import Request
+from jumpd.tunnel.request import Client, Request
 from jumpd.tunnel.scope import Scope
 
 # ssh may get past these, with a setting or a way to log in that jumpd lacks. A rejected host key is not
@@ -88,13 +89,22 @@ class Adopter:
             return target
         return next(filter(selection.takes, await addresses_of(target)), None)
 
-    async def adopt(self, request: Request) -> Request:
-        """The request to start the tunnel with. Raises LeftToSsh."""
+    async def adopt(self, request: Request, caller: Stream) -> Request:
+        """The request to start the tunnel with. Raises LeftToSsh. A caller that leaves gets a record."""
+        request = replace(request, began=self._scope.clock.real())
         try:
             target = as_reached(parse_target(request.host, request.port))
         except ValueError:
             raise LeftToSsh from None
         plan, options = await self.plan(target, request.options, request.context or DialContext())
+
+        def gone() -> None:
+            left = Failure(Cause.CLIENT_GONE, f"The client left before jumpd had logged in to {plan.label}.")
+            self._scope.start(
+                replace(request, options=TunnelOptions(plan.label), refusal=left), Client(caller)
+            )
+
+        caller.on_close.append(gone)
         try:
             if plan.is_own:
                 await self._log_in(plan)
@@ -106,6 +116,8 @@ class Adopter:
             tries_again = plan.settings.wait or (plan.settings.resume and failure.outage)
             if not tries_again:
                 return replace(request, options=TunnelOptions(plan.label), refusal=failure)
+        finally:
+            caller.on_close.remove(gone)
         return replace(request, options=options, context=plan.context)
 
     async def _log_in(self, plan: Plan) -> None:

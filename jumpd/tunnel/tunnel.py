@@ -66,7 +66,7 @@ class Tunnel:
         self._route = printable(request.options.via or "", 100)
         self._bastion = ""
         self._run = request.context.run.pid if request.context and request.context.run else None
-        self._began = clock.real()
+        self._began = request.began or clock.real()
         self._ended = asyncio.Event()
         self.plan: Plan | None = None
         self.connection: Connection | None = None
@@ -235,13 +235,13 @@ class Tunnel:
             link.let_go(self.connection.stream)
         self._note_ssh_exit()
         # What an ssh leaves queued, as after Ctrl-C, would only keep the line and the remote command busy.
-        if self.connection and self.ssh_exited and self.connection.stream.queued > SSH_BACKLOG:
-            self.connection.stream.abort()
+        if self.connection and self.ssh_exited:
+            self.connection.stream.drop_backlog(SSH_BACKLOG)
 
     def _note_ssh_exit(self) -> None:
         """An ssh never half closes, so the end of its stream is its exit, unless jumpd caused it."""
-        if self._relay and not (self.is_over or self._dismissed):
-            self.ssh_exited = banner.is_openssh(self._relay.up.head)
+        if not (self.is_over or self._dismissed):
+            self.ssh_exited = self._from_openssh
 
     def _target_hung_up(self) -> None:
         """sshd leaves the hanging up to its client, unless it has given that client up."""
@@ -299,6 +299,15 @@ class Tunnel:
     @property
     def client_finished(self) -> bool:
         return self.client.stream.at_eof
+
+    @property
+    def may_hold_more(self) -> bool:
+        """An ssh that lives on and has sent in bulk may be quiet only because its server's window is full."""
+        return self._from_openssh and not self.ssh_exited and self.bytes_up > SSH_BACKLOG
+
+    @property
+    def _from_openssh(self) -> bool:
+        return self._relay is not None and banner.is_openssh(self._relay.up.head)
 
     @property
     def unsent(self) -> int:

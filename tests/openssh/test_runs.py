@@ -202,15 +202,34 @@ def test_a_script_that_polls_with_a_connect_timeout_sees_its_host_go_down(lab):
     assert "timed out" in both[1].stderr.read()
 
 
-def test_the_connect_timeout_that_ansible_gives_every_ssh_is_lengthened_though_a_script_starts_it(lab):
+@pytest.mark.parametrize("was_up", [True, False])
+def test_ansible_outwaits_its_connect_timeout_only_for_a_host_that_has_been_up(lab, was_up):
+    """A script starts it, so the run can't know it by name."""
     net = lab.network()
     user = UserConfig(lab, alias("gw", net.bastions[0]), *net.bastions, *net.targets)
-    net.last_leg().silence()
-    wrapped = [JUMPD, "run", *RESUME, "--", "sh", "-c", 'exec "$0" "$@"']
+    before = f"ssh -F {user.plain} -J gw 10.201.0.11 true; " * was_up + pause(lab, "play")
+    wrapped = [JUMPD, "run", *RESUME, "--", "sh", "-ec", f'{before}; exec "$0" "$@"']
     play = Play(lab, user.jumpd, user.plain, "- raw: 'true'\n", wrapped, ANSIBLE_TIMEOUT="2")
-    wait_for(lambda: "waiting up to" in play.output() or play.process.poll() is not None, 60, "the wait")
+    play.reaches(lab.dir / "at-play")
+    net.last_leg().silence()
+    (lab.dir / "go-play").touch()
+    wait_for(lambda: "waiting up to" in play.output() or play.process.poll() is not None, 60, "its first try")
     net.last_leg().restore()
-    assert play.process.wait(60) == 0, play.output()
+    assert (play.process.wait(60) == 0, "[target_unreachable]" in play.output()) == (was_up, not was_up), (
+        play.output()
+    )
+
+
+def test_an_ssh_that_gives_up_while_its_bastion_is_silent_is_on_record(lab):
+    net = lab.network()
+    hosts = alias("gw", net.bastions[0]) + alias("app", net.targets[0], "ProxyJump gw")
+    user = UserConfig(lab, hosts, *net.bastions, *net.targets)
+    net.link.silence()
+    done = user.jumpd.run("run", *RESUME, "--", "ssh", "-F", user.plain, "-oConnectTimeout=3", "app", "true")
+    assert (done.returncode, "1 failed to open" in done.stderr) == (255, True), done.stderr
+    (record,) = user.jumpd.why()
+    assert (record["cause"], record["alias"]) == ("client_gone", "app")
+    assert "logged in to gw" in record["message"] and record["duration_seconds"] >= 1
 
 
 def test_a_keepalive_count_on_the_command_line_still_ends_a_session(lab):
@@ -254,6 +273,41 @@ def test_what_an_ssh_leaves_queued_is_not_sent(lab, run):
         0,
         "jumpd: 1 tunnel, no network fault seen",
     )
+
+
+def test_an_interrupted_upload_ends_its_remote_command_though_a_helper_could_hold_it(lab):
+    net = lab.network()
+    user = UserConfig(
+        lab, alias("gw", net.bastions[0]) + alias("app", net.targets[0]), *net.bastions, *net.targets
+    )
+    net.link.limit(1_000_000)
+    command = f"head -c 200000 >/dev/null; touch {lab.dir}/busy; cat >/dev/null; touch {lab.dir}/ended"
+    ssh = shlex.join(["ssh", "-F", str(user.plain), "app", command])
+    commands = f"{ssh} </dev/zero & until [ -e {lab.dir}/busy ]; do sleep 0.1; done; kill $!; wait"
+    assert user.jumpd.run("run", "--via", "gw", *RESUME, "--", "sh", "-c", commands).returncode == 0
+    wait_for((lab.dir / "ended").exists, 20, "the remote command to end")
+
+
+@pytest.mark.parametrize("has_own_way", [True, False])
+def test_a_forward_that_ssh_f_leaves_behind_delivers_all_or_its_end_is_announced(lab, has_own_way):
+    """The target reads nothing until the run is over, so that ssh is left with a full window."""
+    net, release, size = lab.network(), threading.Event(), 6_000_000
+    hosts = alias("gw", net.bastions[0]) + alias("app", net.targets[0], *["ProxyJump gw"] * has_own_way)
+    user = UserConfig(lab, hosts, *net.bastions, *net.targets)
+    sink = Sink(lab, net.targets[0].host, lambda sock: release.wait(30))
+    commands = f"""
+        ssh -F {user.plain} -fN -L 15432:{sink.address}:{sink.port} app >/dev/null
+        {sys.executable} -c "$0" 127.0.0.1 15432 {size} >/dev/null 2>&1 &
+        sleep 2
+    """
+    with (said := lab.dir / "said").open("w") as stderr:
+        run = user.jumpd.spawn("run", "--via", "gw", "--", "sh", "-c", commands, UPLOAD, stderr=stderr)
+    assert run.wait(20) == 0
+    release.set()
+    if has_own_way:
+        assert (sink.wait_end(), sink.count) == ("end of file", size)
+    else:
+        assert "what it has yet to forward is lost" in said.read_text()
 
 
 def test_a_cut_of_an_ssh_that_lives_on_still_fails_the_run(lab):

@@ -274,3 +274,17 @@ def test_it_is_a_good_guest(lab, helper):
         one.close()
     assert helper.wait(3 + protocol.LEASE_MARGIN + 10) == 0
     assert not Path(helper.path).parent.exists()
+
+
+def test_a_dropped_backlog_spares_what_the_peer_may_already_have():
+    ours, theirs = Flow(), Flow()
+    theirs.grant(100)
+    ours.send(bytes(1000))
+    ours.receive(*Parser().feed(theirs.ack())[0])
+    ours.next_frame()
+    ours.rewind(40)
+    ours.drop_backlog(over=900)
+    assert ours.kept == 960
+    ours.drop_backlog(over=899)
+    ours.finish()
+    assert Parser().feed(ours.next_frame() + ours.next_frame()) == [(DATA, bytes(60)), (EOF, b"")]

@@ -15,6 +15,7 @@ from jumpd.ssh.context import DialContext
 from . import manual, ssh
 from .callers import PORT, Load
 from .plain import Plain
+from .runs import keeps_promises
 from .scenario import CallerSpec, Scenario
 from .tcp import Line
 from .world import World
@@ -351,3 +352,10 @@ def test_callers_who_wait_out_a_refused_login_share_their_looks_at_the_keys(monk
         world.sshds[0].has_key_at = math.inf
         world.until(100)
         assert len(looks) < 2 * 60 / manual.QUICK_RETRY
+
+
+def test_an_outage_of_the_first_hop_holds_a_tunnel_whose_upload_would_excuse_the_second():
+    caller = CallerSpec(resume=90, up=Load(bulk=1 << 20, bulk_at=6))
+    world = keeps_promises(Scenario(way="chain", rate=125e3, fault="outage", length=10, callers=(caller,)))
+    assert [event for _, event, _ in world.callers[0].notices] == ["held", "resumed"]
+    assert [outage["hop"] for outage in world.callers[0].record.outages] == ["a"]
