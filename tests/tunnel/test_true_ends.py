@@ -285,10 +285,12 @@ def test_a_killed_carrier_resets_its_target_and_a_clean_end_still_loses_nothing(
     def read_late(sock):
         """By then jumpd has closed its socket, with bytes in it."""
         sock.shutdown(socket.SHUT_WR)
+        started.wait(10)
         stays(whole.process, 1)
 
-    late = Sink(lab, before=read_late)
+    late, started = Sink(lab, before=read_late), threading.Event()
     whole = tunnel(site.jumpd, late, *options)
+    started.set()
     whole.sock.sendall(bytes(TAIL))
     whole.sock.shutdown(socket.SHUT_WR)
     assert (late.wait_end(), late.count, whole.finish()[0]) == ("end of file", TAIL, 0)
