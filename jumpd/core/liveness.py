@@ -77,7 +77,7 @@ class _Ping(NamedTuple):
 class Liveness:
     def __init__(self, now: float, interval: float) -> None:
         self.interval = interval
-        self.last_life = self.last_arrival = now
+        self.last_life = self.last_arrival = self._last_reply = now
         # The peer has handled everything that we sent up to this moment.
         self.proven_until = now
         self.rtt: float | None = None
@@ -127,6 +127,7 @@ class Liveness:
         while number and ping.number < number:
             ping = self._pings.popleft()
         self.rtt = rtt = max(now - ping.sent_at, 1e-6)
+        self._last_reply = now
         self.least_rtt = min(self.least_rtt, rtt)
         self.proven_until = self.proven_until if ping.spacer else ping.sent_at
         self._confirmed, self.was_suspect, self._download_began = ping.payload_sent, False, math.inf
@@ -155,7 +156,8 @@ class Liveness:
         if not self._pings:
             self._heard(now)
         elif not self.upload_stalled(now):
-            ours_is_queued = now - self._pings[0].sent_at < self._queue_delay(now)
+            # The data ahead of a ping has had the line to itself only since the ping before was answered.
+            ours_is_queued = now - max(self._pings[0].sent_at, self._last_reply) < self._queue_delay(now)
             if (
                 ours_is_queued
                 or self._path_returned is not None
@@ -176,8 +178,10 @@ class Liveness:
         """The peer's own bytes have arrived, and show life up to `when`."""
         self.last_life = max(self.last_life, when)
         if self._doubted_at is None or (now or when) - self._doubted_at > STALE_INPUT:
-            self._doubted_at = self._outage_began = self._path_returned = None
-            self._in_outage, self.slept = False, 0.0
+            self._doubted_at, self._in_outage, self.slept = None, False, 0.0
+            # Where no acknowledgements are seen, our own side may be backing off until the pings catch up.
+            if self._sees_acks or when - self.oldest_ping < SUSPECT_MARGIN:
+                self._outage_began = self._path_returned = None
 
     def acknowledged(
         self,
