@@ -23,8 +23,9 @@ from jumpd.tunnel.ssh_routes import Adopter, LeftToSsh
 
 
 def _known_as(request: Request, alias: str | None) -> Request:
-    differs = alias and alias.lower() != request.host.lower()
-    return replace(request, alias=printable(alias)) if alias and differs else request
+    if alias and alias.lower() != request.host.lower():
+        return replace(request, alias=printable(alias))
+    return request
 
 
 class ConnectListener:

@@ -351,10 +351,10 @@ class Tunnel:
         if upstream and upstream.is_closed:
             self.life.upstream_closed(None)
         elif upstream and self.life.state is TunnelState.CLOSING:
+            self._let_go()
             self._unsent = upstream.unsent
             self._linger = Alarm(self._clock, lambda: self._stuck(upstream))
             self._linger.set(self._clock.now() + LINGER)
-            self._let_go()
         self._check_ended()
 
     def _stuck(self, upstream: Stream) -> None:

@@ -24,6 +24,11 @@ slow = pytest.mark.slow
 RESUME = ["--resume", "90s"]
 
 
+def gw_and_app(lab, net, *lines_for_app):
+    hosts = alias("gw", net.bastions[0]) + alias("app", net.targets[0], *lines_for_app)
+    return UserConfig(lab, hosts, *net.bastions, *net.targets)
+
+
 def under_run(estate, commands, *options):
     estate.write(block=False)
     return estate.observe([JUMPD, "run", *options, "--", "sh", "-ec", commands])
@@ -156,12 +161,7 @@ def test_a_bastion_that_is_itself_behind_the_captured_network_is_reached_through
 
 def test_an_ssh_in_a_local_exec_is_carried_and_resumed(lab):
     net = lab.network()
-    user = UserConfig(
-        lab,
-        alias("gw", net.bastions[0]) + alias("app", net.targets[0], "ProxyJump gw"),
-        *net.bastions,
-        *net.targets,
-    )
+    user = gw_and_app(lab, net, "ProxyJump gw")
     job = f"echo under-way; until [ -e {lab.dir}/released ]; do sleep 0.2; done"
     command = json.dumps(shlex.join(["ssh", "-F", str(user.plain), "app", job]))
     hcl = f'resource "terraform_data" "x" {{\nprovisioner "local-exec" {{ command = {command} }}\n}}'
@@ -185,9 +185,7 @@ CAPTURED = ["--via", "gw", "--capture", INSIDE]
 
 def beside_plain(lab, net, options, command, run=(*CAPTURED, *RESUME)):
     """The same ssh by `-J`, and under a run."""
-    user = UserConfig(
-        lab, alias("gw", net.bastions[0]) + alias("app", net.targets[0]), *net.bastions, *net.targets
-    )
+    user = gw_and_app(lab, net)
     ssh, how = ["ssh", "-F", user.plain, *options], {"stdin": subprocess.PIPE, **PIPES}
     plain = net.client.spawn([*ssh, "-J", "gw", "app", command], env=user.jumpd.env, **how)
     return plain, user.jumpd.spawn("run", *run, "--", *ssh, "app", command, **how)
@@ -199,7 +197,8 @@ def test_a_script_that_polls_with_a_connect_timeout_sees_its_host_go_down(lab):
     both = beside_plain(lab, net, ["-oConnectTimeout=2"], "true")
     seconds_to_exit(*both, timeout=30)
     assert [one.returncode for one in both] == [255, 255]
-    assert "timed out" in both[1].stderr.read()
+    # These are ssh's own words. jumpd's "timed out" would mean that ssh had been made to wait longer.
+    assert "timed out during banner exchange" in both[1].stderr.read()
 
 
 @pytest.mark.parametrize("was_up", [True, False])
@@ -222,8 +221,7 @@ def test_ansible_outwaits_its_connect_timeout_only_for_a_host_that_has_been_up(l
 
 def test_an_ssh_that_gives_up_while_its_bastion_is_silent_is_on_record(lab):
     net = lab.network()
-    hosts = alias("gw", net.bastions[0]) + alias("app", net.targets[0], "ProxyJump gw")
-    user = UserConfig(lab, hosts, *net.bastions, *net.targets)
+    user = gw_and_app(lab, net, "ProxyJump gw")
     net.link.silence()
     done = user.jumpd.run("run", *RESUME, "--", "ssh", "-F", user.plain, "-oConnectTimeout=3", "app", "true")
     assert (done.returncode, "1 failed to open" in done.stderr) == (255, True), done.stderr
@@ -261,9 +259,7 @@ def test_an_ssh_that_has_its_result_succeeds_though_its_goodbye_is_lost(lab, run
 def test_what_an_ssh_leaves_queued_is_not_sent(lab, run):
     """The ssh has written 2 MB, which would take the line 16 s."""
     net = lab.network()
-    user = UserConfig(
-        lab, alias("gw", net.bastions[0]) + alias("app", net.targets[0]), *net.bastions, *net.targets
-    )
+    user = gw_and_app(lab, net)
     net.link.limit(1_000_000)
     ssh = f"ssh -F {user.plain} app 'head -c 100000 >/dev/null; echo bye' < /dev/zero"
     running = user.jumpd.spawn("run", *run, "--", "sh", "-c", ssh, **PIPES)
@@ -277,9 +273,7 @@ def test_what_an_ssh_leaves_queued_is_not_sent(lab, run):
 
 def test_an_interrupted_upload_ends_its_remote_command_though_a_helper_could_hold_it(lab):
     net = lab.network()
-    user = UserConfig(
-        lab, alias("gw", net.bastions[0]) + alias("app", net.targets[0]), *net.bastions, *net.targets
-    )
+    user = gw_and_app(lab, net)
     net.link.limit(1_000_000)
     command = f"head -c 200000 >/dev/null; touch {lab.dir}/busy; cat >/dev/null; touch {lab.dir}/ended"
     ssh = shlex.join(["ssh", "-F", str(user.plain), "app", command])
@@ -292,8 +286,7 @@ def test_an_interrupted_upload_ends_its_remote_command_though_a_helper_could_hol
 def test_a_forward_that_ssh_f_leaves_behind_delivers_all_or_its_end_is_announced(lab, has_own_way):
     """The target reads nothing until the run is over, so that ssh is left with a full window."""
     net, release, size = lab.network(), threading.Event(), 6_000_000
-    hosts = alias("gw", net.bastions[0]) + alias("app", net.targets[0], *["ProxyJump gw"] * has_own_way)
-    user = UserConfig(lab, hosts, *net.bastions, *net.targets)
+    user = gw_and_app(lab, net, *["ProxyJump gw"] * has_own_way)
     sink = Sink(lab, net.targets[0].host, lambda sock: release.wait(30))
     commands = f"""
         ssh -F {user.plain} -fN -L 15432:{sink.address}:{sink.port} app >/dev/null
@@ -313,9 +306,7 @@ def test_a_forward_that_ssh_f_leaves_behind_delivers_all_or_its_end_is_announced
 def test_a_cut_of_an_ssh_that_lives_on_still_fails_the_run(lab):
     """The other connection keeps the run waiting until jumpd has closed the ssh's stream."""
     net = lab.network()
-    user = UserConfig(
-        lab, alias("gw", net.bastions[0]) + alias("app", net.targets[0]), *net.bastions, *net.targets
-    )
+    user = gw_and_app(lab, net)
     release = threading.Event()
     far, near = Sink(lab, net.targets[0].host), Sink(lab, net.client, lambda sock: release.wait(30))
     net.link.limit(1_000_000)
