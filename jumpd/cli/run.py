@@ -115,14 +115,14 @@ def _write(path: str, mode: str, text: str) -> None:
         say(f"jumpd: can't write {path!r}: {error.strerror}")
 
 
-def _follow(session: ControlConnection, summary: Summary, ending: threading.Event) -> None:
-    notices = Notices()
+def _follow(run: Joined, summary: Summary, ending: threading.Event) -> None:
+    session, notices = run.session, Notices()
     notices.tunnel_open, session.on_notice = True, notices.show
     try:
         while True:
             message = session.receive(patiently=True)
             if message["kind"] in ("delivered", "undelivered"):
-                summary.delivered = message["kind"] == "delivered"
+                summary.delivered, run.left_open = message["kind"] == "delivered", bool(message["left_open"])
             elif (record := history.parse(message.get("json", ""))) and (line := summary.add(record)):
                 say(line)
     except CommandError as error:
@@ -237,7 +237,7 @@ def run(
         else:
             child = Child(command, env)
         session.on_prompt = partial(run_prompts.answer, session, child.pid)
-        follower = threading.Thread(target=_follow, args=(session, summary, ending), daemon=True)
+        follower = threading.Thread(target=_follow, args=(run, summary, ending), daemon=True)
         follower.start()
         status = child.wait(partial(run_prompts.decline, session))
         summary.blind = summary.blind or child.unwatched

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from jumpd.control import paths, private_runs, run_folder
 from jumpd.control.client import ControlConnection
@@ -22,13 +22,16 @@ STOP_WITHIN = 10.0
 HELLO_WITHIN = 2.0
 
 
-class Joined(NamedTuple):
+@dataclass
+class Joined:
     # The run ends when this connection closes.
     session: ControlConnection
     # The run's own control socket, in a folder of its own.
     socket: str
     # Its ports, and the key for its SSH listener.
     doors: Message
+    # An ssh has outlived the command. A daemon of the run's own then stays, and ends with the last such ssh.
+    left_open: bool = False
 
 
 @contextlib.contextmanager
@@ -44,7 +47,8 @@ def joined(option: str | None, fields: Message, *, private: bool) -> Iterator[Jo
         if run is None:
             path = os.path.join(folder, "daemon.sock")
             command = serve_command(python(), "private", config)
-            stack.callback(_end, launch(command, own_environment() | {"JUMPD_SOCKET": path}))
+            daemon = launch(command, own_environment() | {"JUMPD_SOCKET": path})
+            stack.callback(lambda: None if run and run.left_open else _end(daemon))
             run = _join(ControlConnection(path), folder, fields)
             stack.enter_context(private_runs.listed(config, run.socket))
         stack.callback(run.session.close)

@@ -67,10 +67,15 @@ def _run_ssh(ours: dict[str, str], arguments: list[str]) -> None:
     if not (ssh := find_program("ssh")):
         raise CommandError("can't find ssh; check PATH", 255)
     options, places = ssh_arguments.split(arguments)
+    env = callers_environment()
     if places and block.BYPASS not in os.environ and not _NO_CONNECTION & dict(options).keys():
         try:
-            options = _through_jumpd(SshHost.ask(ssh, arguments), ours, has_command=len(places) > 1)
-            arguments = ssh_arguments.join(options, places)
+            host = SshHost.ask(ssh, arguments)
+            if (taken := _through_jumpd(host, ours, has_command=len(places) > 1)) is not None:
+                arguments = ssh_arguments.join(taken, places)
+                # A later run would find a lasting master at a socket that a script names.
+                lingers = "S" in dict(options) and host.settings.get("controlpersist") != "no"
+                env |= {} if lingers else {run_folder.MAY_OUTLIVE: "1"}
         except Rejected:
             pass  # ssh says the same by itself.
         except CommandError as error:
@@ -80,7 +85,7 @@ def _run_ssh(ours: dict[str, str], arguments: list[str]) -> None:
         _signal.signal(number, _signal.SIG_DFL)
     path = {"PATH": paths.without_stand_ins(os.environ["PATH"])} if "PATH" in os.environ else {}
     try:
-        os.execve(ssh, [ssh, *arguments], callers_environment() | path)
+        os.execve(ssh, [ssh, *arguments], env | path)
     except OSError as error:
         raise CommandError(f"can't run {ssh}: {error.strerror}; check PATH", 255) from None
 
@@ -91,14 +96,17 @@ def _options_in(command: str) -> Message:
     return {key: value for key, value in fields.items() if key not in ("adopt", "host", "port")}
 
 
-def _through_jumpd(host: SshHost, ours: dict[str, str], *, has_command: bool) -> list[Option]:
-    """ssh keeps the first value of a setting, so ours go first. `connect` finds the user's behind them."""
+def _through_jumpd(host: SshHost, ours: dict[str, str], *, has_command: bool) -> list[Option] | None:
+    """The options for ssh, or None to leave its command line as it is.
+
+    ssh keeps the first value of a setting, so ours go first. `connect` finds the user's behind them.
+    """
     fields = _options_in(command := ours.pop("ProxyCommand"))
-    fate = _fate(host, fields, has_command=has_command)
+    fate = _fate(host, fields)
     if (master := _master(host, fate)) is None:
         if "O" not in dict(host.options) and (fate != LEFT or host.jump or host.command):
             run_folder.note_unwatched(host.alias)
-        return host.options
+        return None
     # Ansible gives each ssh a ConnectTimeout that its user has not asked for. Any other is meant.
     by_ansible = not run_folder.find() or _on_command_line(host, _ANSIBLE_OPTION)
     too_short = 0 < host.number("connecttimeout") < int(ours.get("ConnectTimeout", 0))
@@ -107,7 +115,7 @@ def _through_jumpd(host: SshHost, ours: dict[str, str], *, has_command: bool) ->
     # An interval alone keeps a NAT open. A count says how soon this ssh is to give up.
     if _on_command_line(host, "serveralivecountmax"):
         ours = {key: value for key, value in ours.items() if not key.startswith("ServerAlive")}
-    if fate != LEFT and _outlives_run(host, has_command):
+    if fate == CARRIED and not _runs_connect(host) and _goes_to_background(host, has_command):
         say(f"jumpd: `ssh -f` to {host.alias} ends with this run, so let the run's command wait for its work")
     if fate == LEFT or (fate == CARRIED and host.command and not _runs_connect(host)):
         ours = {}
@@ -134,8 +142,8 @@ def _on_command_line(host: SshHost, keyword: str) -> bool:
     return any((value or "").lower().startswith(keyword) for key, value in host.options if key == "o")
 
 
-def _outlives_run(host: SshHost, has_command: bool) -> bool:
-    """The end of a run would cut off a command or a forward that `ssh -f` has put in the background."""
+def _goes_to_background(host: SshHost, has_command: bool) -> bool:
+    """With a command or a forward, which the end of a run cuts off if it was captured."""
     carries = has_command or any(f"{kind}forward" in host.settings for kind in ("local", "remote", "dynamic"))
     return carries and host.settings.get("forkafterauthentication") == "yes" and bool(run_folder.find())
 
@@ -144,13 +152,13 @@ def _runs_connect(host: SshHost) -> bool:
     return "jumpd" in host.command and " connect " in host.command
 
 
-def _fate(host: SshHost, fields: Message, *, has_command: bool) -> str:
+def _fate(host: SshHost, fields: Message) -> str:
     if _runs_connect(host):
         return CARRIED
     if host.block:
         return TAKEN
     if host.hops:
-        fate = LEFT if _outlives_run(host, has_command) else TAKEN
+        fate = TAKEN
     elif run_folder.find():
         fate = _ask_run(host, fields)
     else:

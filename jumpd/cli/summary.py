@@ -48,7 +48,7 @@ class Summary:
         self._trouble: Counter[tuple[str, str]] = Counter()
         # Failures to open that no later tunnel to the same target has made good.
         self._unmended: set[tuple[str, str]] = set()
-        self._resumed = self._gave_up = self._faults_left_out = 0
+        self._resumed = self._gave_up = self._left_in_outage = self._faults_left_out = 0
         self._faults: list[Record] = []
         self._witnesses: deque[Record] = deque(maxlen=MAX_KEPT)
         self._advice = ""
@@ -64,10 +64,11 @@ class Summary:
         self._advice = record.advice or self._advice
         if record.outages:
             self._witnesses.append(record)
-        self._resumed += bool(
-            record.resumes
-            or (record.outages and record.ordinary and record.bytes_down and not record.silent_seconds)
-        )
+        saw_outage = record.outages and record.ordinary and record.bytes_down and not record.silent_seconds
+        if saw_outage and record.outages[-1]["ended_at"] is None:
+            self._left_in_outage += 1
+        else:
+            self._resumed += bool(record.resumes or saw_outage)
         self._gave_up += record.silent_seconds > 0
         if record.bytes_down:
             self._unmended = {key for key in self._unmended if key[0] != record.target}
@@ -94,7 +95,9 @@ class Summary:
             return "unused"
         if self._gave_up or any(cause in CUTS for cause in self._causes):
             return "cut"
-        return "failed" if self._unmended else "recovered" if self._trouble or self._resumed else "no_fault"
+        if self._unmended:
+            return "failed"
+        return "recovered" if self._trouble or self._resumed or self._left_in_outage else "no_fault"
 
     def lines(self) -> list[str]:
         listed = outages.merged(self._witnesses, self._records)
@@ -119,6 +122,7 @@ class Summary:
             "given up by the client on a silent link": self._gave_up,
             "failed to open": self._trouble.total() - cut - self._gave_up,
             "resumed after an outage": self._resumed,
+            "in an outage at the end, which cost the command nothing": self._left_in_outage,
         }
         lines = [
             f"jumpd: {total}: " + ", ".join(f"{count} {what}" for what, count in counts.items() if count)

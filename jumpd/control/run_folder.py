@@ -6,6 +6,8 @@ import os
 from jumpd.control.paths import RUN_PREFIX
 
 STAND_INS, _MASTER, _UNWATCHED = "bin", "m-", "unwatched"
+# A stand-in sets this variable for an ssh whose master, if it becomes one, is no later run's.
+MAY_OUTLIVE = "JUMPD_MAY_OUTLIVE_RUN"
 # PROTOCOL.mux: a hello of version 4, and MUX_C_STOP_LISTENING, each after its length.
 _STOP = b"".join(number.to_bytes(4) for number in (8, 1, 4, 8, 0x10000009, 0))
 _REPLIES_SIZE = 24

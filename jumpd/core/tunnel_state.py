@@ -44,6 +44,8 @@ class TunnelLife:
         self.silent_for = 0.0
         # The ordinary outcome that stands if what the client wrote before it left gets through.
         self._parting: Outcome | None = None
+        # The client has ended its stream of its own accord, and not because jumpd cut or dismissed it.
+        self.client_left = False
 
     def _move(self, source: TunnelState, to: TunnelState) -> None:
         if self.state is source:
@@ -62,7 +64,12 @@ class TunnelLife:
         """jumpd is about to hang up on the client, and blames nobody."""
         self._parting = outcome
 
+    def client_ended(self) -> None:
+        """It will write no more."""
+        self.client_left |= self.state is TunnelState.OPEN and self._parting is None
+
     def client_closed(self, seen: Departure) -> None:
+        self.client_ended()
         if self.state is TunnelState.OPENING:
             what = f"The client left before the tunnel was open. {seen.obstacle}".strip()
             self.end(self._parting or Outcome(Cause.CLIENT_GONE, what))

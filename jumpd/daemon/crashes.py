@@ -13,6 +13,7 @@ from jumpd.report.history_writer import HistoryWriter
 from jumpd.report.log import log, warn_once
 from jumpd.report.metrics import Metrics
 from jumpd.resume.launcher import Launcher
+from jumpd.tunnel.account import record_of
 from jumpd.tunnel.registry import Tunnels
 
 # The journal is rewritten no more often than this, and less often as tunnels multiply.
@@ -41,7 +42,7 @@ class Crashes:
     async def keep_journal(self) -> None:
         while True:
             self._changed.clear()
-            records = [tunnel.record(self._outcome) for tunnel in self._tunnels if not tunnel.is_over]
+            records = [record_of(tunnel, self._outcome) for tunnel in self._tunnels if not tunnel.is_over]
             self._writing = asyncio.ensure_future(in_own_thread(partial(self._write, records)))
             await asyncio.shield(self._writing)
             await asyncio.sleep(GAP + len(records) / 1000)

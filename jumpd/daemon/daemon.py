@@ -320,7 +320,7 @@ class Daemon:
             return CLIENT_CHECK if self._has_clients() else 0.0
         real, idle_exit = self.clock.real(), self.config.limits.idle_exit
         if self.mode is Mode.PRIVATE:
-            return math.inf if self.runs else self._began + CLAIM_WITHIN - real
+            return math.inf if self.runs or len(self.tunnels) else self._began + CLAIM_WITHIN - real
         if self.mode is not Mode.ON_DEMAND:
             return math.inf
         # A predecessor's reports come over a control connection, so they count as use too.

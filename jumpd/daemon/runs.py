@@ -18,6 +18,7 @@ from jumpd.control.errors import CommandError
 from jumpd.control.launch import surroundings
 from jumpd.core.address import Address, as_ip, parse_address
 from jumpd.core.causes import NOT_CONNECTED, Cause, Failure, Record
+from jumpd.core.last_bytes import QUIET
 from jumpd.core.selection import Selection
 from jumpd.core.text import printable
 from jumpd.daemon import last_bytes
@@ -39,6 +40,7 @@ from jumpd.routing.plan import SshWay
 from jumpd.ssh import keys
 from jumpd.ssh.context import Ask, Run
 from jumpd.ssh.keyring import Keyring
+from jumpd.tunnel.account import record_of
 from jumpd.tunnel.far_names import FarNames, NoResolver
 from jumpd.tunnel.scope import Scope
 from jumpd.tunnel.ssh_routes import Adopter, addresses_of
@@ -162,10 +164,7 @@ def _doors_for(daemon: Daemon, peer: Peer, config: Config) -> tuple[Doors, str]:
         daemon.tunnels, dataclasses.replace(context, notify=announce) if person else context, defaults
     )
     scope.announce, scope.tell_person = announce, peer.tell_person
-    scope.watchers += [
-        lambda record: peer.say("record", json=json.dumps(dataclasses.asdict(record))),
-        announcer.ended,
-    ]
+    scope.watchers += [partial(_send_record, peer), announcer.ended]
     proxy, login = None, ProxyLogin("jumpd", secrets.token_hex(16))
     if request.get("proxy"):
         proxy = ProxyListener(scope, login, Selection.parse([request["proxy"]], config.routes))
@@ -190,34 +189,48 @@ def open_ports(daemon: Daemon, doors: Doors) -> None:
 async def _finish(
     daemon: Daemon, doors: Doors, peer: Peer, acceptor: Acceptor, control: ControlListener, *, failed: bool
 ) -> None:
-    run, socket_path = doors.scope.run, daemon.runs[doors]["socket"]
-    assert run is not None
+    scope, socket_path = doors.scope, daemon.runs[doors]["socket"]
     # Keep the folder while the run lives. Without it, the command's ssh would bypass jumpd.
     killed = peer.is_closed and not daemon.stopping
     peer.start_pulse()
     try:
         bypasses = list(doors.proxy.bypasses) if doors.proxy else []
-        whole = await last_bytes.deliver(doors.scope, bypasses, peer.notify, failed=failed)
-        while any(doors.scope):  # Wait until each tunnel's record has been sent to the run.
-            await daemon.clock.wait(doors.scope.emptied)
+        whole = await last_bytes.deliver(scope, bypasses, peer.notify, failed=failed)
+        while any(tunnel.is_over for tunnel in scope):  # Their records have yet to be sent to the run.
+            await daemon.clock.wait(scope.emptied, until=daemon.clock.now() + QUIET)
     finally:
         acceptor.close()
-        await doors.close()
-        run.keyring.clear()
-        daemon.resolver.logins = {pair for pair in daemon.resolver.logins if pair[0] is not run}
-        for group in sorted(daemon.pool.groups.values(), key=lambda group: len(group.chain), reverse=True):
-            group.run_ended(run)
-        del daemon.runs[doors]
-    peer.say("delivered" if whole else "undelivered")
+        await _give_up(daemon, doors)
+    for tunnel in (left_open := [one for one in scope if one.request.outlives_run]):
+        _send_record(peer, record_of(tunnel, last_bytes.RUN_ENDED))
+    peer.say("delivered" if whole else "undelivered", left_open="1" * bool(left_open))
     peer.close()
-    if daemon.mode is Mode.PRIVATE and not daemon.runs:
-        daemon.stop(drain=False)
     try:
+        if killed and (folder := run_folder.of_socket(socket_path)):
+            await in_own_thread(partial(shutil.rmtree, folder, ignore_errors=True))
+        while any(scope):
+            await daemon.clock.wait(scope.emptied)
+        if daemon.mode is Mode.PRIVATE and not daemon.runs:
+            daemon.stop(drain=False)
         await control.tasks.wait(GOODBYE)
     finally:
         await control.tasks.close()
-    if killed and (folder := run_folder.of_socket(socket_path)):
-        await in_own_thread(partial(shutil.rmtree, folder, ignore_errors=True))
+
+
+async def _give_up(daemon: Daemon, doors: Doors) -> None:
+    """Close the run's ports, and forget its keys and logins. Open tunnels keep their links."""
+    run = doors.scope.run
+    assert run is not None
+    await doors.close()
+    run.keyring.clear()
+    daemon.resolver.logins = {pair for pair in daemon.resolver.logins if pair[0] is not run}
+    for group in sorted(daemon.pool.groups.values(), key=lambda group: len(group.chain), reverse=True):
+        group.run_ended(run)
+    del daemon.runs[doors]
+
+
+def _send_record(peer: Peer, record: Record) -> None:
+    peer.say("record", json=json.dumps(dataclasses.asdict(record)))
 
 
 async def stop(daemon: Daemon, doors: Doors, peer: Peer) -> None:

@@ -19,6 +19,7 @@ from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import Chain, Hop, chain_name, owner_of
 from jumpd.ssh.keyring import AddedKey
 from jumpd.ssh.keys import fingerprint
+from jumpd.tunnel.account import row_of
 from jumpd.tunnel.tunnel import Tunnel
 
 CLOSED = Outcome(Cause.CLOSED, f"jumpd's owner ran `jumpd close`. Connect again if need be; {STILL_RUNNING}.")
@@ -34,7 +35,7 @@ def _open_tunnels(daemon: Daemon) -> list[Tunnel]:
 
 async def close(daemon: Daemon, doors: Doors, peer: Peer) -> None:
     """Known ids are closed even if one is unknown, which is an error, as with kill(1)."""
-    tunnels = daemon.predecessors.tunnels | {one.id: one.describe() for one in _open_tunnels(daemon)}
+    tunnels = daemon.predecessors.tunnels | {one.id: row_of(one) for one in _open_tunnels(daemon)}
     wanted = list(dict.fromkeys(peer.request.get("ids", "").lower().split()))
     unknown = [one for one in wanted if one not in tunnels]
     closed = [tunnels.pop(one) for one in wanted if one in tunnels]

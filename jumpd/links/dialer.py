@@ -23,7 +23,6 @@ from jumpd.links.reconcile import AUTO_LINKS, Demand, Dial, Waiter
 from jumpd.net import sockets
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.network import Network, TcpOptions
-from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream
 from jumpd.net.tasks import Tasks
 from jumpd.report.log import log
@@ -159,7 +158,7 @@ class Dialer:
 
     async def check(self, history: DialHistory, parent: Link | None, demand: Demand) -> Failure | None:
         """Connect, read the banner and leave. Returns why that did not work."""
-        clock, changed, settings = self._clock, Signal(), demand.settings
+        clock, settings = self._clock, demand.settings
         entry, now = history.budget.began(clock.real(), Need.SPARE), clock.now()
         request, entry.stale = (
             DialRequest(Dial(Waiter(demand, now), now, Need.SPARE), entry, parent=parent),
@@ -168,13 +167,12 @@ class Dialer:
         try:
             async with parent.lease(settings) if parent else contextlib.nullcontext():
                 stream = await self._reach(history, request, lambda *_: None)
-                stream.on_change, deadline = changed.fire, clock.now() + settings.connect_timeout
-                while not banner.is_banner(stream.inbox):
-                    if stream.at_eof or stream.is_closed or clock.now() >= deadline:
-                        what = f"{history.chain[-1]} sent no SSH banner."
-                        return Failure(Cause.BASTION_UNREACHABLE, what, "Check its sshd.")
-                    await clock.wait(changed, until=deadline)
-            return None
+                if await stream.until(
+                    lambda: banner.is_banner(stream.inbox), settings.connect_timeout, clock
+                ):
+                    return None
+            what = f"{history.chain[-1]} sent no SSH banner."
+            return Failure(Cause.BASTION_UNREACHABLE, what, "Check its sshd.")
         except Failure as failure:
             return failure
         finally:

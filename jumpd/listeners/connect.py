@@ -5,6 +5,7 @@ import fcntl
 import os
 from dataclasses import replace
 
+from jumpd.control import run_folder
 from jumpd.control.client import CommandError
 from jumpd.control.hangup import peer_closed
 from jumpd.control.messages import is_stream
@@ -46,6 +47,7 @@ class ConnectListener:
         if (bad := self._scope.refusal) and bad.cause is Cause.BAD_REQUEST:
             raise CommandError(bad.message, 2)
         request = Request(fields.get("host", ""), fields.get("port", ""), "connect", options, context)
+        request = replace(request, outlives_run=run_folder.MAY_OUTLIVE in context.env)
         if "adopt" in fields:
             if refusal := self._scope.why_refuse(request):
                 raise refusal

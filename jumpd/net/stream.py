@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 
 from jumpd.core.causes import Failure, Place
 from jumpd.core.tcpwatch import TcpSample
+from jumpd.net.clock import Clock
+from jumpd.net.signal import Signal
 
 # What a stream accepts before anyone reads it: ample for the opening of any protocol.
 INBOX_LIMIT = 64 * 1024
@@ -116,6 +118,14 @@ class Stream(ABC):
                 await closed.wait()
             finally:
                 self.on_close.remove(closed.set)
+
+    async def until(self, done: Callable[[], object], seconds: float, clock: Clock) -> bool:
+        """Wait for what `inbox` is to hold. False if the stream ends first, or the time does."""
+        changed, deadline = Signal(), clock.now() + seconds
+        self.on_change = changed.fire
+        while not (done() or self.at_eof or self.is_closed) and clock.now() < deadline:
+            await clock.wait(changed, until=deadline)
+        return bool(done())
 
     def abort(self, failure: Failure | None = None) -> None:
         """Close now and drop what is unsent. The first outcome stands."""

@@ -24,25 +24,22 @@ class Opening:
     def __init__(
         self,
         client: Stream,
+        link: Callable[[], Link | None],
         timeout: float,
         retries: Retries,
         waiting: Callable[[Failure], None],
         clock: Clock,
         rng: Random,
     ) -> None:
-        self._client, self._retries, self._waiting, self._clock, self._rng = (
-            client,
-            retries,
-            waiting,
-            clock,
-            rng,
-        )
+        """`link` gives the one that carries the stream now."""
+        self._client, self._link, self._clock, self._rng = client, link, clock, rng
+        self._retries, self._waiting = retries, waiting
         self._replay = BannerReplay(clock.now(), timeout, retries.began + retries.wait)
         self._changed = Signal()
 
-    async def send(self, upstream: Stream, gate: TargetGate, link: Callable[[], Link | None]) -> int | None:
+    async def send(self, upstream: Stream, gate: TargetGate) -> int | None:
         """How many of the client's bytes have been sent on, or None when it is time for a new connection."""
-        client, replay, sent = self._client, self._replay, 0
+        client, replay, link, sent = self._client, self._replay, self._link, 0
         client.on_change = upstream.on_change = self._changed.fire
         slept, stalled, carrier = self._clock.slept, 0.0, link()
         replay.reconnected()
@@ -78,9 +75,9 @@ class Opening:
                 signals += [carrier.answered, carrier.changed] if carrier else []
             await self._clock.wait(*signals, until=replay.wake_at)
 
-    def unanswered(self, target: Address, link: Callable[[], Link | None]) -> Failure | None:
+    def unanswered(self, target: Address) -> Failure | None:
         """For a client that has given up: what the target had done to it by then."""
-        replay, waited, carrier = self._replay, self._clock.now() - self._replay.began, link()
+        replay, waited, carrier = self._replay, self._clock.now() - self._replay.began, self._link()
         if replay.drops:
             return self._dropped_too_often(target)
         waiting = (
@@ -114,10 +111,7 @@ class Opening:
 
 async def read_banner(stream: Stream, gate: TargetGate, timeout: float, clock: Clock) -> bytes | None:
     """Listen on a connection that nobody will log in on. Returns the target's SSH banner, if it sends one."""
-    changed, deadline = Signal(), clock.now() + timeout
-    stream.on_change = changed.fire
-    while not (stream.inbox or stream.at_eof or stream.is_closed) and clock.now() < deadline:
-        await clock.wait(changed, until=deadline)
+    await stream.until(lambda: stream.inbox, timeout, clock)
     if not banner.is_banner(stream.inbox):
         return None
     gate.admission.banner_seen(clock.now())

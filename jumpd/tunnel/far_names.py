@@ -13,7 +13,6 @@ from jumpd.core.retries import Retries
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
-from jumpd.net.signal import Signal
 from jumpd.net.tasks import first
 from jumpd.resume.launcher import Launcher, Unavailable
 from jumpd.resume.protocol import Lookup, LookupReply
@@ -131,15 +130,16 @@ class FarNames:
         plan = plan if any(plan.ways) else self._plan(name)
         retries = Retries(self._clock.now(), plan.settings.wait, plan.settings.open_patience)
         plain = replace(plan, settings=replace(plan.settings, helper=None, resume=0.0))
-        stream, changed = (await self._opener.connect(plain, server, retries)).stream, Signal()
-        stream.on_change, deadline = changed.fire, self._clock.now() + ANSWER_WITHIN
+        stream = (await self._opener.connect(plain, server, retries)).stream
+
+        def whole() -> bool:
+            return len(stream.inbox) >= 2 + int.from_bytes(stream.inbox[:2])
+
         try:
             stream.write(len(query).to_bytes(2) + query)
-            while len(stream.inbox) < 2 + int.from_bytes(stream.inbox[:2]):
-                if stream.at_eof or stream.is_closed or self._clock.now() >= deadline:
-                    what = f"The name server {server} gave no answer over TCP."
-                    raise stream.failure or Failure(Cause.TARGET_UNREACHABLE, what, "Check --dns.")
-                await self._clock.wait(changed, until=deadline)
+            if not await stream.until(whole, ANSWER_WITHIN, self._clock):
+                what = f"The name server {server} gave no answer over TCP."
+                raise stream.failure or Failure(Cause.TARGET_UNREACHABLE, what, "Check --dns.")
             return stream.inbox[2:].hex()
         finally:
             stream.abort()

@@ -1,7 +1,7 @@
 """All of a daemon's tunnels. Each record goes from here to the log, the metrics and the history."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from jumpd.access.principal import GUEST_SHARE
@@ -15,6 +15,7 @@ from jumpd.report.log import log, warn_once
 from jumpd.report.metrics import Metrics
 from jumpd.routing.plan import Plan
 from jumpd.targets.monitor import Monitors
+from jumpd.tunnel.account import record_of, row_of
 from jumpd.tunnel.connect import Opener
 from jumpd.tunnel.hold_log import HoldLog
 from jumpd.tunnel.redial import Holder
@@ -71,8 +72,21 @@ class Tunnels:
         self.changed.fire()
         self._guests += request.principal.guest
         self._sweep_alarm.set_by(self.clock.now() + SWEEP)
-        self.tasks.spawn(tunnel.run(plan_for, partial(self._publish, tunnel, ended)))
+        self.tasks.spawn(self._run(tunnel, plan_for, ended))
         return tunnel
+
+    async def _run(
+        self,
+        tunnel: Tunnel,
+        plan_for: Callable[[Request, Address], Plan],
+        ended: Callable[[Tunnel, Record], None],
+    ) -> None:
+        record = record_of(tunnel, await tunnel.run(plan_for))
+        record = replace(record, client=record.client or await tunnel.client.identified())
+        del self._open[tunnel]
+        ended(tunnel, record)
+        await self._publish(tunnel, record)
+        await tunnel.conclude(record)
 
     def why_refuse(self, request: Request) -> Failure | None:
         return self.refusal or self._over_limit(request)
@@ -104,9 +118,7 @@ class Tunnels:
         self.tasks.spawn(self._save(record))
         return record
 
-    async def _publish(self, tunnel: Tunnel, ended: Callable[[Tunnel, Record], None], record: Record) -> None:
-        del self._open[tunnel]
-        ended(tunnel, record)
+    async def _publish(self, tunnel: Tunnel, record: Record) -> None:
         self.changed.fire()
         self._guests -= tunnel.request.principal.guest
         if len(self.tasks) - len(self._open) > MAX_PARTING:
@@ -146,7 +158,7 @@ class Tunnels:
 
     def describe(self, among: Iterable[Tunnel] | None = None) -> dict[str, Any]:
         return {
-            "tunnels": [tunnel.describe() for tunnel in among or self._open if tunnel.life.outcome is None],
+            "tunnels": [row_of(tunnel) for tunnel in among or self._open if not tunnel.is_over],
             "bytes_up": self._bytes_up + sum(tunnel.bytes_up for tunnel in self._open),
             "bytes_down": self._bytes_down + sum(tunnel.bytes_down for tunnel in self._open),
         }

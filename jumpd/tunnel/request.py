@@ -5,7 +5,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from jumpd.access.principal import OWNER, Principal
+from jumpd.core import banner
 from jumpd.core.causes import Failure, Outcome, Program, Record
+from jumpd.net.clock import Clock
 from jumpd.net.stream import Stream
 from jumpd.routing.plan import TunnelOptions
 from jumpd.ssh.context import DialContext
@@ -56,6 +58,15 @@ class Client:
         """News for the person. The event is `held`, `resumed`, `login_needed`, `progress` or none."""
         self.unshown(text, event)
 
+    async def send_disconnect(self, record: Record, clock: Clock) -> None:
+        """ssh prints the reason in a DISCONNECT even when it has discarded our stderr."""
+        stream = self.stream
+        await stream.until(lambda: stream.inbox, banner.VERSION_WITHIN - record.duration_seconds, clock)
+        if banner.is_version(stream.inbox):
+            stream.write(banner.disconnect_packet(record.sentence()))
+            stream.write_eof()
+            await stream.until(lambda: False, banner.DISCONNECT_LINGER, clock)
+
     async def conclude(self, record: Record) -> None:
         """The tunnel is over. Close the stream, in a way that can't pass for success if it was not."""
         if not self.stream.is_closed:
@@ -87,5 +98,7 @@ class Request:
     address: str | None = None
     # When the client came, in real time, if it has already waited for a login.
     began: float | None = None
+    # Its client is an ssh that no later run can take for a master, so the run's end need not cut it.
+    outlives_run: bool = False
     # For a host that may be such a name. It gives the request for what that stands for.
     follow: "Callable[[Request], Awaitable[Request]] | None" = None

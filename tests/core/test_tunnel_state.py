@@ -47,3 +47,17 @@ def test_an_event_that_the_state_does_not_allow_is_an_error(life):
     life.reopening()
     with pytest.raises(ValueError):
         life.reopening()
+
+
+@pytest.mark.parametrize(
+    "before, by_itself",
+    [
+        (lambda life: None, True),
+        (lambda life: life.end(CUT), False),
+        (lambda life: life.dismissed(CUT), False),
+    ],
+)
+def test_a_client_that_jumpd_has_cut_or_dismissed_has_not_left_by_itself(life, before, by_itself):
+    before(life)
+    life.client_closed(Departure(client_finished=True, target_finished=False))
+    assert life.client_left is by_itself

@@ -88,10 +88,13 @@ def test_the_users_own_kind_of_ssh_keeps_its_meaning(estate, kind):
     assert estate.routes == ["b1"]
 
 
-def test_a_command_that_ssh_f_puts_in_the_background_outlives_the_run(estate):
-    under_run(estate, f"ssh -F {estate.file} -f web 'sleep 2; echo out' > {estate.dir}/out 2>&1")
-    wait_for(lambda: (estate.dir / "out").read_text() == "out\n", what="its output")
-    assert "ssh went round jumpd to web" in estate.done.stderr
+@pytest.mark.parametrize("option, then", [("-f", ""), ("", "& until [ -s {out} ]; do sleep 0.1; done")])
+def test_an_ssh_that_a_run_leaves_running_finishes_its_work(estate, option, then):
+    job = f"'echo in; until [ -e {estate.dir}/go ]; do sleep 0.1; done; echo out' > {estate.dir}/out 2>&1"
+    under_run(estate, f"ssh -F {estate.file} {option} web {job} {then.format(out=estate.dir / 'out')}")
+    assert estate.done.stderr.endswith("jumpd: 1 tunnel, no network fault seen\n")
+    (estate.dir / "go").touch()
+    wait_for(lambda: (estate.dir / "out").read_text() == "in\nout\n", what="its output")
 
 
 def test_a_runs_options_beat_the_blocks_and_the_blocks_via_still_counts(shared):
@@ -251,6 +254,7 @@ def test_an_ssh_that_has_its_result_succeeds_though_its_goodbye_is_lost(lab, run
     (lab.dir / "go").touch()
     seconds_to_exit(*both, timeout=18)
     assert [(one.returncode, one.stdout.read()) for one in both] == [(0, "result\n")] * 2
+    assert "resumed" not in both[1].stderr.read()
 
 
 @pytest.mark.parametrize(
@@ -283,7 +287,7 @@ def test_an_interrupted_upload_ends_its_remote_command_though_a_helper_could_hol
 
 
 @pytest.mark.parametrize("has_own_way", [True, False])
-def test_a_forward_that_ssh_f_leaves_behind_delivers_all_or_its_end_is_announced(lab, has_own_way):
+def test_a_forward_that_ssh_f_leaves_behind_delivers_all(lab, has_own_way):
     """The target reads nothing until the run is over, so that ssh is left with a full window."""
     net, release, size = lab.network(), threading.Event(), 6_000_000
     user = gw_and_app(lab, net, *["ProxyJump gw"] * has_own_way)
@@ -297,10 +301,36 @@ def test_a_forward_that_ssh_f_leaves_behind_delivers_all_or_its_end_is_announced
         run = user.jumpd.spawn("run", "--via", "gw", "--", "sh", "-c", commands, UPLOAD, stderr=stderr)
     assert run.wait(20) == 0
     release.set()
-    if has_own_way:
-        assert (sink.wait_end(), sink.count) == ("end of file", size)
-    else:
-        assert "what it has yet to forward is lost" in said.read_text()
+    assert (sink.wait_end(), sink.count) == ("end of file", size)
+    assert said.read_text().endswith("jumpd: 1 tunnel, no network fault seen\n")
+
+
+@pytest.mark.parametrize("private", [["--private"], []], ids=["its own daemon", "the user's"])
+def test_an_ssh_that_outlives_its_run_is_still_resumed_and_leaves_nothing_behind(lab, private):
+    net = lab.network()
+    user = gw_and_app(lab, net)
+    before = set(net.client.processes.pids())
+    job = f"until [ -e {lab.dir}/go ]; do sleep 0.1; done; echo done"
+    commands = f"ssh -F {user.plain} -f app '{job}' > {lab.dir}/out 2>/dev/null"
+    assert user.jumpd.run("run", *private, *CAPTURED, *RESUME, "--", "sh", "-c", commands).returncode == 0
+    net.link.reset()
+    (lab.dir / "go").touch()
+    wait_for(lambda: set(net.client.processes.pids()) <= before, 30, "the ssh and a daemon of its own to end")
+    assert (lab.dir / "out").read_text() == "done\n"
+    assert [(one["cause"], one["resumes"]) for one in user.jumpd.why()] == [("finished", 1)]
+
+
+@pytest.mark.parametrize("ssh", ["{full_path} -oControlPath={socket}", "ssh -S {socket}"])
+def test_a_master_that_a_later_run_could_find_ends_with_its_run(lab, ssh):
+    """That run may have another network behind the same address."""
+    net = lab.network()
+    user = gw_and_app(lab, net)
+    ssh = ssh.format(full_path=need("ssh"), socket=lab.dir / "master")
+    commands = (
+        f"{ssh} -F {user.plain} -oControlMaster=auto -oControlPersist=600 app true; ls {lab.dir}/master"
+    )
+    assert user.jumpd.run("run", *CAPTURED, "--", "sh", "-c", commands).returncode == 0
+    wait_for(lambda: not (lab.dir / "master").exists(), what="the master to end")
 
 
 def test_a_cut_of_an_ssh_that_lives_on_still_fails_the_run(lab):
@@ -319,7 +349,7 @@ def test_a_cut_of_an_ssh_that_lives_on_still_fails_the_run(lab):
     run = user.jumpd.spawn("run", "--via", "gw", "--", "sh", "-c", commands, UPLOAD, **PIPES)
     far.wait_count(100_000)
     (lab.dir / "go").touch()
-    assert any("waiting for the last bytes of 2" in line for line in run.stderr)
+    assert any("waiting for the last bytes of 1" in line for line in run.stderr)
     net.link.reset()
     assert any("cut [bastion_closed]" in line for line in run.stderr)
     far.wait_end()
@@ -327,9 +357,11 @@ def test_a_cut_of_an_ssh_that_lives_on_still_fails_the_run(lab):
     assert (run.wait(30), far.count < 1_000_000) == (1, True)
 
 
-def test_a_run_says_that_it_will_end_a_command_that_ssh_f_sends_through_it(lab):
-    _, run = beside_plain(lab, lab.network(), ["-f"], "sleep 1", CAPTURED)
-    assert "`ssh -f` to app ends with this run" in run.communicate(timeout=30)[1]
+def test_a_run_says_that_it_will_end_an_ssh_f_whose_own_proxy_is_captured(lab):
+    net = lab.network()
+    user = gw_and_app(lab, net, "ProxyCommand bash -c 'exec 3<>/dev/tcp/%h/%p; cat <&3 & exec cat >&3'")
+    done = user.jumpd.run("run", *CAPTURED, "--", "ssh", "-F", user.plain, "-f", "app", "sleep 1")
+    assert "`ssh -f` to app ends with this run" in done.stderr
 
 
 # Masters.

@@ -1,11 +1,10 @@
 """Connections that a run's proxy does not take. They go straight to their hosts, and are not tunnels."""
 
 import asyncio
-import math
 import socket
 
 from jumpd.core.address import Address
-from jumpd.core.causes import Cause, Failure, Outcome
+from jumpd.core.causes import Cause, Failure
 from jumpd.core.tcpwatch import TcpWatch
 from jumpd.net import sockets, tcp
 from jumpd.net.clock import Clock
@@ -68,16 +67,13 @@ class _Pump:
 
 
 class Bypass:
-    """A connection that is not tunnelled. It has a tunnel's members, so a run waits for its last bytes."""
-
-    # `unsent` counts all that the target has not confirmed.
-    confirmed = math.inf
+    """A connection that is not tunnelled. A run waits for its last bytes all the same."""
 
     def __init__(self, client: Stream, server: TcpStream, dead_after: float, clock: Clock) -> None:
         self._client, self._server, self._closed = client, server, asyncio.Event()
         self._watch, self._clock = TcpWatch(dead_after), clock
         self._up = _Pump(client, server, self._closed)
-        self.is_over = self.lost_bytes = self.held = False
+        self.is_over = self.lost_bytes = self._dismissed = False
 
     async def run(self) -> None:
         """Copy each way, and pass on a half-close or a reset, until both are closed."""
@@ -86,14 +82,14 @@ class Bypass:
             server.attach(_Pump(server, client, self._closed))
             client.attach(self._up)
             await self._closed.wait()
-            self.lost_bytes |= server.was_reset and self.bytes_up > 0
+            self.lost_bytes |= server.was_reset and self.bytes_up > 0 and not self._dismissed
             for stream in (client, server):
                 stream.cut() if client.was_reset or server.was_reset else stream.close()
             async with asyncio.timeout(LINGER):
                 await client.wait_closed()
                 await server.wait_closed()
         except TimeoutError:
-            self.lost_bytes |= self.delivering
+            self.lost_bytes |= self.unsent > 0
         finally:
             self.is_over = True
             server.abort()
@@ -108,10 +104,6 @@ class Bypass:
         return self._server.undelivered
 
     @property
-    def delivering(self) -> bool:
-        return self.unsent > 0
-
-    @property
     def client_finished(self) -> bool:
         return self._client.at_eof
 
@@ -121,10 +113,11 @@ class Bypass:
         counters = None if self._server.is_closed else tcp.sample(self._server.sock)
         return counters is not None and self._watch.dead(self._clock.now(), counters)
 
-    def dismiss(self, _outcome: Outcome) -> None:
+    def dismiss(self) -> None:
+        self._dismissed |= not self._client.at_eof
         self._client.hang_up()
 
-    def end(self, _outcome: Outcome) -> None:
+    def cut(self) -> None:
         self.lost_bytes = True
         self._server.abort()
         self._client.abort()
