@@ -76,6 +76,8 @@ class Link:
         # The links that lead here, from the first hop's to this one.
         self.way: tuple[Link, ...] = (*(parent.way if parent else ()), self)
         self.root = self.way[0]
+        # The link to the last bastion. One that is made for a helper on the target lies beyond that.
+        self.bastion: Link | None = parent if self.hop.is_target else self
         # Private ranges overlap, so an address means something only with the hosts that lead to it.
         self.network: tuple[object, ...] = (
             *(parent.network if parent else ()),

@@ -22,13 +22,13 @@ from jumpd.resume.launcher import Unavailable
 from jumpd.routing.plan import Plan
 from jumpd.routing.resolve import Resolver, Ways
 from jumpd.ssh.hop import Chain, chain_name, login_command
-from jumpd.targets.gate import Gates
+from jumpd.targets.gate import Gates, TargetGate
 from jumpd.tunnel.connectors import (
     Connection,
     DirectConnector,
-    ForwardConnector,
     HelperConnector,
     demand_of,
+    open_forward,
     share_of,
 )
 
@@ -37,20 +37,13 @@ MAX_MOVES = 4
 MAX_PROHIBITED = 1024
 
 
-class _Reached(NamedTuple):
-    """How far a try has come along one of the route's ways: to its last bastion, or to the target."""
-
-    ways: Ways
-    end: Lease[Link] | Connection
+# How far a try has come: to a link, from which it goes on, or to the target.
+_Reached = Lease[Link] | Connection
 
 
 def _discard(loser: _Reached | None) -> None:
-    if loser is None:
-        return
-    if isinstance(loser.end, Lease):
-        loser.end.release()
-    else:
-        loser.end.abort()
+    if loser:
+        loser.release() if isinstance(loser, Lease) else loser.abort()
 
 
 class _Job(NamedTuple):
@@ -71,13 +64,12 @@ class Opener:
         pool: Pool,
         gates: Gates,
         direct: DirectConnector,
-        forward: ForwardConnector,
         helper: HelperConnector,
         clock: Clock,
         rng: Random,
     ) -> None:
         self._resolver, self._pool, self._clock, self._rng = resolver, pool, clock, rng
-        self._gates, self._direct, self._forward, self._helper = gates, direct, forward, helper
+        self._gates, self._direct, self._helper = gates, direct, helper
 
     async def connect(
         self,
@@ -104,71 +96,50 @@ class Opener:
                 )
             raise failure from None
 
-    async def _persist(self, job: _Job) -> Connection:
-        """Try until the job's retries say no more. Each try has its own timeouts."""
-        came = self._clock.real()
+    async def _persist(self, job: _Job, late: tuple[Link, ...] = ()) -> Connection:
+        """Try until the job's retries say no more. Earlier tries of this job wait on the `late` links."""
+        clock, came = self._clock, self._clock.real()
         while True:
-            began, link, moves = self._clock.now(), None, 0
+            began, link, pause, spent = clock.now(), None, 0.0, bool(late)
             try:
-                ways, end = await self._reach(job, is_first=job.plan.need is Need.ASKED)
+                ways = await self._resolver.ways(job.plan)
+                end = await self._reach(job, ways, is_first=job.plan.need is Need.ASKED and not late)
                 while isinstance(end, Lease):
+                    spent |= end.dialled
                     async with end as link:
-                        tries = [self._last_leg_or_relogin(job, link, ways)]
-                        if moves or end.dialled:
-                            job = job.again()
-                        if moves < MAX_MOVES:
-                            tries.append(self._stand_by(job, link))
-                        ways, end = await first(*tries, discard=_discard)
-                    moves += 1
-                return self._noted(end, ways)
+                        if late and (link in late or not await self._does_better(link, late[-1])):
+                            break
+                        beside = self._stand_by(job.again() if spent else job, (*late, link))
+                        end = await first(
+                            self._next_leg_or_relogin(job, ways, link), beside, discard=_discard
+                        )
+                else:
+                    return end
             except Failure as failure:
                 # After a bastion's restart, each of its old links closes as it is used.
-                stale = failure.cause is Cause.BASTION_CLOSED and link and link.born < came
-                if (pause := 0.0 if stale else self._pause_after(failure, job, began)) is None:
-                    raise
-            job = job.again()
-            await self._clock.wait(self._pool.news, until=self._clock.now() + pause)
+                if not (failure.cause is Cause.BASTION_CLOSED and link and link.born < came):
+                    due = job.retries.pause(failure, began, clock.now(), self._rng.random())
+                    if due is None and all(one.suspect for one in late):
+                        raise
+                    if due:
+                        job.waiting(failure)
+                    pause = WAIT_GAP if due is None else due
+                job = job.again()
+            await clock.wait(self._pool.news, until=clock.now() + pause)
 
-    def _pause_after(self, failure: Failure, job: _Job, began: float) -> float | None:
-        """The time until the next try, if there is one. The one that failed `began` then."""
-        if pause := job.retries.pause(failure, began, self._clock.now(), self._rng.random()):
-            job.waiting(failure)
-        return pause
-
-    async def _stand_by(self, job: _Job, link: Link) -> _Reached:
-        """An open can't be taken back, so it stays on a late link until a better one has been found."""
+    async def _stand_by(self, job: _Job, links: tuple[Link, ...]) -> _Reached:
+        """An open can't be taken back, so while its link is late, another is tried beside it."""
 
         async def until(late: bool) -> None:
-            while (link.late and not link.resolving) is not late:
+            while (link.late and not link.resolving and len(links) <= MAX_MOVES) is not late:
                 await self._clock.wait(link.changed)
 
+        link = links[-1]
         while True:
             await until(late=True)
-            if found := await first(self._find_better(job, link), until(late=False), discard=_discard):
+            if found := await first(self._persist(job, links), until(late=False), discard=_discard):
                 return found
             job = job.again()
-
-    async def _find_better(self, job: _Job, silent: Link) -> _Reached:
-        clock, settings = self._clock, job.plan.settings
-        while True:
-            began, pause = clock.now(), 0.0
-            try:
-                ways, end = reached = await self._reach(job)
-                if isinstance(end, Connection):
-                    return reached
-                async with end as link:
-                    if link is not silent and await self._does_better(link, silent):
-                        if link.chain == silent.chain:
-                            return _Reached(ways, link.lease(settings, settings.target_patience))
-                        # Another way must show that it leads to the target.
-                        leg, job = self._last_leg_or_relogin(job, link, ways), job.again()
-                        if found := await first(leg, link.until_suspect(), discard=_discard):
-                            return found
-            except Failure as failure:
-                if (due := self._pause_after(failure, job, began)) is None and silent.suspect:
-                    raise
-                job, pause = job.again(), WAIT_GAP if due is None else due
-            await clock.wait(self._pool.news, until=clock.now() + pause)
 
     async def _does_better(self, link: Link, silent: Link) -> bool:
         """A link beside a silent one may be just as silent, and not know it yet."""
@@ -181,25 +152,24 @@ class Opener:
             await self._clock.wait(until=max(since, link.recovered_at) + SUSPECT_MARGIN)
         return not link.late
 
-    async def _reach(self, job: _Job, *, is_first: bool = False) -> _Reached:
+    async def _reach(self, job: _Job, ways: Ways, *, is_first: bool) -> _Reached:
         """Race the ways, the best first, until one has a link that answers."""
-        plan, target, ways = job.plan, job.target, await self._resolver.ways(job.plan)
 
         async def reach(chain: Chain) -> _Reached:
-            end = groups[chain].acquire(demand) if chain else self._last_leg(job, None)
-            return _Reached(ways, await end)
+            return await (groups[chain].acquire(demand) if chain else self._next_leg(job, ways, None))
 
-        demand = demand_of(plan)._replace(by_name=not as_ip(target.host))
+        plan = job.plan
+        demand = demand_of(plan)._replace(by_name=not as_ip(job.target.host))
         groups = {chain: self._pool.group(chain, share_of(plan)) for chain in ways.chains if chain}
         if is_first and not plan.hurried and (best := groups.get(ways.chains[0])):
             best.caller_came()
         return await self._pool.first_of(ways.chains, demand, reach, _discard)
 
-    async def _last_leg_or_relogin(self, job: _Job, link: Link, ways: Ways) -> _Reached:
+    async def _next_leg_or_relogin(self, job: _Job, ways: Ways, link: Link) -> _Reached:
         """sshd reads its rules at the login, so a caller who is refused twice gets a fresh one."""
         plan, target = job.plan, job.target
         try:
-            return _Reached(ways, await self._last_leg(job, link))
+            return await self._next_leg(job, ways, link)
         except Failure as failure:
             if failure.cause is not Cause.FORWARD_PROHIBITED:
                 raise
@@ -221,46 +191,39 @@ class Opener:
             one.retired = True
         async with lease as fresh:
             fresh.prohibited.add(target)
-            return _Reached(ways, await self._last_leg(job, fresh))
+            return await self._next_leg(job, ways, fresh)
 
-    async def _last_leg(self, job: _Job, link: Link | None) -> Connection:
+    async def _next_leg(self, job: _Job, ways: Ways, link: Link | None) -> _Reached:
         """A remembered refusal answers only a try that `wait` will follow with another."""
         plan, target, now = job.plan, job.target, self._clock.now()
-        gate = self._gates.gate(link, target, share_of(plan))
+        gate = self._gates.gate(link and link.bastion, target, share_of(plan))
         polls = plan.need is Need.RETRY and now < job.retries.began + job.retries.wait
         if polls and gate.admission.speaks_ssh and (refusal := gate.refusals.stands(now)):
             raise refusal.adding("")  # A copy, so that callers share no traceback.
         gate.refusals.asked(now)
         try:
-            connection = await self._by_connector(plan, target, link)
+            reached = await self._by_connector(plan, gate, link)
         except Failure as failure:
             gate.refusals.answered(now, failure if failure.cause is Cause.TARGET_REFUSED else None)
-            # An ssh with a ConnectTimeout does not wait for a host that has been down all along.
-            has_timeout = plan.own and plan.own.host.number("connecttimeout")
-            if has_timeout and not (failure.hop or gate.admission.has_answered):
-                final = failure.adding("")
-                final.outage = False
-                raise final from None
+            if not (failure.hop or gate.admission.has_answered):
+                job.retries.target_never_answered()
             raise
         gate.refusals.answered(now, None)
-        return connection
+        return self._noted(reached, ways) if isinstance(reached, Connection) else reached
 
-    async def _by_connector(self, plan: Plan, target: Address, link: Link | None) -> Connection:
+    async def _by_connector(self, plan: Plan, gate: TargetGate, link: Link | None) -> _Reached:
         """Where the helper can't run, the tunnel is plain and says so."""
-        settings, no_helper = plan.settings, None
-        if settings.helper_on == "target" or (settings.helper_on and link):
-            try:
-                return await self._helper.open(plan, target, link)
-            except Unavailable as error:
-                host = link.hop if link and settings.helper_on == "bastion" else target.host
-                no_helper = (
-                    f"no helper on {host}, so tunnels are plain and can't resume after a reset: {error}"
-                )
-        elif settings.resume:
-            no_helper = NO_HOLD_ON_DIRECT
-        connection = await (
-            self._forward.open(plan, target, link) if link else self._direct.open(plan, target)
-        )
+        settings, bastion = plan.settings, link and link.bastion
+        no_helper = NO_HOLD_ON_DIRECT if settings.resume else None
+        try:
+            if settings.helper_on == "target" and link is bastion:
+                return await self._helper.log_in_to_target(plan, gate, bastion)
+            if settings.helper_on and link:
+                return await self._helper.open(plan, gate, link)
+        except Unavailable as error:
+            host = link.hop if link and settings.helper_on == "bastion" else gate.target.host
+            no_helper = f"no helper on {host}, so tunnels are plain and can't resume after a reset: {error}"
+        connection = await (open_forward(plan, gate, bastion) if bastion else self._direct.open(plan, gate))
         connection.no_helper = no_helper
         return connection
 

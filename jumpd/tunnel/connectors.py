@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,14 +11,14 @@ from jumpd.access.principal import GUEST_SHARE, check_guest_addresses
 from jumpd.core.address import Address
 from jumpd.core.causes import NOT_CONNECTED, REFUSALS, Cause, Failure, connect_failure, target_silent
 from jumpd.core.dial_budget import Need
-from jumpd.core.liveness import LATE_AFTER, SUSPECT_MARGIN
+from jumpd.core.liveness import LATE_AFTER
 from jumpd.core.routes import DIRECT
 from jumpd.core.tcpwatch import TcpWatch
 from jumpd.core.text import span
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
-from jumpd.links.reconcile import DOUBT_CHECK, Demand
+from jumpd.links.reconcile import Demand
 from jumpd.net import sockets
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.network import Network, TcpOptions
@@ -31,8 +30,8 @@ from jumpd.resume.stream import ResumableStream
 from jumpd.routing.plan import Plan
 from jumpd.routing.resolve import Resolver
 from jumpd.ssh.session import ChannelRefused
-from jumpd.targets.gate import Gates, TargetGate
-from jumpd.targets.permission import Permissions, Unconfirmed
+from jumpd.targets.gate import TargetGate
+from jumpd.tunnel.permission import Permissions
 
 # A target whose sshd is filtered gets plain tunnels for as long again as it has been, within these bounds.
 NO_LOGIN_FOR, LONGEST_NO_LOGIN = 30.0, 600.0
@@ -75,12 +74,6 @@ class Connection:
         self.stream.abort()
 
 
-def _discard(loser: Connection | Stream | None) -> None:
-    """Close what the loser of a race has opened, if anything."""
-    if loser:
-        loser.abort()
-
-
 def demand_of(plan: Plan) -> Demand:
     return Demand(plan.context, plan.settings, plan.need, spreads=True, hurried=plan.hurried)
 
@@ -92,15 +85,14 @@ def share_of(plan: Plan) -> float:
 class DirectConnector:
     """Our own TCP connection, watched through the kernel's counters."""
 
-    def __init__(
-        self, network: Network, gates: Gates, clock: Clock, serves_only_owner: Callable[[int], bool]
-    ) -> None:
-        self._network, self._gates, self._clock = network, gates, clock
+    def __init__(self, network: Network, clock: Clock, serves_only_owner: Callable[[int], bool]) -> None:
+        self._network, self._clock = network, clock
         self._serves_only_owner = serves_only_owner
 
-    async def open(self, plan: Plan, target: Address) -> Connection:
-        gate = self._gates.gate(None, target, share_of(plan))
-        stream = await gate.open(None, plan.settings.connect_timeout, partial(self.connect, plan, target))
+    async def open(self, plan: Plan, gate: TargetGate) -> Connection:
+        stream = await gate.open(
+            None, plan.settings.connect_timeout, partial(self.connect, plan, gate.target)
+        )
         return Connection(stream, gate, "tcp")
 
     async def check_guest(self, plan: Plan, target: Address, addresses: list[str]) -> None:
@@ -157,22 +149,18 @@ class DirectConnector:
 
         await clock.wait(changed)
         while True:
-            if stream := await first(attempt(), clock.wait(changed), discard=_discard):
+            if stream := await first(
+                attempt(), clock.wait(changed), discard=lambda one: one.abort() if one else None
+            ):
                 return stream
 
 
-class ForwardConnector:
+async def open_forward(plan: Plan, gate: TargetGate, link: Link) -> Connection:
     """A direct-tcpip channel, as `ssh -W` opens."""
-
-    def __init__(self, gates: Gates) -> None:
-        self._gates = gates
-
-    async def open(self, plan: Plan, target: Address, link: Link) -> Connection:
-        gate = self._gates.gate(link, target, share_of(plan))
-        settings = plan.settings
-        stream = await gate.open(link, settings.connect_timeout, need=lambda: plan.need)
-        link.carry(stream, settings, held=settings.patience > settings.dead_after, news=stream.tell_news)
-        return Connection(stream, gate, "none", link)
+    settings = plan.settings
+    stream = await gate.open(link, settings.connect_timeout, need=lambda: plan.need)
+    link.carry(stream, settings, held=settings.patience > settings.dead_after, news=stream.tell_news)
+    return Connection(stream, gate, "none", link)
 
 
 def _raise_if_final(failure: Failure, plan: Plan, link: Link | None, *, same_port: bool) -> None:
@@ -191,48 +179,17 @@ class HelperConnector:
         self,
         resolver: Resolver,
         pool: Pool,
-        gates: Gates,
         launcher: Launcher,
         direct: DirectConnector,
         clock: Clock,
     ) -> None:
-        self._resolver, self._pool, self._gates, self._launcher = resolver, pool, gates, launcher
+        self._resolver, self._pool, self._launcher = resolver, pool, launcher
         self._direct, self._permissions, self._clock = direct, Permissions(clock), clock
-        # When each target's sshd was last out of reach, if there has been no login since.
-        self._unreached_at: WeakKeyDictionary[TargetGate, float] = WeakKeyDictionary()
+        # Since when each target's sshd has been out of reach, while its other port answered.
         self._filtered_since: WeakKeyDictionary[TargetGate, float] = WeakKeyDictionary()
 
-    async def open(self, plan: Plan, target: Address, link: Link | None) -> Connection:
+    async def log_in_to_target(self, plan: Plan, gate: TargetGate, link: Link | None) -> Lease[Link]:
         """`link` leads to the last bastion, if there is one."""
-        gate = self._gates.gate(link, target, share_of(plan))
-        try:
-            if link and plan.settings.helper_on == "bastion":
-                return await self._through(plan, gate, link, link)
-            while True:
-                async with await self._log_in_to_target(plan, gate, link) as inner:
-                    through = self._through(plan, gate, inner, link)
-                    if not plan.settings.resume:
-                        return await through
-                    if found := await first(through, self._stops_answering(plan, inner), discard=_discard):
-                        return found
-                plan = replace(plan, need=Need.RETRY) if plan.need is Need.ASKED else plan
-        except Unconfirmed as error:
-            raise Unavailable(str(error)) from None
-
-    async def _stops_answering(self, plan: Plan, link: Link) -> None:
-        """Returns once another link on the way does better. Raises if the target itself is silent."""
-        parent, groups = link.parent, {one: self._pool.group(one.chain) for one in link.way}
-        while True:
-            replaceable = (one.late and groups[one].ready(plan.context) for one in link.way)
-            if link.late and not link.resolving and any(replaceable):
-                return
-            way_works = parent is None or parent.life.proven_until >= link.life.oldest_ping + SUSPECT_MARGIN
-            if link.suspect and way_works:
-                origin = str(parent.hop) if parent else "this machine"
-                raise connect_failure(link.hop.address, "its link timed out", origin)
-            await self._clock.wait(link.changed, until=self._clock.now() + DOUBT_CHECK)
-
-    async def _log_in_to_target(self, plan: Plan, gate: TargetGate, link: Link | None) -> Lease[Link]:
         target = gate.target
         if plan.guest and not link:
             raise Unavailable("jumpd logs in to no direct host for a guest")
@@ -247,12 +204,10 @@ class HelperConnector:
             if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
         group = self._pool.group((*(link.chain if link else ()), hop), share_of(plan))
-        demand = demand_of(plan)
+        # An outage silences every port. Only an answer between two failed logins singles out sshd's.
+        demand, answered = demand_of(plan), gate.admission.has_answered and not group.history.budget.worked
         while True:
             self._launcher.check(gate)
-            # An outage silences every port. Only an answer between two failed logins singles out sshd's.
-            failed_at = self._unreached_at.get(gate, math.inf if group.history.budget.worked else -math.inf)
-            answered = gate.admission.answered_at > failed_at
             try:
                 lease = await self._pool.lease([group.chain], demand)
             except Failure as failure:
@@ -260,9 +215,8 @@ class HelperConnector:
                 self._go_plain_unless_away(failure, gate, answered=answered)
                 await self._permissions.confirm(link, gate, plan, start, since=self._clock.now())
                 # The next login decides, so it must not wait for an old open's next SYN.
-                demand = demand._replace(need=Need.LAST_TRY)
+                demand, answered = demand._replace(need=Need.LAST_TRY), True
             else:
-                self._unreached_at.pop(gate, None)
                 self._filtered_since.pop(gate, None)
                 return lease
 
@@ -272,7 +226,6 @@ class HelperConnector:
         now, evidence = self._clock.now(), failure.evidence.rstrip(".")
         why = f"the login there failed [{failure.cause}]: {evidence}; see target_login"
         if failure.cause in NOT_CONNECTED:
-            self._unreached_at[gate] = now
             if answered:
                 lasted = now - self._filtered_since.setdefault(gate, now)
                 seconds = min(max(NO_LOGIN_FOR, lasted), LONGEST_NO_LOGIN)
@@ -281,7 +234,7 @@ class HelperConnector:
                 return
         raise Unavailable(why) from None
 
-    async def _through(self, plan: Plan, gate: TargetGate, link: Link, bastion: Link | None) -> Connection:
+    async def open(self, plan: Plan, gate: TargetGate, link: Link) -> Connection:
         launcher = self._launcher
         opened: list[Connection] = []
 
@@ -291,7 +244,7 @@ class HelperConnector:
                 session = await launcher.session(link)
                 try:
                     stream = await session.open(link, gate.target, plan.settings)
-                    opened.append(Connection(stream, gate, "helper", bastion, session, stream))
+                    opened.append(Connection(stream, gate, "helper", link.bastion, session, stream))
                     return stream
                 except ChannelRefused:
                     launcher.refused(session, link)

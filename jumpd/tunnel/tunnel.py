@@ -144,7 +144,8 @@ class Tunnel:
         plan = self.plan = replan()
         target = Address(self.request.address or target.host, target.port)
         self.route, settings = plan.label, plan.settings
-        retries = Retries(self.clock.now(), settings.wait, settings.open_patience)
+        has_timeout = bool(plan.own and plan.own.host.number("connecttimeout"))
+        retries = Retries(self.clock.now(), settings.wait, settings.open_patience, has_timeout=has_timeout)
         waiting = partial(self._waiting, retries)
 
         async def connect(need: Need) -> Connection:

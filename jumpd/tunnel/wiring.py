@@ -15,7 +15,7 @@ from jumpd.routing.resolve import Resolver
 from jumpd.ssh.client import Authenticator
 from jumpd.targets.gate import Gates
 from jumpd.tunnel.connect import Opener
-from jumpd.tunnel.connectors import DirectConnector, ForwardConnector, HelperConnector
+from jumpd.tunnel.connectors import DirectConnector, HelperConnector
 from jumpd.tunnel.redial import Holder
 
 
@@ -35,7 +35,7 @@ def wire(
     pool = Pool(dialer, network.changed, clock, tasks, rng)
     resolver.spares_a_prompt = pool.spares_a_prompt
     launcher = Launcher(pool, clock, tasks, rng)
-    direct = DirectConnector(network, gates, clock, serves_only_owner)
-    helper = HelperConnector(resolver, pool, gates, launcher, direct, clock)
-    opener = Opener(resolver, pool, gates, direct, ForwardConnector(gates), helper, clock, rng)
+    direct = DirectConnector(network, clock, serves_only_owner)
+    helper = HelperConnector(resolver, pool, launcher, direct, clock)
+    opener = Opener(resolver, pool, gates, direct, helper, clock, rng)
     return opener, Holder(resolver, pool, clock, tasks, rng, {}), launcher

@@ -8,19 +8,18 @@ import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from weakref import WeakKeyDictionary, WeakSet
 
 from jumpd.core.address import Address
-from jumpd.core.causes import Cause, Failure, connect_failure
+from jumpd.core.causes import Cause, Failure
 from jumpd.core.liveness import ProvenTimer
 from jumpd.core.probing import Reason
-from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.net.clock import Clock
 from jumpd.net.signal import Signal
 from jumpd.net.stream import Stream
 from jumpd.net.tasks import Work, first
+from jumpd.resume.launcher import Unavailable
 from jumpd.routing.plan import Plan
 from jumpd.targets.gate import TargetGate
 from jumpd.targets.replay import read_banner
@@ -35,20 +34,17 @@ _PERMIT_LISTS_ONLY = ("SSH-2.0-OpenSSH_", "SSH-2.0-dropbear")
 BANNER_WITHIN = 0.3
 
 
-class Unconfirmed(Exception):
-    """Asking now would risk a ban."""
-
-
 @dataclass
 class _Server:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     forwards_anywhere: bool | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Question:
-    """One caller's open of a plain forward, whose outcome the others wait for."""
+    """One caller's open of a plain forward. Its outcome stands for others who would have waited as long."""
 
+    link: Link | None
     timeout: float
     ended: Signal = field(default_factory=Signal)
     failure: Failure | None = None
@@ -58,7 +54,7 @@ class _Question:
 class _Target:
     reached_at: float = -math.inf
     reached_by: WeakSet[Link] = field(default_factory=WeakSet)
-    questions: dict[Link | None, _Question] = field(default_factory=dict)
+    questions: list[_Question] = field(default_factory=list)
 
 
 class Permissions:
@@ -97,19 +93,21 @@ class Permissions:
             target.reached_at > since
             and (link is None or any(map(alike, target.reached_by)) or await self.forwards_anywhere(link))
         ):
-            if askers := list(filter(alike, target.questions)):
-                await self._overhear(
-                    target.questions[askers[0]], link, gate, timeout, partial(alike, askers[0])
-                )
+            if asked := next(
+                (one for one in target.questions if one.timeout == timeout and alike(one.link)), None
+            ):
+                await self._clock.wait(asked.ended, *([asked.link.changed] if asked.link else []))
+                if asked.failure and alike(asked.link):
+                    raise asked.failure
                 continue
-            question = target.questions[link] = _Question(timeout)
+            target.questions.append(question := _Question(link, timeout))
             try:
                 await self._ask(link, gate, plan, start)
             except Failure as failure:
                 question.failure = failure
                 raise
             finally:
-                del target.questions[link]
+                target.questions.remove(question)
                 question.ended.fire()
             target.reached_at = self._clock.now()
             if link:
@@ -120,7 +118,7 @@ class Permissions:
     ) -> None:
         budget = gate.watch.budget
         if gate.admission.speaks_ssh and not budget.allows(self._clock.now(), Reason.PERMISSION):
-            raise Unconfirmed(f"asking again whether {gate.target} may be reached could earn a ban there")
+            raise Unavailable(f"asking again whether {gate.target} may be reached could earn a ban there")
         stream = await gate.open(link, plan.settings.connect_timeout, start, need=lambda: plan.need)
         try:
             await read_banner(
@@ -130,31 +128,6 @@ class Permissions:
             stream.abort()
             if gate.admission.speaks_ssh:
                 budget.charge(self._clock.now(), Reason.PERMISSION)
-
-    async def _overhear(
-        self,
-        question: _Question,
-        link: Link | None,
-        gate: TargetGate,
-        timeout: float,
-        stands: Callable[[], bool],
-    ) -> None:
-        """Wait for another caller's question. Its failure is ours too, unless we would have waited longer."""
-        timer = ProvenTimer(self._clock.now())
-        # A question whose timeout is no longer than ours ends in time by itself.
-        limit = timeout if timeout < question.timeout else math.inf
-        while stands() and any(one is question for one in self._targets[gate].questions.values()):
-            now = self._clock.now()
-            left = limit - timer.elapsed(now, link.life.proven_until if link else now)
-            if left <= 0:
-                why = f"timed out after {span(timeout)} (connect_timeout)"
-                raise connect_failure(gate.target, why, str(link.hop) if link else "this machine")
-            if link:
-                await self._clock.wait(question.ended, link.answered)
-            else:
-                await self._clock.wait(question.ended, until=now + left)
-        if question.failure and stands() and timeout <= question.timeout:
-            raise question.failure
 
     async def _time_passes(self, link: Link, seconds: float) -> None:
         """Only time in which the link answers counts. Its silence is for the caller's lease to judge."""
