@@ -21,8 +21,9 @@ def is_banner(data: bytes | bytearray) -> bool:
     return is_version(data) or b"\nSSH-2.0-" in data[:8192]
 
 
-def is_openssh(version: bytes) -> bool:
-    return version.startswith(b"SSH-2.0-OpenSSH")
+def awaits_results(version: bytes) -> bool:
+    """ssh, Terraform and Packer wait for the server's word on all that they want delivered."""
+    return version.startswith((b"SSH-2.0-OpenSSH", b"SSH-2.0-Go\r"))
 
 
 def is_maxstartups_drop(data: bytes | bytearray) -> bool:

@@ -51,8 +51,7 @@ class _Leftover:
     def look(self, now: float, *, failed: bool) -> bool:
         """False once the run need not wait for it."""
         tunnel, link, client = self.tunnel, self.tunnel.link, self.tunnel.client.stream
-        # An ssh waits for the server's word on what it wants delivered.
-        if tunnel.from_openssh and tunnel.life.client_left and self._idle_since is None:
+        if tunnel.awaits_results and tunnel.life.client_left and self._idle_since is None:
             self._idle_since = now
             tunnel.dismiss(RUN_ENDED)
         if tunnel.is_over:
@@ -84,7 +83,7 @@ class _Leftover:
         )
         if step is Next.DISMISS:
             # An ssh that has sent in bulk may be quiet only because its server's window is full.
-            if tunnel.from_openssh and tunnel.bytes_up > SSH_BACKLOG:
+            if tunnel.awaits_results and tunnel.bytes_up > SSH_BACKLOG:
                 self._notify(_STILL_FORWARDING.format(tunnel.request.alias or tunnel.request.host))
             self._idle_since = None if at_eof else now
             tunnel.dismiss(RUN_ENDED)

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import os
 from dataclasses import replace
+from typing import NoReturn
 
 from jumpd.control import run_folder
 from jumpd.control.client import CommandError
@@ -14,6 +15,7 @@ from jumpd.core.text import printable
 from jumpd.listeners.peer import Peer
 from jumpd.net import sockets
 from jumpd.net.descriptors import DescriptorStream
+from jumpd.net.tasks import first
 from jumpd.openssh.host import SshHost
 from jumpd.routing.plan import SshWay
 from jumpd.routing.resolve import Resolver
@@ -61,6 +63,11 @@ class ConnectListener:
                 request = replace(request, port=22)
         return _known_as(request, fields.get("alias"))
 
+    async def _until_the_run_ends(self) -> NoReturn:
+        """An ssh that has no tunnel by then may still have a way of its own."""
+        await self._scope.clock.wait(self._scope.ending)
+        raise LeftToSsh("the command under `jumpd run` has ended")
+
     async def serve(self, peer: Peer) -> None:
         def close_if_abandoned() -> None:
             """`jumpd connect` may outlast its ssh by a moment, and the run's summary must count that ssh."""
@@ -69,7 +76,7 @@ class ConnectListener:
 
         self._scope.ending.subscribe(close_if_abandoned)
         try:
-            request = await self._request(peer)
+            request = await first(self._request(peer), self._until_the_run_ends())
         except LeftToSsh as reason:
             peer.say("left", text=printable(str(reason), 2000), status=1)
             return

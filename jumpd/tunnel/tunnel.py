@@ -93,8 +93,8 @@ class Tunnel:
         return self.life.outcome is not None
 
     @property
-    def from_openssh(self) -> bool:
-        return self._relay is not None and banner.is_openssh(self._relay.up.head)
+    def awaits_results(self) -> bool:
+        return self._relay is not None and banner.awaits_results(self._relay.up.head)
 
     async def run(self, plan_for: Callable[[Request, Address], Plan]) -> Outcome:
         try:
@@ -250,7 +250,7 @@ class Tunnel:
             link.let_go(self.connection.stream)
         self.life.client_ended()
         # An ssh never half closes, so it has exited. What it left queued, as after Ctrl-C, is of no use.
-        if self.connection and self.life.client_left and self.from_openssh:
+        if self.connection and self.life.client_left and self.awaits_results:
             self.connection.stream.drop_backlog(SSH_BACKLOG)
 
     def _target_hung_up(self) -> None:

@@ -89,12 +89,23 @@ def test_the_users_own_kind_of_ssh_keeps_its_meaning(estate, kind):
 
 
 @pytest.mark.parametrize("option, then", [("-f", ""), ("", "& until [ -s {out} ]; do sleep 0.1; done")])
-def test_an_ssh_that_a_run_leaves_running_finishes_its_work(estate, option, then):
-    job = f"'echo in; until [ -e {estate.dir}/go ]; do sleep 0.1; done; echo out' > {estate.dir}/out 2>&1"
-    under_run(estate, f"ssh -F {estate.file} {option} web {job} {then.format(out=estate.dir / 'out')}")
+def test_an_ssh_that_a_run_leaves_running_finishes_its_work(estate, tmp_path, option, then):
+    out, go = tmp_path / "out", tmp_path / "go"
+    job = f"'echo in; until [ -e {go} ]; do sleep 0.1; done; echo out' > {out} 2>&1"
+    under_run(estate, f"ssh -F {estate.file} {option} web {job} {then.format(out=out)}")
     assert estate.done.stderr.endswith("jumpd: 1 tunnel, no network fault seen\n")
-    (estate.dir / "go").touch()
-    wait_for(lambda: (estate.dir / "out").read_text() == "in\nout\n", what="its output")
+    go.touch()
+    wait_for(lambda: out.read_text() == "in\nout\n", what="its output")
+
+
+def test_an_ssh_that_is_still_connecting_when_its_run_ends_finishes_its_work(lab):
+    net = lab.network(delay_ms=200)
+    user, out = gw_and_app(lab, net, "ProxyJump gw"), lab.dir / "out"
+    dialled = f"until {JUMPD} status | grep -q dialing; do sleep 0.05; done"
+    commands = f"ssh -F {user.plain} app echo done >{out} 2>/dev/null & {dialled}"
+    done = user.jumpd.run("run", "--", "sh", "-c", commands)
+    assert (done.returncode, "no tunnel used jumpd" in done.stderr) == (0, True), done.stderr
+    wait_for(lambda: out.read_text() == "done\n", 30, "its output")
 
 
 def test_a_runs_options_beat_the_blocks_and_the_blocks_via_still_counts(shared):
