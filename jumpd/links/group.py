@@ -2,12 +2,13 @@
 
 import asyncio
 import math
+from collections import deque
 from enum import StrEnum
 from random import Random
 from typing import Any
 
 from jumpd.core.causes import CUTS, Cause, Failure
-from jumpd.core.dial_budget import QUICK_RETRY, Need
+from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, Need
 from jumpd.core.hold_down import HoldDown
 from jumpd.core.liveness import LinkState
 from jumpd.core.text import span
@@ -80,6 +81,7 @@ class LinkGroup:
         self.hold_down, self._lookups = HoldDown(), Lookups()
         # Each waiter's result. A redial in the background has none.
         self._waiters: dict[Waiter, asyncio.Future[Lease[Link]] | None] = {}
+        self._told: deque[object] = deque(maxlen=MAX_CALLERS)
         self._alarm, self._reviewing = Alarm(clock, self._review), False
 
     @property
@@ -232,6 +234,8 @@ class LinkGroup:
             return math.inf
         facts = self._facts(waiter, now)
         step = decide(waiter, facts, now)
+        if step == facts.turn_at or (isinstance(step, Failure) and demand.need is Need.RETRY):
+            self._tell_of_turn(demand, facts.turn_at - now)
         if isinstance(step, Link | Failure):
             del self._waiters[waiter]
             if result and isinstance(step, Link):
@@ -249,9 +253,6 @@ class LinkGroup:
         if step is Action.WAIT_ON_LINK:
             waiter.since = now
             return now + DOUBT_CHECK
-        if step == facts.turn_at > now + LONG_WAIT and demand.need is Need.ASKED and not waiter.told:
-            waiter.told, pause = True, span(facts.turn_at - now)
-            demand.context.warn(f"waiting up to {pause} to dial {self.hop.name}, to keep within limits.dials")
         dial = facts.dial
         if isinstance(step, Action):
             # The wait for a turn at a bastion that works does not count against connect_timeout.
@@ -264,6 +265,17 @@ class LinkGroup:
             if waiter.need is Need.ASKED and dial.need is not Need.LAST_TRY:
                 dial.need = Need.ASKED
         return step
+
+    def _tell_of_turn(self, demand: Demand, pause: float) -> None:
+        """Once in an outage. A retry is told only of a longer gap than the usual one between dials."""
+        usual = LONG_WAIT if demand.need is Need.ASKED else demand.settings.connect_timeout
+        if (
+            pause > usual
+            and demand.need is not Need.SPARE
+            and (warn := demand.context.warn) not in self._told
+        ):
+            self._told.append(warn)
+            warn(f"waiting up to {span(pause)} to dial {self.hop.name}, to keep within limits.dials")
 
     def _lookup_stalled(self, now: float) -> None:
         if self.upkeep.wanted and not self._lookups.slow(now):
@@ -321,6 +333,7 @@ class LinkGroup:
     def _dial_ended(self, request: DialRequest, link: Link | None) -> None:
         if link:
             self.upkeep.connected()
+            self._told.clear()
             self._restart_timeouts()
             if link not in self.links:
                 self.links.append(link)

@@ -60,7 +60,6 @@ class Waiter:
     # The latest dial that it has waited for.
     dial: "Dial | None" = None
     dialled: bool = False
-    told: bool = False
 
     @property
     def need(self) -> Need:

@@ -95,6 +95,14 @@ def test_a_caller_who_must_wait_its_turn_is_told(lab):
     assert re.fullmatch(r"jumpd: waiting up to \d+ s to dial key1, to keep within limits.dials\n", said), said
 
 
+def test_a_held_tunnel_that_must_wait_its_turn_is_told(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(f"{route(net.bastions[0], resume='90s')}[limits]\ndials = 1\n")
+    _, client = held_echo(lab, net, jumpd)
+    net.link.reset()
+    wait_for(lambda: "to keep within limits.dials" in client.said(), what="the notice")
+
+
 def put_stranger_in_place(lab, net, jumpd, old_link):
     """Another sshd takes the bastion's address, as when a VPN is down."""
     stranger = lab.sshd(net.bastions[0].host, start=False)
