@@ -67,6 +67,7 @@ class Redial:
         need = Need.LAST_TRY if last else Need.RETRY if self._connection.resumable else Need.SPARE
         self._astray, self.found_link = [link for link in self._astray if link.failure is None], False
         ways: list[Chain] = []
+        astray, until = len(self._astray), self._clock.now() + within
 
         async def find_link() -> Lease[Link]:
             ways.extend(await self._ways())
@@ -94,7 +95,10 @@ class Redial:
         except Failure as failure:
             self.obstacle = failure
             self._check_loop(failure)
-            raise
+            if not (last and len(self._astray) > astray and self._clock.now() < until):
+                raise
+            # A link to another machine does not use the last try up.
+            await self.attempt(until - self._clock.now(), last=True)
 
     async def _ways(self) -> list[Chain]:
         """The route's ways to the helper's host, or else the way that the tunnel came by."""

@@ -1494,4 +1494,19 @@ RARE = {
         key_late=5.9044,
         seed=292586,
     ),
+    "a last try is not used up by another caller's link to the name's other machine": Scenario(
+        rtt=0.15,
+        rate=12000000.0,
+        fault="moved",
+        length=28.1449,
+        callers=(
+            CallerSpec(start=0.2615, ssh=False, up=Load(gap=2.0), down=Load(gap=3.0)),
+            CallerSpec(resume=30, ssh=False, up=Load(gap=0.6), down=Load(bulk=1048576, bulk_at=7.3891)),
+            CallerSpec(start=29.9205),
+            CallerSpec(start=37.3471, up=Load(gap=2.0)),
+        ),
+        twins=True,
+        login_pause=0.3,
+        seed=311267,
+    ),
 }
