@@ -30,7 +30,7 @@ class Joined:
     socket: str
     # Its ports, and the key for its SSH listener.
     doors: Message
-    # An ssh has outlived the command. A daemon of the run's own then stays, and ends with the last such ssh.
+    # An ssh has outlived the command. The folder and a private daemon stay until the last such ssh ends.
     left_open: bool = False
 
 
@@ -44,15 +44,18 @@ def joined(option: str | None, fields: Message, *, private: bool) -> Iterator[Jo
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         os.mkdir(os.path.join(folder, run_folder.STAND_INS), 0o700)
         run = None if private or _is_wrapped() else _join_users(option, folder, fields)
+        path = os.path.join(folder, "daemon.sock")
         if run is None:
-            path = os.path.join(folder, "daemon.sock")
             command = serve_command(python(), "private", config)
-            daemon = launch(command, own_environment() | {"JUMPD_SOCKET": path})
-            stack.callback(lambda: None if run and run.left_open else _end(daemon))
+            stack.callback(_end, launch(command, own_environment() | {"JUMPD_SOCKET": path}))
             run = _join(ControlConnection(path), folder, fields)
-            stack.enter_context(private_runs.listed(config, run.socket))
-        stack.callback(run.session.close)
-        yield run
+            stack.callback(private_runs.unlist, private_runs.enlist(config, run.socket))
+        with contextlib.closing(run.session):
+            yield run
+        if run.left_open:
+            stack.pop_all()
+            if os.path.exists(path):
+                private_runs.enlist(config, path)
 
 
 def _is_wrapped() -> bool:

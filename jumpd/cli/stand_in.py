@@ -68,14 +68,15 @@ def _run_ssh(ours: dict[str, str], arguments: list[str]) -> None:
         raise CommandError("can't find ssh; check PATH", 255)
     options, places = ssh_arguments.split(arguments)
     env = callers_environment()
+    env.pop(run_folder.MAY_OUTLIVE, None)
     if places and block.BYPASS not in os.environ and not _NO_CONNECTION & dict(options).keys():
         try:
             host = SshHost.ask(ssh, arguments)
             if (taken := _through_jumpd(host, ours, has_command=len(places) > 1)) is not None:
                 arguments = ssh_arguments.join(taken, places)
-                # A later run would find a lasting master at a socket that a script names.
-                lingers = "S" in dict(options) and host.settings.get("controlpersist") != "no"
-                env |= {} if lingers else {run_folder.MAY_OUTLIVE: "1"}
+                # A later run, with another --via, would find a master at a socket that a script names.
+                if host.hops or "S" not in dict(options) or host.settings.get("controlmaster") == "false":
+                    env[run_folder.MAY_OUTLIVE] = "1"
         except Rejected:
             pass  # ssh says the same by itself.
         except CommandError as error:

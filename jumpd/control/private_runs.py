@@ -15,19 +15,21 @@ from jumpd.control.finder import greet
 ANSWER_WITHIN = 2.0
 
 
-@contextlib.contextmanager
-def listed(config: str | None, socket: str) -> Iterator[None]:
+def enlist(config: str | None, socket: str) -> list[str]:
+    """Returns the links. One whose socket has gone is removed by the next command that looks."""
     links = [f"{path}.run-{os.urandom(4).hex()}" for path in paths.socket_paths(config)]
     for path, link in zip(paths.socket_paths(config), links, strict=True):
         # Without the link the run still works, but only its own commands can find it.
         with contextlib.suppress(OSError):
             paths.prepare_socket_folder(path)
             os.symlink(socket, link)
-    try:
-        yield
-    finally:
-        for link in links:
-            _remove(link)
+    return links
+
+
+def unlist(links: list[str]) -> None:
+    for link in links:
+        with contextlib.suppress(OSError):
+            os.unlink(link)
 
 
 def sessions(option: str | None) -> Iterator[ControlConnection]:
@@ -35,8 +37,8 @@ def sessions(option: str | None) -> Iterator[ControlConnection]:
     config, seen = paths.named_config(option), set()
     for path in paths.socket_paths(config):
         for link in sorted(glob.glob(glob.escape(path) + ".run-*")):
-            if not os.path.exists(link):  # Its run was killed.
-                _remove(link)
+            if not os.path.exists(link):
+                unlist([link])
             elif (socket := os.path.realpath(link)) not in seen:
                 seen.add(socket)
                 if session := _greet(socket, config):
@@ -49,8 +51,3 @@ def _greet(socket: str, config: str | None) -> ControlConnection | None:
         session = greet([socket], config, ANSWER_WITHIN)
         return session if session and session.daemon["version"] == __version__ else None
     return None
-
-
-def _remove(link: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(link)

@@ -14,17 +14,10 @@ MAX_LINKS_LOST = 2
 
 
 class Retries:
-    def __init__(
-        self, now: float, wait: float = 0.0, patience: float = 0.0, *, has_timeout: bool = False
-    ) -> None:
+    def __init__(self, now: float, wait: float = 0.0, patience: float = 0.0) -> None:
         """`wait` is for a host that is booting, and `patience` for an outage."""
         self.began, self.wait, self.patience = now, wait, patience
-        self._links_lost, self._has_timeout = 0, has_timeout
-
-    def target_never_answered(self) -> None:
-        """An ssh with a ConnectTimeout does not wait for a host that has been down all along."""
-        if self._has_timeout:
-            self.patience = 0.0
+        self._links_lost = 0
 
     def deadline(self, failure: Failure) -> float:
         return self.began + max(self.wait * failure.retryable, self.patience * failure.outage)

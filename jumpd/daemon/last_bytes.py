@@ -60,10 +60,10 @@ class _Leftover:
         if self._idle_since is not None:
             if in_doubt and now - self._idle_since > self._drain:
                 tunnel.end(RUN_ENDED)
-        elif in_doubt and failed:
-            tunnel.end(GIVEN_UP) if now - self._began > self._drain else tunnel.dismiss(RUN_ENDED)
         elif tunnel.request.outlives_run and not client.at_eof and client.alive():
             return now - self._began < EXITS_WITHIN
+        elif in_doubt and failed:
+            tunnel.end(GIVEN_UP) if now - self._began > self._drain else tunnel.dismiss(RUN_ENDED)
         else:
             self._deliver(now, in_doubt=in_doubt)
         return True

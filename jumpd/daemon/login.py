@@ -25,7 +25,8 @@ async def login(daemon: Daemon, doors: Doors, peer: Peer) -> None:
     waiting = {group: caller for group in named if (caller := group.awaited_by())}
     # `jumpd login` asks each private run in turn. Decline, unless this run needs the login.
     only_if, has_link = peer.request.get("only_if"), any(group.ready() for group in named)
-    if only_if and not (waiting or (only_if == "needed" and _is_on_a_way(doors, plan) and not has_link)):
+    needed = only_if == "needed" and doors.scope.run and _is_on_a_way(doors, plan) and not has_link
+    if only_if and not (waiting or needed):
         peer.say("unwanted")
         return
     doors.keyring.note_agent(person.agent)

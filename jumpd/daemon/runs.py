@@ -189,44 +189,55 @@ def open_ports(daemon: Daemon, doors: Doors) -> None:
 async def _finish(
     daemon: Daemon, doors: Doors, peer: Peer, acceptor: Acceptor, control: ControlListener, *, failed: bool
 ) -> None:
-    scope, socket_path = doors.scope, daemon.runs[doors]["socket"]
+    scope, folder = doors.scope, run_folder.of_socket(daemon.runs[doors]["socket"])
     # Keep the folder while the run lives. Without it, the command's ssh would bypass jumpd.
     killed = peer.is_closed and not daemon.stopping
     peer.start_pulse()
     try:
-        bypasses = list(doors.proxy.bypasses) if doors.proxy else []
-        whole = await last_bytes.deliver(scope, bypasses, peer.notify, failed=failed)
-        while any(tunnel.is_over for tunnel in scope):  # Their records have yet to be sent to the run.
-            await daemon.clock.wait(scope.emptied, until=daemon.clock.now() + QUIET)
-    finally:
-        acceptor.close()
-        await _give_up(daemon, doors)
-    for tunnel in (left_open := [one for one in scope if one.request.outlives_run]):
-        _send_record(peer, record_of(tunnel, last_bytes.RUN_ENDED))
-    peer.say("delivered" if whole else "undelivered", left_open="1" * bool(left_open))
-    peer.close()
-    try:
-        if killed and (folder := run_folder.of_socket(socket_path)):
-            await in_own_thread(partial(shutil.rmtree, folder, ignore_errors=True))
-        while any(scope):
-            await daemon.clock.wait(scope.emptied)
+        try:
+            bypasses = list(doors.proxy.bypasses) if doors.proxy else []
+            whole = await last_bytes.deliver(scope, bypasses, peer.notify, failed=failed)
+            while any(tunnel.is_over for tunnel in scope):  # Their records have yet to be sent to the run.
+                await daemon.clock.wait(scope.emptied, until=daemon.clock.now() + QUIET)
+        finally:
+            acceptor.close()
+            await doors.close()
+            del daemon.runs[doors]
+        for tunnel in (left_open := [one for one in scope if one.request.outlives_run]):
+            _send_record(peer, record_of(tunnel, last_bytes.RUN_ENDED))
+        peer.say("delivered" if whole else "undelivered", left_open="1" * bool(left_open))
+        peer.close()
+        if folder and (killed or left_open):
+            await _clear_up(scope, folder)
+        _forget(daemon, scope.run)
         if daemon.mode is Mode.PRIVATE and not daemon.runs:
             daemon.stop(drain=False)
         await control.tasks.wait(GOODBYE)
     finally:
+        _forget(daemon, scope.run)
         await control.tasks.close()
 
 
-async def _give_up(daemon: Daemon, doors: Doors) -> None:
-    """Close the run's ports, and forget its keys and logins. Open tunnels keep their links."""
-    run = doors.scope.run
+async def _clear_up(scope: Scope, folder: str) -> None:
+    """Remove the run's folder once its last ssh has ended. One that is logging in may yet become a master."""
+    remove, pause = partial(shutil.rmtree, ignore_errors=True), 1.0
+    await in_own_thread(partial(remove, os.path.join(folder, run_folder.STAND_INS)))
+    try:
+        while any(scope):
+            await scope.clock.wait(scope.emptied, until=scope.clock.now() + pause)
+            await in_own_thread(partial(run_folder.stop_masters, folder))
+            pause *= 2
+    finally:
+        await in_own_thread(partial(remove, folder))
+
+
+def _forget(daemon: Daemon, run: Run | None) -> None:
+    """Its keys and logins, which no tunnel can need for a redial any more."""
     assert run is not None
-    await doors.close()
     run.keyring.clear()
     daemon.resolver.logins = {pair for pair in daemon.resolver.logins if pair[0] is not run}
     for group in sorted(daemon.pool.groups.values(), key=lambda group: len(group.chain), reverse=True):
         group.run_ended(run)
-    del daemon.runs[doors]
 
 
 def _send_record(peer: Peer, record: Record) -> None:

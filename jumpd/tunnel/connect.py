@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jumpd.config.schema import NO_HOLD_ON_DIRECT
 from jumpd.core.address import Address, as_ip
@@ -85,9 +85,9 @@ class Opener:
             if retries.patience and left > 0 and not plan.context.ask:
                 with contextlib.suppress(TimeoutError):
                     async with self._clock.timeout(left):
-                        return await self._persist(job)
+                        return cast(Connection, await self._persist(job))
                 job = job._replace(plan=replace(plan, need=Need.LAST_TRY))
-            return await self._persist(job)
+            return cast(Connection, await self._persist(job))
         except Failure as failure:
             failure = retries.last_word(failure)
             if plan.implicit and failure.cause in NOT_CONNECTED:
@@ -96,23 +96,30 @@ class Opener:
                 )
             raise failure from None
 
-    async def _persist(self, job: _Job, late: tuple[Link, ...] = ()) -> Connection:
-        """Try until the job's retries say no more. Earlier tries of this job wait on the `late` links."""
+    async def _persist(self, job: _Job, late: tuple[Link, ...] = ()) -> _Reached:
+        """Try until the job's retries say no more.
+
+        Earlier tries of this job wait on the `late` links. They are given a lease if they can move.
+        """
         clock, came = self._clock, self._clock.real()
         while True:
-            began, link, pause, spent = clock.now(), None, 0.0, bool(late)
+            began, link, pause, spent, moves = clock.now(), None, 0.0, bool(late), len(late)
             try:
                 ways = await self._resolver.ways(job.plan)
                 end = await self._reach(job, ways, is_first=job.plan.need is Need.ASKED and not late)
                 while isinstance(end, Lease):
-                    spent |= end.dialled
+                    moves += link is not None and link.chain == end.link.chain
+                    spent |= end.dialled or moves > 0
                     async with end as link:
                         if late and (link in late or not await self._does_better(link, late[-1])):
                             break
-                        beside = self._stand_by(job.again() if spent else job, (*late, link))
-                        end = await first(
-                            self._next_leg_or_relogin(job, ways, link), beside, discard=_discard
-                        )
+                        # Only another way has to show that it leads to the target.
+                        if late and link.chain == late[-1].chain:
+                            return link.lease(job.plan.settings, job.plan.settings.target_patience)
+                        tries = [self._next_leg_or_relogin(job, ways, link)]
+                        if moves < MAX_MOVES:
+                            tries.append(self._stand_by(job.again() if spent else job, (*late, link)))
+                        end = await first(*tries, discard=_discard)
                 else:
                     return end
             except Failure as failure:
@@ -131,7 +138,7 @@ class Opener:
         """An open can't be taken back, so while its link is late, another is tried beside it."""
 
         async def until(late: bool) -> None:
-            while (link.late and not link.resolving and len(links) <= MAX_MOVES) is not late:
+            while (link.late and not link.resolving) is not late:
                 await self._clock.wait(link.changed)
 
         link = links[-1]
@@ -205,8 +212,11 @@ class Opener:
             reached = await self._by_connector(plan, gate, link)
         except Failure as failure:
             gate.refusals.answered(now, failure if failure.cause is Cause.TARGET_REFUSED else None)
-            if not (failure.hop or gate.admission.has_answered):
-                job.retries.target_never_answered()
+            # An ssh with a ConnectTimeout does not wait for a host that has been down all along.
+            has_timeout = plan.own and plan.own.host.number("connecttimeout")
+            if has_timeout and not (failure.hop or gate.admission.has_answered):
+                (final := failure.adding("")).outage = False
+                raise final from None
             raise
         gate.refusals.answered(now, None)
         return self._noted(reached, ways) if isinstance(reached, Connection) else reached

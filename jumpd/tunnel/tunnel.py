@@ -144,8 +144,7 @@ class Tunnel:
         plan = self.plan = replan()
         target = Address(self.request.address or target.host, target.port)
         self.route, settings = plan.label, plan.settings
-        has_timeout = bool(plan.own and plan.own.host.number("connecttimeout"))
-        retries = Retries(self.clock.now(), settings.wait, settings.open_patience, has_timeout=has_timeout)
+        retries = Retries(self.clock.now(), settings.wait, settings.open_patience)
         waiting = partial(self._waiting, retries)
 
         async def connect(need: Need) -> Connection:

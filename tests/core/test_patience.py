@@ -133,13 +133,3 @@ def test_retries_ask_a_refusing_port_at_most_five_times_in_30_s():
     assert asked[:7] == [0, 1, 4, 10, 21, 32, 43]
     refusals.answered(asked[-1], None)
     assert not refusals.stands(asked[-1])
-
-
-@pytest.mark.parametrize("has_timeout, deadline", [(True, 5), (False, 90)])
-def test_only_a_caller_with_a_timeout_gives_up_on_a_target_that_never_answered(has_timeout, deadline):
-    retries = Retries(0, wait=5, patience=90, has_timeout=has_timeout)
-    retries.target_never_answered()
-    assert (
-        retries.deadline(Failure(Cause.TARGET_UNREACHABLE, "Silent.", retryable=True, outage=True))
-        == deadline
-    )

@@ -8,11 +8,12 @@ import subprocess
 import sys
 import textwrap
 import threading
+from pathlib import Path
 
 import pytest
 
 from tests.lab import JUMPD, need, wait_for
-from tests.lab.controls import Piped, UserConfig
+from tests.lab.controls import Piped, UserConfig, wait_held
 from tests.lab.office import INSIDE
 from tests.lab.site import PIPES
 from tests.lab.twins import script
@@ -322,24 +323,79 @@ def test_an_ssh_that_outlives_its_run_is_still_resumed_and_leaves_nothing_behind
     user = gw_and_app(lab, net)
     before = set(net.client.processes.pids())
     job = f"until [ -e {lab.dir}/go ]; do sleep 0.1; done; echo done"
-    commands = f"ssh -F {user.plain} -f app '{job}' > {lab.dir}/out 2>/dev/null"
-    assert user.jumpd.run("run", *private, *CAPTURED, *RESUME, "--", "sh", "-c", commands).returncode == 0
+    ssh = f"ssh -F {user.plain} -f app '{job}' > {lab.dir}/out 2>/dev/null"
+    # Only the run has the bastion's key.
+    user.adopted.write_text(user.adopted.read_text().replace(f"IdentityFile {lab.key.path}", ""))
+    for path in user.jumpd.home.glob(".ssh/id_*"):
+        path.unlink()
+    options = [*private, *CAPTURED, *RESUME, "--identity", lab.key.path]
+    user.jumpd.run(
+        "run", *options, "--", "sh", "-c", f"{ssh}; echo $JUMPD_SOCKET >{lab.dir}/socket", check=True
+    )
     net.link.reset()
     (lab.dir / "go").touch()
     wait_for(lambda: set(net.client.processes.pids()) <= before, 30, "the ssh and a daemon of its own to end")
     assert (lab.dir / "out").read_text() == "done\n"
     assert [(one["cause"], one["resumes"]) for one in user.jumpd.why()] == [("finished", 1)]
+    assert not Path((lab.dir / "socket").read_text().strip()).parent.exists()
 
 
-@pytest.mark.parametrize("ssh", ["{full_path} -oControlPath={socket}", "ssh -S {socket}"])
+def test_status_and_close_find_an_ssh_that_has_outlived_a_private_run(lab):
+    net = lab.network()
+    user = gw_and_app(lab, net, "ProxyJump gw")
+    before = set(net.client.processes.pids())
+    commands = f"ssh -F {user.plain} -fNM -S {lab.dir}/master app >/dev/null 2>&1"
+    assert user.jumpd.run("run", "--private", "--", "sh", "-c", commands).returncode == 0
+    (tunnel,) = user.jumpd.status()["tunnels"]
+    user.jumpd.run("close", tunnel["id"], check=True)
+    wait_for(lambda: set(net.client.processes.pids()) <= before, 30, "the ssh and its daemon to end")
+
+
+def test_a_command_that_fails_in_an_outage_spares_the_ssh_that_it_leaves_running(lab):
+    net = lab.network()
+    user, out = gw_and_app(lab, net, "ProxyJump gw"), lab.dir / "out"
+    job = f"until [ -e {lab.dir}/go ]; do sleep 0.1; done; echo done"
+    commands = f"ssh -F {user.plain} -f app '{job}' >{out} 2>/dev/null; echo up; read line; exit 3"
+    run = user.jumpd.spawn("run", *RESUME, "--", "sh", "-c", commands, stdin=subprocess.PIPE, **PIPES)
+    assert run.stdout.readline() == "up\n"
+    net.link.silence()
+    wait_held(user.jumpd)
+    run.stdin.close()
+    assert run.wait(30) == 3
+    net.link.restore()
+    (lab.dir / "go").touch()
+    wait_for(lambda: out.read_text() == "done\n", 30, "its output")
+
+
+def test_an_ssh_that_becomes_a_master_after_its_run_does_its_work_and_ends(lab):
+    net = lab.network()
+    masters = "ControlMaster auto", f"ControlPath {lab.dir}/master", "ControlPersist yes"
+    user, out = gw_and_app(lab, net, "ProxyJump gw", *masters), lab.dir / "out"
+    before = set(net.client.processes.pids())
+    pause = f"[ $1 = ORDER ] && exit; touch {lab.dir}/paused; until [ -e {lab.dir}/go ]; do sleep 0.1; done"
+    (lab.dir / "pause").write_text(pause)
+    ssh = f"ssh -F {user.plain} '-oKnownHostsCommand=/bin/sh {lab.dir}/pause %I' app echo done"
+    commands = f"{ssh} >{out} 2>/dev/null & until [ -e {lab.dir}/paused ]; do sleep 0.1; done"
+    assert user.jumpd.run("run", "--private", "--", "sh", "-c", commands).returncode == 0
+    (lab.dir / "go").touch()
+    wait_for(lambda: set(net.client.processes.pids()) <= before, 30, "the master and its daemon to end")
+    assert out.read_text() == "done\n"
+
+
+@pytest.mark.parametrize(
+    "ssh",
+    [
+        "{full_path} -oControlPath={socket} -oControlPersist=600",
+        "ssh -S {socket} -oControlPersist=600",
+        "ssh -S {socket} -fN >/dev/null 2>&1",
+    ],
+)
 def test_a_master_that_a_later_run_could_find_ends_with_its_run(lab, ssh):
     """That run may have another network behind the same address."""
     net = lab.network()
     user = gw_and_app(lab, net)
     ssh = ssh.format(full_path=need("ssh"), socket=lab.dir / "master")
-    commands = (
-        f"{ssh} -F {user.plain} -oControlMaster=auto -oControlPersist=600 app true; ls {lab.dir}/master"
-    )
+    commands = f"{ssh} -F {user.plain} -oControlMaster=auto app true; ls {lab.dir}/master"
     assert user.jumpd.run("run", *CAPTURED, "--", "sh", "-c", commands).returncode == 0
     wait_for(lambda: not (lab.dir / "master").exists(), what="the master to end")
 
