@@ -244,9 +244,8 @@ class LinkGroup:
                 result.set_result(lease := step.lease(demand.settings, demand.settings.target_patience))
                 lease.dialled = waiter.dial is not None
             elif result and isinstance(step, Failure):
-                result.set_exception(
-                    history.blamed(step, self.dials.first.parent if self.dials.first else None)
-                )
+                latest = self.dials.first or (facts.links[-1] if facts.links else None)
+                result.set_exception(history.blamed(step, latest.parent if latest else None))
             self.upkeep.tried(now, by_caller=result is not None)
             return math.inf if isinstance(step, Link) else now
         self._news.subscribe(self._review)

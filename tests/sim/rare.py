@@ -1532,4 +1532,29 @@ RARE = {
         key_late=3.3587,
         seed=781,
     ),
+    "a target is not blamed for a link that is silent at the bastion before it": Scenario(
+        rtt=0.15,
+        fault="mtu",
+        length=FOR_GOOD,
+        callers=(
+            CallerSpec(dead_after=8, resume=30, ssh=False, up=Load(gap=0.6)),
+            CallerSpec(
+                start=0.2475, resume=60, helper="target", ssh=False, up=Load(bulk=1048576, bulk_at=7.397)
+            ),
+            CallerSpec(
+                start=22.5895,
+                resume=30,
+                helper="target",
+                ssh=False,
+                up=Load(gap=2.0),
+                down=Load(bulk=100000, bulk_at=0.5),
+            ),
+            CallerSpec(start=6.5502, resume=60, up=Load(gap=2.0), down=Load(bulk=100000, bulk_at=0.5)),
+            CallerSpec(up=Load(bulk=200000, bulk_at=7.5)),
+        ),
+        links=3,
+        reload_at=6.4984,
+        target_drops=3,
+        seed=4066,
+    ),
 }
