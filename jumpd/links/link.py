@@ -158,8 +158,12 @@ class Link:
     @property
     def resolving(self) -> bool:
         """Its silence may only be a slow name lookup, which would stall a fresh link just as well."""
-        if self.parent and self.parent.state is LinkState.SUSPECT:
-            return self.parent.resolving
+        if (
+            (parent := self.parent)
+            and parent.late
+            and (parent.resolving or parent.state is LinkState.SUSPECT)
+        ):
+            return parent.resolving
         return self._reachable and not self.life.doubted and self.life.resolving(self._now())
 
     @property

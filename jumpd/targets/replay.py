@@ -44,7 +44,8 @@ class Opening:
         slept, stalled, carrier = self._clock.slept, 0.0, link()
         replay.reconnected()
         while True:
-            if link() is not carrier:  # The time for which the old link was away is not the target's.
+            # The time for which the old link was away, or sshd was looking names up, is not the target's.
+            if link() is not carrier or (carrier and carrier.resolving and carrier.lagging):
                 replay.reconnected()
             now, carrier, failure = self._clock.now(), link(), upstream.failure
             broken = failure is not None and failure.cause is not Cause.TARGET_RESET

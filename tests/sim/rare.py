@@ -1557,4 +1557,44 @@ RARE = {
         target_drops=3,
         seed=4066,
     ),
+    "a banner that waits behind slow lookups is not the target's silence": Scenario(
+        way="chain",
+        fault="killed helper",
+        callers=(
+            CallerSpec(dead_after=12, up=Load(gap=2.0)),
+            CallerSpec(dead_after=12, down=Load(bulk=1048576, bulk_at=5.6731), stay=16.8037),
+            CallerSpec(start=0.7544, dead_after=12, up=Load(gap=2.0)),
+            CallerSpec(start=9.2798, dead_after=12),
+            CallerSpec(
+                start=9.8675, dead_after=12, ssh=False, up=Load(gap=2.0), down=Load(bulk=100000, bulk_at=0.5)
+            ),
+        ),
+        links=1,
+        login_pause=0.3,
+        lookup=5.0,
+        seed=1343,
+    ),
+    "a link to a target is not replaced while its bastion looks a name up": Scenario(
+        rate=125000.0,
+        fault="outage",
+        strike=34.0,
+        length=58.5031,
+        callers=(
+            CallerSpec(
+                start=0.6589,
+                resume=60,
+                helper="target",
+                up=Load(gap=2.0),
+                down=Load(bulk=205050, bulk_at=32.96),
+            ),
+            CallerSpec(helper="bastion", ssh=False, up=Load(gap=0.6), stay=12.0629),
+            CallerSpec(resume=60, helper="target", up=Load(gap=2.0)),
+            CallerSpec(start=33.5769, resume=60, helper="target", up=Load(gap=2.0)),
+        ),
+        links=1,
+        ufw=False,
+        lookup=5.0,
+        forbids="unix",
+        seed=536,
+    ),
 }
