@@ -136,13 +136,13 @@ class Dialer:
             history.steps.append((name, now - step_began, detail))
             step_began = now
 
-        foreign = [link for link in request.neighbours if not link.serves(context)]
+        foreign = [link for link in request.neighbours if not link.sharing.serves(context)]
         try:
             async with parent or contextlib.nullcontext():
                 prepare = partial(self._ssh.prepare, history.spelling, context, request.prompter, step)
                 login = await prepare()
                 for link in foreign:
-                    if link.failure is None and link.admits(context, login.offers):
+                    if link.failure is None and link.sharing.admits(context, login.offers):
                         return link
                 self._hold_back(history, request.prompter, login.marks)
                 history.steps, step_began = [], self._clock.now()

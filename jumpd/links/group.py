@@ -104,7 +104,9 @@ class LinkGroup:
         oldest = self._clock.real() - (self.hop.max_age or math.inf)
         takers = [link for link in self.links if link.room > 0 and not link.retired and link.born > oldest]
         return [
-            link for link in takers if link.origin.suits(prefer) and (not context or link.serves(context))
+            link
+            for link in takers
+            if link.origin.suits(prefer) and (not context or link.sharing.serves(context))
         ]
 
     def ready(self, context: DialContext | None = None) -> Link | None:
@@ -306,7 +308,7 @@ class LinkGroup:
 
     def _close_if_idle(self, link: Link, now: float) -> float:
         """The moment's grace lets a caller's next step take the link. Returns when to look again."""
-        takers = self._takers(link.context)
+        takers = self._takers(link.sharing.maker)
         idle = self.upkeep.keeps_link_for if link in takers else 0.0
         if takers and link is not takers[0]:
             # Slow lookups make many links, and an open that is left on each would earn a ban when all land.

@@ -14,6 +14,8 @@ from jumpd.core.liveness import LATE_AFTER, LONGEST_BACKOFF, SUSPECT_MARGIN, Lin
 from jumpd.core.text import span
 from jumpd.core.windows import WindowPool
 from jumpd.links.lease import Lease
+from jumpd.links.pinger import Pinger
+from jumpd.links.sharing import Sharing
 from jumpd.links.traffic import Traffic
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.multiplexer import Channel
@@ -27,7 +29,6 @@ from jumpd.ssh.session import Session
 
 # Each channel costs the bastion's sshd a descriptor, of 1,024 by default.
 MAX_CHANNELS = 900
-MAX_AGENTS = 4096
 # Channels that are opened within this time are followed by one ping.
 OPENS_SHARE_PING = 0.01
 
@@ -84,11 +85,8 @@ class Link:
             self.hop.spot,
             session.host_key,
         )
-        self.context, self.origin = context.unattended(), origin
-        # Only a key from the caller's own agent is one that another caller might lack.
-        self._agent_key = session.agent_key if self.hop.login.agent is None else None
-        # The agents that hold that key. None, or a run, stands for its callers that bring no agent.
-        self._agents: set[object] = {context.agent or context.run, context.run}
+        self.origin = origin
+        self.sharing: Sharing = Sharing(self.hop, session, context, parent.sharing if parent else None)
         self.born, self.used_at = clock.real(), clock.now()
         self.life = Liveness(self.used_at, idle.ping_interval)
         self.failure: Failure | None = None
@@ -108,7 +106,8 @@ class Link:
         self._inner: dict[Link, None] = {}
         if parent:
             parent._inner[self] = None
-        self._slept, self._reachable, self._answers_keepalives = clock.slept, True, False
+        self._slept, self._reachable = clock.slept, True
+        self._pinger = Pinger(session, self.life, self._now, self._answered, tasks)
         self._published = (LinkState.UP, False)
         self._way_proven_for, self._way_counted_to = 0.0, self.used_at
         self._alarm, self._after_opens = Alarm(clock, self._check), Alarm(clock, self.ping)
@@ -204,22 +203,6 @@ class Link:
             return self.failure.hop
         return self.parent.culprit if self.parent and self.parent.late else self.hop.place
 
-    def serves(self, context: DialContext) -> bool:
-        """A link that logged in with an agent's key serves the callers whose own agent holds it too."""
-        borrows = context.agent is None and context.run in self._agents
-        has_key = self._agent_key is None or context.agent in self._agents or borrows
-        # A link that a run made with Kerberos serves other callers only if they have the same ticket cache.
-        own_ticket = self.session.used_ticket and self.context.run and context.run is not self.context.run
-        has_key &= not own_ticket or context.ticket_cache == self.context.ticket_cache
-        return has_key and (self.parent is None or self.parent.serves(context))
-
-    def admits(self, context: DialContext, offers: Callable[[bytes], bool]) -> bool:
-        """Could this caller have made the link's login with the keys that it `offers`?"""
-        if self._agent_key and offers(self._agent_key):
-            kept = self._agents if len(self._agents) < MAX_AGENTS else set()
-            self._agents = kept | {context.agent or context.run}
-        return self.serves(context)
-
     # Leases.
 
     def lease(self, settings: Supervise, dead_after: float | None = None) -> "Lease[Link]":
@@ -283,37 +266,16 @@ class Link:
     # Supervision.
 
     def ping(self, *, spacer: bool = False) -> None:
-        if self.failure:
-            return
-        now = self._now()
-        # Some servers ignore keepalives. Until one is answered, a late link is asked for a channel instead.
-        by_channel = not self._answers_keepalives and (
-            self.life.rtt is not None
-            or now - self.life.oldest_ping >= min(LATE_AFTER, self.life.interval) / 2
-        )
-        if not by_channel:
-            number = self.life.ping_sent(now, self.session.transport.written, spacer=spacer)
-            self.session.ping(partial(self._answered, number, keepalive=True))
-        elif not self.life.ping_queued:
-            self.life.ping_queued = True
-            self._tasks.spawn(self._ping_by_channel())
+        if self.failure is None:
+            self._pinger.ping(spacer=spacer)
 
     def ping_soon(self) -> None:
         """After whatever is written in this turn of the loop. Many callers get one ping."""
         self.life.ping_wanted()
         self._alarm.set_by(self._now())
 
-    async def _ping_by_channel(self) -> None:
-        """It is counted here, where it is written, since its place in the stream says what delays it."""
-        number = self.life.ping_sent(self._now(), self.session.transport.written)
-        asyncio.get_running_loop().call_soon(self.session.transport.writable)
-        if await self.session.ping_by_channel():
-            self._answered(number, keepalive=False)
-            self.session.transport.writable()
-
-    def _answered(self, number: int, *, keepalive: bool) -> None:
+    def _answered(self, number: int) -> None:
         now = self._now()
-        self._answers_keepalives |= keepalive
         self.life.ping_answered(now, number)
         self._publish(now)
         self.answered.fire()
