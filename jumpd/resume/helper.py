@@ -39,7 +39,6 @@ POOL, RESERVE = 16 << 20, 20 << 20
 LEAST_SHARE, MOST_SHARE = 32 << 10, 4 << 20
 UP, DOWN = 0, 1
 CHUNK = 256 << 10
-HELLO_WITHIN = 30.0
 IDLE_EXIT = 10.0
 LINGER = 300.0
 SWEEP = 0.2
@@ -88,7 +87,6 @@ class Attachment:
         self.helper, self.sock = helper, sock
         self.stream: Optional[HeldStream] = None
         self.outbox = bytearray()
-        self.opened = self.helper.system.now()
         self.parser = Parser()
         helper.attachments[self] = None
         self.flush()
@@ -359,7 +357,10 @@ class HeldStream:
             attachment.outbox += ready(flow.received, self.helper.announcement.proof, flow.kept) + flow.ack()
         attachment.flush()
         while not attachment.outbox:
-            attachment.outbox += (flow.ack() if self.told_ready and flow.ack_due else b"") + flow.next_frame()
+            # An answer takes the acknowledgement along. Sent later, into an outage, it would back TCP off.
+            data = flow.next_frame()
+            due = flow.ack_due or (data and flow.unreported)
+            attachment.outbox += (flow.ack() if self.told_ready and due else b"") + data
             if self.outcome and not self.sock and flow.all_sent and not self.told_outcome:
                 self.told_outcome = True
                 attachment.outbox += end(*self.outcome)
@@ -441,10 +442,6 @@ class Helper:
             if now >= stream.due:
                 stream.sweep(now)
             due = min(due, stream.due)
-        for attachment in [
-            one for one in self.attachments if not one.stream and now - one.opened > HELLO_WITHIN
-        ]:
-            attachment.close()
         self.sweep_at = max(due, now + SWEEP)
 
     def stream_ended(self, name: str) -> None:

@@ -31,8 +31,6 @@ from jumpd.resume.protocol import (
 from jumpd.resume.stream import ResumableStream
 from jumpd.ssh.session import ChannelRefused
 
-# The helper closes a channel that has said nothing for 30 s.
-SPARE_FOR = 20.0
 # The least time between two messages about abandoned streams.
 TELL_GAP = 0.1
 
@@ -45,8 +43,8 @@ class HelperSession:
         self.served = False
         # The links that look like its own, but lead to another machine behind the same address.
         self.strangers: WeakSet[Link] = WeakSet()
-        # For each link, a channel to the helper that was opened ahead of the next tunnel, and when.
-        self._spares: WeakKeyDictionary[Link, tuple[float, asyncio.Task[Stream | None]]] = WeakKeyDictionary()
+        # For each link, a channel to the helper that was opened ahead of the next tunnel.
+        self._spares: WeakKeyDictionary[Link, asyncio.Task[Stream | None]] = WeakKeyDictionary()
         self._tasks = tasks
         self._names = itertools.count(1)
         self.streams: dict[ResumableStream, None] = {}
@@ -88,12 +86,10 @@ class HelperSession:
                 return opened
             return None
 
-        now, (since, task) = self._clock.now(), self._spares.get(link, (0.0, None))
+        task = self._spares.get(link)
         channel = task.result() if task and task.done() else None
         if task is None or task.done():
-            self._spares[link] = now, self._tasks.spawn(spare())
-        if channel and now - since > SPARE_FOR:
-            channel.abort()
+            self._spares[link] = self._tasks.spawn(spare())
         return channel if channel and not channel.is_closed else await link.open_unix(self.helper.path)
 
     async def open(self, link: Link, target: Address, settings: Supervise) -> ResumableStream:

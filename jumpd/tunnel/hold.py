@@ -136,6 +136,8 @@ class Hold:
         # After the last try, wait for the verdict on a link that is still open. Its peer may be backing off.
         while (left := patience.deadline - clock.now()) > 0 or not spent or self._stands():
             last, spent, before = left <= 0 and not spent, left <= 0, redial.obstacle
+            if spent:
+                redial.ask_nobody()
             try:
                 await redial.attempt(left if left > 0 else redial.last_try, last=last)
             except Failure as failure:
@@ -145,7 +147,8 @@ class Hold:
                     patience.blame(failure.hop, clock.real())
                 if failure.cause in REFUSALS and self._connection.resumable and not told:
                     told = True
-                    self._report("login_needed", failure.message)
+                    unless = "unless the silent link comes back: " if self._connection.carrier else ""
+                    self._report("login_needed", unless + failure.message)
             # A new link that stalls behind large packets shows an MTU black hole, and no second outage.
             if redial.witness and redial.witness.life.in_flight < LARGE_PACKETS:
                 patience.path_worked(redial.witness.life.last_life)

@@ -46,6 +46,7 @@ class Redial:
     ) -> None:
         self._holder, self._clock, self._connection, self._old = holder, holder.clock, connection, old
         self._plan, self._replan = replace(plan, context=plan.context.while_held()), replan
+        self._context = self._plan.context
         self._turns, self._intercepted = itertools.count(), 0
         # Links that led to another machine than the helper's.
         self._astray: list[Link] = []
@@ -62,6 +63,10 @@ class Redial:
         plan, movable = self._plan, self._connection.resumable is not None
         return self._old, plan.label, plan.settings, movable, plan.context.fingerprint, plan.context.ask
 
+    def ask_nobody(self) -> None:
+        """The tries that are left are too short for an answer, which would then reach the command."""
+        self._context = self._context.unattended()
+
     async def attempt(self, within: float, *, last: bool) -> None:
         """Get a link `within` that time, and make use of it for as long as it answers. Raises Failure."""
         need = Need.LAST_TRY if last else Need.RETRY if self._connection.resumable else Need.SPARE
@@ -72,7 +77,7 @@ class Redial:
         async def find_link() -> Lease[Link]:
             ways.extend(await self._ways())
             prefer = self._old.origin.address if ways[0][-1].address == self._old.hop.address else None
-            demand = Demand(self._plan.context, self._plan.settings, need, self._astray, prefer)
+            demand = Demand(self._context, self._plan.settings, need, self._astray, prefer)
             return await self._holder.pool.lease(ways, demand)
 
         async def time_is_up() -> NoReturn:

@@ -1,5 +1,6 @@
 """Orders of events that a seed does not draw, each scripted step by step."""
 
+import asyncio
 import math
 from contextlib import contextmanager
 from dataclasses import replace
@@ -220,6 +221,36 @@ def test_a_hold_asks_for_a_login_only_once_its_link_has_had_dead_after(monkeypat
         world.until(100)
         events = [event for _, event, _ in world.callers[0].notices]
         assert events == ["held", *["login_needed"] * asked, "resumed"]
+
+
+def test_an_idle_helper_starts_no_back_off_at_a_bastion_that_cannot_be_redialled(monkeypatch):
+    """Plain ssh's bastion has nothing to resend, so it answers the client's next retransmission."""
+    keeps_alive = replace(LATER, resume=90, up=Load(gap=2.0))
+    for phase in (0.4, 0.9, 1.4, 1.9):
+        with logged_in_with_a_code(monkeypatch, keeps_alive) as world:
+            world.at(10 + phase, lambda: world.loop.later(70, world._cut(world.up, world.down)))
+            world.until(80 + phase + manual.OWN_BACK_OFF + 1)
+            assert world.callers[0].notices[-1][1] == "resumed", phase
+
+
+def test_a_hold_that_has_run_out_asks_no_question_that_it_would_withdraw(monkeypatch):
+    """The bastion is still backing off then, so the tunnel waits on for its old link."""
+    asked, prepare = [], ssh.Client.prepare
+
+    async def unanswered(self, chain, context, prompter, step):
+        if prompter.attended and world.sshds[0].logins:
+            asked.append(world.loop.real - world.began)
+            await asyncio.Future()
+        return await prepare(self, chain, context, prompter, step)
+
+    monkeypatch.setattr(ssh._Login, "needed_person", True)
+    monkeypatch.setattr(ssh.Client, "prepare", unanswered)
+    with script(replace(LATER, resume=90, down=Load(gap=1.0))) as world:
+        world.at(0.1, lambda: world.call(world.callers[0], DialContext(ENV, ask=a_code, ask_run=a_code)))
+        world.at(5, lambda: world.loop.later(85, world._cut(world.up, world.down)))
+        world.until(200)
+        assert world.callers[0].notices[-1][1] == "resumed"
+        assert asked and max(asked) < 4 + 90
 
 
 def test_a_hold_after_a_logout_tries_no_login_that_needs_a_person(monkeypatch):
