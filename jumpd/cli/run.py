@@ -61,7 +61,7 @@ def _stand_ins(run: Joined, config: str | None, options: Message) -> dict[str, s
             [*python(), "-m", "jumpd"], load_config(config), paths.named_config(config), options
         )
         command, _ = settings.stand_in(for_run=True)
-        scripts = write_stand_ins(folder, command, pinned={"JUMPD_SOCKET": run.socket})
+        scripts = write_stand_ins(folder, command, run_socket=run.socket)
         if os.path.exists(scripts["ssh"]) and not os.access(scripts["ssh"], os.X_OK):
             raise ValueError(f"no program may run in {folder}; set TMPDIR to a folder without noexec")
     except (OSError, ValueError) as error:
@@ -241,8 +241,12 @@ def run(
         follower.start()
         status = child.wait(partial(run_prompts.decline, session))
         summary.blind = summary.blind or child.unwatched
-        unwatched = printable(", ".join(run_folder.unwatched(os.path.dirname(run.socket))), 500)
-        run_folder.stop_masters(os.path.dirname(run.socket))
+        folder = os.path.dirname(run.socket)
+        if status >= 0:
+            with contextlib.suppress(KeyboardInterrupt), interruptible():
+                run_folder.await_starters(folder)
+        unwatched = printable(", ".join(run_folder.unwatched(folder)), 500)
+        run_folder.stop_masters(folder)
         _see_off(session, follower, summary, status)
         ending.set()
         with contextlib.suppress(OSError):  # This also takes any question off the terminal.

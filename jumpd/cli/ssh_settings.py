@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from jumpd.config import load
 from jumpd.config.schema import Config
+from jumpd.control import run_folder
 from jumpd.core.liveness import LONGEST_BACKOFF
 from jumpd.core.routes import Hops, parse_hops
 from jumpd.openssh.block import ALIVE_INTERVAL
@@ -78,20 +79,21 @@ def _for_ssh(words: list[str], name: str) -> str:
     return command.replace("%", "%%") + " -- '%h' %p"
 
 
-def write_stand_ins(
-    folder: str, ssh: list[str], *, pinned: Mapping[str, str] | None = None
-) -> dict[str, str]:
-    """The script for each of ssh, scp and sftp. With `pinned` variables, they are to go first on PATH."""
+def write_stand_ins(folder: str, ssh: list[str], *, run_socket: str | None = None) -> dict[str, str]:
+    """The script for each of ssh, scp and sftp. Those of a run are to go first on PATH."""
     os.makedirs(folder, 0o700, exist_ok=True)
     scripts = {tool: os.path.join(folder, tool) for tool in ("ssh", "scp", "sftp")}
-    exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in (pinned or {}).items())
+    head = "#!/bin/sh\n"
+    if run_socket:
+        started = shlex.quote(os.path.join(os.path.dirname(run_socket), run_folder.STARTED))
+        head += f"echo $$ 2>/dev/null >>{started}\nexport JUMPD_SOCKET={shlex.quote(run_socket)}\n"
     for tool, path in scripts.items():
-        if not (real := find_program(tool) if pinned else tool):
+        if not (real := find_program(tool) if run_socket else tool):
             continue
         command = ssh if tool == "ssh" else [real, "-S", scripts["ssh"]]
         # Renamed into place, since a playbook may be running the old one.
         draft = f"{path}.{os.getpid()}"
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700), "wb") as file:
-            file.write(os.fsencode(f'#!/bin/sh\n{exports}exec {shlex.join(command)} "$@"\n'))
+            file.write(os.fsencode(f'{head}exec {shlex.join(command)} "$@"\n'))
         os.replace(draft, path)
     return scripts

@@ -111,7 +111,7 @@ class Summary:
         if self.blind:
             return [f"jumpd: {self.blind}"]
         if self.delivered is False and not self._trouble:
-            return [f"jumpd: {total}, and the last bytes of a connection were not seen to arrive"]
+            return ["jumpd: the last bytes of a connection were not seen to arrive"]
         if self.verdict == "unused":
             return [f"jumpd: no tunnel used jumpd; {self._if_unused}"]
         if self.verdict == "no_fault":

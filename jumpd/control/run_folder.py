@@ -2,10 +2,15 @@
 
 import _socket
 import os
+import time
 
 from jumpd.control.paths import RUN_PREFIX
 
 STAND_INS, _MASTER, _UNWATCHED = "bin", "m-", "unwatched"
+# Each stand-in adds its process id to this file, before anything else.
+STARTED = "started"
+# How soon a shell's last `ssh ... &` is in that file, and how soon it has asked for its tunnel.
+FORKED_WITHIN, ASKS_WITHIN = 0.02, 2.0
 # A stand-in sets this variable for an ssh whose master, if it becomes one, is no later run's.
 MAY_OUTLIVE = "JUMPD_MAY_OUTLIVE_RUN"
 # PROTOCOL.mux: a hello of version 4, and MUX_C_STOP_LISTENING, each after its length.
@@ -30,6 +35,28 @@ def master(folder: str, control_path: str) -> str:
     from hashlib import sha256
 
     return os.path.join(folder, _MASTER + sha256(os.fsencode(control_path)).hexdigest()[:12])
+
+
+def await_starters(folder: str) -> None:
+    """Wait for an ssh that has only just begun, which would otherwise miss the run's --via."""
+    time.sleep(FORKED_WITHIN)
+    try:
+        with open(os.path.join(folder, STARTED), "rb") as file:
+            age = max(0.0, time.time() - os.fstat(file.fileno()).st_mtime)
+            latest = [int(word) for word in file.read().split()[-100:] if word.isdigit()]
+    except OSError:
+        return
+    until = time.monotonic() + ASKS_WITHIN - age
+    while time.monotonic() < until and any(map(_lives, latest)):
+        time.sleep(FORKED_WITHIN)
+
+
+def _lives(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
 
 
 def stop_masters(folder: str) -> None:

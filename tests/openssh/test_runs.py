@@ -99,8 +99,16 @@ def test_an_ssh_that_a_run_leaves_running_finishes_its_work(estate, tmp_path, op
     wait_for(lambda: out.read_text() == "in\nout\n", what="its output")
 
 
+def test_an_ssh_that_a_command_starts_as_its_last_act_still_gets_the_runs_via(lab):
+    net = lab.network()
+    user, out = gw_and_app(lab, net), lab.dir / "out"
+    commands = f"ssh -F {user.plain} app echo done >{out} 2>/dev/null &"
+    user.jumpd.run("run", "--via", "gw", "--", "sh", "-c", commands, check=True)
+    wait_for(lambda: out.read_text() == "done\n", 30, "its output")
+
+
 def test_an_ssh_that_is_still_connecting_when_its_run_ends_finishes_its_work(lab):
-    net = lab.network(delay_ms=200)
+    net = lab.network(delay_ms=600)
     user, out = gw_and_app(lab, net, "ProxyJump gw"), lab.dir / "out"
     dialled = f"until {JUMPD} status | grep -q dialing; do sleep 0.05; done"
     commands = f"ssh -F {user.plain} app echo done >{out} 2>/dev/null & {dialled}"
