@@ -147,8 +147,8 @@ class Hold:
                     patience.blame(failure.hop, clock.real())
                 if failure.cause in REFUSALS and self._connection.resumable and not told:
                     told = True
-                    unless = "unless the silent link comes back: " if self._connection.carrier else ""
-                    self._report("login_needed", unless + failure.message)
+                    hope = "The silent link may yet come back." if self._connection.carrier else ""
+                    self._report("login_needed", failure.adding(hope).message)
             # A new link that stalls behind large packets shows an MTU black hole, and no second outage.
             if redial.witness and redial.witness.life.in_flight < LARGE_PACKETS:
                 patience.path_worked(redial.witness.life.last_life)
