@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from jumpd.core.backoff import outage_delay
 from jumpd.core.causes import REFUSALS, STILL_RUNNING, Cause, Failure, Place
+from jumpd.core.liveness import LONGEST_BACKOFF
 from jumpd.core.patience import Patience, Trouble
 from jumpd.core.text import span
 from jumpd.links.link import Link
@@ -134,7 +135,7 @@ class Hold:
         clock, patience = self._clock, self._patience
         began, told, spent = clock.now(), False, False
         # After the last try, wait for the verdict on a link that is still open. Its peer may be backing off.
-        while (left := patience.deadline - clock.now()) > 0 or not spent or self._stands():
+        while (left := patience.deadline - clock.now()) > 0 or not spent or self._stands(redial.obstacle):
             last, spent, before = left <= 0 and not spent, left <= 0, redial.obstacle
             if spent:
                 redial.ask_nobody()
@@ -159,9 +160,18 @@ class Hold:
                 until = min(clock.now() + pause, until)
             await clock.wait(self._holder.pool.news, scout, until=until)
 
-    def _stands(self) -> bool:
-        link = self._connection.carrier
-        return link is not None and not link.blame(self._settings.dead_after)
+    def _stands(self, obstacle: Failure | None) -> bool:
+        link, silence = self._connection.carrier, self._settings.dead_after
+        silent = next((one for one in link.way if one.late), None) if link else None
+        # With no dial and no acknowledgements to show that the path is back, TCP may only be backing off.
+        if (
+            obstacle
+            and obstacle.cause is Cause.LOGIN_REQUIRED
+            and silent
+            and (silent.parent or silent.hop.proxy)
+        ):
+            silence = self._patience.allowed + min(self._patience.allowed, LONGEST_BACKOFF)
+        return link is not None and not link.blame(silence)
 
     def _ran_out(self, old: Link, obstacle: Failure | None) -> Failure:
         if not self._connection.resumable and (verdict := old.blame(self._settings.dead_after, "`resume`")):

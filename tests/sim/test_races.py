@@ -233,6 +233,15 @@ def test_an_idle_helper_starts_no_back_off_at_a_bastion_that_cannot_be_redialled
             assert world.callers[0].notices[-1][1] == "resumed", phase
 
 
+@pytest.mark.parametrize(("outage", "cause"), [(85, "finished"), (math.inf, "resume_failed")])
+def test_a_hold_allows_for_back_off_that_it_can_neither_see_nor_dial_past(monkeypatch, outage, cause):
+    monkeypatch.setattr(ssh._Login, "needed_person", True)
+    with script(CallerSpec(resume=90, up=Load(gap=2.0), stay=20), way="proxy") as world:
+        world.at(10, lambda: world.loop.later(outage, world._cut(world.up, world.down)))
+        world.until(10 + 2 * 90 + manual.LAST_TRY)
+        assert world.callers[0].record.cause == cause
+
+
 def test_a_hold_that_has_run_out_asks_no_question_that_it_would_withdraw(monkeypatch):
     """The bastion is still backing off then, so the tunnel waits on for its old link."""
     asked, prepare = [], ssh.Client.prepare
