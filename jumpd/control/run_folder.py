@@ -21,13 +21,20 @@ MASTER_WITHIN = 1.0
 
 def find() -> str | None:
     """The folder of the run that this process is part of."""
-    return of_socket(os.environ.get("JUMPD_SOCKET", ""))
+    folder = holding(os.environ.get("JUMPD_SOCKET", ""))
+    return folder if folder and os.path.isdir(os.path.join(folder, STAND_INS)) else None
 
 
-def of_socket(path: str) -> str | None:
-    folder = os.path.dirname(path)
-    named = os.path.basename(folder).startswith(RUN_PREFIX)
-    return folder if named and os.path.isdir(os.path.join(folder, STAND_INS)) else None
+def holding(socket: str) -> str | None:
+    """That socket's folder, if it is a run's."""
+    folder = os.path.dirname(socket)
+    return folder if os.path.basename(folder).startswith(RUN_PREFIX) else None
+
+
+def remove_stand_ins(folder: str) -> None:
+    from shutil import rmtree
+
+    rmtree(os.path.join(folder, STAND_INS), ignore_errors=True)
 
 
 def master(folder: str, control_path: str) -> str:

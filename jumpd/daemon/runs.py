@@ -81,13 +81,13 @@ class _Announcer:
 
 
 class _Person:
-    """Asks the run's person. It is false after an unanswered prompt, since each login may send a push."""
+    """Asks the run's person. Each login may send a push, so it is false once nobody is there to answer."""
 
-    def __init__(self, ask: Ask) -> None:
-        self._ask, self._present = ask, True
+    def __init__(self, ask: Ask, peer: Peer) -> None:
+        self._ask, self._peer, self._present = ask, peer, True
 
     def __bool__(self) -> bool:
-        return self._present
+        return self._present and not self._peer.is_closed
 
     async def __call__(self, prompt: str, echo: bool) -> str | None:
         answer = await self._ask(prompt, echo)
@@ -152,7 +152,7 @@ def _doors_for(daemon: Daemon, peer: Peer, config: Config) -> tuple[Doors, str]:
     if targets := [text for key in ("capture", "proxy") if (text := request.get(key))]:
         defaults = dataclasses.replace(defaults, selection=Selection.parse(targets, config.routes))
     run = Run(int(request["pid"]), config, Keyring(daemon.clock.real, caller.agent))
-    person, announcer = _Person(caller.ask) if caller.ask else None, _Announcer(peer)
+    person, announcer = _Person(caller.ask, peer) if caller.ask else None, _Announcer(peer)
 
     def announce(text: str, event: str = "") -> None:
         announcer(text, event)
@@ -189,7 +189,7 @@ def open_ports(daemon: Daemon, doors: Doors) -> None:
 async def _finish(
     daemon: Daemon, doors: Doors, peer: Peer, acceptor: Acceptor, control: ControlListener, *, failed: bool
 ) -> None:
-    scope, folder = doors.scope, run_folder.of_socket(daemon.runs[doors]["socket"])
+    scope, folder = doors.scope, run_folder.holding(daemon.runs[doors]["socket"])
     # Keep the folder while the run lives. Without it, the command's ssh would bypass jumpd.
     killed = peer.is_closed and not daemon.stopping
     peer.start_pulse()
@@ -207,8 +207,8 @@ async def _finish(
             _send_record(peer, record_of(tunnel, last_bytes.RUN_ENDED))
         peer.say("delivered" if whole else "undelivered", left_open="1" * bool(left_open))
         peer.close()
-        if folder and (killed or left_open):
-            await _clear_up(scope, folder)
+        if killed or left_open:
+            await _outlast(scope, folder)
         _forget(daemon, scope.run)
         if daemon.mode is Mode.PRIVATE and not daemon.runs:
             daemon.stop(drain=False)
@@ -218,17 +218,22 @@ async def _finish(
         await control.tasks.close()
 
 
-async def _clear_up(scope: Scope, folder: str) -> None:
+async def _outlast(scope: Scope, folder: str | None) -> None:
     """Remove the run's folder once its last ssh has ended. One that is logging in may yet become a master."""
-    remove, pause = partial(shutil.rmtree, ignore_errors=True), 1.0
-    await in_own_thread(partial(remove, os.path.join(folder, run_folder.STAND_INS)))
+
+    async def tidy(work: Callable[[str], None]) -> None:
+        if folder:
+            await in_own_thread(partial(work, folder))
+
+    pause = 1.0
+    await tidy(run_folder.remove_stand_ins)
     try:
         while any(scope):
             await scope.clock.wait(scope.emptied, until=scope.clock.now() + pause)
-            await in_own_thread(partial(run_folder.stop_masters, folder))
+            await tidy(run_folder.stop_masters)
             pause *= 2
     finally:
-        await in_own_thread(partial(remove, folder))
+        await tidy(partial(shutil.rmtree, ignore_errors=True))
 
 
 def _forget(daemon: Daemon, run: Run | None) -> None:

@@ -116,7 +116,7 @@ class Opener:
                         # Only another way has to show that it leads to the target.
                         if late and link.chain == late[-1].chain:
                             return link.lease(job.plan.settings, job.plan.settings.target_patience)
-                        tries = [self._next_leg_or_relogin(job, ways, link)]
+                        tries = [self._next_leg_or_relogin(job.again() if moves > 1 else job, ways, link)]
                         if moves < MAX_MOVES:
                             tries.append(self._stand_by(job.again() if spent else job, (*late, link)))
                         end = await first(*tries, discard=_discard)

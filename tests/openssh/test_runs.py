@@ -348,6 +348,16 @@ def test_an_ssh_that_outlives_its_run_is_still_resumed_and_leaves_nothing_behind
     assert not Path((lab.dir / "socket").read_text().strip()).parent.exists()
 
 
+def test_an_ssh_outlives_a_run_whose_command_has_emptied_the_temporary_folder(lab):
+    net = lab.network()
+    user, out = gw_and_app(lab, net, "ProxyJump gw"), lab.dir / "out"
+    job = f"until [ -e {lab.dir}/go ]; do sleep 0.1; done; echo done"
+    commands = f"ssh -F {user.plain} -f app '{job}' >{out} 2>/dev/null; rm -r \"${{JUMPD_SOCKET%/*}}\""
+    user.jumpd.run("run", "--private", "--", "sh", "-c", commands, check=True)
+    (lab.dir / "go").touch()
+    wait_for(lambda: out.read_text() == "done\n", 30, "its output")
+
+
 def test_status_and_close_find_an_ssh_that_has_outlived_a_private_run(lab):
     net = lab.network()
     user = gw_and_app(lab, net, "ProxyJump gw")

@@ -1,5 +1,6 @@
 """One code for everything, on a bastion whose second factor is real PAM."""
 
+import shlex
 import subprocess
 import time
 
@@ -184,6 +185,17 @@ def with_block(gate, target, *options):
         file.write(target.known_hosts)
     gate.jumpd.run("setup", "ssh", "--install", *options, check=True)
     return ["ssh", "-F", gate.ssh_config]
+
+
+def test_a_run_that_has_ended_starts_no_login_for_the_ssh_that_it_left(lab):
+    gate = Gate(lab, lab.sshd(second_factor=True))
+    ssh = shlex.join(map(str, with_block(gate, lab.sshd())))
+    gate.jumpd.start()
+    command = ["sh", "-c", f"{ssh} -fN app >/dev/null 2>&1"]
+    gate.jumpd.run("run", "--resume", "90s", "--", *command, env=gate.askpass(gate.bastion.code), check=True)
+    gate.cable.reset()
+    wait_for(lambda: gate.jumpd.events("tunnel_login_needed"), what="the hold to ask for a login")
+    assert (len(gate.asked), gate.jumpd.events("dial_failed")) == (1, [])
 
 
 def test_completion_uses_the_users_master_and_asks_nothing(lab):
