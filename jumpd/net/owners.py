@@ -1,6 +1,7 @@
 """Who holds a local TCP socket. Linux tells anyone. Elsewhere a user can list only their own sockets."""
 
 import contextlib
+import functools
 import os
 import socket
 import struct
@@ -14,7 +15,9 @@ import psutil
 from jumpd.core.address import Address
 from jumpd.core.text import printable
 
-_SOCK_DIAG, _BY_FAMILY, _REQUEST = 4, 20, 1
+_SOCK_DIAG, _BY_FAMILY, _REQUEST, _CGROUP_ID = 4, 20, 1, 21
+_NOBODY = 65534
+_SLICE = "/sys/fs/cgroup/user.slice/user-{}.slice"
 _LISTENING = "0A"
 _NOWHERE = Address("", 0)
 # The families for which sock_diag has found a socket. There, one that it does not find has closed.
@@ -40,6 +43,8 @@ class Ends(NamedTuple):
 class _Socket(NamedTuple):
     uid: int
     inode: int
+    # None once its end has been acknowledged, when the kernel keeps nothing of whose it was.
+    cgroup: int | None = None
 
 
 def peer_uid(sock: socket.socket) -> int | None:
@@ -50,9 +55,36 @@ def peer_uid(sock: socket.socket) -> int | None:
         ends = Ends.of(sock)
     except OSError:  # It has been reset already.
         return None
-    found = _peers([ends]).get(ends)
-    # A socket that its process has closed may read as root's.
-    return found.uid if found and (found.inode or found.uid) else None
+    if not (found := _peers([ends]).get(ends)):
+        return None
+    if found.inode or found.uid:
+        return found.uid
+    # Its process has closed it. Before Linux 6.17 it then reads as root's, whoever made it.
+    if found.cgroup is None:
+        return None
+    return 0 if _closed_keeps_uid() else os.geteuid() if _in_own_slice(found.cgroup) else None
+
+
+@functools.cache
+def _closed_keeps_uid() -> bool:
+    """Tried with a socket that is not root's."""
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname(), 1) as client:
+            if not os.geteuid():
+                os.fchown(client.fileno(), _NOBODY, -1)
+            ends = Ends(socket.AF_INET, Address(*client.getsockname()), Address(*server.getsockname()))
+            client.send(b"\0")
+        return _ask_kernel(ends).uid == (os.geteuid() or _NOBODY)
+    return False
+
+
+def _in_own_slice(cgroup: int) -> bool:
+    """systemd keeps a user's sessions and services in one slice. A control group's id is its inode."""
+    for folder, _, _ in os.walk(_SLICE.format(os.geteuid())):
+        with contextlib.suppress(OSError):
+            if os.stat(folder).st_ino == cgroup:
+                return True
+    return False
 
 
 def is_own(ends: Ends) -> bool:
@@ -147,7 +179,13 @@ def _ask_kernel(ends: Ends) -> _Socket:
         reply = kernel.recv(4096)
     if struct.unpack_from("H", reply, 4)[0] != _BY_FAMILY:
         raise FileNotFoundError("the kernel did not find the socket")
-    return _Socket(*struct.unpack_from("II", reply, 80))
+    at, cgroup = 88, None
+    while at + 4 <= len(reply):
+        size, kind = struct.unpack_from("HH", reply, at)
+        cgroup = struct.unpack_from("Q", reply, at + 4)[0] if kind == _CGROUP_ID else cgroup
+        at += max(4, size + -size % 4)
+    uid, inode = struct.unpack_from("II", reply, 80)
+    return _Socket(uid, inode, cgroup)
 
 
 def _listening(port: int) -> list[list[str]]:

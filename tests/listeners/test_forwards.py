@@ -1,6 +1,8 @@
 """Local ports: `[[forwards]]`, `jumpd forward`, and SOCKS through the SSH listener."""
 
 import json
+import os
+import re
 import signal
 import socket
 import struct
@@ -8,6 +10,7 @@ from contextlib import suppress
 
 import pytest
 
+from jumpd.net import owners
 from tests.lab import echo, echoes, free_port, need, read_all, wait_for
 from tests.lab.site import Site, as_nobody
 
@@ -83,6 +86,42 @@ def test_another_local_user_is_refused_unless_allowed(lab):
     assert (done.returncode, done.stdout, server.accepted) == (1, "", 0)
     assert "only its owner" in jumpd.wait_cause("denied")["message"]
     assert read_as_nobody(*forward(jumpd, "--allow", "all", "127.0.0.1", server.port)).stdout == "secret"
+
+
+@pytest.fixture
+def accepted():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()),
+        server.accept()[0] as sock,
+    ):
+        yield sock
+
+
+@pytest.mark.parametrize("is_owner", [True, False])
+def test_a_client_that_writes_and_closes_at_once_is_served_only_if_known(lab, accepted, is_owner):
+    """The kernel shows whose it was for about 40 ms, which a busy machine may miss, so there are 20."""
+    got, cgroup = [], owners._ask_kernel(owners.Ends.of(accepted)).cgroup
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    known = is_owner and (release >= (6, 17) or owners._in_own_slice(cgroup) or owners._closed_keeps_uid())
+    jumpd, server = lab.jumpd(), lab.server(lambda sock: got.append(read_all(sock)))
+    host, port = forward(jumpd, "127.0.0.1", server.port)
+    script = f"for n in {{1..20}}; do echo hello >/dev/tcp/{host}/{port}; sleep 0.02; done"
+    lab.local.run([need("bash"), "-c", script], cwd="/", check=True, **({} if is_owner else as_nobody()))
+    wait_for(lambda: len(jumpd.events("tunnel_ended")) == 20, what="all to end")
+    if known:
+        assert (len(got) > 10, set(got)) == (True, {b"hello\n"})
+    else:
+        assert jumpd.wait_cause("denied") and (is_owner or not got)
+
+
+def test_an_older_kernel_tells_a_closed_client_by_its_control_group(monkeypatch, tmp_path, accepted):
+    (session := tmp_path / "session-1.scope").mkdir()
+    monkeypatch.setattr(owners, "_SLICE", str(tmp_path))
+    monkeypatch.setattr(owners, "_closed_keeps_uid", lambda: False)
+    for cgroup, uid in [(session.stat().st_ino, os.geteuid()), (1, None), (None, None)]:
+        monkeypatch.setattr(owners, "_ask_kernel", lambda _, its=cgroup: owners._Socket(0, 0, its))
+        assert owners.peer_uid(accepted) == uid
 
 
 def test_the_owner_is_known_over_ipv6_and_a_client_that_resets_at_once_does_no_harm(lab):
