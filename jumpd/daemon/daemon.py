@@ -259,6 +259,7 @@ class Daemon:
         for bequest in take_over(self.sockets, places, may_replace, open_ports, replaces):
             self.doors.ports.inherited = self.doors.forwards.ports.inherited = bequest.ports
             self.doors.ports.apply(self._wanted_ports(self.config), optional=True)
+            self.pool.inherit(bequest.state.get("worked", []))
             bequest.give_to(self.doors.forwards, self.keyring, self.learnt_keys)
         self._apply(self.config)
 

@@ -34,7 +34,7 @@ class Pool:
         self.dialer, self._clock, self._tasks, self._rng = dialer, clock, tasks, rng
         self.groups: dict[Chain, LinkGroup] = {}
         # One for each way to a bastion, however many users and keys log in there.
-        self._budgets: dict[tuple[object, ...], DialBudget] = {}
+        self._budgets: dict[str, DialBudget] = {}
         self._restraints: WeakValueDictionary[Chain, Restraint] = WeakValueDictionary()
         self._swept = clock.now()
         # Fires when there is a new link, and after a sleep or a change of network.
@@ -50,7 +50,7 @@ class Pool:
                 what = f"jumpd is tracking {len(self.groups)} routes. Try again in 10 minutes."
                 raise Failure(Cause.OVERLOADED, what)
             parent = self.group(chain[:-1]) if len(chain) > 1 else None
-            way = tuple((hop.address, hop.proxy and hop.proxy.command) for hop in chain[-2:])
+            way = repr([(str(hop.address), hop.proxy and hop.proxy.command) for hop in chain[-2:]])
             budget = self._budgets.setdefault(way, DialBudget())
             restraint = self._restraints.setdefault(for_any_invocation(chain), Restraint())
             history = DialHistory(chain, budget, restraint)
@@ -69,9 +69,17 @@ class Pool:
             kept = {chain[:length] for chain in needed for length in range(1, len(chain) + 1)}
             self.groups = {chain: group for chain, group in self.groups.items() if chain in kept}
             budgets = {group.history.budget for group in self.groups.values()}
-            # A bastion that has worked is remembered, since new tunnels wait only for such a one.
-            budgets.update([budget for budget in self._budgets.values() if budget.worked][-MAX_GROUPS:])
+            budgets.update(self._budgets[way] for way in self.worked)
             self._budgets = {place: budget for place, budget in self._budgets.items() if budget in budgets}
+
+    @property
+    def worked(self) -> list[str]:
+        """The ways that have worked. They outlast a restart, since new tunnels wait only for such a one."""
+        return [way for way, budget in self._budgets.items() if budget.worked][-MAX_GROUPS:]
+
+    def inherit(self, worked: list[str]) -> None:
+        for way in worked:
+            self._budgets.setdefault(way, DialBudget()).worked = True
 
     async def lease(self, chains: Sequence[Chain], demand: Demand) -> Lease[Link]:
         """A lease on a link along the best of the chains."""

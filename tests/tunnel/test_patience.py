@@ -103,11 +103,14 @@ def test_an_apply_outlasts_an_outage_that_begins_between_two_resources(lab):
     assert (target.tmp / "carried").read_text() == "payload"
 
 
-def test_a_new_tunnel_waits_for_a_bastion_that_has_worked_and_says_so(lab):
+@pytest.mark.parametrize("restarted", [False, True], ids=["", "restarted"])
+def test_a_new_tunnel_waits_for_a_bastion_that_has_worked_and_says_so(lab, restarted):
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0]) + 'resume = "90s"\n')
     server = lab.server(echo, net.targets[0].host)
     assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    if restarted:
+        jumpd.restart()
     net.link.silence()
     control, client = (stdio_tunnel(lab, server, way) for way in (net.bastions[0], jumpd))
     outage(net.link, CONNECT_TIMEOUT + 2)
