@@ -255,6 +255,8 @@ def _hand_over(
             if message["kind"] == "eof" and stat.S_ISFIFO(os.fstat(sink).st_mode):
                 os.set_blocking(sink, sink in blocking)
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sink)
+            if message["kind"] == "eof" and os.isatty(0):  # A person gets the shell back, as from `ssh -W`.
+                return 0
             message = session.receive(patiently=True)
     except Stalled as error:
         from jumpd.cli.disconnect import break_off

@@ -452,3 +452,13 @@ def test_nothing_is_sent_to_a_shell_that_starts_in_the_interpreters_place(lab, b
     assert heard.read_text()[:200] == ""
     stream.sock.shutdown(socket.SHUT_WR)
     assert stream.finish()[0] == 0 and causes(site.jumpd) == ["finished"]
+
+
+def test_connect_at_a_terminal_ends_when_the_target_does(lab):
+    jumpd, server = lab.jumpd(), lab.server(lambda sock: sock.sendall(b"goodbye\n"))
+    terminal = Terminal(
+        lab, jumpd.host, [jumpd.program, "connect", server.address, str(server.port)], jumpd.env, piped=False
+    )
+    terminal.expect("goodbye")
+    assert terminal.process.wait(10) == 0
+    assert jumpd.wait_cause("finished")["bytes_down"] == 8
