@@ -70,18 +70,22 @@ def sshd_away(seconds, network):
 
 
 def without_bastion(title, strike):
-    return Fault(f"no bastion: {title}", strike, helper="target", bastion="none")
+    return Fault(f"no bastion, helper on the target: {title}", strike, helper="target", bastion="none")
 
 
 FAULTS = {
     **{f"outage{n}": Fault(f"outage of {n} s", partial(outage, n)) for n in (8, 30, 60)},
     "silent": Fault("link silent for good", lambda net: net.link.silence()),
-    "frozen": Fault("bastion's sshd frozen", lambda net: net.bastions[0].freeze()),
+    "frozen": Fault("bastion's sshd frozen for good", lambda net: net.bastions[0].freeze()),
     "reset": Fault("link reset", lambda net: net.link.reset()),
-    "bastion": Fault("bastion reboots", lambda net: net.reboot(net.bastions[0]), helper="target"),
-    "leg": Fault("last leg silent", lambda net: net.last_leg().silence()),
+    "bastion": Fault(
+        "bastion reboots, with the helper on the target",
+        lambda net: net.reboot(net.bastions[0]),
+        helper="target",
+    ),
+    "leg": Fault("last leg silent for good", lambda net: net.last_leg().silence()),
     "target": Fault("target reboots", lambda net: net.reboot(net.targets[0])),
-    "stall": Fault("one-way stall", lambda net: net.link.drop_large(sent=True), work="uploading"),
+    "stall": Fault("one-way stall for good", lambda net: net.link.drop_large(sent=True), work="uploading"),
     "flapping": Fault("flapping for 56 s", lambda net: net.flap(8), work="printing", delay_ms=50),
     "sleep": Fault("client sleeps for 60 s", lambda net: net.sleep_client(60), work="printing"),
     "limited": Fault("rate-limited bastion, sshd away for 5 s", partial(sshd_away, 5), bastion="limited"),

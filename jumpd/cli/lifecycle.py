@@ -11,7 +11,7 @@ import click
 
 from jumpd import __version__
 from jumpd.cli.shared import ask, config_option, load_config
-from jumpd.control import paths
+from jumpd.control import paths, private_runs
 from jumpd.control.client import CommandError, ControlConnection, NotRunning, say
 from jumpd.control.finder import reach, replace
 from jumpd.control.interpreter import python
@@ -123,7 +123,8 @@ def stop(now: bool, config: str | None) -> None:
     try:
         session = reach(config, any_version=True)
     except NotRunning:
-        say("jumpd: no daemon is running")
+        private = " but those of runs; `jumpd close` ends their tunnels" * any(private_runs.sessions(config))
+        say(f"jumpd: no daemon is running{private}")
         return
     session.request("stop", {"now": "1" if now else ""})
     reply = session.receive()

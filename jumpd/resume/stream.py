@@ -161,7 +161,7 @@ class ResumableStream(Stream):
         elif reason == "reset":
             what, advice = (
                 f"{target} reset the connection from {hop}.",
-                "It may have rebooted; check the command's state.",
+                "It may have rebooted, or closed with input unread; check the command's state.",
             )
             self.abort(Failure(Cause.TARGET_RESET, what, advice))
         elif reason == "silent":

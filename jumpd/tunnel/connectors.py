@@ -111,7 +111,7 @@ class DirectConnector:
         def blame(error: OSError) -> Failure:
             if not isinstance(error, ConnectionError):
                 return target_silent(f"{target} is lost: {sockets.reason(error)}.", settings.patience_setting)
-            advice = "It may have rebooted; check the command's state."
+            advice = "It may have rebooted, or closed with input unread; check the command's state."
             return Failure(Cause.TARGET_RESET, f"{target} reset the connection.", advice)
 
         def look() -> None:
@@ -166,6 +166,7 @@ async def open_forward(plan: Plan, gate: TargetGate, link: Link) -> Connection:
 def _raise_if_final(failure: Failure, plan: Plan, link: Link | None, *, same_port: bool) -> None:
     """For a failed login at the target, where a plain tunnel would do no better."""
     way_failed = link and (link.failure or any(one.late and not one.resolving for one in link.way))
+    way_failed = way_failed or (link and any(failure.hop == one.hop.place for one in link.way))
     if (way_failed and failure.cause not in REFUSALS) or (same_port and failure.cause in NOT_CONNECTED):
         raise (link and link.failure) or failure from None
     if plan.need is Need.LAST_TRY and failure.retryable and failure.cause not in REFUSALS:

@@ -365,6 +365,8 @@ def test_status_and_close_find_an_ssh_that_has_outlived_a_private_run(lab):
     commands = f"ssh -F {user.plain} -fNM -S {lab.dir}/master app >/dev/null 2>&1"
     assert user.jumpd.run("run", "--private", "--", "sh", "-c", commands).returncode == 0
     (tunnel,) = user.jumpd.status()["tunnels"]
+    assert user.jumpd.run("stop").returncode == 0
+    assert "`jumpd close`" in user.jumpd.run("stop").stderr
     user.jumpd.run("close", tunnel["id"], check=True)
     wait_for(lambda: set(net.client.processes.pids()) <= before, 30, "the ssh and its daemon to end")
 

@@ -1597,4 +1597,27 @@ RARE = {
         forbids="unix",
         seed=536,
     ),
+    "a last try at a target's login names the bastion that is silent": Scenario(
+        way="chain",
+        rate=125000.0,
+        fault="mtu",
+        length=FOR_GOOD,
+        callers=(
+            CallerSpec(
+                start=0.6296,
+                dead_after=8,
+                resume=60,
+                helper="target",
+                up=Load(gap=2.0),
+                down=Load(gap=3.0),
+                stay=16.9556,
+            ),
+            CallerSpec(start=6.5935, resume=30, down=Load(gap=1.0)),
+            CallerSpec(up=Load(bulk=200000, bulk_at=7.5)),
+        ),
+        ufw=False,
+        login_pause=0.3,
+        lookup=0.6,
+        seed=334944,
+    ),
 }
