@@ -61,10 +61,11 @@ def steady_callers(host, port):
     (thread := threading.Thread(target=loop)).start()
     try:
         yield
+        wait_for(lambda: len(results) > 5, what="a few calls")
     finally:
         stop.set()
         thread.join()
-    assert len(results) > 5 and set(results) == {True}, [one for one in results if one is not True]
+    assert set(results) == {True}, [one for one in results if one is not True]
 
 
 @pytest.mark.parametrize(
