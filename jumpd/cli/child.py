@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -77,6 +78,14 @@ class Child:
             if number in PASSED_ON and not typed:
                 with contextlib.suppress(OSError):
                     (os.kill if self._shares_group else os.killpg)(self.pid, number)
+
+    def await_forks(self) -> None:
+        """What a shell starts with a last `&` may not be running yet. In our own group that can't be seen."""
+        with contextlib.suppress(OSError):  # Its group is empty.
+            for _ in range(2 if self._shares_group else 25):
+                if not self._shares_group:
+                    os.killpg(self.pid, 0)
+                time.sleep(0.01)
 
 
 @contextlib.contextmanager

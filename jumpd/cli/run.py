@@ -244,6 +244,7 @@ def run(
         folder = os.path.dirname(run.socket)
         if status >= 0:
             with contextlib.suppress(KeyboardInterrupt), interruptible():
+                child.await_forks()
                 run_folder.await_starters(folder)
         unwatched = printable(", ".join(run_folder.unwatched(folder)), 500)
         run_folder.stop_masters(folder)

@@ -9,8 +9,8 @@ from jumpd.control.paths import RUN_PREFIX
 STAND_INS, _MASTER, _UNWATCHED = "bin", "m-", "unwatched"
 # Each stand-in adds its process id to this file, before anything else.
 STARTED = "started"
-# How soon a shell's last `ssh ... &` is in that file, and how soon it has asked for its tunnel.
-FORKED_WITHIN, ASKS_WITHIN = 0.02, 2.0
+# An ssh has asked for its tunnel within this time of its start.
+ASKS_WITHIN = 2.0
 # A stand-in sets this variable for an ssh whose master, if it becomes one, is no later run's.
 MAY_OUTLIVE = "JUMPD_MAY_OUTLIVE_RUN"
 # PROTOCOL.mux: a hello of version 4, and MUX_C_STOP_LISTENING, each after its length.
@@ -46,7 +46,6 @@ def master(folder: str, control_path: str) -> str:
 
 def await_starters(folder: str) -> None:
     """Wait for an ssh that has only just begun, which would otherwise miss the run's --via."""
-    time.sleep(FORKED_WITHIN)
     try:
         with open(os.path.join(folder, STARTED), "rb") as file:
             age = max(0.0, time.time() - os.fstat(file.fileno()).st_mtime)
@@ -55,7 +54,7 @@ def await_starters(folder: str) -> None:
         return
     until = time.monotonic() + ASKS_WITHIN - age
     while time.monotonic() < until and any(map(_lives, latest)):
-        time.sleep(FORKED_WITHIN)
+        time.sleep(0.02)
 
 
 def _lives(pid: int) -> bool:
