@@ -16,6 +16,8 @@ _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WATCHED = PASSED_ON | {signal.SIGCHLD}
 # Python ignores these, and the command would inherit that.
 RESTORED = (signal.SIGPIPE, signal.SIGXFSZ)
+# How long a command's forks get to start. In our own process group they can't be seen, so every run pauses.
+FORKED_WITHIN, BLIND_PAUSE = 0.25, 0.02
 
 
 def _has_terminal() -> bool:
@@ -80,11 +82,14 @@ class Child:
                     (os.kill if self._shares_group else os.killpg)(self.pid, number)
 
     def await_forks(self) -> None:
-        """What a shell starts with a last `&` may not be running yet. In our own group that can't be seen."""
+        """What a shell starts with a last `&` may not be running yet."""
+        if self._shares_group:
+            time.sleep(BLIND_PAUSE)
+            return
+        until = time.monotonic() + FORKED_WITHIN
         with contextlib.suppress(OSError):  # Its group is empty.
-            for _ in range(2 if self._shares_group else 25):
-                if not self._shares_group:
-                    os.killpg(self.pid, 0)
+            while time.monotonic() < until:
+                os.killpg(self.pid, 0)
                 time.sleep(0.01)
 
 

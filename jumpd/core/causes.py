@@ -131,6 +131,11 @@ def connect_failure(target: Address, reason: str, origin: str) -> Failure:
     return kind(Cause.TARGET_UNREACHABLE, what, advice, retryable=True, outage="timed out" in reason.lower())
 
 
+def target_reset(what: str) -> Failure:
+    advice = "It may have rebooted, or closed with input unread; check the command's state."
+    return Failure(Cause.TARGET_RESET, what, advice)
+
+
 def target_silent(what: str, setting: str) -> Failure:
     """`setting` is the one that would have made jumpd wait longer."""
     advice = f"Check that host and its network{f', or raise {setting}' if setting else ''}; {STILL_RUNNING}."

@@ -192,30 +192,37 @@ async def _finish(
     scope, folder = doors.scope, run_folder.holding(daemon.runs[doors]["socket"])
     # Keep the folder while the run lives. Without it, the command's ssh would bypass jumpd.
     killed = peer.is_closed and not daemon.stopping
-    peer.start_pulse()
     try:
         try:
-            bypasses = list(doors.proxy.bypasses) if doors.proxy else []
-            whole = await last_bytes.deliver(scope, bypasses, peer.notify, failed=failed)
-            while any(tunnel.is_over for tunnel in scope):  # Their records have yet to be sent to the run.
-                await daemon.clock.wait(scope.emptied, until=daemon.clock.now() + QUIET)
+            if await _see_off(daemon, doors, peer, acceptor, failed=failed) or killed:
+                await _outlast(scope, folder)
         finally:
-            acceptor.close()
-            await doors.close()
-            del daemon.runs[doors]
-        for tunnel in (left_open := [one for one in scope if one.request.outlives_run]):
-            _send_record(peer, record_of(tunnel, last_bytes.RUN_ENDED))
-        peer.say("delivered" if whole else "undelivered", left_open="1" * bool(left_open))
-        peer.close()
-        if killed or left_open:
-            await _outlast(scope, folder)
-        _forget(daemon, scope.run)
+            _forget(daemon, scope.run)
         if daemon.mode is Mode.PRIVATE and not daemon.runs:
             daemon.stop(drain=False)
         await control.tasks.wait(GOODBYE)
     finally:
-        _forget(daemon, scope.run)
         await control.tasks.close()
+
+
+async def _see_off(daemon: Daemon, doors: Doors, peer: Peer, acceptor: Acceptor, *, failed: bool) -> bool:
+    """Deliver the command's last bytes, close the run's ports and tell it. True if an ssh lives on."""
+    scope = doors.scope
+    peer.start_pulse()
+    try:
+        bypasses = list(doors.proxy.bypasses) if doors.proxy else []
+        whole = await last_bytes.deliver(scope, bypasses, peer.notify, failed=failed)
+        while any(tunnel.is_over for tunnel in scope):  # Their records have yet to be sent to the run.
+            await daemon.clock.wait(scope.emptied, until=daemon.clock.now() + QUIET)
+    finally:
+        acceptor.close()
+        await doors.close()
+        del daemon.runs[doors]
+    for tunnel in (left_open := [one for one in scope if one.request.outlives_run]):
+        _send_record(peer, record_of(tunnel, last_bytes.RUN_ENDED))
+    peer.say("delivered" if whole else "undelivered", left_open="1" * bool(left_open))
+    peer.close()
+    return bool(left_open)
 
 
 async def _outlast(scope: Scope, folder: str | None) -> None:

@@ -203,6 +203,10 @@ class Link:
             return self.failure.hop
         return self.parent.culprit if self.parent and self.parent.late else self.hop.place
 
+    def passes(self, place: Place | None) -> bool:
+        """Is that one of the hops on its way?"""
+        return any(link.hop.place == place for link in self.way)
+
     # Leases.
 
     def lease(self, settings: Supervise, dead_after: float | None = None) -> "Lease[Link]":

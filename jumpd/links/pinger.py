@@ -19,13 +19,8 @@ class Pinger:
         tasks: Tasks,
     ) -> None:
         """`answered` gets the ping's number."""
-        self._session, self._life, self._now, self._answered, self._tasks = (
-            session,
-            life,
-            now,
-            answered,
-            tasks,
-        )
+        self._session, self._life, self._tasks = session, life, tasks
+        self._now, self._answered = now, answered
         self._answers_keepalives = False
 
     def ping(self, *, spacer: bool) -> None:

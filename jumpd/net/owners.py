@@ -62,7 +62,9 @@ def peer_uid(sock: socket.socket) -> int | None:
     # Its process has closed it. Before Linux 6.17 it then reads as root's, whoever made it.
     if found.cgroup is None:
         return None
-    return 0 if _closed_keeps_uid() else os.geteuid() if _in_own_slice(found.cgroup) else None
+    if _closed_keeps_uid():
+        return found.uid
+    return os.geteuid() if _in_own_slice(found.cgroup) else None
 
 
 @functools.cache

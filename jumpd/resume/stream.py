@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from jumpd.config.schema import Supervise
 from jumpd.core.address import Address
-from jumpd.core.causes import STILL_RUNNING, Cause, Failure, connect_failure, target_silent
+from jumpd.core.causes import STILL_RUNNING, Cause, Failure, connect_failure, target_reset, target_silent
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.net.clock import Clock
@@ -159,11 +159,7 @@ class ResumableStream(Stream):
         elif reason == "unconnected":
             self.abort(connect_failure(target, detail, str(hop)))
         elif reason == "reset":
-            what, advice = (
-                f"{target} reset the connection from {hop}.",
-                "It may have rebooted, or closed with input unread; check the command's state.",
-            )
-            self.abort(Failure(Cause.TARGET_RESET, what, advice))
+            self.abort(target_reset(f"{target} reset the connection from {hop}."))
         elif reason == "silent":
             what = f"{target} has not answered {hop} for {span(self.settings.target_patience)}."
             self.abort(target_silent(what, self.settings.target_setting))

@@ -103,7 +103,7 @@ class Opener:
         """
         clock, came = self._clock, self._clock.real()
         while True:
-            began, link, pause, spent, moves = clock.now(), None, 0.0, bool(late), len(late)
+            began, link, pause, spent, moves = clock.now(), None, 0.0, False, len(late)
             try:
                 ways = await self._resolver.ways(job.plan)
                 end = await self._reach(job, ways, is_first=job.plan.need is Need.ASKED and not late)
@@ -215,7 +215,8 @@ class Opener:
             # An ssh with a ConnectTimeout does not wait for a host that has been down all along.
             has_timeout = plan.own and plan.own.host.number("connecttimeout")
             if has_timeout and not (failure.hop or gate.admission.has_answered):
-                (final := failure.adding("")).outage = False
+                final = failure.adding("")
+                final.outage = False
                 raise final from None
             raise
         gate.refusals.answered(now, None)

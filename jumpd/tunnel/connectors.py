@@ -9,7 +9,15 @@ from weakref import WeakKeyDictionary
 
 from jumpd.access.principal import GUEST_SHARE, check_guest_addresses
 from jumpd.core.address import Address
-from jumpd.core.causes import NOT_CONNECTED, REFUSALS, Cause, Failure, connect_failure, target_silent
+from jumpd.core.causes import (
+    NOT_CONNECTED,
+    REFUSALS,
+    Cause,
+    Failure,
+    connect_failure,
+    target_reset,
+    target_silent,
+)
 from jumpd.core.dial_budget import Need
 from jumpd.core.liveness import LATE_AFTER
 from jumpd.core.routes import DIRECT
@@ -111,8 +119,7 @@ class DirectConnector:
         def blame(error: OSError) -> Failure:
             if not isinstance(error, ConnectionError):
                 return target_silent(f"{target} is lost: {sockets.reason(error)}.", settings.patience_setting)
-            advice = "It may have rebooted, or closed with input unread; check the command's state."
-            return Failure(Cause.TARGET_RESET, f"{target} reset the connection.", advice)
+            return target_reset(f"{target} reset the connection.")
 
         def look() -> None:
             if counters := stream.path and stream.path.counters():
@@ -166,7 +173,7 @@ async def open_forward(plan: Plan, gate: TargetGate, link: Link) -> Connection:
 def _raise_if_final(failure: Failure, plan: Plan, link: Link | None, *, same_port: bool) -> None:
     """For a failed login at the target, where a plain tunnel would do no better."""
     way_failed = link and (link.failure or any(one.late and not one.resolving for one in link.way))
-    way_failed = way_failed or (link and any(failure.hop == one.hop.place for one in link.way))
+    way_failed = way_failed or (link and link.passes(failure.hop))
     if (way_failed and failure.cause not in REFUSALS) or (same_port and failure.cause in NOT_CONNECTED):
         raise (link and link.failure) or failure from None
     if plan.need is Need.LAST_TRY and failure.retryable and failure.cause not in REFUSALS:

@@ -144,7 +144,7 @@ class Hold:
             except Failure as failure:
                 if before is None or (before.cause, before.hop) != (failure.cause, failure.hop):
                     word.fire()
-                if failure.hop and failure.outage and failure.hop in (link.hop.place for link in old.way):
+                if failure.hop and failure.outage and old.passes(failure.hop):
                     patience.blame(failure.hop, clock.real())
                 if failure.cause in REFUSALS and self._connection.resumable and not told:
                     told = True
