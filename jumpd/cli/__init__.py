@@ -2,8 +2,11 @@
 
 import sys
 
+from jumpd.control import run_folder
+
 
 def main() -> None:
+    run_folder.leave_if_ended()
     try:
         if sys.argv[1:2] == ["connect"] and not {"-h", "--help"} & set(sys.argv):
             from jumpd.cli.connect import main as connect

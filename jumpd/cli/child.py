@@ -16,7 +16,7 @@ _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WATCHED = PASSED_ON | {signal.SIGCHLD}
 # Python ignores these, and the command would inherit that.
 RESTORED = (signal.SIGPIPE, signal.SIGXFSZ)
-# How long a command's forks get to start. In our own process group they can't be seen, so every run pauses.
+# How long a command's forks get to start. Only those in its own process group can be seen.
 FORKED_WITHIN, BLIND_PAUSE = 0.25, 0.02
 
 
@@ -83,11 +83,9 @@ class Child:
 
     def await_forks(self) -> None:
         """What a shell starts with a last `&` may not be running yet."""
-        if self._shares_group:
-            time.sleep(BLIND_PAUSE)
-            return
         until = time.monotonic() + FORKED_WITHIN
-        with contextlib.suppress(OSError):  # Its group is empty.
+        time.sleep(BLIND_PAUSE)
+        with contextlib.suppress(OSError):  # Its group is empty, or it has none.
             while time.monotonic() < until:
                 os.killpg(self.pid, 0)
                 time.sleep(0.01)

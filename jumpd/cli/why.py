@@ -111,6 +111,11 @@ def _ended_at(record: Record) -> datetime | None:
         return None
 
 
+def _hung_up_while_held(record: Record) -> bool:
+    """An ordinary end comes with advice only if the target gave its client up."""
+    return record.ordinary and bool(record.advice)
+
+
 def _filters(
     host: str | None, failed: bool, since: str | None, via: str | None, config: str | None
 ) -> list[Filter]:
@@ -118,7 +123,7 @@ def _filters(
     if host is not None:
         filters.append(_concerns(host, config))
     if failed:
-        filters.append(lambda record: record.failed)
+        filters.append(lambda record: record.failed or _hung_up_while_held(record))
     if since is not None:
         try:
             earliest = datetime.now(UTC) - timedelta(seconds=parse_duration(since))
@@ -139,7 +144,7 @@ def _verdict(record: Record) -> tuple[str, str]:
     if not record.ordinary:
         return record.cause, "bold red"
     if record.cause == Cause.FINISHED:
-        return record.cause, "yellow" if record.advice and record.resumes else "green"
+        return record.cause, "yellow" if _hung_up_while_held(record) else "green"
     if record.silent_seconds or not (record.bytes_up or record.bytes_down):
         return record.cause, "yellow"
     return "ended", "green"

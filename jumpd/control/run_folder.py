@@ -25,6 +25,12 @@ def find() -> str | None:
     return folder if folder and os.path.isdir(os.path.join(folder, STAND_INS)) else None
 
 
+def leave_if_ended() -> None:
+    """A program such as tmux keeps a run's variables for longer than the run lasts."""
+    if holding(os.environ.get("JUMPD_SOCKET", "")) and not find():
+        del os.environ["JUMPD_SOCKET"]
+
+
 def holding(socket: str) -> str | None:
     """That socket's folder, if it is a run's."""
     folder = os.path.dirname(socket)

@@ -50,6 +50,7 @@ class Pool:
                 what = f"jumpd is tracking {len(self.groups)} routes. Try again in 10 minutes."
                 raise Failure(Cause.OVERLOADED, what)
             parent = self.group(chain[:-1]) if len(chain) > 1 else None
+            # A daemon of another version may inherit this key, so keep its form.
             way = repr([(str(hop.address), hop.proxy and hop.proxy.command) for hop in chain[-2:]])
             budget = self._budgets.setdefault(way, DialBudget())
             restraint = self._restraints.setdefault(for_any_invocation(chain), Restraint())

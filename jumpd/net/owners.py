@@ -47,24 +47,27 @@ class _Socket(NamedTuple):
     cgroup: int | None = None
 
 
-def peer_uid(sock: socket.socket) -> int | None:
-    """The user at the other end of a loopback connection."""
+class Holder(NamedTuple):
+    """What the kernel still knows of whose a socket is. It may be neither."""
+
+    uid: int | None = None
+    cgroup: int | None = None
+
+
+def holder(sock: socket.socket) -> Holder:
+    """Of the other end of a loopback connection."""
     if sys.platform != "linux":
-        return None
+        return Holder()
     try:
         ends = Ends.of(sock)
     except OSError:  # It has been reset already.
-        return None
+        return Holder()
     if not (found := _peers([ends]).get(ends)):
-        return None
-    if found.inode or found.uid:
-        return found.uid
-    # Its process has closed it. Before Linux 6.17 it then reads as root's, whoever made it.
-    if found.cgroup is None:
-        return None
-    if _closed_keeps_uid():
-        return found.uid
-    return os.geteuid() if _in_own_slice(found.cgroup) else None
+        return Holder()
+    # Before Linux 6.17, a socket that its process has closed reads as root's, whoever made it.
+    if found.inode or found.uid or (found.cgroup and _closed_keeps_uid()):
+        return Holder(found.uid)
+    return Holder(cgroup=found.cgroup)
 
 
 @functools.cache
@@ -80,13 +83,20 @@ def _closed_keeps_uid() -> bool:
     return False
 
 
-def _in_own_slice(cgroup: int) -> bool:
-    """systemd keeps a user's sessions and services in one slice. A control group's id is its inode."""
+def is_own_cgroup(cgroup: int) -> bool:
+    """Is it in this user's systemd slice, with no process of a third user's? Call this off the loop."""
     for folder, _, _ in os.walk(_SLICE.format(os.geteuid())):
         with contextlib.suppress(OSError):
-            if os.stat(folder).st_ino == cgroup:
-                return True
+            if os.stat(folder).st_ino == cgroup:  # A control group's id is its inode.
+                return all(map(_is_trusted, Path(folder, "cgroup.procs").read_text().split()))
     return False
+
+
+def _is_trusted(pid: str) -> bool:
+    """A program that `sudo -u` starts stays in the slice."""
+    with contextlib.suppress(psutil.Error):  # It has ended, or is hidden from us, as root's may be.
+        return psutil.Process(int(pid)).uids().effective in (0, os.geteuid())
+    return True
 
 
 def is_own(ends: Ends) -> bool:
@@ -151,7 +161,7 @@ def can_tell_users() -> bool:
         socket.create_connection(server.getsockname(), 1),
         server.accept()[0] as accepted,
     ):
-        return peer_uid(accepted) is not None
+        return holder(accepted).uid is not None
 
 
 def _packed(family: int, host: str) -> bytes:

@@ -40,6 +40,15 @@ def test_cron_and_a_shell_find_the_same_daemon_also_after_the_last_logout(lab, f
     assert site.bastion.logins() == 1
 
 
+def test_a_program_that_keeps_the_variables_of_a_run_that_has_ended_finds_it_too(lab):
+    site = Site(lab, start=False, env=USUAL_SOCKET)
+    jumpd = site.jumpd
+    socket = jumpd.run("run", "--", "printenv", "JUMPD_SOCKET", check=True).stdout.strip()
+    jumpd.run("login", "prod", check=True)
+    done = jumpd.run("connect", "127.0.0.1", site.echo.port, input="ping", env={"JUMPD_SOCKET": socket})
+    assert (done.stdout, site.bastion.logins(), Path(socket).parent.exists()) == ("ping", 1, False)
+
+
 def test_a_caller_with_a_private_tmp_finds_it_too(lab):
     jumpd = lab.jumpd(host=lab.namespace(), start=False, env=USUAL_SOCKET)
     jumpd.run("serve", "--detach", check=True)

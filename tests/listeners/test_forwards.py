@@ -1,5 +1,6 @@
 """Local ports: `[[forwards]]`, `jumpd forward`, and SOCKS through the SSH listener."""
 
+import asyncio
 import json
 import os
 import re
@@ -8,8 +9,11 @@ import socket
 import struct
 from contextlib import suppress
 
+import psutil
 import pytest
 
+from jumpd.core.causes import Failure
+from jumpd.listeners.owner_only import owner_only
 from jumpd.net import owners
 from tests.lab import echo, echoes, free_port, need, read_all, wait_for
 from tests.lab.site import Site, as_nobody
@@ -103,7 +107,7 @@ def test_a_client_that_writes_and_closes_at_once_is_served_only_if_known(lab, ac
     """The kernel shows whose it was for about 40 ms, which a busy machine may miss, so there are 20."""
     got, cgroup = [], owners._ask_kernel(owners.Ends.of(accepted)).cgroup
     release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-    known = is_owner and (release >= (6, 17) or owners._in_own_slice(cgroup) or owners._closed_keeps_uid())
+    known = is_owner and (release >= (6, 17) or owners.is_own_cgroup(cgroup) or owners._closed_keeps_uid())
     jumpd, server = lab.jumpd(), lab.server(lambda sock: got.append(read_all(sock)))
     host, port = forward(jumpd, "127.0.0.1", server.port)
     script = f"for n in {{1..20}}; do echo hello >/dev/tcp/{host}/{port}; sleep 0.02; done"
@@ -115,13 +119,24 @@ def test_a_client_that_writes_and_closes_at_once_is_served_only_if_known(lab, ac
         assert jumpd.wait_cause("denied") and (is_owner or not got)
 
 
-def test_an_older_kernel_tells_a_closed_client_by_its_control_group(monkeypatch, tmp_path, accepted):
+@pytest.mark.parametrize("client", ["the owner's", "beside another user's program", "elsewhere", "forgotten"])
+def test_an_older_kernel_tells_a_closed_client_by_its_cgroup(lab, monkeypatch, tmp_path, accepted, client):
     (session := tmp_path / "session-1.scope").mkdir()
+    pids = [os.getpid()]
+    if client.startswith("beside"):
+        pids.append(lab.local.spawn([need("sleep"), "60"], cwd="/", **as_nobody()).pid)
+        wait_for(lambda: psutil.Process(pids[-1]).uids().effective != os.geteuid(), what="it to start")
+    (session / "cgroup.procs").write_text("".join(f"{pid}\n" for pid in pids))
+    cgroup = {"elsewhere": 1, "forgotten": None}.get(client, session.stat().st_ino)
     monkeypatch.setattr(owners, "_SLICE", str(tmp_path))
     monkeypatch.setattr(owners, "_closed_keeps_uid", lambda: False)
-    for cgroup, uid in [(session.stat().st_ino, os.geteuid()), (1, None), (None, None)]:
-        monkeypatch.setattr(owners, "_ask_kernel", lambda _, its=cgroup: owners._Socket(0, 0, its))
-        assert owners.peer_uid(accepted) == uid
+    monkeypatch.setattr(owners, "_ask_kernel", lambda _: owners._Socket(0, 0, cgroup))
+    check = owner_only(accepted, "this port is the owner's")
+    if client == "the owner's":
+        asyncio.run(check())
+    else:
+        with pytest.raises(Failure, match="another user's, or has closed"):
+            asyncio.run(check())
 
 
 def test_the_owner_is_known_over_ipv6_and_a_client_that_resets_at_once_does_no_harm(lab):

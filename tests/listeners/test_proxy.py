@@ -140,7 +140,7 @@ def test_a_large_upload_and_a_large_download_arrive_whole(site):
 def test_a_response_that_is_not_http_is_a_502_and_one_that_stops_short_is_a_reset(site):
     for response in (b"SSH-2.0-OpenSSH\r\n\r\n", b""):
         said = exchange(site, f"GET {origin(site, response).url}/ HTTP/1.0\r\n\r\n".encode())
-        assert said.startswith(b"HTTP/1.1 502 jumpd: the target did not answer in HTTP/1")
+        assert said.startswith(b"HTTP/1.1 502 jumpd: the target gave no HTTP/1 answer")
     short = origin(site, b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nhalf\r\n")
     with pytest.raises(ConnectionResetError):
         exchange(site, f"GET {short.url}/ HTTP/1.0\r\n\r\n".encode())

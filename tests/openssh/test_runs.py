@@ -99,10 +99,11 @@ def test_an_ssh_that_a_run_leaves_running_finishes_its_work(estate, tmp_path, op
     wait_for(lambda: out.read_text() == "in\nout\n", what="its output")
 
 
-def test_an_ssh_that_a_command_starts_as_its_last_act_still_gets_the_runs_via(lab):
+@pytest.mark.parametrize("in_background", ["{} &", "setsid -f {}"])
+def test_an_ssh_that_a_command_starts_as_its_last_act_still_gets_the_runs_via(lab, in_background):
     net = lab.network()
     user, out = gw_and_app(lab, net), lab.dir / "out"
-    commands = f"ssh -F {user.plain} app echo done >{out} 2>/dev/null &"
+    commands = in_background.format(f"ssh -F {user.plain} app echo done >{out} 2>/dev/null")
     user.jumpd.run("run", "--via", "gw", "--", "sh", "-c", commands, check=True)
     wait_for(lambda: out.read_text() == "done\n", 30, "its output")
 

@@ -146,6 +146,7 @@ def test_a_session_that_the_target_ends_during_a_hold_names_its_setting(lab):
     assert client.process.wait(BACK_WITHIN) == 255
     [record] = wait_for(jumpd.why, what="the tunnel's record")
     assert "ClientAliveInterval" in record["message"], record
+    assert "ClientAliveInterval" in jumpd.run("why", "--failed").stdout
 
 
 def test_doctor_and_the_manual_say_that_a_helper_on_the_target_changes_the_clients_address(lab):

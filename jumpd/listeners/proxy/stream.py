@@ -92,7 +92,7 @@ class ProxyStream(TcpStream):
             self.exchange = None
             # A client asks again by itself if a connection that it has used before just closes.
             if exchange.owes_response and (data or not exchange.reused):
-                sentence = "jumpd: the target did not answer in HTTP/1; check the URL's port"
+                sentence = "jumpd: the target gave no HTTP/1 answer; check that server, and the URL's port"
                 self.reply(error_response(502, sentence))
         if not self.exchange or exchange.finished:
             self._ignoring = True
