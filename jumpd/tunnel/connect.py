@@ -103,28 +103,13 @@ class Opener:
         """
         clock, came = self._clock, self._clock.real()
         while True:
-            began, link, pause, spent, moves = clock.now(), None, 0.0, False, len(late)
+            began, used, pause = clock.now(), list[Link](), 0.0
             try:
-                ways = await self._resolver.ways(job.plan)
-                end = await self._reach(job, ways, is_first=job.plan.need is Need.ASKED and not late)
-                while isinstance(end, Lease):
-                    moves += link is not None and link.chain == end.link.chain
-                    spent |= end.dialled or moves > 0
-                    async with end as link:
-                        if late and (link in late or not await self._does_better(link, late[-1])):
-                            break
-                        # Only another way has to show that it leads to the target.
-                        if late and link.chain == late[-1].chain:
-                            return link.lease(job.plan.settings, job.plan.settings.target_patience)
-                        tries = [self._next_leg_or_relogin(job.again() if moves > 1 else job, ways, link)]
-                        if moves < MAX_MOVES:
-                            tries.append(self._stand_by(job.again() if spent else job, (*late, link)))
-                        end = await first(*tries, discard=_discard)
-                else:
+                if end := await self._try(job, late, used):
                     return end
             except Failure as failure:
                 # After a bastion's restart, each of its old links closes as it is used.
-                if not (failure.cause is Cause.BASTION_CLOSED and link and link.born < came):
+                if not (failure.cause is Cause.BASTION_CLOSED and used and used[-1].born < came):
                     due = job.retries.pause(failure, began, clock.now(), self._rng.random())
                     if due is None and all(one.suspect for one in late):
                         raise
@@ -133,6 +118,26 @@ class Opener:
                     pause = WAIT_GAP if due is None else due
                 job = job.again()
             await clock.wait(self._pool.news, until=clock.now() + pause)
+
+    async def _try(self, job: _Job, late: tuple[Link, ...], used: list[Link]) -> _Reached | None:
+        """Go from link to link, and note each in `used`. None if one does no better than the `late` ones."""
+        ways, moves, spent = await self._resolver.ways(job.plan), len(late), False
+        end = await self._reach(job, ways, is_first=job.plan.need is Need.ASKED and not late)
+        while isinstance(end, Lease):
+            moves += bool(used) and used[-1].chain == end.link.chain
+            spent |= end.dialled or moves > 0
+            async with end as link:
+                used.append(link)
+                if late and (link in late or not await self._does_better(link, late[-1])):
+                    return None
+                # Only another way has to show that it leads to the target.
+                if late and link.chain == late[-1].chain:
+                    return link.lease(job.plan.settings, job.plan.settings.target_patience)
+                tries = [self._next_leg_or_relogin(job.again() if moves > 1 else job, ways, link)]
+                if moves < MAX_MOVES:
+                    tries.append(self._stand_by(job.again() if spent else job, (*late, link)))
+                end = await first(*tries, discard=_discard)
+        return end
 
     async def _stand_by(self, job: _Job, links: tuple[Link, ...]) -> _Reached:
         """An open can't be taken back, so while its link is late, another is tried beside it."""
