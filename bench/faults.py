@@ -88,19 +88,19 @@ FAULTS = {
     "stall": Fault("one-way stall for good", lambda net: net.link.drop_large(sent=True), work="uploading"),
     "flapping": Fault("flapping for 56 s", lambda net: net.flap(8), work="printing", delay_ms=50),
     "sleep": Fault("client sleeps for 60 s", lambda net: net.sleep_client(60), work="printing"),
-    "limited": Fault("rate-limited bastion, sshd away for 5 s", partial(sshd_away, 5), bastion="limited"),
+    "limited": Fault(
+        "link reset, and a rate-limited sshd away for 5 s", partial(sshd_away, 5), bastion="limited"
+    ),
     "direct60": without_bastion("outage of 60 s", partial(outage, 60)),
     "direct-address": without_bastion("new client address", lambda net: net.change_client_address()),
     # Rows start in turn and then run together. No client hangs in these, so they end while those above wait.
     "away": Fault(
-        "sshd away for 14 s, with `resume` at 30 s",
+        "link reset, and sshd away for 14 s (D = 30 s)",
         partial(sshd_away, 14),
         resume="30s",
         settle=DIAL_WINDOW + 1,
     ),
-    "long-sleep": Fault(
-        "client sleeps for 45 s, with `resume` at 30 s", lambda net: net.sleep_client(45), resume="30s"
-    ),
+    "long-sleep": Fault("client sleeps for 45 s (D = 30 s)", lambda net: net.sleep_client(45), resume="30s"),
     "between": Fault("outage of 30 s between two connections", partial(outage, 30), work="pausing"),
     "no-helper": Fault(
         "outage of 28 s where the helper can't run",

@@ -48,7 +48,7 @@ class Summary:
         self._trouble: Counter[tuple[str, str]] = Counter()
         # Failures to open that no later tunnel to the same target has made good.
         self._unmended: set[tuple[str, str]] = set()
-        self._resumed = self._gave_up = self._left_in_outage = self._faults_left_out = 0
+        self._resumed = self._fell_back = self._gave_up = self._left_in_outage = self._faults_left_out = 0
         self._faults: list[Record] = []
         self._witnesses: deque[Record] = deque(maxlen=MAX_KEPT)
         self._advice = ""
@@ -67,6 +67,8 @@ class Summary:
         saw_outage = record.outages and record.ordinary and record.bytes_down and not record.silent_seconds
         if saw_outage and record.outages[-1]["ended_at"] is None:
             self._left_in_outage += 1
+        elif saw_outage and not record.resumes and all(one["avoided"] for one in record.outages):
+            self._fell_back += 1
         else:
             self._resumed += bool(record.resumes or saw_outage)
         self._gave_up += record.silent_seconds > 0
@@ -97,7 +99,11 @@ class Summary:
             return "cut"
         if self._unmended:
             return "failed"
-        return "recovered" if self._trouble or self._resumed or self._left_in_outage else "no_fault"
+        return (
+            "recovered"
+            if self._trouble or self._resumed or self._fell_back or self._left_in_outage
+            else "no_fault"
+        )
 
     def lines(self) -> list[str]:
         listed = outages.merged(self._witnesses, self._records)
@@ -122,6 +128,7 @@ class Summary:
             "given up by the client on a silent link": self._gave_up,
             "failed to open": self._trouble.total() - cut - self._gave_up,
             "resumed after an outage": self._resumed,
+            "took a fallback in an outage": self._fell_back,
             "in an outage at the end, which cost the command nothing": self._left_in_outage,
         }
         lines = [

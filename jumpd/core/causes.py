@@ -150,6 +150,8 @@ class Outage(TypedDict):
     began_at: str
     # None if the tunnel did not see its end.
     ended_at: str | None
+    # The tunnel then took another way, so the outage itself may have gone on.
+    avoided: bool
 
 
 class Program(TypedDict):

@@ -48,8 +48,10 @@ class DialBudget:
         self._callers: deque[float] = deque(maxlen=MAX_CALLERS)
         # The dials since the last login, and whether the latest of them failed to reach the bastion's sshd.
         self._failures, self.failing = 0, False
-        # There has been a login, so a failure now is an outage and no typo.
+        # Some daemon has logged in, so a failure now is an outage and no typo.
         self.worked = False
+        # This daemon has.
+        self.logged_in = False
 
     # What happened.
 
@@ -68,7 +70,8 @@ class DialBudget:
     def ended(self, dial: CountedDial, *, logged_in: bool = False, refused: bool = False) -> None:
         """A SYN that got no answer is counted from when it was sent, in case only the answer was lost."""
         if logged_in:
-            self._failures, self.failing, self.worked = 0, False, True
+            self._failures, self.failing = 0, False
+            self.worked = self.logged_in = True
         elif dial in self._dials and not dial.stale:
             self._failures, self.failing = max(self._failures, dial.follows + 1), not refused
         if dial.counted is None:

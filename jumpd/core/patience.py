@@ -30,6 +30,8 @@ class Span:
     place: Place
     began: float
     ended: float | None = None
+    # The tunnel took another way, so the outage itself may have gone on.
+    avoided: bool = False
 
 
 class Patience:
@@ -63,6 +65,10 @@ class Patience:
     def cleared(self, real: float) -> None:
         if self.outages and self.outages[-1].ended is None:
             self.outages[-1].ended = real
+
+    def avoided(self, real: float) -> None:
+        self.cleared(real)
+        self.outages[-1].avoided = True
 
     def troubled(self, trouble: Trouble, place: Place, since: float, real_since: float) -> None:
         if trouble in (self.state, Trouble.CARRIED):

@@ -23,6 +23,7 @@ from jumpd.daemon.doors import Doors
 from jumpd.daemon.health import Health
 from jumpd.daemon.ports import Listener, ListenSpec
 from jumpd.daemon.predecessors import Predecessors
+from jumpd.daemon.reached import Reached
 from jumpd.daemon.sockets import ControlSockets
 from jumpd.daemon.systemd import Systemd
 from jumpd.daemon.takeover import Bequest, take_over
@@ -89,6 +90,7 @@ class Daemon:
             rng,
         )
         self.pool = holder.pool
+        self._reached = Reached(state, self.pool, self.tasks)
         self.tunnels = Tunnels(self._current_config, self.opener, holder, self.history.add, self.metrics)
         scope = Scope(self.tunnels, DialContext(), TunnelOptions())
         self.doors = Doors(scope, self.keyring, ProxyListener(scope))
@@ -259,7 +261,6 @@ class Daemon:
         for bequest in take_over(self.sockets, places, may_replace, open_ports, replaces):
             self.doors.ports.inherited = self.doors.forwards.ports.inherited = bequest.ports
             self.doors.ports.apply(self._wanted_ports(self.config), optional=True)
-            self.pool.inherit(bequest.state.get("worked", []))
             bequest.give_to(self.doors.forwards, self.keyring, self.learnt_keys)
         self._apply(self.config)
 

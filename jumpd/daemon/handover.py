@@ -121,7 +121,6 @@ def _bequest(daemon: Daemon) -> dict[str, Any]:
             (entry.key.export_private_key().decode(), entry.expires - real)
             for entry in reversed(daemon.keyring.entries)
         ],
-        "worked": daemon.pool.worked,
         "agent": daemon.keyring.lent_agent,
         "host_keys": {name: blob.hex() for name, blob in daemon.learnt_keys.unsaved.items()},
     }

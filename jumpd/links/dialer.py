@@ -28,7 +28,7 @@ from jumpd.net.tasks import Tasks
 from jumpd.report.log import log
 from jumpd.report.metrics import Metrics
 from jumpd.ssh.client import Authenticator, LoginAttempt, Step
-from jumpd.ssh.hop import Chain, chain_name, login_command
+from jumpd.ssh.hop import Chain, chain_name, login_command, place_of
 from jumpd.ssh.master.choice import NeedsSsh
 from jumpd.ssh.prompter import Prompter
 
@@ -74,7 +74,7 @@ class DialHistory:
             if self.chain[-1].is_target and isinstance(failure, Unanswered):
                 cause = Cause.TARGET_UNREACHABLE
                 return Unanswered(cause, failure.evidence, failure.advice, retryable=True, outage=True)
-            failure.hop, failure.outage = self.chain[-1].place, self.budget.worked and failure.retryable
+            failure.hop, failure.outage = place_of(self.chain), self.budget.worked and failure.retryable
         return failure
 
 
@@ -305,7 +305,7 @@ class Dialer:
             what = f"The link to {hop} broke: {sockets.reason(error)}."
             advice = f"It may have restarted, or your network changed; {STILL_RUNNING}."
             cause = silent if isinstance(error, TimeoutError) else closed
-            return Failure(cause, what, advice, hop=hop.place, retryable=True, outage=True)
+            return Failure(cause, what, advice, hop=place_of(history.chain), retryable=True, outage=True)
 
         async def resolved(found: list[str]) -> str | None:
             addresses.extend(found)

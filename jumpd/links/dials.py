@@ -128,7 +128,7 @@ class Dials:
         elif now >= request.answer_by:
             request.answer_by = math.inf
             # A ProxyCommand hides its socket. Its first run is spared, since it may itself bring up a VPN.
-            unseen = self._hop.proxy and self._history.budget.worked and dial.progress_at < math.inf
+            unseen = self._hop.proxy and self._history.budget.logged_in and dial.progress_at < math.inf
             if unseen or not request.stream:
                 self._restart(request)
         elif parent and parent.lagging:

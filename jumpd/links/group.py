@@ -125,6 +125,14 @@ class LinkGroup:
         doubtful = bool(self._takers(context)) and not self.ready(context)
         return doubtful or not self.hold_down.good(self._clock.now())
 
+    @property
+    def away(self) -> bool:
+        """It has worked, and now its links are silent, or a dial has failed or has had no answer yet."""
+        if self.state is GroupState.DIALING and self.dials.first:
+            return self.history.budget.worked and not self.dials.first.dial.connected
+        failure = self.upkeep.failure
+        return self.state is GroupState.SUSPECT or bool(failure and failure.outage)
+
     def spares_a_prompt(self, context: DialContext) -> bool:
         """A person has logged in here, and this caller may use that link."""
         return (self.history.needs_person or self.history.needs_touch) and bool(self._takers(context))

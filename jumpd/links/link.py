@@ -24,7 +24,7 @@ from jumpd.net.stream import Stream
 from jumpd.net.tasks import Tasks, claim
 from jumpd.report.log import log
 from jumpd.ssh.context import DialContext
-from jumpd.ssh.hop import Chain, chain_name
+from jumpd.ssh.hop import Chain, chain_name, place_of
 from jumpd.ssh.session import Session
 
 # Each channel costs the bastion's sshd a descriptor, of 1,024 by default.
@@ -73,6 +73,7 @@ class Link:
         windows: WindowPool,
     ) -> None:
         self.chain, self.hop, self.parent, self.session = chain, chain[-1], parent, session
+        self.place = place_of(chain)
         self._clock, self._tasks, self._stream = clock, tasks, session.transport.stream
         # The links that lead here, from the first hop's to this one.
         self.way: tuple[Link, ...] = (*(parent.way if parent else ()), self)
@@ -201,11 +202,11 @@ class Link:
         """The first hop on the way that is in trouble."""
         if self.failure and self.failure.hop:
             return self.failure.hop
-        return self.parent.culprit if self.parent and self.parent.late else self.hop.place
+        return self.parent.culprit if self.parent and self.parent.late else self.place
 
     def passes(self, place: Place | None) -> bool:
         """Is that one of the hops on its way?"""
-        return any(link.hop.place == place for link in self.way)
+        return place is not None and any(link.place.name == place.name for link in self.way)
 
     # Leases.
 
@@ -387,15 +388,13 @@ class Link:
             advice = "Packets towards it are being lost, as when a VPN's MTU is too large"
         cause = Cause.TARGET_SILENT if self.hop.is_target else Cause.BASTION_SILENT
         advice = f"{advice}, or raise {setting}; {STILL_RUNNING}."
-        return Failure(cause, f"{what}.", advice, hop=self.hop.place, retryable=True, outage=True)
+        return Failure(cause, f"{what}.", advice, hop=self.place, retryable=True, outage=True)
 
     def _lost(self, reason: str | None) -> None:
         how = "closed the link" if reason is None else f"ended the link ({reason:.200})"
         cause = Cause.TARGET_RESET if self.hop.is_target else Cause.BASTION_CLOSED
         advice = f"It may have restarted; {STILL_RUNNING}."
-        failure = Failure(
-            cause, f"{self.hop} {how}.", advice, hop=self.hop.place, retryable=True, outage=True
-        )
+        failure = Failure(cause, f"{self.hop} {how}.", advice, hop=self.place, retryable=True, outage=True)
         self.close(self._stream.failure or failure.adding(self._stream.last_words()))
 
     def close(self, failure: Failure, *, politely: bool = False) -> None:

@@ -1,12 +1,13 @@
 """Every link group of the daemon, and the choice among a route's ways."""
 
+import hashlib
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from random import Random
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from jumpd.core.causes import Cause, Failure
+from jumpd.core.causes import Cause, Failure, Place
 from jumpd.core.dial_budget import DialBudget
 from jumpd.links.dialer import Dialer, DialHistory, Restraint
 from jumpd.links.group import GroupState, LinkGroup
@@ -17,7 +18,7 @@ from jumpd.net.clock import Clock
 from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, Work, staggered
 from jumpd.ssh.context import DialContext, Run
-from jumpd.ssh.hop import Chain, chain_name, for_any_invocation, owner_of
+from jumpd.ssh.hop import Chain, chain_name, for_any_invocation, owner_of, place_of
 
 # Longer than most logins, so that a healthy first choice is the only one dialled.
 STAGGER = 1.0
@@ -50,9 +51,7 @@ class Pool:
                 what = f"jumpd is tracking {len(self.groups)} routes. Try again in 10 minutes."
                 raise Failure(Cause.OVERLOADED, what)
             parent = self.group(chain[:-1]) if len(chain) > 1 else None
-            # A daemon of another version may inherit this key, so keep its form.
-            way = repr([(str(hop.address), hop.proxy and hop.proxy.command) for hop in chain[-2:]])
-            budget = self._budgets.setdefault(way, DialBudget())
+            budget = self._budgets.setdefault(_way(chain), DialBudget())
             restraint = self._restraints.setdefault(for_any_invocation(chain), Restraint())
             history = DialHistory(chain, budget, restraint)
             group = self.groups[chain] = LinkGroup(
@@ -75,7 +74,7 @@ class Pool:
 
     @property
     def worked(self) -> list[str]:
-        """The ways that have worked. They outlast a restart, since new tunnels wait only for such a one."""
+        """The ways that have worked, for this daemon or an earlier one."""
         return [way for way, budget in self._budgets.items() if budget.worked][-MAX_GROUPS:]
 
     def inherit(self, worked: list[str]) -> None:
@@ -148,6 +147,13 @@ class Pool:
             group = group.parent
         return "it did not answer in time"
 
+    def at_fault(self, chain: Chain) -> Place | None:
+        """The first hop on a way that was passed over, if it has worked and does not answer now."""
+        for group in (self.group(chain[: length + 1]) for length in range(len(chain))):
+            if not group.ready():
+                return place_of(group.chain) if group.away else None
+        return None
+
     def _network_changed(self, *, woke: bool) -> None:
         for budget in self._budgets.values():
             budget.network_changed()
@@ -182,6 +188,12 @@ class Pool:
         """The config says something else of these now, or nothing. Their open tunnels run to their end."""
         for chain in [chain for chain in self.groups if chain[-1].bastion in bastions]:
             self.retire(behind=chain)
+
+
+def _way(chain: Chain) -> str:
+    """It is stored, so keep its form. It is a digest because a ProxyCommand may hold a secret."""
+    hops = [(str(hop.address), hop.proxy and hop.proxy.command) for hop in chain[-2:]]
+    return hashlib.sha256(ascii(hops).encode()).hexdigest()[:16]
 
 
 def _prompting(group: LinkGroup | None) -> bool:

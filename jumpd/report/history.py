@@ -26,7 +26,8 @@ def _outage(said: dict[str, Any]) -> Outage:
     began, ended = said["began_at"], said["ended_at"]
     for moment in (began, ended or began):
         datetime.fromisoformat(moment).astimezone()
-    return Outage(hop=str(said["hop"]), bastion=str(said["bastion"]), began_at=began, ended_at=ended or None)
+    hop, bastion, avoided = str(said["hop"]), str(said["bastion"]), bool(said.get("avoided"))
+    return Outage(hop=hop, bastion=bastion, began_at=began, ended_at=ended or None, avoided=avoided)
 
 
 def parse(text: str | bytes) -> Record | None:

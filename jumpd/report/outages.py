@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import TypedDict
 
-from jumpd.core.causes import Record
+from jumpd.core.causes import Outage, Record
 from jumpd.core.text import counted, printable, span
 from jumpd.net.clock import timestamp
 
@@ -23,7 +23,7 @@ class Listed(TypedDict):
 def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed]:
     """Oldest first. Sightings at one hop are one outage until some tunnel has got through.
 
-    A tunnel that was cut or never opened saw no end, but its client's next try among the `others` shows one.
+    A tunnel that was cut, never opened or took another way saw no end, but a next one among `others` may.
     """
     carried: dict[tuple[str, str], list[Record]] = {}
     for record in others:
@@ -35,19 +35,21 @@ def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed
     latest: dict[str, tuple[Listed, float]] = {}
     for outage, record in sorted(seen, key=lambda pair: pair[0]["began_at"]):
         hop, began = outage["hop"], _seconds(outage["began_at"])
-        ended = outage["ended_at"] or _next_success(record, carried.get((record.route, record.target), ()))
+        ended, last_seen = outage["ended_at"], outage["ended_at"] or record.ended_at
+        if outage.get("avoided") or not ended:
+            ended = _next_success(outage, record, carried.get((record.route, record.target), ()))
         whole, over = latest.get(hop, (None, began))
         if whole is None or began >= over:
             whole = Listed(hop=hop, began_at=outage["began_at"], ended_at=None, tunnels=[])
             listed.append(whole)
         if record.id not in whole["tunnels"][-1:]:
             whole["tunnels"].append(record.id)
-        # One tunnel that got through again shows the end, even if another was cut later.
+        # The first tunnel that got through again shows the end, even if another took longer or was cut.
         if ended:
-            over = min(over, _seconds(ended)) if whole["ended_at"] else _seconds(ended)
-            whole["ended_at"] = max(whole["ended_at"] or ended, ended)
-        elif not whole["ended_at"]:
-            over = max(over, _seconds(record.ended_at) + RETRY_GAP)
+            whole["ended_at"] = min(whole["ended_at"] or ended, ended)
+        over = (
+            _seconds(whole["ended_at"]) if whole["ended_at"] else max(over, _seconds(last_seen) + RETRY_GAP)
+        )
         latest[hop] = whole, over
     return listed
 
@@ -56,12 +58,18 @@ def _seconds(moment: str) -> float:
     return datetime.fromisoformat(moment).timestamp()
 
 
-def _next_success(failed: Record, later: Sequence[Record]) -> str | None:
-    """When the next tunnel began that took the same way, and not a fallback."""
-    ended = _seconds(failed.ended_at)
-    starts = (
-        _seconds(one.ended_at) - one.duration_seconds for one in later if failed.bastion in ("", one.bastion)
-    )
+def _next_success(outage: Outage, witness: Record, later: Sequence[Record]) -> str | None:
+    """When the next tunnel began that took the way at fault, and not a fallback."""
+
+    def took_it(other: Record) -> bool:
+        return (
+            other.bastion != witness.bastion
+            if outage.get("avoided")
+            else witness.bastion in ("", other.bastion)
+        )
+
+    ended = _seconds(outage["ended_at"] or witness.ended_at)
+    starts = (_seconds(one.ended_at) - one.duration_seconds for one in later if took_it(one))
     start = min((began for began in starts if ended <= began <= ended + RETRY_GAP), default=None)
     return timestamp(start) if start else None
 

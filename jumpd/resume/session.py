@@ -205,7 +205,7 @@ class HelperSession:
                     )
                 )
             elif self._silent:
-                stream.stalled(Stall(silence, settings.target_patience, link.hop.place))
+                stream.stalled(Stall(silence, settings.target_patience, link.place))
             elif stream.stall and stream.stall.hop:
                 stream.stalled(None)
             if (link in links or stream.owes_acknowledgement) and stream.acknowledge(ping=link in links):

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from jumpd.core.address import Address
 from jumpd.core.causes import Place
+from jumpd.core.routes import DIRECT
 from jumpd.ssh.context import Invocation, Run
 
 # Each wrong answer is a failure to fail2ban, and a second push is the person's own decision.
@@ -127,10 +128,6 @@ class Hop:
         return self.name if self.name.endswith((where, str(self.address))) else f"{self.name} ({where})"
 
     @property
-    def place(self) -> Place:
-        return Place(self.name, self.bastion)
-
-    @property
     def spot(self) -> str:
         """Where the hop is, seen from the one before."""
         return f"{self.proxy.tag}>{self.address}" if self.proxy else str(self.address)
@@ -143,6 +140,14 @@ def for_any_invocation(chain: Chain) -> Chain:
     """The chain without its tie to one client, so that a failed login is remembered for all of them."""
     first = chain[0]
     return (replace(first, proxy=replace(first.proxy, invocation=None)), *chain[1:]) if first.proxy else chain
+
+
+def place_of(chain: Chain) -> Place:
+    """Its last hop. A target is named and labelled as it is for a tunnel with no helper there."""
+    *way, hop = chain
+    if hop.is_target:
+        return Place(str(hop.address), way[-1].bastion if way else DIRECT)
+    return Place(hop.name, hop.bastion)
 
 
 def owner_of(chain: Chain) -> Run | None:

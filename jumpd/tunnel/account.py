@@ -62,6 +62,7 @@ def _always(tunnel: Tunnel) -> dict[str, Any]:
                 bastion=one.place.bastion,
                 began_at=timestamp(epoch + one.began),
                 ended_at=None if one.ended is None else timestamp(epoch + one.ended),
+                avoided=one.avoided,
             )
             for one in tunnel.patience.outages
         ],

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from jumpd.config.schema import NO_HOLD_ON_DIRECT
 from jumpd.core.address import Address, as_ip
-from jumpd.core.causes import NOT_CONNECTED, Cause, Failure
+from jumpd.core.causes import NOT_CONNECTED, Cause, Failure, Place
 from jumpd.core.dial_budget import Need
 from jumpd.core.liveness import SUSPECT_MARGIN
 from jumpd.core.retries import WAIT_GAP, Retries
@@ -28,6 +28,7 @@ from jumpd.tunnel.connectors import (
     DirectConnector,
     HelperConnector,
     demand_of,
+    label_of,
     open_forward,
     share_of,
 )
@@ -44,6 +45,18 @@ _Reached = Lease[Link] | Connection
 def _discard(loser: _Reached | None) -> None:
     if loser:
         loser.release() if isinstance(loser, Lease) else loser.abort()
+
+
+def _for_caller(failure: Failure, plan: Plan, gate: TargetGate, link: Link | None) -> Failure:
+    """A target's silence is an outage there if it has answered before, and may be a typo if not."""
+    if failure.hop or not failure.outage:
+        return failure
+    own = failure.adding("")  # Other callers may share the original.
+    if gate.admission.has_answered:
+        own.hop = Place(str(gate.target), label_of(link))
+    elif plan.own and plan.own.host.number("connecttimeout"):  # This ssh has asked to fail quickly.
+        own.outage = False
+    return own
 
 
 class _Job(NamedTuple):
@@ -217,13 +230,7 @@ class Opener:
             reached = await self._by_connector(plan, gate, link)
         except Failure as failure:
             gate.refusals.answered(now, failure if failure.cause is Cause.TARGET_REFUSED else None)
-            # An ssh with a ConnectTimeout does not wait for a host that has been down all along.
-            has_timeout = plan.own and plan.own.host.number("connecttimeout")
-            if has_timeout and not (failure.hop or gate.admission.has_answered):
-                final = failure.adding("")
-                final.outage = False
-                raise final from None
-            raise
+            raise _for_caller(failure, plan, gate, link) from None
         gate.refusals.answered(now, None)
         return self._noted(reached, ways) if isinstance(reached, Connection) else reached
 
@@ -252,4 +259,5 @@ class Opener:
         connection.passed_over = [
             f"passed over {name} and took {chain_name(taken)}: {why}" for name, why in reasons
         ]
+        connection.avoided = self._pool.at_fault(ways.chains[0]) if position else None
         return connection

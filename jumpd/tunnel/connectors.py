@@ -14,6 +14,7 @@ from jumpd.core.causes import (
     REFUSALS,
     Cause,
     Failure,
+    Place,
     connect_failure,
     target_reset,
     target_silent,
@@ -62,6 +63,8 @@ class Connection:
     no_helper: str | None = None
     # Why each way that the route prefers was not taken.
     passed_over: list[str] = field(default_factory=list)
+    # The hop whose outage kept it off the route's best way.
+    avoided: Place | None = None
 
     @property
     def link(self) -> Link | None:
@@ -75,11 +78,15 @@ class Connection:
 
     @property
     def label(self) -> str:
-        """Its last bastion, as the metrics label it."""
-        return self.bastion.hop.bastion if self.bastion else DIRECT
+        return label_of(self.link)
 
     def abort(self) -> None:
         self.stream.abort()
+
+
+def label_of(link: Link | None) -> str:
+    """The last bastion on its way, as the metrics label it."""
+    return link.bastion.hop.bastion if link and link.bastion else DIRECT
 
 
 def demand_of(plan: Plan) -> Demand:
@@ -213,7 +220,7 @@ class HelperConnector:
                 hop = replace(hop, address=target)
         group = self._pool.group((*(link.chain if link else ()), hop), share_of(plan))
         # An outage silences every port. Only an answer between two failed logins singles out sshd's.
-        demand, answered = demand_of(plan), gate.admission.has_answered and not group.history.budget.worked
+        demand, answered = demand_of(plan), gate.admission.has_answered and not group.history.budget.logged_in
         while True:
             self._launcher.check(gate)
             try:

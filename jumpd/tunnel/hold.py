@@ -99,7 +99,10 @@ class Hold:
             self._patience.hold(0.0)
 
     def _recovered(self, link: Link | None) -> None:
-        held, lasted = self._patience.held, self._patience.recovered(self._clock.now(), self._clock.real())
+        patience, held = self._patience, self._patience.held
+        if link and patience.state is Trouble.LINK_AWAY and not link.passes(patience.outages[-1].place):
+            patience.avoided(self._clock.real())
+        lasted = patience.recovered(self._clock.now(), self._clock.real())
         if held:
             self._report(
                 "resumed",
@@ -144,8 +147,9 @@ class Hold:
             except Failure as failure:
                 if before is None or (before.cause, before.hop) != (failure.cause, failure.hop):
                     word.fire()
-                if failure.hop and failure.outage and old.passes(failure.hop):
-                    patience.blame(failure.hop, clock.real())
+                # A failure that names no hop is the target's.
+                if failure.outage and old.passes(place := failure.hop or old.place):
+                    patience.blame(place, clock.real())
                 if failure.cause in REFUSALS and self._connection.resumable and not told:
                     told = True
                     hope = "The silent link may yet come back." if self._connection.carrier else ""

@@ -155,6 +155,11 @@ class Tunnel:
             self.connection = connection
             self.life.opened()
             self.bastion, self.waits_for = connection.label, None
+            if connection.avoided:
+                self.patience.blame(
+                    connection.avoided, self.clock.real() if self.patience.outages else self.began
+                )
+                self.patience.avoided(self.clock.real())
             self.patience.cleared(self.clock.real())
             Hold(self._services.holder, self.patience, connection, plan, replan, self._report)
             return connection
@@ -263,7 +268,8 @@ class Tunnel:
                 self.client.notice(self.hint)
 
     def _report(self, event: str, text: str) -> None:
-        if event == "resumed":
+        if event == "resumed" and self.connection:
+            self.bastion = self.connection.label
             self._services.metrics.resumes.labels("resumed").inc()
             if self._linger:
                 self._linger.set(self.clock.now() + LINGER)

@@ -5,6 +5,8 @@ import re
 import time
 from datetime import datetime
 
+import pytest
+
 from jumpd.core.causes import Outage, Record
 from jumpd.net.clock import timestamp
 from jumpd.report.outages import merged
@@ -12,7 +14,7 @@ from tests.lab import echo, wait_for
 from tests.lab.controls import Piped, comes_true, stdio_tunnel
 from tests.lab.office import INSIDE
 from tests.lab.trips import bastion
-from tests.scenes import route
+from tests.scenes import failure, route
 
 HOLDING = "holding the tunnel"
 TWO_HOPS = "outer,inner"
@@ -178,6 +180,72 @@ def test_a_target_that_is_away_between_two_tunnels_is_on_record(lab):
     assert listed == [(f"{server.address}:{server.port}", True)]
 
 
+def with_fallback(lab, *, start=True):
+    net = lab.network(bastions=2)
+    hops = bastion(net.bastions[0], "usual") + bastion(net.bastions[1], "spare")
+    routes = 'routes = [{ targets = "*", via = "usual", fallback = "spare", resume = "90s" }]\n'
+    return net, lab.jumpd(routes + hops, start=start)
+
+
+def test_a_tunnel_that_moves_to_a_fallback_counts_there_and_shows_no_end_of_the_outage(lab):
+    net, jumpd = with_fallback(lab)
+    server = lab.server(echo, net.targets[0].host)
+    client = stdio_tunnel(lab, server, jumpd, "--helper", "target").working()
+    net.power_off(net.bastions[0])
+    assert client.answers(30)
+    counts = [jumpd.metric("jumpd_bastion_tunnels", bastion=hop, state="open") for hop in ("usual", "spare")]
+    assert (counts, client.finish()) == ([0, 1], 0)
+    assert jumpd.wait_cause("finished")["bastion"] == "spare"
+    assert [(outage["hop"], outage["ended_at"]) for outage in outages(jumpd)] == [("usual", None)]
+
+
+@pytest.mark.parametrize("has_worked", [True, False])
+def test_a_run_that_takes_a_fallback_lists_the_outage_of_a_bastion_that_has_worked(lab, has_worked):
+    net, jumpd = with_fallback(lab, start=False)
+    if has_worked:
+        assert ssh_under_run(lab, net, jumpd)[0].finish() == 0
+    net.link_to(0).silence()
+    client, report = ssh_under_run(lab, net, jumpd)
+    assert client.finish() == 0 and "passed over usual" in client.said()
+    said = json.loads(report.read_text())
+    assert [(outage["hop"], outage["ended_at"]) for outage in said["outages"]] == [
+        ("usual", None)
+    ] * has_worked
+    assert ("1 took a fallback" in said["summary"], said["verdict"] == "recovered") == (
+        has_worked,
+        has_worked,
+    )
+
+
+@pytest.mark.lengthy
+def test_with_a_helper_on_the_target_blame_moves_there_under_one_name_and_its_bastions_label(lab):
+    net = lab.network()
+    config = 'routes = [{ targets = "*", via = "gate", resume = "90s", helper = "target" }]\n'
+    jumpd = lab.jumpd("supervise.connect_timeout = 2\n" + config + bastion(net.bastions[0], "gate"))
+    target, place = net.targets[0], f"{net.targets[0].address}:22"
+    held = Piped(lab, net.client, lab.ssh_argv(target, "cat", through=jumpd), jumpd.env).working()
+    net.link.silence()
+    wait_for(lambda: HOLDING in held.said(), what="the notice")
+    net.last_leg().silence()
+    net.link.restore()
+    wait_for(lambda: len(outages(jumpd)) == 2, 30, "the second outage")
+    new = Piped(lab, net.client, lab.ssh_argv(target, "cat", through=jumpd), jumpd.env)
+    wait_for(lambda: "waiting up to" in new.said(), 30, "the new tunnel's notice")
+    assert jumpd.metric("jumpd_bastion_tunnels", bastion="gate", state="held") == 1
+    assert [(one["hop"], len(one["tunnels"])) for one in outages(jumpd)] == [(place, 2), ("gate", 1)]
+
+
+def test_without_resume_an_open_that_a_targets_outage_fails_is_on_record_but_a_typo_is_not(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], connect_timeout=1))
+    server = lab.server(echo, net.targets[0].host)
+    assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    net.last_leg().silence()
+    for port in (server.port, server.port + 1):
+        assert "[target_unreachable]" in failure(jumpd, server.address, port)
+    assert [outage["hop"] for outage in outages(jumpd)] == [f"{server.address}:{server.port}"]
+
+
 def test_a_clients_retries_in_one_outage_are_one_outage_that_ends_with_its_first_success():
     def tunnel(name, began, ended, *, fails=True):
         seen = [Outage(hop="gateway", bastion="gateway", began_at=timestamp(began), ended_at=None)] * fails
@@ -204,6 +272,9 @@ def test_an_outage_that_begins_as_the_first_tunnel_resumes_is_a_second_one():
 
     records = [tunnel("a", (100, 105), (105, 110)), tunnel("b", (100, 106), (106, 111))]
     assert [(one["began_at"], one["ended_at"], one["tunnels"]) for one in merged(records, records)] == [
-        (timestamp(100), timestamp(106), ["a", "b"]),
-        (timestamp(105), timestamp(111), ["a", "b"]),
+        (timestamp(100), timestamp(105), ["a", "b"]),
+        (timestamp(105), timestamp(110), ["a", "b"]),
     ]
+    # A link that backs off misses the gap between two outages.
+    records = [tunnel("a", (100, 122), (128, 150)), tunnel("b", (100, 162))]
+    assert [one["ended_at"] for one in merged(records, records)] == [timestamp(122), timestamp(150)]

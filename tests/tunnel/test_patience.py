@@ -15,6 +15,7 @@ import pytest
 
 from tests.lab import echo, remote_exec
 from tests.lab.controls import (
+    Piped,
     carries,
     comes_true,
     local_forward,
@@ -103,19 +104,35 @@ def test_an_apply_outlasts_an_outage_that_begins_between_two_resources(lab):
     assert (target.tmp / "carried").read_text() == "payload"
 
 
-@pytest.mark.parametrize("restarted", [False, True], ids=["", "restarted"])
-def test_a_new_tunnel_waits_for_a_bastion_that_has_worked_and_says_so(lab, restarted):
+@pytest.mark.parametrize("since", ["", "restarted", "stopped"])
+def test_a_new_tunnel_waits_for_a_bastion_that_has_worked_and_says_so(lab, since):
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0]) + 'resume = "90s"\n')
     server = lab.server(echo, net.targets[0].host)
     assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
-    if restarted:
+    if since == "restarted":
         jumpd.restart()
+    elif since == "stopped":
+        jumpd.stop()
     net.link.silence()
     control, client = (stdio_tunnel(lab, server, way) for way in (net.bastions[0], jumpd))
     outage(net.link, CONNECT_TIMEOUT + 2)
     control.working()
     assert client.answers(15) and "waiting up to" in client.said(), client.said()
+
+
+def test_a_run_that_starts_in_an_outage_waits_for_the_bastion_of_the_run_before(lab):
+    net = lab.network()
+    jumpd, bastion = lab.jumpd(start=False), net.bastions[0]
+    run = [jumpd.program, "run", "--via", bastion.hop, "--capture", INSIDE, "--resume", "90s", "--"]
+    ssh = [*run, *lab.ssh_argv(net.targets[0], "cat")]
+    assert Piped(lab, net.client, ssh, jumpd.env).working().finish() == 0
+    net.link.silence()
+    control = stdio_tunnel(lab, lab.server(echo, net.targets[0].host), bastion)
+    client = Piped(lab, net.client, ssh, jumpd.env)
+    outage(net.link, CONNECT_TIMEOUT + 3)
+    control.working()
+    assert client.answers(15) and client.finish() == 0, client.said()
 
 
 def test_a_closed_port_is_refused_at_once_despite_resume(lab):
