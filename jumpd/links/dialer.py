@@ -66,6 +66,11 @@ class DialHistory:
     # The latest dial's steps, for `doctor`: name, seconds, detail.
     steps: list[tuple[str, float, str]] = field(default_factory=list)
 
+    @property
+    def worked(self) -> bool:
+        """Targets come and go, so an earlier daemon's login counts only at a bastion."""
+        return self.budget.logged_in if self.chain[-1].is_target else self.budget.worked
+
     def blamed(self, failure: Failure, parent: Link | None) -> Failure:
         """Name the hop at fault in a failure to get here. It is an outage if that hop has worked before."""
         if failure.cause is Cause.BASTION_UNREACHABLE and parent and parent.late:
@@ -74,7 +79,7 @@ class DialHistory:
             if self.chain[-1].is_target and isinstance(failure, Unanswered):
                 cause = Cause.TARGET_UNREACHABLE
                 return Unanswered(cause, failure.evidence, failure.advice, retryable=True, outage=True)
-            failure.hop, failure.outage = place_of(self.chain), self.budget.worked and failure.retryable
+            failure.hop, failure.outage = place_of(self.chain), self.worked and failure.retryable
         return failure
 
 
@@ -332,7 +337,7 @@ class Dialer:
                 history.budget.never_sent(request.entry)
         if hop.is_target:
             failure = connect_failure(hop.address, why, "this machine")
-            failure.outage = not refused and (history.budget.worked or why.startswith("no answer"))
+            failure.outage = not refused and (history.worked or why.startswith("no answer"))
             raise failure
         advice, kind = "Check its address, and your network or VPN.", Failure if refused else Unanswered
         if refused:

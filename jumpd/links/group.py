@@ -127,9 +127,7 @@ class LinkGroup:
 
     @property
     def away(self) -> bool:
-        """It has worked, and now its links are silent, or a dial has failed or has had no answer yet."""
-        if self.state is GroupState.DIALING and self.dials.first:
-            return self.history.budget.worked and not self.dials.first.dial.connected
+        """Its links are silent, or it has worked and now fails. A dial that is only slow shows nothing."""
         failure = self.upkeep.failure
         return self.state is GroupState.SUSPECT or bool(failure and failure.outage)
 

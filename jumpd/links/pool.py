@@ -7,7 +7,7 @@ from random import Random
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from jumpd.core.causes import Cause, Failure, Place
+from jumpd.core.causes import REFUSALS, Cause, Failure, Place
 from jumpd.core.dial_budget import DialBudget
 from jumpd.links.dialer import Dialer, DialHistory, Restraint
 from jumpd.links.group import GroupState, LinkGroup
@@ -148,7 +148,7 @@ class Pool:
         return "it did not answer in time"
 
     def at_fault(self, chain: Chain) -> Place | None:
-        """The first hop on a way that was passed over, if it has worked and does not answer now."""
+        """The first hop on a way that was passed over, if it is known to be in an outage."""
         for group in (self.group(chain[: length + 1]) for length in range(len(chain))):
             if not group.ready():
                 return place_of(group.chain) if group.away else None
@@ -210,5 +210,8 @@ def _all_failed(errors: dict[Chain, Exception]) -> Exception:
     others = ", ".join(f"{name} [{failure.cause}]" for name, failure in failures[1:])
     combined = failures[0][1].adding(f"The fallback failed too: {others}.")
     combined.retryable = any(failure.retryable for _, failure in failures)
-    combined.outage = any(failure.outage for _, failure in failures)
+    # A way that is away is worth waiting for, unless the first choice has given a clear answer.
+    away = [failure for _, failure in failures if failure.outage]
+    if away and combined.cause not in (*REFUSALS, Cause.TARGET_REFUSED):
+        combined.outage, combined.hop = True, next((one.hop for one in away if one.hop), None)
     return combined

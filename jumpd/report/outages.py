@@ -10,6 +10,8 @@ from jumpd.net.clock import timestamp
 
 # A client that retries does so within this long. After a longer gap, nobody saw what the hop did.
 RETRY_GAP = 30.0
+# Nobody retries while a fallback serves, so sightings are further apart.
+FALLBACK_GAP = 600.0
 
 
 class Listed(TypedDict):
@@ -48,10 +50,16 @@ def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed
         if ended:
             whole["ended_at"] = min(whole["ended_at"] or ended, ended)
         over = (
-            _seconds(whole["ended_at"]) if whole["ended_at"] else max(over, _seconds(last_seen) + RETRY_GAP)
+            _seconds(whole["ended_at"])
+            if whole["ended_at"]
+            else max(over, _seconds(last_seen) + _gap(outage))
         )
         latest[hop] = whole, over
     return listed
+
+
+def _gap(outage: Outage) -> float:
+    return FALLBACK_GAP if outage.get("avoided") else RETRY_GAP
 
 
 def _seconds(moment: str) -> float:
@@ -70,7 +78,7 @@ def _next_success(outage: Outage, witness: Record, later: Sequence[Record]) -> s
 
     ended = _seconds(outage["ended_at"] or witness.ended_at)
     starts = (_seconds(one.ended_at) - one.duration_seconds for one in later if took_it(one))
-    start = min((began for began in starts if ended <= began <= ended + RETRY_GAP), default=None)
+    start = min((began for began in starts if ended <= began <= ended + _gap(outage)), default=None)
     return timestamp(start) if start else None
 
 

@@ -187,6 +187,22 @@ def with_fallback(lab, *, start=True):
     return net, lab.jumpd(routes + hops, start=start)
 
 
+@pytest.mark.parametrize("first_choice", ["refused", "no route"])
+def test_a_fallback_that_is_away_is_waited_for_and_blamed_unless_the_target_has_refused(lab, first_choice):
+    net = lab.network(bastions=2)
+    routes = 'routes = [{ targets = "*", via = "direct", fallback = "spare" }]\n'
+    jumpd = lab.jumpd(routes + bastion(net.bastions[1], "spare"))
+    jumpd.run("login", "spare", check=True)
+    net.bastions[1].stop_listener()
+    net.link_to(1).reset()
+    host = net.bastions[0] if first_choice == "refused" else net.targets[0]
+    said = failure(jumpd, host.address, 81, "--resume", "3s")
+    hops = [outage["hop"] for outage in outages(jumpd)]
+    assert ("waiting up to" in said, hops) == (
+        (False, []) if first_choice == "refused" else (True, ["spare"])
+    )
+
+
 def test_a_tunnel_that_moves_to_a_fallback_counts_there_and_shows_no_end_of_the_outage(lab):
     net, jumpd = with_fallback(lab)
     server = lab.server(echo, net.targets[0].host)
@@ -199,21 +215,21 @@ def test_a_tunnel_that_moves_to_a_fallback_counts_there_and_shows_no_end_of_the_
     assert [(outage["hop"], outage["ended_at"]) for outage in outages(jumpd)] == [("usual", None)]
 
 
-@pytest.mark.parametrize("has_worked", [True, False])
-def test_a_run_that_takes_a_fallback_lists_the_outage_of_a_bastion_that_has_worked(lab, has_worked):
-    net, jumpd = with_fallback(lab, start=False)
-    if has_worked:
+@pytest.mark.parametrize("usual", ["down", "never reached", "only slow so far"])
+def test_a_run_that_takes_a_fallback_lists_an_outage_only_on_evidence(lab, usual):
+    (net, jumpd), is_outage = with_fallback(lab, start=False), usual == "down"
+    if usual != "never reached":
         assert ssh_under_run(lab, net, jumpd)[0].finish() == 0
-    net.link_to(0).silence()
+    net.link_to(0).silence() if usual == "only slow so far" else net.bastions[0].stop_listener()
     client, report = ssh_under_run(lab, net, jumpd)
     assert client.finish() == 0 and "passed over usual" in client.said()
     said = json.loads(report.read_text())
     assert [(outage["hop"], outage["ended_at"]) for outage in said["outages"]] == [
         ("usual", None)
-    ] * has_worked
+    ] * is_outage
     assert ("1 took a fallback" in said["summary"], said["verdict"] == "recovered") == (
-        has_worked,
-        has_worked,
+        is_outage,
+        is_outage,
     )
 
 
@@ -258,6 +274,20 @@ def test_a_clients_retries_in_one_outage_are_one_outage_that_ends_with_its_first
         (["a", "b"], timestamp(122)),
         (["d"], None),
         (["e"], None),
+    ]
+
+
+def test_tunnels_that_take_a_fallback_minutes_apart_see_one_outage_until_one_takes_the_usual_way():
+    def tunnel(began, way):
+        times = {"began_at": timestamp(began), "ended_at": timestamp(began + 1)}
+        seen = [Outage(hop="usual", bastion="usual", avoided=True, **times)] * (way == "spare")
+        ends = {"ended_at": timestamp(began + 5), "duration_seconds": 5, "bytes_up": 1, "bytes_down": 1}
+        return Record(str(began), "app:22", "prod", "", "", **ends, bastion=way, outages=seen)
+
+    records = [tunnel(100, "spare"), tunnel(220, "spare"), tunnel(340, "usual"), tunnel(460, "spare")]
+    assert [(one["tunnels"], one["ended_at"]) for one in merged(records, records)] == [
+        (["100", "220"], timestamp(340)),
+        (["460"], None),
     ]
 
 

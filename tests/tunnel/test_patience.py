@@ -135,6 +135,15 @@ def test_a_run_that_starts_in_an_outage_waits_for_the_bastion_of_the_run_before(
     assert client.answers(15) and client.finish() == 0, client.said()
 
 
+def test_a_target_that_only_an_earlier_daemon_has_logged_in_to_is_not_waited_for(lab):
+    net = lab.network()
+    target, jumpd = net.direct_target(), lab.jumpd(route(resume=90, helper="target"))
+    assert jumpd.run("connect", target.address, target.port, input="").stdout.startswith("SSH-")
+    jumpd.stop()
+    net.client.ip(f"route add unreachable {target.address}")
+    assert "waiting up to" not in failure(jumpd, target.address, target.port)
+
+
 def test_a_closed_port_is_refused_at_once_despite_resume(lab):
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0]) + 'resume = "90s"\n')
