@@ -34,7 +34,7 @@ def _row(record: Record) -> str:
     what = record.message
     if record.resumes:
         what = f"Held for {span(record.held_seconds)}, with {counted(record.resumes, 'resume')}. {what}"
-    hop = record.route if record.bastion in ("", DYNAMIC) else record.bastion
+    hop = (record.fallback or record.route) if record.bastion in ("", DYNAMIC) else record.bastion
     hop = ", ".join(dict.fromkeys(outage["hop"] for outage in record.outages)) or hop
     cells = (record.ended_at, record.target, hop, program, record.cause, what)
     return f"| {' | '.join(map(_code, cells))} |"
@@ -67,7 +67,7 @@ class Summary:
         saw_outage = record.outages and record.ordinary and record.bytes_down and not record.silent_seconds
         if saw_outage and record.outages[-1]["ended_at"] is None:
             self._left_in_outage += 1
-        elif saw_outage and not record.resumes and all(one["avoided"] for one in record.outages):
+        elif record.fallback and record.ordinary and not record.resumes:
             self._fell_back += 1
         else:
             self._resumed += bool(record.resumes or saw_outage)
@@ -99,11 +99,7 @@ class Summary:
             return "cut"
         if self._unmended:
             return "failed"
-        return (
-            "recovered"
-            if self._trouble or self._resumed or self._fell_back or self._left_in_outage
-            else "no_fault"
-        )
+        return "recovered" if self._trouble or self._resumed or self._witnesses else "no_fault"
 
     def lines(self) -> list[str]:
         listed = outages.merged(self._witnesses, self._records)
@@ -120,7 +116,7 @@ class Summary:
             return ["jumpd: the last bytes of a connection were not seen to arrive"]
         if self.verdict == "unused":
             return [f"jumpd: no tunnel used jumpd; {self._if_unused}"]
-        if self.verdict == "no_fault":
+        if self.verdict == "no_fault" and not self._fell_back:
             return [f"jumpd: {total}, no network fault seen"]
         cut = sum(count for (_, cause), count in self._trouble.items() if cause in CUTS)
         counts = {
@@ -128,7 +124,7 @@ class Summary:
             "given up by the client on a silent link": self._gave_up,
             "failed to open": self._trouble.total() - cut - self._gave_up,
             "resumed after an outage": self._resumed,
-            "took a fallback in an outage": self._fell_back,
+            "took a fallback": self._fell_back,
             "in an outage at the end, which cost the command nothing": self._left_in_outage,
         }
         lines = [

@@ -64,6 +64,8 @@ def _so_far(tunnel: dict[str, Any]) -> Record:
         bastion=tunnel["bastion"],
         outages=tunnel.get("outages", []),
         alias=tunnel.get("alias"),
+        fallback=tunnel.get("fallback", ""),
+        open_seconds=tunnel.get("open_seconds", 0.0),
     )
 
 
@@ -100,8 +102,9 @@ def _concerns(wanted: str, config: str | None) -> Filter:
 
 def _went_by(record: Record, route: str) -> bool:
     """Does `route` name the tunnel's route, one of its hops, its bastion, or a hop that had an outage?"""
-    its = record.route.lower()
-    return route in (its, record.bastion, *its.split(","), *(one["hop"].lower() for one in record.outages))
+    ways = [way.lower() for way in (record.route, record.fallback) if way]
+    hops = [*(hop for way in ways for hop in way.split(",")), *(one["hop"].lower() for one in record.outages)]
+    return route in (*ways, record.bastion, *hops)
 
 
 def _ended_at(record: Record) -> datetime | None:
@@ -153,7 +156,7 @@ def _verdict(record: Record) -> tuple[str, str]:
 def _facts(record: Record) -> str:
     route = record.route or "no route"
     facts = [
-        f"via {route}",
+        f"via {record.fallback} instead of {route}" if record.fallback else f"via {route}",
         span(record.duration_seconds),
         f"{size(record.bytes_up)} up",
         f"{size(record.bytes_down)} down",

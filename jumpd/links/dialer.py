@@ -349,6 +349,7 @@ class Dialer:
     ) -> Failure:
         """Put the failure in words for the caller, and remember it."""
         hop, stream = history.chain[-1], request.stream
+        command_quit = hop.proxy and stream and stream.at_eof
         if failure.cause in CUTS:
             what, advice = (
                 f"The way to {hop} broke during the login: {failure.evidence}",
@@ -357,7 +358,8 @@ class Dialer:
             failure = Failure(Cause.BASTION_UNREACHABLE, what, advice, retryable=True)
         if stream and hop.proxy and failure.cause is Cause.BASTION_UNREACHABLE:
             await self._clock.sleep(0.05)  # Its stdout may close a moment before its last words.
-            failure = failure.adding(stream.last_words())
+            what = f"{failure.evidence} {stream.last_words()}"
+            failure = Failure(failure.cause, what, failure.advice, retryable=failure.retryable)
         if request.origin.intercepted and request.dial.progress_at < math.inf and failure.retryable:
             failure = Intercepted(failure.cause, failure.evidence, failure.advice, retryable=True)
         # A host that shows a wrong key was offered no credentials, so it has refused none.
@@ -373,4 +375,7 @@ class Dialer:
                 log.warning("dial_failed", link=name, cause=failure.cause.value, message=failure.message)
             if not request.lost_parent:
                 history.failure = failure
-        return history.blamed(failure, request.parent)
+        failure = history.blamed(failure, request.parent)
+        # Between two daemons, a command's token or profile is likelier to have gone bad than the network.
+        failure.outage &= history.budget.logged_in or not command_quit
+        return failure

@@ -201,17 +201,17 @@ def _prompting(group: LinkGroup | None) -> bool:
 
 
 def _all_failed(errors: dict[Chain, Exception]) -> Exception:
-    """The first choice's cause, with a word on the others."""
+    """The first choice's cause, with a word on the others. A bastion's outage goes before a vague one."""
     failures = []
     for chain, error in errors.items():
         if not isinstance(error, Failure):
             return error
         failures.append((chain_name(chain), error))
-    others = ", ".join(f"{name} [{failure.cause}]" for name, failure in failures[1:])
-    combined = failures[0][1].adding(f"The fallback failed too: {others}.")
-    combined.retryable = any(failure.retryable for _, failure in failures)
-    # A way that is away is worth waiting for, unless the first choice has given a clear answer.
-    away = [failure for _, failure in failures if failure.outage]
-    if away and combined.cause not in (*REFUSALS, Cause.TARGET_REFUSED):
-        combined.outage, combined.hop = True, next((one.hop for one in away if one.hop), None)
+    first = failures[0][1]
+    is_clear = first.cause in (*REFUSALS, Cause.TARGET_REFUSED)
+    away = [(name, failure) for name, failure in failures if failure.outage and not is_clear]
+    lead_name, lead = next((one for one in away if one[1].cause is not Cause.TARGET_UNREACHABLE), failures[0])
+    others = ", ".join(f"{name} [{failure.cause}]" for name, failure in failures if name != lead_name)
+    combined = lead.adding(f"{'The fallback' if lead is first else 'Another way'} failed too: {others}.")
+    combined.retryable, combined.outage = any(failure.retryable for _, failure in failures), bool(away)
     return combined

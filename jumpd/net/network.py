@@ -19,6 +19,8 @@ from jumpd.net.tasks import in_own_thread
 
 # What the kernel may hold unsent on a link. The rest waits in the channels, where keystrokes can pass it.
 UNSENT_IN_KERNEL = 64 * 1024
+# The most that Linux allows. With its back-off capped, the usual number would be used up in 15 s.
+MAX_SYNS = 127
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class SystemNetwork:
 
     async def connect(self, address: Address, options: TcpOptions) -> Stream:
         def prepare(sock: socket.socket) -> None:
+            tcp.set_option(sock, "TCP_SYNCNT", MAX_SYNS)
             if options.is_link:
                 tcp.retry_promptly(sock, options.dead_after)
                 tcp.set_option(sock, "TCP_NOTSENT_LOWAT", UNSENT_IN_KERNEL)

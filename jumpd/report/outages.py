@@ -67,19 +67,15 @@ def _seconds(moment: str) -> float:
 
 
 def _next_success(outage: Outage, witness: Record, later: Sequence[Record]) -> str | None:
-    """When the next tunnel began that took the way at fault, and not a fallback."""
+    """When the next tunnel opened that took the way at fault, and not a fallback."""
 
     def took_it(other: Record) -> bool:
-        return (
-            other.bastion != witness.bastion
-            if outage.get("avoided")
-            else witness.bastion in ("", other.bastion)
-        )
+        return not other.fallback if outage.get("avoided") else witness.bastion in ("", other.bastion)
 
     ended = _seconds(outage["ended_at"] or witness.ended_at)
-    starts = (_seconds(one.ended_at) - one.duration_seconds for one in later if took_it(one))
-    start = min((began for began in starts if ended <= began <= ended + _gap(outage)), default=None)
-    return timestamp(start) if start else None
+    starts = ((_seconds(one.ended_at) - one.duration_seconds, one) for one in later if took_it(one))
+    opens = [began + one.open_seconds for began, one in starts if ended <= began <= ended + _gap(outage)]
+    return timestamp(min(opens)) if opens else None
 
 
 def sentence(outage: Listed) -> str:

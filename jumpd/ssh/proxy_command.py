@@ -117,8 +117,8 @@ class CommandStream(DescriptorStream):
         return " ".join(self._said.decode("utf-8", "replace").split())
 
     def last_words(self) -> str:
-        said = self._recent_words()
-        return f"Its ProxyCommand said: {said}" if said else "Its ProxyCommand printed no error."
+        said = self._recent_words().rstrip(".")
+        return f"Its ProxyCommand said: {said}." if said else "Its ProxyCommand printed no error."
 
     async def _attend(self) -> None:
         # The leader is reaped last, so that its number can't have gone to another group.

@@ -52,6 +52,8 @@ def _always(tunnel: Tunnel) -> dict[str, Any]:
         "run": request.context.run.pid if request.context and request.context.run else None,
         "route": tunnel.route,
         "bastion": tunnel.bastion,
+        "fallback": printable(tunnel.connection.fallback, 100) if tunnel.connection else "",
+        "open_seconds": round(tunnel.open_seconds, 3),
         "client": request.program or tunnel.client.program,
         "bytes_up": tunnel.bytes_up,
         "bytes_down": tunnel.bytes_down,

@@ -38,6 +38,7 @@ from jumpd.resume.session import HelperSession
 from jumpd.resume.stream import ResumableStream
 from jumpd.routing.plan import Plan
 from jumpd.routing.resolve import Resolver
+from jumpd.ssh.hop import chain_name
 from jumpd.ssh.session import ChannelRefused
 from jumpd.targets.gate import TargetGate
 from jumpd.tunnel.permission import Permissions
@@ -79,6 +80,12 @@ class Connection:
     @property
     def label(self) -> str:
         return label_of(self.link)
+
+    @property
+    def fallback(self) -> str:
+        """The way that it takes now, if it has passed another over or has moved from one."""
+        now, at_first = (one.chain if one else () for one in (self.link and self.link.bastion, self.bastion))
+        return chain_name(now) if self.passed_over or now != at_first else ""
 
     def abort(self) -> None:
         self.stream.abort()

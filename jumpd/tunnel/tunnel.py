@@ -60,7 +60,7 @@ class Tunnel:
         self.target = printable(f"{request.host}:{request.port}", 100)
         self.route = printable(request.options.via or "", 100)
         self.bastion = ""
-        self.began = request.began or clock.real()
+        self.began, self.open_seconds = request.began or clock.real(), 0.0
         self._ended = asyncio.Event()
         self.plan: Plan | None = None
         self.connection: Connection | None = None
@@ -165,7 +165,8 @@ class Tunnel:
             return connection
 
         connection = await connect(Need.ASKED)
-        self._services.metrics.tunnel_opened(self.bastion, self.clock.real() - self.began)
+        self.open_seconds = self.clock.real() - self.began
+        self._services.metrics.tunnel_opened(self.bastion, self.open_seconds)
         log.info(
             "tunnel_opened",
             tunnel=self.id,

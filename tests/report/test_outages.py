@@ -197,6 +197,7 @@ def test_a_fallback_that_is_away_is_waited_for_and_blamed_unless_the_target_has_
     net.link_to(1).reset()
     host = net.bastions[0] if first_choice == "refused" else net.targets[0]
     said = failure(jumpd, host.address, 81, "--resume", "3s")
+    assert ("[target_refused]" if first_choice == "refused" else "[bastion_unreachable]:") in said
     hops = [outage["hop"] for outage in outages(jumpd)]
     assert ("waiting up to" in said, hops) == (
         (False, []) if first_choice == "refused" else (True, ["spare"])
@@ -212,6 +213,7 @@ def test_a_tunnel_that_moves_to_a_fallback_counts_there_and_shows_no_end_of_the_
     counts = [jumpd.metric("jumpd_bastion_tunnels", bastion=hop, state="open") for hop in ("usual", "spare")]
     assert (counts, client.finish()) == ([0, 1], 0)
     assert jumpd.wait_cause("finished")["bastion"] == "spare"
+    assert "via spare instead of usual," in jumpd.run("why").stdout
     assert [(outage["hop"], outage["ended_at"]) for outage in outages(jumpd)] == [("usual", None)]
 
 
@@ -227,10 +229,7 @@ def test_a_run_that_takes_a_fallback_lists_an_outage_only_on_evidence(lab, usual
     assert [(outage["hop"], outage["ended_at"]) for outage in said["outages"]] == [
         ("usual", None)
     ] * is_outage
-    assert ("1 took a fallback" in said["summary"], said["verdict"] == "recovered") == (
-        is_outage,
-        is_outage,
-    )
+    assert (said["summary"], said["verdict"] == "recovered") == ("1 tunnel: 1 took a fallback", is_outage)
 
 
 @pytest.mark.lengthy
@@ -265,13 +264,17 @@ def test_without_resume_an_open_that_a_targets_outage_fails_is_on_record_but_a_t
 def test_a_clients_retries_in_one_outage_are_one_outage_that_ends_with_its_first_success():
     def tunnel(name, began, ended, *, fails=True):
         seen = [Outage(hop="gateway", bastion="gateway", began_at=timestamp(began), ended_at=None)] * fails
-        times = {"ended_at": timestamp(ended), "duration_seconds": ended - began}
+        times = {
+            "ended_at": timestamp(ended),
+            "duration_seconds": ended - began,
+            "open_seconds": 3 * (not fails),
+        }
         return Record(name, "app:22", "prod", "", "", **times, bytes_up=0, bytes_down=not fails, outages=seen)
 
     records = [tunnel("a", 100, 108), tunnel("b", 110, 118), tunnel("c", 122, 400, fails=False)]
     records += [tunnel("d", 130, 138), tunnel("e", 1000, 1008), tunnel("f", 9000, 9001, fails=False)]
     assert [(one["tunnels"], one["ended_at"]) for one in merged(records, records)] == [
-        (["a", "b"], timestamp(122)),
+        (["a", "b"], timestamp(125)),
         (["d"], None),
         (["e"], None),
     ]
@@ -282,7 +285,7 @@ def test_tunnels_that_take_a_fallback_minutes_apart_see_one_outage_until_one_tak
         times = {"began_at": timestamp(began), "ended_at": timestamp(began + 1)}
         seen = [Outage(hop="usual", bastion="usual", avoided=True, **times)] * (way == "spare")
         ends = {"ended_at": timestamp(began + 5), "duration_seconds": 5, "bytes_up": 1, "bytes_down": 1}
-        return Record(str(began), "app:22", "prod", "", "", **ends, bastion=way, outages=seen)
+        return Record(str(began), "app:22", "prod", "", "", **ends, fallback=way * bool(seen), outages=seen)
 
     records = [tunnel(100, "spare"), tunnel(220, "spare"), tunnel(340, "usual"), tunnel(460, "spare")]
     assert [(one["tunnels"], one["ended_at"]) for one in merged(records, records)] == [

@@ -5,6 +5,7 @@ Each control meets the very same fault as jumpd, at the same time and on the sam
 
 import json
 import shlex
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.lab import echo, remote_exec
+from tests.lab import echo, netcat, remote_exec
 from tests.lab.controls import (
     Piped,
     carries,
@@ -24,6 +25,7 @@ from tests.lab.controls import (
     tunnel_states,
 )
 from tests.lab.office import INSIDE
+from tests.lab.trips import bastion
 from tests.scenes import echo_tunnel, failure, outage, route
 
 slow = pytest.mark.slow
@@ -123,12 +125,12 @@ def test_a_new_tunnel_waits_for_a_bastion_that_has_worked_and_says_so(lab, since
 
 def test_a_run_that_starts_in_an_outage_waits_for_the_bastion_of_the_run_before(lab):
     net = lab.network()
-    jumpd, bastion = lab.jumpd(start=False), net.bastions[0]
-    run = [jumpd.program, "run", "--via", bastion.hop, "--capture", INSIDE, "--resume", "90s", "--"]
+    jumpd, gateway = lab.jumpd(start=False), net.bastions[0]
+    run = [jumpd.program, "run", "--via", gateway.hop, "--capture", INSIDE, "--resume", "90s", "--"]
     ssh = [*run, *lab.ssh_argv(net.targets[0], "cat")]
     assert Piped(lab, net.client, ssh, jumpd.env).working().finish() == 0
     net.link.silence()
-    control = stdio_tunnel(lab, lab.server(echo, net.targets[0].host), bastion)
+    control = stdio_tunnel(lab, lab.server(echo, net.targets[0].host), gateway)
     client = Piped(lab, net.client, ssh, jumpd.env)
     outage(net.link, CONNECT_TIMEOUT + 3)
     control.working()
@@ -142,6 +144,36 @@ def test_a_target_that_only_an_earlier_daemon_has_logged_in_to_is_not_waited_for
     jumpd.stop()
     net.client.ip(f"route add unreachable {target.address}")
     assert "waiting up to" not in failure(jumpd, target.address, target.port)
+
+
+@pytest.mark.lengthy
+def test_a_long_connect_timeout_outlasts_the_kernels_own_tries(lab):
+    net = lab.network()
+    # A short dead_after has the kernel resend each second, so that its usual tries last 11 s.
+    direct = lab.server(echo, net.direct_target().host)
+    jumpd = lab.jumpd(route(net.bastions[0], dead_after=2, connect_timeout=60))
+    net.link.silence()
+    clients = [
+        stdio_tunnel(lab, lab.server(echo, net.targets[0].host), jumpd),
+        stdio_tunnel(lab, direct, jumpd, "--via", "direct"),
+    ]
+    outage(net.link, 14)
+    assert [client.answers(10) for client in clients] == [True, True], [one.said() for one in clients]
+
+
+def test_a_proxy_command_that_quits_is_quoted_and_waited_for_only_by_a_daemon_that_it_has_served(lab):
+    gateway, server, expired = lab.sshd(), lab.server(echo), lab.dir / "expired"
+    connect = f"exec {sys.executable} {netcat.__file__} %h %p"
+    command = f"sh -c 'if [ -e {expired} ]; then echo token expired >&2; else {connect}; fi'"
+    jumpd = lab.jumpd('routes = [{ targets = "*", via = "b" }]\n' + bastion(gateway, proxy_command=command))
+    assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    expired.touch()
+    jumpd.run("logout", "--now", "b", check=True)
+    notice, _ = failure(jumpd, server.address, server.port, "--resume", "3s").splitlines()
+    assert "waiting up to" in notice and "token expired" in notice
+    jumpd.stop()
+    (said,) = failure(jumpd, server.address, server.port, "--resume", "90s").splitlines()
+    assert "said: token expired. " in said
 
 
 def test_a_closed_port_is_refused_at_once_despite_resume(lab):
