@@ -11,6 +11,8 @@ from jumpd.report import outages
 
 MAX_KEPT = 10_000
 MAX_LINES = 10
+# A long timeout can hide an outage, so an open that took more seconds than this is mentioned.
+SLOW_OPEN = 10.0
 # GitHub shows no summary of over 1 MiB, and a row may be 2 KB.
 MAX_ROWS = 100
 COLUMNS = ("Time", "Target", "Hop", "Program", "Cause", "What happened")
@@ -117,7 +119,9 @@ class Summary:
         if self.verdict == "unused":
             return [f"jumpd: no tunnel used jumpd; {self._if_unused}"]
         if self.verdict == "no_fault" and not self._fell_back:
-            return [f"jumpd: {total}, no network fault seen"]
+            slowest = max(record.open_seconds for record in self._records)
+            slow = f", but one took {span(slowest)} to open" if slowest > SLOW_OPEN else ""
+            return [f"jumpd: {total}, no network fault seen{slow}"]
         cut = sum(count for (_, cause), count in self._trouble.items() if cause in CUTS)
         counts = {
             "cut": cut,

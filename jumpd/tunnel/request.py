@@ -98,6 +98,8 @@ class Request:
     address: str | None = None
     # When the client came, in real time, if it has already waited for a login.
     began: float | None = None
+    # The failure of that login, if the tunnel is to wait it out.
+    obstacle: Failure | None = None
     # Its client is an ssh that no later run can take for a master, so the run's end need not cut it.
     outlives_run: bool = False
     # For a host that may be such a name. It gives the request for what that stands for.

@@ -116,6 +116,7 @@ class Adopter:
             tries_again = plan.settings.wait or (plan.settings.resume and failure.outage)
             if not tries_again:
                 return replace(request, options=TunnelOptions(plan.label), refusal=failure)
+            request = replace(request, obstacle=failure)
         finally:
             caller.on_close.remove(gone)
         return replace(request, options=options, context=plan.context)

@@ -146,6 +146,8 @@ class Tunnel:
         self.route, settings = plan.label, plan.settings
         retries = Retries(self.clock.now(), settings.wait, settings.open_patience)
         waiting = partial(self._waiting, retries)
+        if self.request.obstacle and self.request.obstacle.retryable:
+            waiting(self.request.obstacle)
 
         async def connect(need: Need) -> Connection:
             if self.client.stream.is_closed:

@@ -65,7 +65,7 @@ def test_the_history_is_bounded_and_keeps_the_newest(tmp_path, monkeypatch):
         save(tmp_path, record(number))
         assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 21_500
     kept = history.read(str(tmp_path))
-    assert len(kept) > 30
+    assert sum(len(history.line(one)) for one in kept) >= history.MAX_FILE
     assert kept == [record(number) for number in range(1000 - len(kept), 1000)]
 
 

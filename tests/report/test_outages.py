@@ -7,6 +7,7 @@ from datetime import datetime
 
 import pytest
 
+from jumpd.cli.summary import Summary
 from jumpd.core.causes import Outage, Record
 from jumpd.net.clock import timestamp
 from jumpd.report.outages import merged
@@ -14,6 +15,7 @@ from tests.lab import echo, wait_for
 from tests.lab.controls import Piped, comes_true, stdio_tunnel
 from tests.lab.office import INSIDE
 from tests.lab.trips import bastion
+from tests.openssh.test_runs import gw_and_app
 from tests.scenes import failure, route
 
 HOLDING = "holding the tunnel"
@@ -178,6 +180,33 @@ def test_a_target_that_is_away_between_two_tunnels_is_on_record(lab):
     assert client.working().finish() == 0
     listed = [(outage["hop"], bool(outage["ended_at"])) for outage in outages(jumpd)]
     assert listed == [(f"{server.address}:{server.port}", True)]
+
+
+@pytest.mark.lengthy
+def test_an_outage_of_the_login_to_an_sshs_own_bastion_is_announced_and_listed(lab):
+    net = lab.network()
+    user, report = gw_and_app(lab, net, "ProxyJump gw"), lab.dir / "report.json"
+    run = [user.jumpd.program, "run", "--resume", "90s", "--report", report, "--"]
+    ssh = [*run, "ssh", "-F", user.plain, "app", "cat"]
+    assert Piped(lab, net.client, ssh, user.jumpd.env).working().finish() == 0
+    net.link.silence()
+    client = Piped(lab, net.client, ssh, user.jumpd.env)
+    # It is due when the first dial has failed, after 8 s, and not the second.
+    wait_for(lambda: "waiting up to" in client.said(), 15, "the notice")
+    net.link.restore()
+    assert client.working().finish() == 0
+    assert [outage["hop"] for outage in json.loads(report.read_text())["outages"]] == ["gw"]
+
+
+def test_a_summary_that_saw_no_fault_mentions_a_slow_open():
+    summary, said = Summary(), []
+    for seconds in (1.0, 25.0):
+        summary.add(Record("a", "app:22", "prod", "finished", "", timestamp(), 1, 1, open_seconds=seconds))
+        said += summary.lines()
+    assert said == [
+        "jumpd: 1 tunnel, no network fault seen",
+        "jumpd: 2 tunnels, no network fault seen, but one took 25 s to open",
+    ]
 
 
 def with_fallback(lab, *, start=True):
