@@ -66,7 +66,7 @@ class Summary:
         self._advice = record.advice or self._advice
         if record.outages:
             self._witnesses.append(record)
-        saw_outage = record.outages and record.ordinary and record.bytes_down and not record.silent_seconds
+        saw_outage = record.outages and not record.failed
         if saw_outage and record.outages[-1]["ended_at"] is None:
             self._left_in_outage += 1
         elif record.fallback and record.ordinary and not record.resumes:
@@ -101,7 +101,7 @@ class Summary:
             return "cut"
         if self._unmended:
             return "failed"
-        return "recovered" if self._trouble or self._resumed or self._witnesses else "no_fault"
+        return "recovered" if self._trouble or self._witnesses or self._resumed else "no_fault"
 
     def lines(self) -> list[str]:
         listed = outages.merged(self._witnesses, self._records)

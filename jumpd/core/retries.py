@@ -55,7 +55,8 @@ class Retries:
             setting = "resume" if failure.outage and self.patience > self.wait else "wait"
             return failure.adding(f"jumpd kept trying for {span(allowed)}, as `{setting}` allows.")
         if self.patience and failure.retryable and failure.cause is Cause.BASTION_UNREACHABLE:
-            return failure.adding("`resume` waits only for a bastion that has worked; `wait` waits for any.")
+            rule = "`resume` waits only for what looks like the outage of a bastion that has worked"
+            return failure.adding(f"{rule}; `wait` waits for any.")
         return failure
 
 

@@ -7,7 +7,7 @@ from random import Random
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from jumpd.core.causes import REFUSALS, Cause, Failure, Place
+from jumpd.core.causes import Cause, Failure, Place
 from jumpd.core.dial_budget import DialBudget
 from jumpd.links.dialer import Dialer, DialHistory, Restraint
 from jumpd.links.group import GroupState, LinkGroup
@@ -201,14 +201,14 @@ def _prompting(group: LinkGroup | None) -> bool:
 
 
 def _all_failed(errors: dict[Chain, Exception]) -> Exception:
-    """The first choice's cause, with a word on the others. A bastion's outage goes before a vague one."""
+    """The target's refusal, or else a bastion's outage, or else the first choice's cause."""
     failures = []
     for chain, error in errors.items():
         if not isinstance(error, Failure):
             return error
         failures.append((chain_name(chain), error))
     first = failures[0][1]
-    is_clear = first.cause in (*REFUSALS, Cause.TARGET_REFUSED)
+    is_clear = first.cause is Cause.TARGET_REFUSED
     away = [(name, failure) for name, failure in failures if failure.outage and not is_clear]
     lead_name, lead = next((one for one in away if one[1].cause is not Cause.TARGET_UNREACHABLE), failures[0])
     others = ", ".join(f"{name} [{failure.cause}]" for name, failure in failures if name != lead_name)

@@ -1,6 +1,8 @@
 """Puts together the outages that single tunnels saw, so that each is listed once."""
 
-from collections.abc import Iterable, Sequence
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable
 from datetime import datetime
 from typing import TypedDict
 
@@ -22,15 +24,35 @@ class Listed(TypedDict):
     tunnels: list[str]
 
 
+class _Openings:
+    """When tunnels opened, by the way that each has shown to work."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        # The key is a route, for its first choice, or a route, a target and a last bastion, empty for any.
+        self._times: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
+        for one in records:
+            if one.bytes_down and not any(outage.get("avoided") for outage in one.outages):
+                opened = _seconds(one.ended_at) - one.duration_seconds + one.open_seconds
+                ways = {(one.route, one.target, ""), (one.route, one.target, one.bastion)}
+                for way in ways if one.fallback else {*ways, (one.route,)}:
+                    bisect.insort(self._times[way], opened)
+
+    def first_after(self, outage: Outage, witness: Record) -> str | None:
+        """After an outage that was avoided, any tunnel on the route's first choice shows the end."""
+        way = (witness.route,) if outage.get("avoided") else (witness.route, witness.target, witness.bastion)
+        times, since = self._times[way], _seconds(outage["ended_at"] or witness.ended_at)
+        index = bisect.bisect_left(times, since)
+        return (
+            timestamp(times[index]) if index < len(times) and times[index] <= since + _gap(outage) else None
+        )
+
+
 def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed]:
     """Oldest first. Sightings at one hop are one outage until some tunnel has got through.
 
     A tunnel that was cut, never opened or took another way saw no end, but a next one among `others` may.
     """
-    carried: dict[tuple[str, str], list[Record]] = {}
-    for record in others:
-        if record.bytes_down and not record.outages:
-            carried.setdefault((record.route, record.target), []).append(record)
+    openings = _Openings(others)
     seen = [(outage, record) for record in witnesses for outage in record.outages]
     listed: list[Listed] = []
     # For each hop: its latest outage, and the time from which a sighting is of another one.
@@ -39,7 +61,7 @@ def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed
         hop, began = outage["hop"], _seconds(outage["began_at"])
         ended, last_seen = outage["ended_at"], outage["ended_at"] or record.ended_at
         if outage.get("avoided") or not ended:
-            ended = _next_success(outage, record, carried.get((record.route, record.target), ()))
+            ended = openings.first_after(outage, record)
         whole, over = latest.get(hop, (None, began))
         if whole is None or began >= over:
             whole = Listed(hop=hop, began_at=outage["began_at"], ended_at=None, tunnels=[])
@@ -64,18 +86,6 @@ def _gap(outage: Outage) -> float:
 
 def _seconds(moment: str) -> float:
     return datetime.fromisoformat(moment).timestamp()
-
-
-def _next_success(outage: Outage, witness: Record, later: Sequence[Record]) -> str | None:
-    """When the next tunnel opened that took the way at fault, and not a fallback."""
-
-    def took_it(other: Record) -> bool:
-        return not other.fallback if outage.get("avoided") else witness.bastion in ("", other.bastion)
-
-    ended = _seconds(outage["ended_at"] or witness.ended_at)
-    starts = ((_seconds(one.ended_at) - one.duration_seconds, one) for one in later if took_it(one))
-    opens = [began + one.open_seconds for began, one in starts if ended <= began <= ended + _gap(outage)]
-    return timestamp(min(opens)) if opens else None
 
 
 def sentence(outage: Listed) -> str:

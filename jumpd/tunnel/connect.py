@@ -259,5 +259,8 @@ class Opener:
         connection.passed_over = [
             f"passed over {name} and took {chain_name(taken)}: {why}" for name, why in reasons
         ]
+        connection.first_choice = (
+            None if any(not before for before, _, _ in ways.unusable) else ways.chains[0]
+        )
         connection.avoided = self._pool.at_fault(ways.chains[0]) if position else None
         return connection

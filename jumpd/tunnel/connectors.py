@@ -38,7 +38,7 @@ from jumpd.resume.session import HelperSession
 from jumpd.resume.stream import ResumableStream
 from jumpd.routing.plan import Plan
 from jumpd.routing.resolve import Resolver
-from jumpd.ssh.hop import chain_name
+from jumpd.ssh.hop import Chain, chain_name
 from jumpd.ssh.session import ChannelRefused
 from jumpd.targets.gate import TargetGate
 from jumpd.tunnel.permission import Permissions
@@ -64,6 +64,8 @@ class Connection:
     no_helper: str | None = None
     # Why each way that the route prefers was not taken.
     passed_over: list[str] = field(default_factory=list)
+    # None if the route's first choice could not be worked out.
+    first_choice: Chain | None = None
     # The hop whose outage kept it off the route's best way.
     avoided: Place | None = None
 
@@ -83,9 +85,10 @@ class Connection:
 
     @property
     def fallback(self) -> str:
-        """The way that it takes now, if it has passed another over or has moved from one."""
-        now, at_first = (one.chain if one else () for one in (self.link and self.link.bastion, self.bastion))
-        return chain_name(now) if self.passed_over or now != at_first else ""
+        """The way that it takes now, unless that is its route's first choice."""
+        bastion = self.link and self.link.bastion
+        way = bastion.chain if bastion else ()
+        return "" if way == self.first_choice else chain_name(way)
 
     def abort(self) -> None:
         self.stream.abort()

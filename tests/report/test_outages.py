@@ -209,6 +209,14 @@ def test_a_summary_that_saw_no_fault_mentions_a_slow_open():
     ]
 
 
+@pytest.mark.parametrize("ended", [None, timestamp(105)])
+def test_a_summary_counts_a_tunnel_that_saw_an_outage_and_received_nothing(ended):
+    seen = [Outage(hop="gateway", bastion="gateway", began_at=timestamp(100), ended_at=ended, avoided=False)]
+    summary = Summary()
+    summary.add(Record("a", "app:22", "prod", "finished", "", timestamp(110), 1, 0, outages=seen))
+    assert summary.lines()[0].startswith("jumpd: 1 tunnel: 1 " + ("resumed" if ended else "in an outage"))
+
+
 def with_fallback(lab, *, start=True):
     net = lab.network(bastions=2)
     hops = bastion(net.bastions[0], "usual") + bastion(net.bastions[1], "spare")
@@ -244,6 +252,29 @@ def test_a_tunnel_that_moves_to_a_fallback_counts_there_and_shows_no_end_of_the_
     assert jumpd.wait_cause("finished")["bastion"] == "spare"
     assert "via spare instead of usual," in jumpd.run("why").stdout
     assert [(outage["hop"], outage["ended_at"]) for outage in outages(jumpd)] == [("usual", None)]
+
+
+def test_a_tunnel_that_moves_back_to_the_first_choice_has_no_fallback(lab):
+    net, jumpd = with_fallback(lab)
+    net.bastions[0].stop_listener()
+    client = stdio_tunnel(lab, lab.server(echo, net.targets[0].host), jumpd, "--helper", "target").working()
+    assert jumpd.status()["tunnels"][0]["fallback"] == "spare"
+    net.bastions[0].start()
+    net.power_off(net.bastions[1])
+    assert client.answers(40) and jumpd.status()["tunnels"][0]["fallback"] == ""
+
+
+def test_a_fallback_is_waited_for_where_the_first_choice_refuses_the_login(lab):
+    net, jumpd = with_fallback(lab)
+    net.bastions[0].authorized_keys.write_text("")
+    server = lab.server(echo, net.targets[0].host)
+    assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    net.bastions[1].stop_listener()
+    net.link_to(1).reset()
+    client = stdio_tunnel(lab, server, jumpd)
+    wait_for(lambda: re.search("waiting up to .*: spare", client.said()), what="the notice")
+    net.bastions[1].start()
+    assert client.answers(30), client.said()
 
 
 @pytest.mark.parametrize("usual", ["down", "never reached", "only slow so far"])
@@ -314,7 +345,9 @@ def test_tunnels_that_take_a_fallback_minutes_apart_see_one_outage_until_one_tak
         times = {"began_at": timestamp(began), "ended_at": timestamp(began + 1)}
         seen = [Outage(hop="usual", bastion="usual", avoided=True, **times)] * (way == "spare")
         ends = {"ended_at": timestamp(began + 5), "duration_seconds": 5, "bytes_up": 1, "bytes_down": 1}
-        return Record(str(began), "app:22", "prod", "", "", **ends, fallback=way * bool(seen), outages=seen)
+        return Record(
+            str(began), f"app{began}:22", "prod", "", "", **ends, fallback=way * bool(seen), outages=seen
+        )
 
     records = [tunnel(100, "spare"), tunnel(220, "spare"), tunnel(340, "usual"), tunnel(460, "spare")]
     assert [(one["tunnels"], one["ended_at"]) for one in merged(records, records)] == [
