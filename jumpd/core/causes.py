@@ -188,7 +188,7 @@ class Record:
     alias: str | None = None
     # The process id of its `jumpd run`.
     run: int | None = None
-    # The way that it took last, if that may not have been its route's first choice.
+    # The way that it took last, unless that was its route's first choice.
     fallback: str = ""
     # From its request until it was open. Zero if it never was.
     open_seconds: float = 0.0

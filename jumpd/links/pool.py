@@ -202,16 +202,18 @@ def _prompting(group: LinkGroup | None) -> bool:
 
 def _all_failed(errors: dict[Chain, Exception]) -> Exception:
     """The target's refusal, or else a bastion's outage, or else the first choice's cause."""
-    failures = []
+    failures: dict[str, Failure] = {}
     for chain, error in errors.items():
         if not isinstance(error, Failure):
             return error
-        failures.append((chain_name(chain), error))
-    first = failures[0][1]
-    is_clear = first.cause is Cause.TARGET_REFUSED
-    away = [(name, failure) for name, failure in failures if failure.outage and not is_clear]
-    lead_name, lead = next((one for one in away if one[1].cause is not Cause.TARGET_UNREACHABLE), failures[0])
-    others = ", ".join(f"{name} [{failure.cause}]" for name, failure in failures if name != lead_name)
-    combined = lead.adding(f"{'The fallback' if lead is first else 'Another way'} failed too: {others}.")
-    combined.retryable, combined.outage = any(failure.retryable for _, failure in failures), bool(away)
+        failures[chain_name(chain)] = error
+    first = next(iter(failures))
+    is_clear = failures[first].cause is Cause.TARGET_REFUSED
+    away = [name for name, failure in failures.items() if failure.outage and not is_clear]
+    lead = next((name for name in away if failures[name].cause is not Cause.TARGET_UNREACHABLE), first)
+    others = ", ".join(f"{name} [{failure.cause}]" for name, failure in failures.items() if name != lead)
+    combined = failures[lead].adding(
+        f"{'The fallback' if lead == first else 'Another way'} failed too: {others}."
+    )
+    combined.retryable, combined.outage = any(one.retryable for one in failures.values()), bool(away)
     return combined
