@@ -385,7 +385,7 @@ class Link:
         )
         if life.last_arrival - life.last_life > dead_after / 2:
             what += ", though its own data still arrives"
-            advice = "Packets towards it are being lost, as when a VPN's MTU is too large"
+            advice = "Check for loss on the way there, as when a VPN's MTU is too large"
         cause = Cause.TARGET_SILENT if self.hop.is_target else Cause.BASTION_SILENT
         advice = f"{advice}, or raise {setting}; {STILL_RUNNING}."
         return Failure(cause, f"{what}.", advice, hop=self.place, retryable=True, outage=True)
