@@ -42,10 +42,13 @@ class SshSettings:
     def keepalive(self) -> dict[str, int]:
         """ssh's pings let jumpd judge a silent target at once.
 
-        ssh must outwait jumpd, which knows the cause and may yet resume, and TCP's pause after a sleep.
+        ssh must outwait jumpd, which knows the cause and may yet resume, and TCP's pause after an outage
+        or a sleep.
         """
         longest = max(max(one.resume, one.dead_after) for one in self._every)
-        count = math.ceil(max(longest + 15, LONGEST_BACKOFF + 20) / ALIVE_INTERVAL)
+        count = math.ceil(
+            max(longest + min(longest, LONGEST_BACKOFF) + 15, LONGEST_BACKOFF + 20) / ALIVE_INTERVAL
+        )
         return {"ServerAliveInterval": ALIVE_INTERVAL, "ServerAliveCountMax": count}
 
     def moves(self, exception: str = "") -> str:

@@ -70,7 +70,9 @@ class Supervise:
     @property
     def target_setting(self) -> str:
         """The setting to raise for more of `target_patience`."""
-        return self.patience_setting if self.patience < LONGEST_WAIT else "dead_after"
+        if self.patience < LONGEST_WAIT:
+            return self.patience_setting
+        return "dead_after" if self.dead_after >= LONGEST_WAIT else f"dead_after past {LONGEST_WAIT:g} s"
 
     @property
     def ping_interval(self) -> float:

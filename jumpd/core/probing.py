@@ -195,9 +195,13 @@ class TargetWatch:
     def accused(self) -> bool:
         return self._timer is not None
 
-    def away_for(self, now: float) -> float:
-        """Since the first write or probe that it left unanswered. Before that it was only idle."""
-        return now - min(self._accused_at, self._first_write if self.owed and self._first_write else math.inf)
+    def away_for(self, now: float, dead_after: float) -> float:
+        """Since the first write or probe that it left unanswered. Before that it was only idle.
+
+        A client may write for minutes to a target that has nothing to say, so only recent writes count.
+        """
+        wrote_at = self._first_write if self.owed and self._first_write else math.inf
+        return now - min(self._accused_at, max(wrote_at, self._accused_at - OWED_SILENCE * dead_after))
 
     def convicts(self, now: float, dead_after: float, proven_until: float) -> bool:
         if self._timer is None or self.blind:

@@ -249,7 +249,7 @@ class LinkGroup:
             if result and isinstance(step, Link):
                 if demand.by_name and not demand.settings.helper_on:
                     self._lookups.granted(step, now)
-                result.set_result(lease := step.lease(demand.settings, demand.settings.target_patience))
+                result.set_result(lease := step.lease_to_open(demand.settings))
                 lease.dialled = waiter.dial is not None
             elif result and isinstance(step, Failure):
                 latest = self.dials.first or (facts.links[-1] if facts.links else None)

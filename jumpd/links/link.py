@@ -215,6 +215,10 @@ class Link:
         patience = max(settings.dead_after, settings.resume) if dead_after == math.inf else dead_after
         return self._lease(Timers(settings.ping_interval, dead_after, patience))
 
+    def lease_to_open(self, settings: Supervise) -> "Lease[Link]":
+        """Its silence must not fail a caller sooner than a dial's would."""
+        return self.lease(settings, max(settings.target_patience, settings.connect_timeout))
+
     def _lease(self, timers: Timers) -> "Lease[Link]":
         lease = Lease(self, partial(self._release, timers))
         self._leases.setdefault(timers, {})[lease] = None

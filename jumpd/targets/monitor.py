@@ -107,7 +107,7 @@ class TargetMonitor:
 
     def _cut(self, now: float, proven: float) -> None:
         target, silence = self._gate.target, now - self._watch.last_life
-        away = self._watch.away_for(now)
+        away = self._watch.away_for(now, self.dead_after)
         for upstream, tunnel in list(self.probed.items()):
             dead_after, patience = tunnel.settings.dead_after, tunnel.settings.target_patience
             # A client that is not reading may have all the rest of its stream waiting at the bastion.
@@ -115,7 +115,8 @@ class TargetMonitor:
                 continue
             if not tunnel.spared:
                 upstream.stalled(Stall(away, patience))
-            if patience > dead_after:
+            # In a wait longer than the default, the probe's SYNs are too far apart to see a return.
+            if patience > min(dead_after, Supervise.dead_after):
                 if away >= patience and not (tunnel.last_try or tunnel.link.late):
                     tunnel.last_try = ProvenTimer(now)
                     self._gate.last_try(tunnel.link)

@@ -145,7 +145,7 @@ class Opener:
                     return None
                 # Only another way has to show that it leads to the target.
                 if late and link.chain == late[-1].chain:
-                    return link.lease(job.plan.settings, job.plan.settings.target_patience)
+                    return link.lease_to_open(job.plan.settings)
                 tries = [self._next_leg_or_relogin(job.again() if moves > 1 else job, ways, link)]
                 if moves < MAX_MOVES:
                     tries.append(self._stand_by(job.again() if spent else job, (*late, link)))

@@ -246,7 +246,9 @@ def test_packer_can_use_a_running_daemon_with_the_printed_exports(lab):
 def test_the_clients_keepalive_outlasts_resume(lab, tool):
     printed = lab.jumpd(start=False).run("setup", tool, "--via", "a", "--resume", "10m", check=True).stdout
     assert re.search(r"ServerAliveInterval[ =]5\b", printed)
-    assert 5 * int(re.search(r"ServerAliveCountMax[ =](\d+)", printed)[1]) > 600
+    assert (
+        5 * int(re.search(r"ServerAliveCountMax[ =](\d+)", printed)[1]) > 600 + 120
+    )  # TCP's longest back-off
     assert "--resume 10m" in printed
 
 
@@ -275,7 +277,8 @@ def test_the_helpers_options_are_passed_on(lab, tool):
     printed = lab.jumpd(start=False).run("setup", tool, *options, check=True).stdout
     assert " ".join(options) in printed
     if tool in ("ssh", "ansible"):
-        assert 8 * 3600 < 5 * int(re.search(r"ServerAliveCountMax[ =](\d+)", printed)[1]) < 8 * 3600 + 60
+        seconds = 5 * int(re.search(r"ServerAliveCountMax[ =](\d+)", printed)[1])
+        assert 0 < seconds - (8 * 3600 + 120) < 60  # TCP may back off for 120 s after the outage.
 
 
 @pytest.mark.parametrize("program", ["terraform", "tofu"])

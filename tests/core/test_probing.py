@@ -25,6 +25,14 @@ def play(script=None, answer=None, proven=lambda now: now, seconds=120):
     return probes, None
 
 
+def test_writes_that_a_quiet_target_took_long_before_the_probe_do_not_use_a_hold_up():
+    watch = TargetWatch(0)
+    for now in range(1, 300):
+        watch.client_wrote(now)
+    watch.probe_sent(300, Reason.IDLE)
+    assert watch.away_for(316, 20) == 16 + 7
+
+
 def test_an_idle_dead_target_is_probed_once_and_convicted():
     assert play() == ([(10, Reason.IDLE)], 26)
 

@@ -143,7 +143,7 @@ def test_a_long_resume_does_not_stretch_the_keepalives_of_a_host_that_stays_with
         re.search(r"serveralivecountmax (\d+)", estate.observe(["ssh", "-F", estate.file, "-G", host])[0])[1]
         for host in ("web", "piped")
     ]
-    assert counts == ["5763", "3"]
+    assert counts == ["5787", "3"]
 
 
 def test_the_helper_on_the_target_logs_in_as_the_alias_says(shared):

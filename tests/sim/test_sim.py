@@ -228,6 +228,15 @@ def test_tunnels_get_the_helper_on_their_target_in_and_after_its_outage(length):
     assert all(isinstance(one.came_from, HelperProcess) for one in world.callers)
 
 
+@pytest.mark.parametrize("length", [38, 55])
+def test_a_raised_dead_after_outlasts_a_shorter_outage_of_a_probed_target(length):
+    caller = CallerSpec(dead_after=60, up=Load(gap=1.0))
+    world = keeps_promises(
+        Scenario(fault="last leg", strike=30, length=length, callers=(caller,), aftermath=70)
+    )
+    assert world.callers[0].whole
+
+
 @pytest.mark.parametrize("way", ["one hop", "direct"])
 def test_a_crowd_with_helpers_on_a_silent_target_asks_once_whether_it_is_back(way):
     caller, fault = CallerSpec(resume=60, helper="target"), "outage" if way == "direct" else "last leg"

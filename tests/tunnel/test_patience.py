@@ -161,6 +161,17 @@ def test_a_long_connect_timeout_outlasts_the_kernels_own_tries(lab):
     assert [client.answers(10) for client in clients] == [True, True], [one.said() for one in clients]
 
 
+def test_an_old_links_silence_does_not_shorten_connect_timeout(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], dead_after=2, connect_timeout=30))
+    server = lab.server(echo, net.targets[0].host)
+    assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    net.link.silence()
+    client = stdio_tunnel(lab, server, jumpd)
+    outage(net.link, 5)
+    assert client.answers(15), client.said()
+
+
 def test_a_proxy_command_that_quits_is_quoted_and_waited_for_only_by_a_daemon_that_it_has_served(lab):
     gateway, server, expired = lab.sshd(), lab.server(echo), lab.dir / "expired"
     connect = f"exec {sys.executable} {netcat.__file__} %h %p"
