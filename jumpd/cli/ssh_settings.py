@@ -46,9 +46,8 @@ class SshSettings:
         or a sleep.
         """
         longest = max(max(one.resume, one.dead_after) for one in self._every)
-        count = math.ceil(
-            max(longest + min(longest, LONGEST_BACKOFF) + 15, LONGEST_BACKOFF + 20) / ALIVE_INTERVAL
-        )
+        after_outage, after_sleep = longest + min(longest, LONGEST_BACKOFF) + 15, LONGEST_BACKOFF + 20
+        count = math.ceil(max(after_outage, after_sleep) / ALIVE_INTERVAL)
         return {"ServerAliveInterval": ALIVE_INTERVAL, "ServerAliveCountMax": count}
 
     def moves(self, exception: str = "") -> str:

@@ -35,7 +35,9 @@ class _Openings:
                 opened = _seconds(one.ended_at) - one.duration_seconds + one.open_seconds
                 ways = {(one.route, one.target, ""), (one.route, one.target, one.bastion)}
                 for way in ways if one.fallback else {*ways, (one.route,)}:
-                    bisect.insort(self._times[way], opened)
+                    self._times[way].append(opened)
+        for times in self._times.values():
+            times.sort()
 
     def first_after(self, outage: Outage, witness: Record) -> str | None:
         """After an outage that was avoided, any tunnel on the route's first choice shows the end."""
@@ -52,8 +54,10 @@ def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed
 
     A tunnel that was cut, never opened or took another way saw no end, but a next one among `others` may.
     """
-    openings = _Openings(others)
     seen = [(outage, record) for record in witnesses for outage in record.outages]
+    if not seen:
+        return []
+    openings = _Openings(others)
     listed: list[Listed] = []
     # For each hop: its latest outage, and the time from which a sighting is of another one.
     latest: dict[str, tuple[Listed, float]] = {}
@@ -71,11 +75,10 @@ def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed
         # The first tunnel that got through again shows the end, even if another took longer or was cut.
         if ended:
             whole["ended_at"] = min(whole["ended_at"] or ended, ended)
-        over = (
-            _seconds(whole["ended_at"])
-            if whole["ended_at"]
-            else max(over, _seconds(last_seen) + _gap(outage))
-        )
+        if whole["ended_at"]:
+            over = _seconds(whole["ended_at"])
+        else:
+            over = max(over, _seconds(last_seen) + _gap(outage))
         latest[hop] = whole, over
     return listed
 
