@@ -123,10 +123,9 @@ def connect_failure(target: Address, reason: str, origin: str) -> Failure:
     """The cause for a failed connect, from the words that its errno has on Linux and macOS alike."""
     if "refused" in reason.lower():
         what = f"{target} refused a connection from {origin}."
-        advice = "Check the port, or use --wait if the host is still booting."
-        return Failure(Cause.TARGET_REFUSED, what, advice, retryable=True)
+        return Failure(Cause.TARGET_REFUSED, what, "Check the port.", retryable=True)
     kind = Unanswered if any(words in reason.lower() for words in _SILENCE) else Failure
-    advice = "Check the address and any firewall, or use --wait if the host is still booting."
+    advice = "Check the address and any firewall."
     what = f"{target} can't be reached from {origin}: {reason or 'no reason given'}."
     return kind(Cause.TARGET_UNREACHABLE, what, advice, retryable=True, outage="timed out" in reason.lower())
 

@@ -2,7 +2,7 @@
 
 import math
 
-from jumpd.core.causes import Cause, Failure
+from jumpd.core.causes import NOT_CONNECTED, Cause, Failure
 from jumpd.core.dial_budget import WINDOW
 from jumpd.core.text import span
 
@@ -53,7 +53,9 @@ class Retries:
             )
         if allowed := self.deadline(failure) - self.began:
             setting = "resume" if failure.outage and self.patience > self.wait else "wait"
-            return failure.adding(f"jumpd kept trying for {span(allowed)}, as `{setting}` allows.")
+            return failure.adding(f"The {span(allowed)} that `{setting}` allows ran out.")
+        if failure.retryable and failure.cause in NOT_CONNECTED:
+            return failure.adding("If the host is still booting, use --wait.")
         if self.patience and failure.retryable and failure.cause is Cause.BASTION_UNREACHABLE:
             rule = "`resume` waits only for what looks like the outage of a bastion that has worked"
             return failure.adding(f"{rule}; `wait` waits for any.")

@@ -7,7 +7,7 @@ from random import Random
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from jumpd.core.causes import Cause, Failure, Place
+from jumpd.core.causes import CUTS, Cause, Failure, Place
 from jumpd.core.dial_budget import DialBudget
 from jumpd.links.dialer import Dialer, DialHistory, Restraint
 from jumpd.links.group import GroupState, LinkGroup
@@ -143,7 +143,8 @@ class Pool:
             return "it failed a short while ago"
         while group:
             if failure := group.upkeep.failure:
-                return failure.message.rstrip(".")
+                # The advice of a cut is for the tunnels that it ended.
+                return (failure.evidence if failure.cause in CUTS else failure.message).rstrip(".")
             group = group.parent
         return "it did not answer in time"
 

@@ -171,7 +171,7 @@ class ResumableStream(Stream):
     def gone(self, what: str, advice: str = "") -> Failure:
         """The helper does not have the stream. After a long sleep, that is because its hold has run out."""
         away = max(self._clock.real() - self._detached_at, self.link.real_silence)
-        if self.established and away > self.settings.resume > 0:
+        if self.established and away - protocol.LEASE_MARGIN > self.settings.resume > 0:
             what = f"{self.link.hop} was away for {span(away)}, and its helper has let the tunnel go."
             return Failure(Cause.RESUME_FAILED, what, f"Raise `resume`; {STILL_RUNNING}.")
         return self.helper_failure(what).adding(advice)

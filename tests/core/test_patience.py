@@ -105,7 +105,12 @@ def test_a_new_tunnels_last_try_begins_when_its_time_is_up():
     retries = Retries(0, patience=30)
     assert retries.pause(SILENT, 29, 37, 0.5) is not None
     assert retries.pause(SILENT, 30, 38, 0.5) is None
-    assert "30 s, as `resume` allows" in retries.last_word(SILENT).message
+    assert "The 30 s that `resume` allows ran out" in retries.last_word(SILENT).message
+
+
+@pytest.mark.parametrize(("wait", "patience", "is_advised"), [(0, 0, True), (0, 90, True), (5, 0, False)])
+def test_wait_is_advised_only_to_a_caller_who_has_not_used_it(wait, patience, is_advised):
+    assert ("--wait" in Retries(0, wait, patience).last_word(REFUSED).message) == is_advised
 
 
 def test_a_link_that_closes_under_an_open_is_replaced_twice():

@@ -277,6 +277,17 @@ def test_a_fallback_is_waited_for_where_the_first_choice_refuses_the_login(lab):
     assert client.answers(30), client.said()
 
 
+def test_a_tunnel_that_takes_a_fallback_gets_no_advice_that_is_meant_for_one_that_was_cut(lab):
+    net, jumpd = with_fallback(lab)
+    server = lab.server(echo, net.targets[0].host)
+    cut = stdio_tunnel(lab, server, jumpd, "--resume", "0").working()
+    net.bastions[0].freeze()
+    net.link_to(0).reset()
+    assert cut.process.wait(30) == 1 and "may still be running" in cut.said()
+    said = stdio_tunnel(lab, server, jumpd).working().said()
+    assert "passed over usual" in said and "may still be running" not in said
+
+
 @pytest.mark.parametrize("usual", ["down", "never reached", "only slow so far"])
 def test_a_run_that_takes_a_fallback_lists_an_outage_only_on_evidence(lab, usual):
     (net, jumpd), is_outage = with_fallback(lab, start=False), usual == "down"

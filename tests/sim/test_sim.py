@@ -126,6 +126,12 @@ def test_a_hold_that_runs_out_names_resume_and_its_helper_leaves(hold):
     assert hold - 6 < helper.left_at - world.bastions[0].gave_up < hold + 20
 
 
+@pytest.mark.parametrize("length", [5, 24, 25, 26])
+def test_a_helper_that_a_reboot_has_ended_is_not_said_to_have_run_out_of_time(length):
+    (caller,) = play(laptop("one hop", "reboot", length, resume=25))[0].callers
+    assert caller.record.cause == "resume_failed" and "let the tunnel go" not in caller.record.message
+
+
 def test_a_bastion_under_ufw_limit_is_resumed_through_and_never_blocks():
     callers = (CallerSpec(resume=90), *(CallerSpec(start=STRIKE + n / 2, wait=60) for n in range(6)))
     world = keeps_promises(Scenario(fault="sshd away", length=5, callers=callers, aftermath=40))

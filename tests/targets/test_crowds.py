@@ -154,7 +154,8 @@ def test_wait_covers_a_name_that_is_not_in_dns_yet_and_a_silent_target(lab):
 def test_wait_ends_with_its_time_or_its_client(lab):
     jumpd = lab.jumpd(route(lab.sshd()))
     said = failure(jumpd, "127.0.0.1", free_port(), "--wait", "1s")
-    assert "[target_refused]" in said and "kept trying for 1 s" in said and "waiting" not in said
+    assert "[target_refused]" in said and "The 1 s that `wait` allows ran out" in said
+    assert "waiting" not in said and "use --wait" not in said
     for leave in (lambda stream: stream.process.kill(), lambda stream: stream.sock.close()):
         stream = jumpd.connect("127.0.0.1", free_port(), "--wait", "5m")
         wait_for(lambda: jumpd.status()["tunnels"])
