@@ -11,6 +11,10 @@ KIB, MIB = 1024, 1024 * 1024
 WINDOW = 3 * MIB
 LARGEST_WINDOW = 16 * MIB
 LEAST_WINDOW = 128 * KIB
+# On a link that has shown nothing yet. It takes 8 s at 256 kbit/s.
+FIRST_WINDOW = 256 * KIB
+# A later first window holds this many times what arrived in the link's best second.
+FIRST_SECONDS = 4
 # All that the daemon's windows may grow by, together.
 WINDOW_POOL = 64 * MIB
 # Time that a grant spends in the two programs, beyond the round trip.
@@ -21,14 +25,17 @@ PEAK_HALF_LIFE = 30.0
 class RateMeter:
     """Bytes a second, taken over two round trips, since data moves in bursts of one."""
 
-    __slots__ = ("_bytes", "_measured_at", "peak", "rate")
+    __slots__ = ("_bytes", "_measured_at", "peak", "rate", "total")
 
     def __init__(self) -> None:
         self._measured_at = -math.inf
         self._bytes = 0
         self.rate = self.peak = 0.0
+        # What has been delivered since there has been a rate.
+        self.total = 0
 
     def delivered(self, now: float, count: int, rtt: float) -> None:
+        self.total += count if self.rate else 0
         if self._measured_at == -math.inf:
             self._measured_at = now
             return
@@ -40,6 +47,20 @@ class RateMeter:
             self._measured_at, self._bytes = now, 0
 
 
+class FirstWindow:
+    """What one link's channels start with. A window can't be taken back, so a slow line gets a small one."""
+
+    def __init__(self) -> None:
+        self.size = FIRST_WINDOW
+        self._second_began, self._bytes = -math.inf, 0
+
+    def arrived(self, now: float, count: int) -> None:
+        if now - self._second_began >= 1:
+            self._second_began, self._bytes = now, 0
+        self._bytes += count
+        self.size = min(max(self.size, FIRST_SECONDS * self._bytes), WINDOW)
+
+
 def path_rtt(ping: float, least_ping: float, by_tcp: float | None) -> float:
     """The round trip as it is now. A ping also waits in the bastion's buffers, and TCP's own segments don't.
 
@@ -48,7 +69,7 @@ def path_rtt(ping: float, least_ping: float, by_tcp: float | None) -> float:
     return max(least_ping, by_tcp) if by_tcp is not None and by_tcp > least_ping / 2 - 0.005 else ping
 
 
-def window(inflow: RateMeter, rtt: float, least_rtt: float, *, shared: bool) -> int:
+def window(inflow: RateMeter, rtt: float, least_rtt: float, first: int, *, shared: bool) -> int:
     """Twice what arrives in a round trip, as Linux sizes TCP's. While it is the limit, it doubles.
 
     Past `WINDOW` it stays close to what the line holds. sshd keeps the excess in its own memory,
@@ -56,7 +77,8 @@ def window(inflow: RateMeter, rtt: float, least_rtt: float, *, shared: bool) -> 
     """
     ample = min(max(inflow.rate, inflow.peak) * (2 * rtt + TURNAROUND), WINDOW)
     close = min(inflow.rate * least_rtt * 4 / 3, LARGEST_WINDOW)
-    return int(max(LEAST_WINDOW if shared else WINDOW, ample, close))
+    least = max(LEAST_WINDOW, first - inflow.total) if shared else first
+    return int(max(least, ample, close))
 
 
 class WindowPool:

@@ -32,6 +32,9 @@ class Meter:
     def sent(self, count: int) -> None:
         pass
 
+    def first_window(self) -> int:
+        return WINDOW
+
     def next_window(self, channel: "Channel", consumed: int) -> int:
         """The channel's reader has taken this much more. The window can shrink by no more than that."""
         return WINDOW
@@ -75,7 +78,7 @@ class Multiplexer:
             self.writable()
 
     def first_window(self) -> int:
-        return WINDOW
+        return self.meter.first_window()
 
     def next_window(self, channel: "Channel", consumed: int) -> int:
         return self.meter.next_window(channel, consumed)

@@ -1,11 +1,20 @@
 import pytest
 
-from jumpd.core.windows import LARGEST_WINDOW, LEAST_WINDOW, WINDOW, RateMeter, WindowPool, path_rtt, window
+from jumpd.core.windows import (
+    LARGEST_WINDOW,
+    LEAST_WINDOW,
+    WINDOW,
+    FirstWindow,
+    RateMeter,
+    WindowPool,
+    path_rtt,
+    window,
+)
 
 
 def meter(rate, rtt):
     inflow = RateMeter()
-    for second in range(3):
+    for second in range(60):
         inflow.delivered(second, rate, rtt)
     return inflow
 
@@ -21,13 +30,21 @@ def meter(rate, rtt):
     ],
 )
 def test_a_window_follows_the_rate_and_the_round_trip(rate, rtt, shared, size):
-    assert window(meter(rate, rtt), rtt, rtt, shared=shared) == size
+    assert window(meter(rate, rtt), rtt, rtt, WINDOW, shared=shared) == size
 
 
 @pytest.mark.parametrize("by_tcp", [0.4, 0.0001, None], ids=["a queue or a new path", "a proxy", "macOS"])
 def test_a_window_that_is_the_limit_doubles_though_the_round_trip_has_grown(by_tcp):
     rtt = path_rtt(0.4, 0.02, by_tcp)
-    assert window(meter(LEAST_WINDOW / 0.4, 0.02), rtt, 0.02, shared=True) >= 2 * LEAST_WINDOW
+    assert window(meter(LEAST_WINDOW / 0.4, 0.02), rtt, 0.02, 0, shared=True) >= 2 * LEAST_WINDOW
+
+
+@pytest.mark.parametrize("rate", [32_000, 250_000, 1_250_000, 100_000_000])
+def test_a_first_window_is_seconds_of_the_line_and_never_what_limits_it(rate):
+    first = FirstWindow()
+    for step in range(1000):
+        first.arrived(step / 100, rate // 100)
+    assert min(2 * rate, WINDOW) <= first.size < 9 * rate
 
 
 def test_a_queue_in_the_bastions_buffers_does_not_count():

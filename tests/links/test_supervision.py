@@ -129,6 +129,21 @@ def test_a_saturated_slow_link_is_not_cut(lab, hops, upward, dead_after, seconds
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("comes_first", ["shell", "download"])
+def test_a_download_on_a_slow_chain_keeps_no_tunnel_of_its_link_waiting_for_dead_after(lab, comes_first):
+    net = lab.network(bastions=2, chain=True)
+    net.link.limit(256_000)
+    jumpd, host, moved = lab.jumpd(route(*net.bastions, links=1)), net.targets[0].host, []
+    mirror = lab.server(echo, host=host)
+    early = comes_first == "shell" and stdio_tunnel(lab, mirror, jumpd).working()
+    download = tunnel(jumpd, lab.server(flood, host=host))
+    threading.Thread(target=drain, args=[download.sock], kwargs={"seen": moved.append}, daemon=True).start()
+    wait_for(lambda: sum(moved) > 60_000, 30, "the download")
+    # A new tunnel waits once for its open, and once for its echo.
+    assert early.answers(20) if early else stdio_tunnel(lab, mirror, jumpd).answers(40)
+
+
+@pytest.mark.slow
 def test_a_fast_link_that_suddenly_turns_slow_is_not_cut(lab):
     net = lab.network(bastions=2, chain=True)
     jumpd = lab.jumpd(route(*net.bastions))
