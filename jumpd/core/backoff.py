@@ -30,10 +30,11 @@ class LoginBackoff:
         self._streak = 0
         self._tried: set[bytes] = set()
 
-    def failed(self, now: float, marks: Set[bytes]) -> None:
+    def failed(self, now: float, marks: Set[bytes], answers: int = 1) -> None:
+        """fail2ban counts each of a login's wrong `answers`."""
         if self._failures and now - self._failures[-1] > BAN_WINDOW:
             self._streak = 0
-        self._failures.append(now)
+        self._failures.extend([now] * max(1, answers))
         self._streak += 1
         if len(self._tried) > MAX_MARKS:
             self._tried.clear()

@@ -202,19 +202,20 @@ def _prompting(group: LinkGroup | None) -> bool:
 
 
 def _all_failed(errors: dict[Chain, Exception]) -> Exception:
-    """The target's refusal, or else a bastion's outage, or else the first choice's cause."""
+    """A clear answer on the first way, or else a bastion's outage, or else the first choice's cause."""
     failures: dict[str, Failure] = {}
     for chain, error in errors.items():
         if not isinstance(error, Failure):
             return error
         failures[chain_name(chain)] = error
     first = next(iter(failures))
-    is_clear = failures[first].cause is Cause.TARGET_REFUSED
+    is_clear = failures[first].cause in (Cause.TARGET_REFUSED, Cause.HOST_KEY_REJECTED)
     away = [name for name, failure in failures.items() if failure.outage and not is_clear]
     lead = next((name for name in away if failures[name].cause is not Cause.TARGET_UNREACHABLE), first)
     others = ", ".join(f"{name} [{failure.cause}]" for name, failure in failures.items() if name != lead)
-    combined = failures[lead].adding(
-        f"{'The fallback' if lead == first else 'Another way'} failed too: {others}."
-    )
+    if lead == first:
+        combined = failures[lead].adding(f"The fallback failed too: {others}.")
+    else:
+        combined = failures[lead].adding(f"Another way failed too: {others}. {failures[first].message}")
     combined.retryable, combined.outage = any(one.retryable for one in failures.values()), bool(away)
     return combined

@@ -31,7 +31,7 @@ class _Openings:
         # The key is a route, for its first choice, or a route, a target and a last bastion, empty for any.
         self._times: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
         for one in records:
-            if one.bytes_down and not any(outage.get("avoided") for outage in one.outages):
+            if one.bytes_down and not one.outages:  # One that saw an outage has recorded its end itself.
                 opened = _seconds(one.ended_at) - one.duration_seconds + one.open_seconds
                 ways = {(one.route, one.target, ""), (one.route, one.target, one.bastion)}
                 for way in ways if one.fallback else {*ways, (one.route,)}:

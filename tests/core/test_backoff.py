@@ -21,6 +21,15 @@ def test_callers_who_never_stop_stay_under_fail2ban():
     assert min(later - earlier for earlier, later in zip(tries, tries[4:], strict=False)) > 600
 
 
+def test_each_wrong_password_of_a_login_counts():
+    backoff, tries = LoginBackoff(), []
+    for now in range(700):
+        if not backoff.delay(now, KEY):
+            backoff.failed(now, KEY, answers=2)
+            tries.append(now)
+    assert tries[:3] == [0, 20, 610]
+
+
 def test_a_new_key_earns_a_try_and_flipping_between_old_ones_does_not():
     backoff = LoginBackoff()
     backoff.failed(0, KEY)

@@ -277,6 +277,17 @@ def test_a_fallback_is_waited_for_where_the_first_choice_refuses_the_login(lab):
     assert client.answers(30), client.said()
 
 
+def test_a_changed_host_key_is_reported_at_once_though_the_fallback_is_away(lab):
+    net, jumpd = with_fallback(lab, start=False)
+    for name in ("usual", "spare"):
+        jumpd.run("login", name, check=True)
+        jumpd.run("logout", name, check=True)
+    net.bastions[0].replace_host_key()
+    net.bastions[1].stop_listener()
+    said = failure(jumpd, net.targets[0].address, 22)
+    assert "[host_key_rejected]:" in said and "jumpd forget" in said and "waiting up to" not in said
+
+
 def test_a_tunnel_that_takes_a_fallback_gets_no_advice_that_is_meant_for_one_that_was_cut(lab):
     net, jumpd = with_fallback(lab)
     server = lab.server(echo, net.targets[0].host)
@@ -349,6 +360,18 @@ def test_a_clients_retries_in_one_outage_are_one_outage_that_ends_with_its_first
         (["d"], None),
         (["e"], None),
     ]
+
+
+def test_a_connection_that_a_frozen_host_accepts_does_not_end_its_outage():
+    def tunnel(name, began, ended, saw_end):
+        seen = Outage(hop="app:22", bastion="gw", began_at=timestamp(began), ended_at=saw_end)
+        times = {"ended_at": timestamp(ended), "duration_seconds": ended - began, "open_seconds": 0.1}
+        return Record(
+            name, "app:22", "prod", "", "", **times, bytes_up=1, bytes_down=bool(saw_end), outages=[seen]
+        )
+
+    records = [tunnel("a", 100, 108, None), tunnel("b", 109, 200, timestamp(130))]
+    assert [one["ended_at"] for one in merged(records, records)] == [timestamp(130)]
 
 
 def test_tunnels_that_take_a_fallback_minutes_apart_see_one_outage_until_one_takes_the_usual_way():
