@@ -48,8 +48,8 @@ class Summary:
         self._records: deque[Record] = deque(maxlen=MAX_KEPT)
         self._causes: Counter[str] = Counter()
         self._trouble: Counter[tuple[str, str]] = Counter()
-        # Failures to open that no later tunnel to the same target has made good.
-        self._unmended: set[tuple[str, str]] = set()
+        # Failures to open that no later tunnel to the same target has made good, and when each began.
+        self._unmended: dict[tuple[str, str], float] = {}
         self._resumed = self._fell_back = self._gave_up = self._left_in_outage = self._faults_left_out = 0
         self._faults: list[Record] = []
         self._witnesses: deque[Record] = deque(maxlen=MAX_KEPT)
@@ -75,7 +75,12 @@ class Summary:
             self._resumed += bool(record.resumes or saw_outage)
         self._gave_up += record.silent_seconds > 0
         if record.bytes_down:
-            self._unmended = {key for key in self._unmended if key[0] != record.target}
+            opened = outages.began_at(record) + record.open_seconds
+            self._unmended = {
+                key: began
+                for key, began in self._unmended.items()
+                if key[0] != record.target or opened < began
+            }
         if record.failed or record.resumes:
             self._faults.append(record)
             if len(self._faults) > MAX_ROWS:
@@ -86,7 +91,7 @@ class Summary:
             return None
         key = (record.target, record.cause)
         self._trouble[key] += 1
-        self._unmended.add(key)
+        self._unmended[key] = outages.began_at(record)
         return record.sentence() if self._trouble[key] == 1 else None
 
     @property

@@ -32,10 +32,9 @@ class _Openings:
         self._times: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
         for one in records:
             if one.bytes_down and not one.outages:  # One that saw an outage has recorded its end itself.
-                opened = _seconds(one.ended_at) - one.duration_seconds + one.open_seconds
                 ways = {(one.route, one.target, ""), (one.route, one.target, one.bastion)}
                 for way in ways if one.fallback else {*ways, (one.route,)}:
-                    self._times[way].append(opened)
+                    self._times[way].append(began_at(one) + one.open_seconds)
         for times in self._times.values():
             times.sort()
 
@@ -81,6 +80,10 @@ def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed
             over = max(over, _seconds(last_seen) + _gap(outage))
         latest[hop] = whole, over
     return listed
+
+
+def began_at(record: Record) -> float:
+    return _seconds(record.ended_at) - record.duration_seconds
 
 
 def _gap(outage: Outage) -> float:

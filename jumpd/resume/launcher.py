@@ -20,6 +20,7 @@ from jumpd.net.stream import Stream
 from jumpd.net.tasks import Tasks, first
 from jumpd.resume.protocol import Announcement, ProtocolError, find_announcement
 from jumpd.resume.session import HelperSession
+from jumpd.ssh.hop import login_command
 from jumpd.ssh.session import ChannelRefused
 
 PARTS = (
@@ -90,7 +91,8 @@ class Launcher:
         forbidden = session.link is link and not (session.served or session.process.is_closed)
         self.dismiss(session, link)
         if forbidden:  # sshd reads its rules at the login, so this link will never reach a helper.
-            advice = "check AllowStreamLocalForwarding, AllowTcpForwarding and PermitOpen"
+            rules = "AllowStreamLocalForwarding, AllowTcpForwarding and PermitOpen"
+            advice = f"check {rules}, and after a change run `{login_command(link.chain, 'logout')}`"
             raise self.give_up(link, f"sshd does not forward to its socket; {advice}", math.inf) from None
 
     def dismiss(self, session: HelperSession, link: Link) -> None:

@@ -162,6 +162,7 @@ class ResumableStream(Stream):
             self.abort(target_reset(f"{target} reset the connection from {hop}."))
         elif reason == "silent":
             what = f"{target} has not answered {hop} for {span(self.settings.target_patience)}."
+            what = f"{hop} has lost {target}: {detail}." if detail else what
             self.abort(target_silent(what, self.settings.target_setting))
         elif detail == protocol.TOO_MANY:
             self.abort(Failure(Cause.OVERLOADED, f"The helper on {hop} is full.", "Open fewer tunnels."))

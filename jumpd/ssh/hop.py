@@ -164,6 +164,6 @@ def chain_name(chain: Chain) -> str:
     return ",".join(hop.name for hop in chain) or "direct"
 
 
-def login_command(chain: Chain) -> str:
+def login_command(chain: Chain, verb: str = "login") -> str:
     """Ready to be pasted into a shell."""
-    return shlex.join(["jumpd", "login", chain_name(chain)])
+    return shlex.join(["jumpd", verb, chain_name(chain)])

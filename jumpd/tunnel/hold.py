@@ -9,7 +9,7 @@ from collections.abc import Callable
 from jumpd.core.backoff import outage_delay
 from jumpd.core.causes import REFUSALS, STILL_RUNNING, Cause, Failure, Place
 from jumpd.core.liveness import LONGEST_BACKOFF
-from jumpd.core.patience import Patience, Trouble
+from jumpd.core.patience import LAST_TRY, Patience, Trouble
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.links.reconcile import DOUBT_CHECK
@@ -88,7 +88,9 @@ class Hold:
 
     def _link_away(self, link: Link) -> None:
         settings, resumable = self._settings, self._connection.resumable
-        if resumable and settings.resume:
+        if self._shut_down(link):
+            allowed = min(settings.resume, LAST_TRY)
+        elif resumable and settings.resume:
             allowed = settings.resume if link.failure else max(settings.resume, settings.dead_after)
         else:
             allowed = self._beyond_dead_after(settings.patience)
@@ -97,6 +99,10 @@ class Hold:
             self._task = self._holder.tasks.spawn(self._outlast(link, allowed))
         else:
             self._patience.hold(0.0)
+
+    def _shut_down(self, link: Link) -> bool:
+        """What ends our session at a target ends the client's too, unless it was only a firewall."""
+        return link.hung_up and link.hop.is_target and self._connection.gate.admission.speaks_ssh
 
     def _recovered(self, link: Link | None) -> None:
         patience, held = self._patience, self._patience.held
@@ -113,7 +119,10 @@ class Hold:
         """Runs until the tunnel is carried again, or cuts it."""
         await self._more_than_a_blip(old)
         name = old.culprit.name
-        self._hold(f"the link to {name} is lost" if old.failure else f"{name} is not answering", allowed)
+        if old.failure:
+            self._hold(f"the link to {name} is lost", allowed)
+        else:
+            self._hold(f"{name if old.late else f'the helper on {name}'} is not answering", allowed)
         redial = Redial(self._holder, self._connection, old, self._plan, self._replan)
         scouts, word = self._holder.scouts, Signal()
         try:
@@ -136,7 +145,7 @@ class Hold:
 
     async def _keep_trying(self, redial: Redial, old: Link, word: Signal) -> None:
         clock, patience = self._clock, self._patience
-        began, told, spent = clock.now(), False, False
+        began, told, spent = clock.now(), set[object](), False
         # After the last try, wait for the verdict on a link that is still open. Its peer may be backing off.
         while (left := patience.deadline - clock.now()) > 0 or not spent or self._stands(redial.obstacle):
             last, spent, before = left <= 0 and not spent, left <= 0, redial.obstacle
@@ -150,8 +159,9 @@ class Hold:
                 # A failure that names no hop is the target's.
                 if failure.outage and old.passes(place := failure.hop or old.place):
                     patience.blame(place, clock.real())
-                if failure.cause in REFUSALS and self._connection.resumable and not told:
-                    told = True
+                kind = failure.cause, type(failure)
+                if failure.cause in REFUSALS and self._connection.resumable and kind not in told:
+                    told.add(kind)
                     hope = "The silent link may yet come back." if self._connection.carrier else ""
                     self._report("login_needed", failure.adding(hope).message)
             # A new link that stalls behind large packets shows an MTU black hole, and no second outage.
@@ -180,11 +190,17 @@ class Hold:
     def _ran_out(self, old: Link, obstacle: Failure | None) -> Failure:
         if not self._connection.resumable and (verdict := old.blame(self._settings.dead_after, "`resume`")):
             return verdict
+        if old.failure and self._shut_down(old):
+            return old.failure
         place = self._patience.outages[-1].place
-        what = f"{place.name} did not come back within {span(self._patience.allowed)}, and {STILL_RUNNING}."
-        advice = "Check your network or VPN, or raise `resume`."
+        why = "did not come back"
+        advice = (
+            f"Check {'your network or VPN' if place == old.root.place else 'that host'}, or raise `resume`."
+        )
         if obstacle and obstacle.cause in REFUSALS:
-            why = "needed a person" if obstacle.cause is Cause.LOGIN_REQUIRED else "was refused"
-            advice = f"The login {why}; to have longer to mend that, raise `resume`."
+            why = "took no new login"
+            login = "needed a person" if obstacle.cause is Cause.LOGIN_REQUIRED else "was refused"
+            advice = f"The login {login}; to have longer to mend that, raise `resume`."
+        what = f"{place.name} {why} within {span(self._patience.allowed)}, and {STILL_RUNNING}."
         advice += f" The last try: {obstacle.message}" if obstacle else ""
         return Failure(Cause.RESUME_FAILED, what, advice, hop=place, outage=True)

@@ -132,7 +132,7 @@ class Redial:
             same_host = same_hop and old.origin.address in (link.origin.address, link.origin.replaces)
             # Behind a load balancer this may be another machine, so don't cut while the old link is attached.
             if same_host and not stream.attached:
-                what = "is gone, and the connection with it: it was killed, or that host has rebooted"
+                what = "is gone: it was killed, that host has rebooted, or its sshd has new rules"
                 advice = "" if old.hop.is_target else 'To survive a bastion\'s reboot, set helper = "target".'
                 stream.abort(stream.gone(what, advice))
             elif same_hop and not same_host:
@@ -169,4 +169,6 @@ class Redial:
             what = f"For {self._old.root.hop}, this machine answers the redials itself, and sends no banner."
             cure = "If a program such as sshuttle sends them into this tunnel, exclude that address"
             advice = f"{cure}; {STILL_RUNNING}."
-            self._connection.stream.abort(Failure(Cause.RESUME_FAILED, what, advice))
+            self._connection.stream.abort(
+                Failure(Cause.RESUME_FAILED, what, advice, outage=True, hop=self._old.root.place)
+            )

@@ -111,6 +111,8 @@ class Tunnel:
         assert self.life.outcome is not None
         if hop := self.life.outcome.hop:
             self.patience.blame(hop, self.clock.real() if self.connection else self.began)
+        elif self.life.outcome.cause is Cause.RESUME_FAILED and self.patience.state is Trouble.LINK_AWAY:
+            self.patience.cleared(self.clock.real())  # A link got through, and found no helper.
         outcome = self.client.broke_off() or self.life.outcome
         if self.connection and not (
             outcome.cause in ORDINARY and self._relay and self.client.stream.is_closed

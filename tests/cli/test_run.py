@@ -197,7 +197,15 @@ def test_a_resume_that_cant_work_is_named_at_the_start_and_after_a_cut(lab):
 def test_a_peers_text_stays_text_in_the_markdown_and_a_cut_is_never_left_out():
     hostile = "`x` | [a](http://a) <img src=a> \\| **b** @all\n# c \\"
     refused = Record(
-        "1", hostile, hostile, "target_refused", hostile, "now", 0, 0, client={"pid": 1, "name": hostile}
+        "1",
+        hostile,
+        hostile,
+        "target_refused",
+        hostile,
+        "2026-01-01T00:00:00.000Z",
+        0,
+        0,
+        client={"pid": 1, "name": hostile},
     )
     summary = Summary()
     for record in [refused] * 150 + [dataclasses.replace(refused, cause="bastion_silent")]:

@@ -198,6 +198,18 @@ def test_an_outage_of_the_login_to_an_sshs_own_bastion_is_announced_and_listed(l
     assert [outage["hop"] for outage in json.loads(report.read_text())["outages"]] == ["gw"]
 
 
+@pytest.mark.parametrize(("opened", "verdict"), [(50, "failed"), (120, "recovered")])
+def test_only_a_tunnel_that_opens_later_makes_a_failed_open_good(opened, verdict):
+    def tunnel(cause, began, ended):
+        got = int(cause == "finished")
+        return Record("a", "app:22", "prod", cause, "", timestamp(ended), got, got, ended - began)
+
+    summary = Summary()
+    summary.add(tunnel("bastion_unreachable", 100, 108))
+    summary.add(tunnel("finished", opened, 200))
+    assert summary.verdict == verdict
+
+
 def test_a_summary_that_saw_no_fault_mentions_a_slow_open():
     summary, said = Summary(), []
     for seconds in (1.0, 25.0):

@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import shlex
 import shutil
 import signal
 import threading
@@ -267,6 +268,19 @@ def test_where_the_helper_cannot_run_tunnels_are_plain(lab, obstacle):
     assert ["no helper" in client.communicate()[1] for client in clients] == [True, False]
     assert len(jumpd.events("helper_unavailable")) == 1
     wait_for(lambda: not traces(bastion))
+
+
+@pytest.mark.parametrize("helper", ["bastion", "target"])
+def test_doing_what_the_notice_says_brings_a_forbidden_helper_back(lab, helper):
+    net = lab.network(**{helper: {"config": "AllowStreamLocalForwarding no"}})
+    jumpd, target = lab.jumpd(route(net.bastions[0], resume=90, helper=helper)), net.targets[0]
+    command = re.search("`jumpd (.*)`", shell(lab, target, jumpd).communicate()[1])[1]
+    host = target if helper == "target" else net.bastions[0]
+    host.config = ""
+    host.restart()
+    jumpd.run(*shlex.split(command), check=True)
+    client = shell(lab, target, jumpd)
+    assert [one["guard"] for one in jumpd.status()["tunnels"]] == ["helper"] and answers(client)
 
 
 @pytest.mark.parametrize("helper", ["bastion", "target"])

@@ -1,0 +1,50 @@
+"""Hosts that shut down, reboot or are replaced under a tunnel with a helper."""
+
+import json
+
+import pytest
+
+from tests.lab import echo, wait_for
+from tests.lab.controls import remote_cat, stdio_tunnel
+from tests.scenes import route, seconds_to_exit
+
+# By the manual: a target that hangs up gets 2 s, and a wait ends with a last try.
+HUNG_UP_WITHIN = 2 + 10
+
+
+@pytest.mark.parametrize("then", ["refuses", "is silent"])
+@pytest.mark.parametrize("way", ["behind a bastion", "direct"])
+def test_a_target_that_shuts_down_ends_its_session_as_with_plain_ssh(lab, way, then):
+    net = lab.network()
+    host = net.bastions[0] if way == "direct" else net.targets[0]
+    via = "direct" if way == "direct" else net.bastions[0].hop
+    jumpd = lab.jumpd(f'routes = [{{ targets = "*", via = "{via}", resume = "90s", helper = "target" }}]\n')
+    client = remote_cat(lab, host, jumpd).working()
+    assert jumpd.status()["tunnels"][0]["guard"] == "helper"
+    # A shutdown gives no order in which processes end. Here the helper gets no last word.
+    host.freeze()
+    host.kill()
+    if then == "is silent":
+        wait_for(lambda: jumpd.events("tunnel_held"))
+        net.power_off(host)
+    assert max(seconds_to_exit(client.process)) < HUNG_UP_WITHIN
+    assert jumpd.wait_cause("target_reset")
+
+
+def test_a_session_outlives_a_reset_between_the_bastion_and_a_helper_on_the_target(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], resume=90, helper="target"))
+    client = remote_cat(lab, net.targets[0], jumpd).working()
+    net.bastions[0].host.abort_connections("dst", net.targets[0].address)
+    wait_for(lambda: jumpd.events("tunnel_resumed"))
+    assert client.answers()
+
+
+def test_an_outage_ends_when_a_new_link_finds_that_the_helper_is_gone(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], resume=90))
+    client = stdio_tunnel(lab, lab.server(echo, net.targets[0].host), jumpd).working()
+    net.reboot(net.bastions[0])
+    assert client.process.wait(30) == 1 and "cut [resume_failed]" in client.said()
+    (outage,) = json.loads(jumpd.run("why", "--json").stdout)["outages"]
+    assert outage["ended_at"]
