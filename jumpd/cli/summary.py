@@ -48,7 +48,7 @@ class Summary:
         self._records: deque[Record] = deque(maxlen=MAX_KEPT)
         self._causes: Counter[str] = Counter()
         self._trouble: Counter[tuple[str, str]] = Counter()
-        # Failures to open that no later tunnel to the same target has made good, and when each began.
+        # Failures to open that no later tunnel to the same target has made good, and when each last came.
         self._unmended: dict[tuple[str, str], float] = {}
         self._resumed = self._fell_back = self._gave_up = self._left_in_outage = self._faults_left_out = 0
         self._faults: list[Record] = []
@@ -75,11 +75,9 @@ class Summary:
             self._resumed += bool(record.resumes or saw_outage)
         self._gave_up += record.silent_seconds > 0
         if record.bytes_down:
-            opened = outages.began_at(record) + record.open_seconds
+            opened = outages.opened_at(record) + 0.002  # A record's times are rounded.
             self._unmended = {
-                key: began
-                for key, began in self._unmended.items()
-                if key[0] != record.target or opened < began
+                key: at for key, at in self._unmended.items() if key[0] != record.target or opened < at
             }
         if record.failed or record.resumes:
             self._faults.append(record)
@@ -91,7 +89,7 @@ class Summary:
             return None
         key = (record.target, record.cause)
         self._trouble[key] += 1
-        self._unmended[key] = outages.began_at(record)
+        self._unmended[key] = outages.seconds(record.ended_at)
         return record.sentence() if self._trouble[key] == 1 else None
 
     @property

@@ -91,7 +91,7 @@ class Link:
         self.born, self.used_at = clock.real(), clock.now()
         self.life = Liveness(self.used_at, idle.ping_interval)
         self.failure: Failure | None = None
-        # Its hop closed it in good order while it was well, as at a shutdown.
+        # It was well until its stream ended. Beyond a bastion, a reset looks the same.
         self.hung_up = False
         # It takes no new tunnels, and is closed when its last has ended.
         self.retired = False
@@ -401,7 +401,7 @@ class Link:
         cause = Cause.TARGET_RESET if self.hop.is_target else Cause.BASTION_CLOSED
         advice = f"It may have restarted; {STILL_RUNNING}."
         failure = Failure(cause, f"{self.hop} {how}.", advice, hop=self.place, retryable=True, outage=True)
-        self.hung_up |= not (self.failure or self._stream.failure or self.hop.proxy or self.late)
+        self.hung_up |= not (self.failure or self._stream.failure or self.late)
         self.close(self._stream.failure or failure.adding(self._stream.last_words()))
 
     def close(self, failure: Failure, *, politely: bool = False) -> None:

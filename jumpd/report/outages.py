@@ -34,14 +34,14 @@ class _Openings:
             if one.bytes_down and not one.outages:  # One that saw an outage has recorded its end itself.
                 ways = {(one.route, one.target, ""), (one.route, one.target, one.bastion)}
                 for way in ways if one.fallback else {*ways, (one.route,)}:
-                    self._times[way].append(began_at(one) + one.open_seconds)
+                    self._times[way].append(opened_at(one))
         for times in self._times.values():
             times.sort()
 
     def first_after(self, outage: Outage, witness: Record) -> str | None:
         """After an outage that was avoided, any tunnel on the route's first choice shows the end."""
         way = (witness.route,) if outage.get("avoided") else (witness.route, witness.target, witness.bastion)
-        times, since = self._times[way], _seconds(outage["ended_at"] or witness.ended_at)
+        times, since = self._times[way], seconds(outage["ended_at"] or witness.ended_at)
         index = bisect.bisect_left(times, since)
         return (
             timestamp(times[index]) if index < len(times) and times[index] <= since + _gap(outage) else None
@@ -61,7 +61,7 @@ def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed
     # For each hop: its latest outage, and the time from which a sighting is of another one.
     latest: dict[str, tuple[Listed, float]] = {}
     for outage, record in sorted(seen, key=lambda pair: pair[0]["began_at"]):
-        hop, began = outage["hop"], _seconds(outage["began_at"])
+        hop, began = outage["hop"], seconds(outage["began_at"])
         ended, last_seen = outage["ended_at"], outage["ended_at"] or record.ended_at
         if outage.get("avoided") or not ended:
             ended = openings.first_after(outage, record)
@@ -75,22 +75,22 @@ def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed
         if ended:
             whole["ended_at"] = min(whole["ended_at"] or ended, ended)
         if whole["ended_at"]:
-            over = _seconds(whole["ended_at"])
+            over = seconds(whole["ended_at"])
         else:
-            over = max(over, _seconds(last_seen) + _gap(outage))
+            over = max(over, seconds(last_seen) + _gap(outage))
         latest[hop] = whole, over
     return listed
 
 
-def began_at(record: Record) -> float:
-    return _seconds(record.ended_at) - record.duration_seconds
+def opened_at(record: Record) -> float:
+    return seconds(record.ended_at) - record.duration_seconds + record.open_seconds
 
 
 def _gap(outage: Outage) -> float:
     return FALLBACK_GAP if outage.get("avoided") else RETRY_GAP
 
 
-def _seconds(moment: str) -> float:
+def seconds(moment: str) -> float:
     return datetime.fromisoformat(moment).timestamp()
 
 

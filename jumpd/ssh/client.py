@@ -41,6 +41,10 @@ class LoginAttempt(Protocol):
         """Digests of its credentials and host keys. A login with the same marks would end the same way."""
 
     @property
+    def answers(self) -> int:
+        """How many prompts a person has answered."""
+
+    @property
     def needed_person(self) -> bool: ...
 
     @property
@@ -137,6 +141,10 @@ class _Attempt:
     @property
     def marks(self) -> set[bytes]:
         return self._login.marks | self._marks
+
+    @property
+    def answers(self) -> int:
+        return self._login.answers
 
     @property
     def needed_person(self) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from jumpd.core.backoff import outage_delay
 from jumpd.core.causes import REFUSALS, STILL_RUNNING, Cause, Failure, Place
 from jumpd.core.liveness import LONGEST_BACKOFF
-from jumpd.core.patience import LAST_TRY, Patience, Trouble
+from jumpd.core.patience import Patience, Trouble
 from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.links.reconcile import DOUBT_CHECK
@@ -88,9 +88,7 @@ class Hold:
 
     def _link_away(self, link: Link) -> None:
         settings, resumable = self._settings, self._connection.resumable
-        if self._shut_down(link):
-            allowed = min(settings.resume, LAST_TRY)
-        elif resumable and settings.resume:
+        if resumable and settings.resume:
             allowed = settings.resume if link.failure else max(settings.resume, settings.dead_after)
         else:
             allowed = self._beyond_dead_after(settings.patience)
@@ -99,10 +97,6 @@ class Hold:
             self._task = self._holder.tasks.spawn(self._outlast(link, allowed))
         else:
             self._patience.hold(0.0)
-
-    def _shut_down(self, link: Link) -> bool:
-        """What ends our session at a target ends the client's too, unless it was only a firewall."""
-        return link.hung_up and link.hop.is_target and self._connection.gate.admission.speaks_ssh
 
     def _recovered(self, link: Link | None) -> None:
         patience, held = self._patience, self._patience.held
@@ -190,17 +184,15 @@ class Hold:
     def _ran_out(self, old: Link, obstacle: Failure | None) -> Failure:
         if not self._connection.resumable and (verdict := old.blame(self._settings.dead_after, "`resume`")):
             return verdict
-        if old.failure and self._shut_down(old):
-            return old.failure
         place = self._patience.outages[-1].place
-        why = "did not come back"
+        what = f"{place.name} did not come back"
         advice = (
             f"Check {'your network or VPN' if place == old.root.place else 'that host'}, or raise `resume`."
         )
         if obstacle and obstacle.cause in REFUSALS:
-            why = "took no new login"
-            login = "needed a person" if obstacle.cause is Cause.LOGIN_REQUIRED else "was refused"
-            advice = f"The login {login}; to have longer to mend that, raise `resume`."
-        what = f"{place.name} {why} within {span(self._patience.allowed)}, and {STILL_RUNNING}."
+            what = "No new login succeeded"
+            why = "needed a person" if obstacle.cause is Cause.LOGIN_REQUIRED else "was refused"
+            advice = f"The login {why}; to have longer to mend that, raise `resume`."
+        what += f" within {span(self._patience.allowed)}, and {STILL_RUNNING}."
         advice += f" The last try: {obstacle.message}" if obstacle else ""
         return Failure(Cause.RESUME_FAILED, what, advice, hop=place, outage=True)

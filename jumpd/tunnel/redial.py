@@ -99,6 +99,7 @@ class Redial:
             return
         except Failure as failure:
             self.obstacle = failure
+            self._check_shutdown(failure)
             self._check_loop(failure)
             if not (last and len(self._astray) > astray and self._clock.now() < until):
                 raise
@@ -161,6 +162,16 @@ class Redial:
             self._connection.stream.abort(
                 Failure(verdict.cause, verdict.evidence, advice, hop=verdict.hop, outage=True)
             )
+
+    def _check_shutdown(self, failure: Failure) -> None:
+        """What has stopped a target's sshd and our session there has ended the client's session too."""
+        if (
+            self._old.hung_up
+            and failure.cause is Cause.TARGET_REFUSED
+            and self._connection.gate.admission.speaks_ssh
+        ):
+            what = f"{self._old.hop} closed the connection, and refuses new ones."
+            self._connection.stream.abort(Failure(Cause.TARGET_RESET, what, "It may be shutting down."))
 
     def _check_loop(self, failure: Failure) -> None:
         """Under sshuttle, a redial is sent into the very tunnel that waits for it."""

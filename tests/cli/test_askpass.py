@@ -55,3 +55,13 @@ def test_cancelling_it_sends_no_answer(lab):
     assert (done.returncode, gate.challenges) == (1, 0)
     assert "SSH_ASKPASS exited with status 1" in done.stderr
     assert (lab.dir / "asked").read_text() == f"{lab.user}@b's password: \n"
+
+
+def test_a_stale_password_is_sent_less_often_than_fail2ban_allows(lab):
+    gate = PromptingBastion(lab, "password")
+    env = askpass(lab, "echo stale") | {"SSH_ASKPASS_REQUIRE": "force"}
+    jumpd = lab.jumpd(bastion(gate))
+    for _ in range(2):
+        assert jumpd.run("login", "b", env=env).returncode == 1
+    said = jumpd.run("connect", "--via", "b", "127.0.0.1", env=env).stderr
+    assert gate.challenges == 4 and "the next try is in 10 min" in said

@@ -198,7 +198,7 @@ def test_an_outage_of_the_login_to_an_sshs_own_bastion_is_announced_and_listed(l
     assert [outage["hop"] for outage in json.loads(report.read_text())["outages"]] == ["gw"]
 
 
-@pytest.mark.parametrize(("opened", "verdict"), [(50, "failed"), (120, "recovered")])
+@pytest.mark.parametrize(("opened", "verdict"), [(50, "failed"), (104, "failed"), (120, "recovered")])
 def test_only_a_tunnel_that_opens_later_makes_a_failed_open_good(opened, verdict):
     def tunnel(cause, began, ended):
         got = int(cause == "finished")

@@ -1,20 +1,17 @@
 """Hosts that shut down, reboot or are replaced under a tunnel with a helper."""
 
 import json
+import time
 
 import pytest
 
-from tests.lab import echo, wait_for
+from tests.lab import echo
 from tests.lab.controls import remote_cat, stdio_tunnel
-from tests.scenes import route, seconds_to_exit
-
-# By the manual: a target that hangs up gets 2 s, and a wait ends with a last try.
-HUNG_UP_WITHIN = 2 + 10
+from tests.scenes import route
 
 
-@pytest.mark.parametrize("then", ["refuses", "is silent"])
 @pytest.mark.parametrize("way", ["behind a bastion", "direct"])
-def test_a_target_that_shuts_down_ends_its_session_as_with_plain_ssh(lab, way, then):
+def test_a_target_that_shuts_down_ends_its_session_as_with_plain_ssh(lab, way):
     net = lab.network()
     host = net.bastions[0] if way == "direct" else net.targets[0]
     via = "direct" if way == "direct" else net.bastions[0].hop
@@ -24,20 +21,20 @@ def test_a_target_that_shuts_down_ends_its_session_as_with_plain_ssh(lab, way, t
     # A shutdown gives no order in which processes end. Here the helper gets no last word.
     host.freeze()
     host.kill()
-    if then == "is silent":
-        wait_for(lambda: jumpd.events("tunnel_held"))
-        net.power_off(host)
-    assert max(seconds_to_exit(client.process)) < HUNG_UP_WITHIN
+    assert client.process.wait(10) == 255
     assert jumpd.wait_cause("target_reset")
 
 
-def test_a_session_outlives_a_reset_between_the_bastion_and_a_helper_on_the_target(lab):
+@pytest.mark.lengthy
+def test_a_helper_on_the_target_outlives_a_reset_and_an_outage_of_the_last_leg(lab):
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0], resume=90, helper="target"))
     client = remote_cat(lab, net.targets[0], jumpd).working()
+    net.last_leg().silence()
     net.bastions[0].host.abort_connections("dst", net.targets[0].address)
-    wait_for(lambda: jumpd.events("tunnel_resumed"))
-    assert client.answers()
+    time.sleep(6)
+    net.last_leg().restore()
+    assert client.answers(30) and jumpd.events("tunnel_resumed")
 
 
 def test_an_outage_ends_when_a_new_link_finds_that_the_helper_is_gone(lab):

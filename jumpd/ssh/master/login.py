@@ -70,8 +70,12 @@ class MasterLogin:
         return self._marks | self._found.marks | self._judge.marks
 
     @property
+    def answers(self) -> int:
+        return self._dialogue.answers
+
+    @property
     def needed_person(self) -> bool:
-        return self._dialogue.person_answered or self._pushed
+        return self.answers > 0 or self._pushed
 
     @property
     def needed_touch(self) -> bool:
