@@ -50,7 +50,9 @@ class Summary:
         self._trouble: Counter[tuple[str, str]] = Counter()
         # Failures to open that no later tunnel to the same target has made good, and when each last came.
         self._unmended: dict[tuple[str, str], float] = {}
-        self._resumed = self._fell_back = self._gave_up = self._left_in_outage = self._faults_left_out = 0
+        self._resumed = self._waited = self._fell_back = self._gave_up = self._left_in_outage = (
+            self._faults_left_out
+        ) = 0
         self._faults: list[Record] = []
         self._witnesses: deque[Record] = deque(maxlen=MAX_KEPT)
         self._advice = ""
@@ -71,8 +73,10 @@ class Summary:
             self._left_in_outage += 1
         elif record.fallback and record.ordinary and not record.resumes:
             self._fell_back += 1
-        else:
-            self._resumed += bool(record.resumes or saw_outage)
+        elif record.resumes:
+            self._resumed += 1
+        elif saw_outage:
+            self._waited += 1
         self._gave_up += record.silent_seconds > 0
         if record.bytes_down:
             opened = outages.opened_at(record) + 0.002  # A record's times are rounded.
@@ -131,6 +135,7 @@ class Summary:
             "given up by the client on a silent link": self._gave_up,
             "failed to open": self._trouble.total() - cut - self._gave_up,
             "resumed after an outage": self._resumed,
+            "waited out an outage": self._waited,
             "took a fallback": self._fell_back,
             "in an outage at the end, which cost the command nothing": self._left_in_outage,
         }

@@ -126,10 +126,10 @@ class Launcher:
                         break
 
     async def _start(self, link: Link) -> Exception | None:
-        began, started = self._clock.now(), list[Stream]()
+        began, steps = self._clock.now(), list[Stream]()
         try:
             helper, process = await first(
-                self._run(link, started), self._too_slow(link, started), discard=lambda ran: ran[1].abort()
+                self._run(link, steps), self._too_slow(link, steps), discard=lambda ran: ran[1].abort()
             )
             if process.is_closed:
                 raise process.failure or Unavailable("it left as soon as it had started")
@@ -148,22 +148,23 @@ class Launcher:
         self._sessions = [*spent[-MAX_ABANDONED:], *live, session]
         return None
 
-    async def _too_slow(self, link: Link, started: list[Stream]) -> NoReturn:
-        """Raise once the helper's start is overdue. Time spent sending its source does not count."""
-        timer = ProvenTimer(self._clock.now())
+    async def _too_slow(self, link: Link, steps: list[Stream]) -> NoReturn:
+        """Raise once a step of the start is overdue. The time for its messages to cross does not count."""
+        timer, seen = ProvenTimer(self._clock.now()), 0
         while timer.elapsed(self._clock.now(), link.life.proven_until) <= START_WITHIN:
-            if any(process.unsent for process in started):
-                timer = ProvenTimer(self._clock.now())
             await self._clock.wait(link.answered)
+            if seen < len(steps) or any(process.unsent for process in steps):
+                timer, seen = ProvenTimer(self._clock.now()), len(steps)
         advice = "check for slow start-up files of the account's shell, or a forced command"
         raise Unavailable(f"it did not start within {START_WITHIN:.0f} s; {advice}")
 
-    async def _run(self, link: Link, started: list[Stream]) -> tuple[Announcement, Stream]:
+    async def _run(self, link: Link, steps: list[Stream]) -> tuple[Announcement, Stream]:
+        """The process is added to `steps` when it has started, and again when it is sent the source."""
         try:
             process = await link.execute(command())
         except ChannelRefused:
             raise Unavailable("the host lets this account run no command") from None
-        started.append(process)
+        steps.append(process)
         changed = Signal()
         process.on_change = changed.fire
         unsent = source() + " ".join([self.name, *self.dead]).encode() + b"\n"
@@ -172,6 +173,7 @@ class Launcher:
                 # A start-up file may have put a shell in Python's place, which would run the source.
                 if unsent and READING in process.inbox:
                     process.write(unsent)
+                    steps.append(process)
                     unsent = b""
                 if process.is_closed:
                     said = " ".join(

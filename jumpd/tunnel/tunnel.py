@@ -111,14 +111,23 @@ class Tunnel:
         assert self.life.outcome is not None
         if hop := self.life.outcome.hop:
             self.patience.blame(hop, self.clock.real() if self.connection else self.began)
-        elif self.life.outcome.cause is Cause.RESUME_FAILED and self.patience.state is Trouble.LINK_AWAY:
-            self.patience.cleared(self.clock.real())  # A link got through, and found no helper.
+        elif self.patience.state is Trouble.LINK_AWAY and self._heard_its_end():
+            self.patience.cleared(self.clock.real())
         outcome = self.client.broke_off() or self.life.outcome
         if self.connection and not (
             outcome.cause in ORDINARY and self._relay and self.client.stream.is_closed
         ):
             self.connection.stream.abort(Failure(outcome.cause, outcome.message))
         return outcome
+
+    def _heard_its_end(self) -> bool:
+        """An orderly close, or the news that the helper is gone, has come over a link that works."""
+        stream = self.connection.stream if self.connection else None
+        return bool(
+            stream
+            and stream.is_closed
+            and (not stream.failure or stream.failure.cause is Cause.RESUME_FAILED)
+        )
 
     async def conclude(self, record: Record) -> None:
         """Tell the client how it ended, and close both streams."""

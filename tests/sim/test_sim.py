@@ -10,6 +10,7 @@ from jumpd.core.causes import Cause, Failure
 from jumpd.core.dial_budget import DialBudget
 from jumpd.core.liveness import Liveness
 from jumpd.core.windows import WINDOW, WindowPool
+from jumpd.resume import launcher
 from jumpd.tunnel.connect import Opener
 
 from . import manual
@@ -362,6 +363,19 @@ def test_a_hop_is_not_held_while_its_upload_waits_its_turn_on_a_slow_line():
     own = CallerSpec(resume=30, helper="target", ssh=False, up=Load(bulk=300_000, bulk_at=8))
     other = CallerSpec(start=4, ssh=False, up=Load(bulk=266_666, bulk_at=8))
     keeps_promises(Scenario(way="proxy", rate=32e3, ufw=False, callers=(own, *[other] * 6), aftermath=60))
+
+
+def test_the_time_that_the_helpers_source_spends_on_the_line_is_not_a_slow_start(monkeypatch):
+    monkeypatch.setattr(launcher, "START_WITHIN", 1.0)
+    (caller,) = play(Scenario(rtt=0.6, rate=8e3, callers=(CallerSpec(resume=90),), aftermath=30))[0].callers
+    assert caller.whole and not [text for _, _, text in caller.notices if "no helper" in text]
+
+
+def test_a_tunnel_whose_close_arrives_ahead_of_a_pings_reply_has_seen_the_end_of_its_outage():
+    callers = (CallerSpec(stay=7, down=Load(bulk=200_000, bulk_at=6)),)
+    scenario = Scenario(fault="outage down", rate=64e3, strike=8, length=7, callers=callers, aftermath=20)
+    (outage,) = keeps_promises(scenario).callers[0].record.outages
+    assert outage["ended_at"]
 
 
 def test_a_window_grows_to_fill_a_long_line(monkeypatch):
