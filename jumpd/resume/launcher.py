@@ -141,6 +141,7 @@ class Launcher:
             return failure
         finally:
             del self._starting[link]
+        self.unavailable.pop(link, None)
         session = HelperSession(helper, process, link, self._clock, self._tasks)
         session.on_abandoned.subscribe(self._tell_abandoned)
         spent = [one for one in self._sessions if one.abandoned and not (one.streams or one.usable)]

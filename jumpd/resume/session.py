@@ -74,7 +74,7 @@ class HelperSession:
 
     def serves(self, link: Link) -> bool:
         alike = link.chain == self.link.chain and self.is_behind(link) and link not in self.strangers
-        return link is self.link or (alike and self.served and not self.link.late)
+        return link is self.link or (alike and self.served and not (self.link.late or self.link.retired))
 
     async def _channel(self, link: Link) -> Stream:
         """A channel to the helper. A spare is opened ahead, so that the next open takes one round trip."""

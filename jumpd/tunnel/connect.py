@@ -227,20 +227,21 @@ class Opener:
             raise refusal.adding("")  # A copy, so that callers share no traceback.
         gate.refusals.asked(now)
         try:
-            reached = await self._by_connector(plan, gate, link)
+            reached = await self._by_connector(job, gate, link)
         except Failure as failure:
             gate.refusals.answered(now, failure if failure.cause is Cause.TARGET_REFUSED else None)
             raise _for_caller(failure, plan, gate, link) from None
         gate.refusals.answered(now, None)
         return self._noted(reached, ways) if isinstance(reached, Connection) else reached
 
-    async def _by_connector(self, plan: Plan, gate: TargetGate, link: Link | None) -> _Reached:
+    async def _by_connector(self, job: _Job, gate: TargetGate, link: Link | None) -> _Reached:
         """Where the helper can't run, the tunnel is plain and says so."""
-        settings, bastion = plan.settings, link and link.bastion
+        plan, settings, bastion = job.plan, job.plan.settings, link and link.bastion
         no_helper = NO_HOLD_ON_DIRECT if settings.resume else None
         try:
             if settings.helper_on == "target" and link is bastion:
-                return await self._helper.log_in_to_target(plan, gate, bastion)
+                came = self._clock.real() - (self._clock.now() - job.retries.began)
+                return await self._helper.log_in_to_target(plan, gate, bastion, came)
             if settings.helper_on and link:
                 return await self._helper.open(plan, gate, link)
         except Unavailable as error:

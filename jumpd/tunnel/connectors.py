@@ -8,7 +8,7 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from jumpd.access.principal import GUEST_SHARE, check_guest_addresses
-from jumpd.core.address import Address
+from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import (
     NOT_CONNECTED,
     REFUSALS,
@@ -45,6 +45,8 @@ from jumpd.tunnel.permission import Permissions
 
 # A target whose sshd is filtered gets plain tunnels for as long again as it has been, within these bounds.
 NO_LOGIN_FOR, LONGEST_NO_LOGIN = 30.0, 600.0
+# Connections other than SSH come in numbers, so they share one look-up of a target's name for this long.
+NAME_KEPT = 10.0
 
 
 @dataclass
@@ -213,8 +215,10 @@ class HelperConnector:
         # Since when each target's sshd has been out of reach, while its other port answered.
         self._filtered_since: WeakKeyDictionary[TargetGate, float] = WeakKeyDictionary()
 
-    async def log_in_to_target(self, plan: Plan, gate: TargetGate, link: Link | None) -> Lease[Link]:
-        """`link` leads to the last bastion, if there is one."""
+    async def log_in_to_target(
+        self, plan: Plan, gate: TargetGate, link: Link | None, came: float
+    ) -> Lease[Link]:
+        """`link` leads to the last bastion, if there is one. The caller `came` at that real time."""
         target = gate.target
         if plan.guest and not link:
             raise Unavailable("jumpd logs in to no direct host for a guest")
@@ -229,6 +233,10 @@ class HelperConnector:
             if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
         group = self._pool.group((*(link.chain if link else ()), hop), share_of(plan))
+        # A name may have moved, and only a new login looks it up. A link with no helper carries nothing.
+        if not (as_ip(hop.address.host) or group.history.needs_person or group.history.needs_touch):
+            for old in [one for one in group.links if one not in self._launcher.unavailable]:
+                old.retired |= old.born < came - (0.0 if hop.address == target else NAME_KEPT)
         # An outage silences every port. Only an answer between two failed logins singles out sshd's.
         demand, answered = demand_of(plan), gate.admission.has_answered and not group.history.budget.logged_in
         while True:

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from tests.lab import echo
+from tests.lab import echo, wait_for
 from tests.lab.controls import remote_cat, stdio_tunnel
-from tests.scenes import route
+from tests.scenes import route, shell
 
 
 @pytest.mark.parametrize("way", ["behind a bastion", "direct"])
@@ -45,3 +45,42 @@ def test_an_outage_ends_when_a_new_link_finds_that_the_helper_is_gone(lab):
     assert client.process.wait(30) == 1 and "cut [resume_failed]" in client.said()
     (outage,) = json.loads(jumpd.run("why", "--json").stdout)["outages"]
     assert outage["ended_at"]
+
+
+def moving_name(lab):
+    net = lab.network(targets=2)
+    jumpd = lab.jumpd(route(net.bastions[0], resume=90, helper="target"))
+
+    def move_to(target):
+        net.bastions[0].host.set_hosts({"app.internal": target.address})
+
+    return net, jumpd, move_to
+
+
+@pytest.mark.parametrize("old_session", ["open", "ended"])
+def test_an_ssh_follows_a_name_that_has_moved_from_a_host_with_a_helper(lab, old_session):
+    net, jumpd, move_to = moving_name(lab)
+    options = ["-oStrictHostKeyChecking=no", f"-oProxyCommand={jumpd.program} connect app.internal 22"]
+    for target in net.targets:
+        move_to(target)
+        client = shell(lab, target, jumpd, "echo $HOME; cat", options=options)
+        assert client.stdout.readline() == f"{target.home}\n"
+        if old_session == "ended":
+            client.communicate()
+    assert net.targets[0].logins() == 2
+
+
+@pytest.mark.lengthy
+def test_other_ports_share_a_look_up_for_ten_seconds(lab):
+    net, jumpd, move_to = moving_name(lab)
+
+    def greeting():
+        return jumpd.run("connect", "app.internal", 5432, input="", check=True).stdout
+
+    for target in net.targets:
+        lab.server(lambda sock, at=target.address: sock.sendall(at.encode()), host=target.host, port=5432)
+    old, new = net.targets
+    move_to(old)
+    assert [greeting() for _ in range(3)] == [old.address] * 3 and old.logins() == 1
+    move_to(new)
+    wait_for(lambda: greeting() == new.address, 10 + 2)
