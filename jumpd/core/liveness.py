@@ -46,6 +46,10 @@ BURST_GAP = 0.1
 # What a peer can send without our acknowledgements arrives within this time.
 FIRST_FLIGHT = 0.5
 LONGEST_CONGESTION = 10.0
+# A link that a transfer on another has crowded off their line gets this many times `dead_after`.
+CROWDED_OUT = 3
+# With this many bytes in flight, a link may be stalled by an MTU black hole.
+LARGE_PACKETS = 4096
 
 QUEUE_SECONDS = 3.0
 MIN_BUDGET = 64 * 1024
@@ -92,6 +96,8 @@ class Liveness:
         # After an outage one direction may work long before the other, so only a reply clears this.
         self.was_suspect = False
         self._doubted_at: float | None = None
+        # The `last_life` of the silence in which another link was seen to fill the line.
+        self._crowded_out_after: float | None = None
         self._lookups: deque[float] = deque()
         # When the first whole segment since the latest reply arrived.
         self._download_began = math.inf
@@ -215,6 +221,11 @@ class Liveness:
             self.last_life = now
         self._acknowledged = wire_offset
 
+    def neighbour_heard(self, when: float, queue_delay: float) -> None:
+        """A transfer that fills the line can make each of a quiet link's resends the one that is dropped."""
+        if self.quiet and queue_delay > LATE_AFTER and when - self.last_life > 2 * SUSPECT_MARGIN:
+            self._crowded_out_after = self.last_life
+
     def lookup_sent(self, now: float) -> None:
         """We asked the bastion to connect to a name. The next ping's reply shows that it is done."""
         if self.resolving(now) or not self.suspect(now):
@@ -262,6 +273,10 @@ class Liveness:
     @property
     def in_flight(self) -> int:
         return self._sent - self._confirmed
+
+    @property
+    def quiet(self) -> bool:
+        return self.in_flight < LARGE_PACKETS
 
     def may_send(self) -> bool:
         return self._sent - self._confirmed < self._budget and not self.ping_queued
@@ -347,6 +362,8 @@ class Liveness:
         for a good part of its silence.
         """
         if self.silence(now) < max(dead_after, DNS_ALLOWANCE if reachable and self._lookups else 0.0):
+            return False
+        if self._crowded_out_after == self.last_life and self.silence(now) < CROWDED_OUT * dead_after:
             return False
         if way_proven_for is not None and way_proven_for < dead_after / 2:
             return False

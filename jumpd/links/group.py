@@ -344,6 +344,7 @@ class LinkGroup:
             self._restart_timeouts()
             if link not in self.links:
                 self.links.append(link)
+                link.neighbours = self.links
                 link.changed.subscribe(self._review)
                 link.answered.subscribe(self._link_answered)
         elif (request.parent or not self.parent) and not self.links:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -106,6 +106,8 @@ class Link:
         self._leases: dict[Timers, dict[Lease[Link], None]] = {}
         self._idle = Timers(idle.ping_interval, idle.dead_after, idle.dead_after)
         self._persists_for = math.nan
+        # Its group's links, which share its line.
+        self.neighbours: Sequence[Link] = ()
         self._inner: dict[Link, None] = {}
         if parent:
             parent._inner[self] = None
@@ -321,6 +323,11 @@ class Link:
             self.ping()
             self._read_acknowledgements(now)
         self._publish(now)
+        if self.life.silence(now) > SUSPECT_MARGIN:
+            for other in self.neighbours:
+                # One that was made during the silence may have another path.
+                if other.born < self._clock.real() - self.real_silence:
+                    self.life.neighbour_heard(other.life.last_life, other.queue_delay)
         for timers, leases in list(self._leases.items()):
             if verdict := self.blame(timers.dead_after):
                 for lease in list(leases):

@@ -21,8 +21,6 @@ from jumpd.tunnel.redial import Holder, Redial
 
 # A suspect link gets this much longer, or a quarter of a short `dead_after`, before its tunnels are held.
 BLIP = 2.0
-# With this many bytes in flight, a link may be stalled by an MTU black hole.
-LARGE_PACKETS = 4096
 
 
 class Hold:
@@ -159,7 +157,7 @@ class Hold:
                     hope = "The silent link may yet come back." if self._connection.carrier else ""
                     self._report("login_needed", failure.adding(hope).message)
             # A new link that stalls behind large packets shows an MTU black hole, and no second outage.
-            if redial.witness and redial.witness.life.in_flight < LARGE_PACKETS:
+            if redial.witness and redial.witness.life.quiet:
                 patience.path_worked(redial.witness.life.last_life)
             pause = outage_delay(clock.now() - began, self._holder.rng.random())
             until = max(patience.deadline, clock.now() + DOUBT_CHECK * spent)

@@ -72,6 +72,17 @@ def test_once_the_path_is_back_the_peer_gets_four_times_the_outage_and_no_more(l
     assert (dead(life, 10 + 4 * 10), dead(life, 10 + 4 * 10 + 2)) == (False, True)
 
 
+@pytest.mark.parametrize(
+    ("heard_at", "queue", "sent", "cut_at"),
+    [(10, 3, 0, 60), (1, 3, 0, 20), (10, 0.1, 0, 20), (10, 3, 100_000, 20)],
+    ids=["crowded out", "an outage of both", "the line has room", "its own upload has stalled"],
+)
+def test_a_quiet_link_gets_longer_while_another_fills_its_line(life, heard_at, queue, sent, cut_at):
+    life.payload_sent(sent)
+    life.neighbour_heard(heard_at, queue)
+    assert (dead(life, cut_at - 0.1), dead(life, cut_at)) == (False, True)
+
+
 def test_an_inner_hop_is_blamed_only_when_the_way_there_works(life):
     assert (dead(life, 60, way=9), dead(life, 20, way=10)) == (False, True)
 
