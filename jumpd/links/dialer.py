@@ -365,7 +365,7 @@ class Dialer:
         # A host that shows a wrong key was offered no credentials, so it has refused none.
         refused = failure.cause in REFUSALS or (stream and not failure.retryable)
         if refused := refused and failure.cause is not Cause.HOST_KEY_REJECTED:
-            answers = min(login.answers, hop.login.answer_tries)
+            answers = hop.login.answer_tries if login.answered else 1
             history.restraint.backoff.failed(self._clock.real(), login.marks, answers)
             history.restraint.refusal = failure
         if not request.demand.context.trial:

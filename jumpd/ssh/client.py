@@ -41,8 +41,8 @@ class LoginAttempt(Protocol):
         """Digests of its credentials and host keys. A login with the same marks would end the same way."""
 
     @property
-    def answers(self) -> int:
-        """How many prompts a person has answered."""
+    def answered(self) -> bool:
+        """A person has typed an answer. A push needs none."""
 
     @property
     def needed_person(self) -> bool: ...
@@ -143,8 +143,8 @@ class _Attempt:
         return self._login.marks | self._marks
 
     @property
-    def answers(self) -> int:
-        return self._login.answers
+    def answered(self) -> bool:
+        return self._login.answered
 
     @property
     def needed_person(self) -> bool:

@@ -37,8 +37,8 @@ class Dialogue:
         self._unshown = ""
         self._hold: asyncio.TimerHandle | None = None
         self._our_turn = self._over = False
-        self._prompts = self.answers = 0
-        self.was_held = self.agent_waited = False
+        self._prompts = 0
+        self.person_answered = self.was_held = self.agent_waited = False
 
     @property
     def attended(self) -> bool:
@@ -139,7 +139,7 @@ class Dialogue:
         with self.our_turn(PERSON_TIMEOUT):
             answer = await self._prompter.ask(escaped(preface + prompt), echo)
         if answer is not None:
-            self.answers, self._facts.wanted = self.answers + 1, wanted
+            self.person_answered, self._facts.wanted = True, wanted
         return answer
 
     async def confirm(self, question: str, fingerprint: str) -> bool:

@@ -61,13 +61,13 @@ class Login(asyncssh.SSHClient):
         return self._credentials.marks | self._judge.marks
 
     @property
-    def answers(self) -> int:
-        return self._dialogue.answers
+    def answered(self) -> bool:
+        return self._dialogue.person_answered
 
     @property
     def needed_person(self) -> bool:
         """A person answered something, so no login in the background can succeed."""
-        return self.answers > 0 or self._pushed
+        return self.answered or self._pushed
 
     @property
     def needed_touch(self) -> bool:

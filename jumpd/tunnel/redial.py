@@ -98,8 +98,8 @@ class Redial:
         except TimeoutError:
             return
         except Failure as failure:
-            self.obstacle = failure
             self._check_shutdown(failure)
+            self.obstacle = failure
             self._check_loop(failure)
             if not (last and len(self._astray) > astray and self._clock.now() < until):
                 raise
@@ -165,13 +165,14 @@ class Redial:
 
     def _check_shutdown(self, failure: Failure) -> None:
         """What has stopped a target's sshd and our session there has ended the client's session too."""
-        if (
-            self._old.hung_up
-            and failure.cause is Cause.TARGET_REFUSED
-            and self._connection.gate.admission.speaks_ssh
-        ):
-            what = f"{self._old.hop} closed the connection, and refuses new ones."
-            self._connection.stream.abort(Failure(Cause.TARGET_RESET, what, "It may be shutting down."))
+        old, first_try = self._old, self.obstacle is None
+        same_sshd = old.hop.is_target and old.hop.address == self._connection.gate.target
+        if old.hung_up and same_sshd and first_try and failure.cause is Cause.TARGET_REFUSED:
+            what, advice = (
+                f"{old.hop} closed the connection, and refuses a new one.",
+                "It may be shutting down",
+            )
+            self._connection.stream.abort(Failure(Cause.TARGET_RESET, what, f"{advice}; {STILL_RUNNING}."))
 
     def _check_loop(self, failure: Failure) -> None:
         """Under sshuttle, a redial is sent into the very tunnel that waits for it."""

@@ -122,7 +122,7 @@ class Tunnel:
 
     def _heard_its_end(self) -> bool:
         """An orderly close, or the news that the helper is gone, has come over a link that works."""
-        stream = self.connection.stream if self.connection else None
+        stream = self.connection.stream if self.connection and not self.client.stream.was_reset else None
         return bool(
             stream
             and stream.is_closed
@@ -206,6 +206,7 @@ class Tunnel:
             self.connection = None
             self.life.reopening()
             connection = await connect(Need.RETRY)
+            self.open_seconds = self.clock.real() - self.began
         if self.waits_for and self.patience.state is Trouble.CARRIED:
             self.patience.cleared(self.clock.real())
         self._unanswered = self.waits_for = None

@@ -226,7 +226,7 @@ def test_a_summary_counts_a_tunnel_that_saw_an_outage_and_received_nothing(ended
     seen = [Outage(hop="gateway", bastion="gateway", began_at=timestamp(100), ended_at=ended, avoided=False)]
     summary = Summary()
     summary.add(Record("a", "app:22", "prod", "finished", "", timestamp(110), 1, 0, outages=seen))
-    assert summary.lines()[0].startswith("jumpd: 1 tunnel: 1 " + ("resumed" if ended else "in an outage"))
+    assert summary.lines()[0].startswith("jumpd: 1 tunnel: 1 " + ("waited out" if ended else "in an outage"))
 
 
 def with_fallback(lab, *, start=True):

@@ -191,7 +191,7 @@ class Client:
 
 
 class _Login:
-    marks, answers, needed_person, needed_touch = frozenset({b"key"}), 0, False, False
+    marks, answered, needed_person, needed_touch = frozenset({b"key"}), False, False, False
     by_ssh, dials_itself = "", False
 
     def __init__(self, hop, clock):

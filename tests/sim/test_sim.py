@@ -378,6 +378,21 @@ def test_a_tunnel_whose_close_arrives_ahead_of_a_pings_reply_has_seen_the_end_of
     assert outage["ended_at"]
 
 
+def test_a_clients_reset_shows_no_end_of_an_outage():
+    callers = (CallerSpec(resume=90, ssh=False),)
+    world = World(Scenario(fault="outage", strike=10, length=FOR_GOOD, ufw=False, callers=callers))
+    (caller,) = world.callers
+
+    def reset():
+        caller.stream.was_reset = True
+        caller.stream.abort()
+
+    world.at_time(8, lambda: caller.far.finish())
+    world.at_time(18, reset)
+    world.run()
+    assert [outage["ended_at"] for outage in caller.record.outages] == [None]
+
+
 def test_a_window_grows_to_fill_a_long_line(monkeypatch):
     def seconds():
         download = CallerSpec(ssh=False, down=Load(bulk=150 << 20))

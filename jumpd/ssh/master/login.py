@@ -70,12 +70,12 @@ class MasterLogin:
         return self._marks | self._found.marks | self._judge.marks
 
     @property
-    def answers(self) -> int:
-        return self._dialogue.answers
+    def answered(self) -> bool:
+        return self._dialogue.person_answered
 
     @property
     def needed_person(self) -> bool:
-        return self.answers > 0 or self._pushed
+        return self.answered or self._pushed
 
     @property
     def needed_touch(self) -> bool:
