@@ -221,9 +221,12 @@ class Liveness:
             self.last_life = now
         self._acknowledged = wire_offset
 
-    def neighbour_heard(self, when: float, queue_delay: float) -> None:
-        """A transfer that fills the line can make each of a quiet link's resends the one that is dropped."""
-        if self.quiet and queue_delay > LATE_AFTER and when - self.last_life > 2 * SUSPECT_MARGIN:
+    def neighbour_heard(self, when: float, oldest_ping: float) -> None:
+        """Life long after a ping that is still unanswered is a transfer, which fills the line.
+
+        That can make each of a quiet link's resends the packet that is dropped.
+        """
+        if self.quiet and when - oldest_ping > LATE_AFTER and when - self.last_life > 2 * SUSPECT_MARGIN:
             self._crowded_out_after = self.last_life
 
     def lookup_sent(self, now: float) -> None:

@@ -327,7 +327,7 @@ class Link:
             for other in self.neighbours:
                 # One that was made during the silence may have another path.
                 if other.born < self._clock.real() - self.real_silence:
-                    self.life.neighbour_heard(other.life.last_life, other.queue_delay)
+                    self.life.neighbour_heard(other.life.last_life, other.life.oldest_ping)
         for timers, leases in list(self._leases.items()):
             if verdict := self.blame(timers.dead_after):
                 for lease in list(leases):

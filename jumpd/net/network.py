@@ -45,10 +45,16 @@ class Network(Protocol):
     async def connect(self, address: Address, options: TcpOptions) -> Stream:
         """Raises OSError. The caller sets the deadline."""
 
+    async def resolve(self, address: Address) -> list[str]:
+        """The same goes for this."""
+
 
 class SystemNetwork:
     def __init__(self) -> None:
         self.changed = Signal()
+
+    async def resolve(self, address: Address) -> list[str]:
+        return [where[0] for _, where in await sockets.resolve(address)]
 
     async def connect(self, address: Address, options: TcpOptions) -> Stream:
         def prepare(sock: socket.socket) -> None:

@@ -77,9 +77,13 @@ class Launcher:
         self.unavailable: WeakKeyDictionary[object, tuple[float, str]] = WeakKeyDictionary()
         pool.news.subscribe(self._tell_abandoned)
 
-    def check(self, place: object) -> None:
+    def obstacle(self, place: object) -> str:
+        """Why no helper is tried there now, if there is a reason."""
         until, why = self.unavailable.get(place, (0.0, ""))
-        if why and self._clock.now() < until:
+        return why if self._clock.now() < until else ""
+
+    def check(self, place: object) -> None:
+        if why := self.obstacle(place):
             raise Unavailable(why)
 
     def give_up(self, place: object, why: str, seconds: float) -> Unavailable:
@@ -141,7 +145,6 @@ class Launcher:
             return failure
         finally:
             del self._starting[link]
-        self.unavailable.pop(link, None)
         session = HelperSession(helper, process, link, self._clock, self._tasks)
         session.on_abandoned.subscribe(self._tell_abandoned)
         spent = [one for one in self._sessions if one.abandoned and not (one.streams or one.usable)]

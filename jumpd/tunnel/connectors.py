@@ -20,7 +20,7 @@ from jumpd.core.causes import (
     target_silent,
 )
 from jumpd.core.dial_budget import Need
-from jumpd.core.liveness import LATE_AFTER
+from jumpd.core.liveness import LATE_AFTER, SUSPECT_MARGIN
 from jumpd.core.routes import DIRECT
 from jumpd.core.tcpwatch import TcpWatch
 from jumpd.core.text import span
@@ -121,6 +121,13 @@ class DirectConnector:
             None, plan.settings.connect_timeout, partial(self.connect, plan, gate.target)
         )
         return Connection(stream, gate, "tcp")
+
+    async def addresses(self, target: Address) -> list[str]:
+        """Empty if DNS does not say promptly."""
+        with contextlib.suppress(OSError):
+            async with self._clock.timeout(SUSPECT_MARGIN):
+                return await self._network.resolve(target)
+        return []
 
     async def check_guest(self, plan: Plan, target: Address, addresses: list[str]) -> None:
         """To a jumpd's own port, a guest's connection would come from the owner."""
@@ -233,10 +240,10 @@ class HelperConnector:
             if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
         group = self._pool.group((*(link.chain if link else ()), hop), share_of(plan))
-        # A name may have moved, and only a new login looks it up. A link with no helper carries nothing.
         if not (as_ip(hop.address.host) or group.history.needs_person or group.history.needs_touch):
-            for old in [one for one in group.links if one not in self._launcher.unavailable]:
-                old.retired |= old.born < came - (0.0 if hop.address == target else NAME_KEPT)
+            await self._follow_name(
+                group.links, came if hop.address == target else self._clock.real() - NAME_KEPT
+            )
         # An outage silences every port. Only an answer between two failed logins singles out sshd's.
         demand, answered = demand_of(plan), gate.admission.has_answered and not group.history.budget.logged_in
         while True:
@@ -252,6 +259,16 @@ class HelperConnector:
             else:
                 self._filtered_since.pop(gate, None)
                 return lease
+
+    async def _follow_name(self, links: list[Link], since: float) -> None:
+        """Retire the links to a host that their name may have left. Beyond a bastion, only a login tells."""
+        if links and links[0].origin.address:
+            found = await self._direct.addresses(links[0].hop.address)
+            moved = [link for link in links if found and link.origin.address not in found]
+        else:  # A link on which no helper can run carries no tunnel.
+            moved = [link for link in links if link.born < since and not self._launcher.obstacle(link)]
+        for link in moved:
+            link.retired = True
 
     def _go_plain_unless_away(self, failure: Failure, gate: TargetGate, *, answered: bool) -> None:
         """For a failed login, before which the target's own port had `answered` or not."""

@@ -79,7 +79,7 @@ def test_once_the_path_is_back_the_peer_gets_four_times_the_outage_and_no_more(l
 )
 def test_a_quiet_link_gets_longer_while_another_fills_its_line(life, heard_at, queue, sent, cut_at):
     life.payload_sent(sent)
-    life.neighbour_heard(heard_at, queue)
+    life.neighbour_heard(heard_at, heard_at - queue)
     assert (dead(life, cut_at - 0.1), dead(life, cut_at)) == (False, True)
 
 

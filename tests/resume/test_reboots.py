@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab import echo, wait_for
 from tests.lab.controls import remote_cat, stdio_tunnel
-from tests.scenes import route, shell
+from tests.scenes import answers, route, shell
 
 
 @pytest.mark.parametrize("way", ["behind a bastion", "direct"])
@@ -84,3 +84,25 @@ def test_other_ports_share_a_look_up_for_ten_seconds(lab):
     assert [greeting() for _ in range(3)] == [old.address] * 3 and old.logins() == 1
     move_to(new)
     wait_for(lambda: greeting() == new.address, 10 + 2)
+
+
+def test_sessions_to_a_name_leave_a_held_one_its_redial(lab):
+    net, jumpd, move_to = moving_name(lab)
+    move_to(target := net.targets[0])
+    options = [f"-oProxyCommand={jumpd.program} connect app.internal 22"]
+    held = shell(lab, target, jumpd, options=options)
+    for _ in range(6):
+        assert lab.ssh(target, "true", through=jumpd, options=options).returncode == 0
+    net.link.reset()
+    wait_for(lambda: jumpd.events("tunnel_resumed"), 15)
+    assert answers(held)
+
+
+def test_a_direct_host_keeps_its_link_until_its_name_moves(lab):
+    net, jumpd = lab.network(bastions=2), lab.jumpd(route(resume=90, helper="target"))
+    options = ["-oStrictHostKeyChecking=no", f"-oProxyCommand={jumpd.program} connect app.internal 22"]
+    for host in net.bastions:
+        net.client.set_hosts({"app.internal": host.address})
+        for _ in range(2):
+            assert lab.ssh(host, "echo $HOME", through=jumpd, options=options).stdout == f"{host.home}\n"
+    assert net.bastions[0].logins() == 3

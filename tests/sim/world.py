@@ -48,6 +48,9 @@ class _Network:
         self._laptop, self._process, self._addresses = stage.laptop, stage.client, stage.addresses
         self.sockets, self.changed = self._process.sockets, Signal()
 
+    async def resolve(self, address):
+        return self._addresses(address.host)
+
     async def connect(self, address, options):
         hosts = self._addresses(address.host)
         if options.resolved and (preferred := await options.resolved(hosts)):
