@@ -50,9 +50,8 @@ class Summary:
         self._trouble: Counter[tuple[str, str]] = Counter()
         # Failures to open that no later tunnel to the same target has made good, and when each last came.
         self._unmended: dict[tuple[str, str], float] = {}
-        self._resumed = self._waited = self._fell_back = self._gave_up = self._left_in_outage = (
-            self._faults_left_out
-        ) = 0
+        self._resumed = self._waited = self._fell_back = self._gave_up = self._left_in_outage = 0
+        self._faults_left_out = 0
         self._faults: list[Record] = []
         self._witnesses: deque[Record] = deque(maxlen=MAX_KEPT)
         self._advice = ""

@@ -24,6 +24,7 @@ from jumpd.core.liveness import LATE_AFTER, SUSPECT_MARGIN
 from jumpd.core.routes import DIRECT
 from jumpd.core.tcpwatch import TcpWatch
 from jumpd.core.text import span
+from jumpd.links.group import LinkGroup
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
@@ -240,10 +241,8 @@ class HelperConnector:
             if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
         group = self._pool.group((*(link.chain if link else ()), hop), share_of(plan))
-        if not (as_ip(hop.address.host) or group.history.needs_person or group.history.needs_touch):
-            await self._follow_name(
-                group.links, came if hop.address == target else self._clock.real() - NAME_KEPT
-            )
+        if not as_ip(hop.address.host):
+            await self._follow_name(group, came if hop.address == target else self._clock.real() - NAME_KEPT)
         # An outage silences every port. Only an answer between two failed logins singles out sshd's.
         demand, answered = demand_of(plan), gate.admission.has_answered and not group.history.budget.logged_in
         while True:
@@ -260,12 +259,14 @@ class HelperConnector:
                 self._filtered_since.pop(gate, None)
                 return lease
 
-    async def _follow_name(self, links: list[Link], since: float) -> None:
+    async def _follow_name(self, group: LinkGroup, since: float) -> None:
         """Retire the links to a host that their name may have left. Beyond a bastion, only a login tells."""
+        links, moved = group.links, []
         if links and links[0].origin.address:
-            found = await self._direct.addresses(links[0].hop.address)
+            found = await self._direct.addresses(group.hop.address)
             moved = [link for link in links if found and link.origin.address not in found]
-        else:  # A link on which no helper can run carries no tunnel.
+        elif not (group.history.needs_person or group.history.needs_touch):
+            # A link on which no helper can run carries no tunnel.
             moved = [link for link in links if link.born < since and not self._launcher.obstacle(link)]
         for link in moved:
             link.retired = True

@@ -184,9 +184,8 @@ class Hold:
             return verdict
         place = self._patience.outages[-1].place
         what = f"{place.name} did not come back"
-        advice = (
-            f"Check {'your network or VPN' if place == old.root.place else 'that host'}, or raise `resume`."
-        )
+        suspect = "your network or VPN" if place == old.root.place else "that host"
+        advice = f"Check {suspect}, or raise `resume`."
         if obstacle and obstacle.cause in REFUSALS:
             what = "No new login succeeded"
             why = "needed a person" if obstacle.cause is Cause.LOGIN_REQUIRED else "was refused"

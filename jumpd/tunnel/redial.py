@@ -168,11 +168,9 @@ class Redial:
         old, first_try = self._old, self.obstacle is None
         same_sshd = old.hop.is_target and old.hop.address == self._connection.gate.target
         if old.hung_up and same_sshd and first_try and failure.cause is Cause.TARGET_REFUSED:
-            what, advice = (
-                f"{old.hop} closed the connection, and refuses a new one.",
-                "It may be shutting down",
-            )
-            self._connection.stream.abort(Failure(Cause.TARGET_RESET, what, f"{advice}; {STILL_RUNNING}."))
+            what = f"{old.hop} closed the connection, and refuses a new one."
+            advice = f"It may be shutting down; {STILL_RUNNING}."
+            self._connection.stream.abort(Failure(Cause.TARGET_RESET, what, advice))
 
     def _check_loop(self, failure: Failure) -> None:
         """Under sshuttle, a redial is sent into the very tunnel that waits for it."""
