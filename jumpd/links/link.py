@@ -324,9 +324,10 @@ class Link:
             self._read_acknowledgements(now)
         self._publish(now)
         if self.life.silence(now) > SUSPECT_MARGIN:
+            # One that was made during the silence may have another path.
+            silent_since = self._clock.real() - self.real_silence
             for other in self.neighbours:
-                # One that was made during the silence may have another path.
-                if other.born < self._clock.real() - self.real_silence:
+                if other.born < silent_since:
                     self.life.neighbour_heard(other.life.last_life, other.life.oldest_ping)
         for timers, leases in list(self._leases.items()):
             if verdict := self.blame(timers.dead_after):

@@ -25,7 +25,8 @@ class Traffic(Meter):
         self.tcp_rtt: float | None = None
 
     def arrived(self, count: int) -> None:
-        self._first.arrived(self._clock.now(), count)
+        if self._first.size < windows.WINDOW:  # It never shrinks, so a fast line is soon done with this.
+            self._first.arrived(self._clock.now(), count)
         self._arrived(count)
 
     def may_send(self) -> bool:

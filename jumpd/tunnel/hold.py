@@ -112,9 +112,12 @@ class Hold:
         await self._more_than_a_blip(old)
         name = old.culprit.name
         if old.failure:
-            self._hold(f"the link to {name} is lost", allowed)
+            what = f"the link to {name} is lost"
+        elif old.late:
+            what = f"{name} is not answering"
         else:
-            self._hold(f"{name if old.late else f'the helper on {name}'} is not answering", allowed)
+            what = f"the helper on {name} is not answering"
+        self._hold(what, allowed)
         redial = Redial(self._holder, self._connection, old, self._plan, self._replan)
         scouts, word = self._holder.scouts, Signal()
         try:

@@ -122,12 +122,10 @@ class Tunnel:
 
     def _heard_its_end(self) -> bool:
         """An orderly close, or the news that the helper is gone, has come over a link that works."""
-        stream = self.connection.stream if self.connection and not self.client.stream.was_reset else None
-        return bool(
-            stream
-            and stream.is_closed
-            and (not stream.failure or stream.failure.cause is Cause.RESUME_FAILED)
-        )
+        if self.connection is None or self.client.stream.was_reset:
+            return False
+        stream = self.connection.stream
+        return stream.is_closed and (stream.failure is None or stream.failure.cause is Cause.RESUME_FAILED)
 
     async def conclude(self, record: Record) -> None:
         """Tell the client how it ended, and close both streams."""
