@@ -52,9 +52,7 @@ def _losses(daemon: Daemon) -> list[str]:
     losses = [
         f"the login to {chain[-1].name} can't be carried over; for new tunnels, run `{login_command(chain)}`"
         for chain, group in daemon.pool.groups.items()
-        if group.links
-        and not owner_of(chain)
-        and (group.history.needs_person or group.history.needs_touch or group.upkeep.pinned)
+        if group.links and not owner_of(chain) and (group.history.troubles_someone or group.upkeep.pinned)
     ]
     if daemon.mode is Mode.FOREGROUND and not daemon.systemd.environment:
         losses.append("the new daemon has another pid, so whatever started this one no longer supervises it")

@@ -71,6 +71,10 @@ class DialHistory:
         """Targets come and go, so an earlier daemon's login counts only at a bastion."""
         return self.budget.logged_in if self.chain[-1].is_target else self.budget.worked
 
+    @property
+    def troubles_someone(self) -> bool:
+        return self.needs_person or self.needs_touch
+
     def blamed(self, failure: Failure, parent: Link | None) -> Failure:
         """Name the hop at fault in a failure to get here. It is an outage if that hop has worked before."""
         if failure.cause is Cause.BASTION_UNREACHABLE and parent and parent.late:

@@ -133,7 +133,7 @@ class LinkGroup:
 
     def spares_a_prompt(self, context: DialContext) -> bool:
         """A person has logged in here, and this caller may use that link."""
-        return (self.history.needs_person or self.history.needs_touch) and bool(self._takers(context))
+        return self.history.troubles_someone and bool(self._takers(context))
 
     def awaited_by(self) -> DialContext | None:
         """The latest caller, if it lacks a link for want of a login."""
@@ -295,7 +295,7 @@ class LinkGroup:
         history, first = self.history, self.chain[0]
         # A target that runs the helper has one link, and behind a bastion that is all that it carries.
         useless = demand.settings.helper_on == "target" and not first.is_target
-        costly = first.proxy or history.needs_person or history.needs_touch or history.failure
+        costly = first.proxy or history.troubles_someone or history.failure
         # The caller's own ssh would have put all its sessions on one master.
         has_master = demand.context.for_ssh and history.spelling[-1].control_path
         return not (useless or costly or has_master) and (self.parent is None or self.parent._spreads(demand))

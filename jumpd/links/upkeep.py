@@ -92,7 +92,7 @@ class Upkeep:
     def redial_at(self) -> float:
         """When to find out whether the hop is back, if the dial budget allows."""
         failure, history = self.failure, self._history
-        if failure is None or self._missed_at is None or history.needs_person or history.needs_touch:
+        if failure is None or self._missed_at is None or history.troubles_someone:
             return math.inf
         # Another try would not mend a refusal, and a target that is gone has most likely been destroyed.
         pointless = failure.cause in REFUSALS or not failure.retryable or history.chain[-1].is_target

@@ -202,7 +202,7 @@ class Opener:
             stale, again = [link, *group.links], any(target in one.prohibited for one in group.links)
             if len(link.prohibited) < MAX_PROHIBITED:
                 link.prohibited.add(target)
-            if group.history.needs_person or group.history.needs_touch:
+            if group.history.troubles_someone:
                 raise failure.adding(f"After a change there, run `{login_command(link.chain)}`.") from None
             if plan.guest or not again or self._pool.dialer.delay(group.history, Need.SPARE) > 0:
                 raise

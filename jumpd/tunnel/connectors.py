@@ -242,7 +242,7 @@ class HelperConnector:
                 hop = replace(hop, address=target)
         group = self._pool.group((*(link.chain if link else ()), hop), share_of(plan))
         if not as_ip(hop.address.host):
-            await self._follow_name(group, came if hop.address == target else self._clock.real() - NAME_KEPT)
+            await self._follow_name(group, came, is_session=hop.address == target)
         # An outage silences every port. Only an answer between two failed logins singles out sshd's.
         demand, answered = demand_of(plan), gate.admission.has_answered and not group.history.budget.logged_in
         while True:
@@ -259,15 +259,20 @@ class HelperConnector:
                 self._filtered_since.pop(gate, None)
                 return lease
 
-    async def _follow_name(self, group: LinkGroup, since: float) -> None:
+    async def _follow_name(self, group: LinkGroup, came: float, *, is_session: bool) -> None:
         """Retire the links to a host that their name may have left. Beyond a bastion, only a login tells."""
-        links, moved = group.links, []
+        links = group.links
         if links and links[0].origin.address:
             found = await self._direct.addresses(group.hop.address)
             moved = [link for link in links if found and link.origin.address not in found]
-        elif not (group.history.needs_person or group.history.needs_touch):
+        else:
+            since = came if is_session else self._clock.real() - NAME_KEPT
             # A link on which no helper can run carries no tunnel.
             moved = [link for link in links if link.born < since and not self._launcher.obstacle(link)]
+            # A session's own login asks a person too, but a port that ssh forwards asks nobody.
+            if moved and group.history.troubles_someone and not is_session:
+                why = "only a new login shows where its name leads now, and that needs a person or a touch"
+                raise Unavailable(f"{why}; ask for it by its address")
         for link in moved:
             link.retired = True
 

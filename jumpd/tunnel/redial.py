@@ -7,6 +7,7 @@ from dataclasses import replace
 from random import Random
 from typing import NamedTuple, NoReturn
 
+from jumpd.core.address import as_ip
 from jumpd.core.causes import STILL_RUNNING, Cause, Failure
 from jumpd.core.dial_budget import Need
 from jumpd.core.liveness import SUSPECT_MARGIN
@@ -134,6 +135,8 @@ class Redial:
             # Behind a load balancer this may be another machine, so don't cut while the old link is attached.
             if same_host and not stream.attached:
                 what = "is gone: it was killed, that host has rebooted, or its sshd has new rules"
+                if not (link.origin.address or as_ip(link.hop.address.host)):
+                    what += ". Or that name now leads to another host"
                 advice = "" if old.hop.is_target else 'To survive a bastion\'s reboot, set helper = "target".'
                 stream.abort(stream.gone(what, advice))
             elif same_hop and not same_host:

@@ -17,11 +17,12 @@ def test_a_target_that_shuts_down_ends_its_session_as_with_plain_ssh(lab, way):
     via = "direct" if way == "direct" else net.bastions[0].hop
     jumpd = lab.jumpd(f'routes = [{{ targets = "*", via = "{via}", resume = "90s", helper = "target" }}]\n')
     client = remote_cat(lab, host, jumpd).working()
+    plain = remote_cat(lab, host, None if way == "direct" else net.bastions[0]).working()
     assert jumpd.status()["tunnels"][0]["guard"] == "helper"
     # A shutdown gives no order in which processes end. Here the helper gets no last word.
     host.freeze()
     host.kill()
-    assert client.process.wait(10) == 255
+    assert plain.process.wait(10) == client.process.wait(10) == 255
     assert jumpd.wait_cause("target_reset")
 
 
@@ -47,11 +48,12 @@ def test_an_outage_ends_when_a_new_link_finds_that_the_helper_is_gone(lab):
     assert outage["ended_at"]
 
 
-def moving_name(lab):
-    net = lab.network(targets=2)
+def moving_name(lab, **target):
+    net = lab.network(targets=2, target=target)
     jumpd = lab.jumpd(route(net.bastions[0], resume=90, helper="target"))
 
     def move_to(target):
+        (jumpd.state / "known_hosts").write_text(f"app.internal {target.host_key.pub}\n")
         net.bastions[0].host.set_hosts({"app.internal": target.address})
 
     return net, jumpd, move_to
@@ -60,14 +62,65 @@ def moving_name(lab):
 @pytest.mark.parametrize("old_session", ["open", "ended"])
 def test_an_ssh_follows_a_name_that_has_moved_from_a_host_with_a_helper(lab, old_session):
     net, jumpd, move_to = moving_name(lab)
-    options = ["-oStrictHostKeyChecking=no", f"-oProxyCommand={jumpd.program} connect app.internal 22"]
+    by_name = ["-oStrictHostKeyChecking=no", "-oHostName=app.internal"]
     for target in net.targets:
         move_to(target)
-        client = shell(lab, target, jumpd, "echo $HOME; cat", options=options)
+        client = shell(lab, target, jumpd, "echo $HOME; cat", options=by_name)
         assert client.stdout.readline() == f"{target.home}\n"
+        plain = lab.ssh(target, "echo $HOME", through=net.bastions[0], options=by_name)
+        assert plain.stdout == f"{target.home}\n"
         if old_session == "ended":
             client.communicate()
-    assert net.targets[0].logins() == 2
+    assert [target.logins() for target in net.targets] == [3, 3]
+
+
+def person(lab, code):
+    """The variables for a program that gives the code, and the file in which it keeps count."""
+    program = lab.folder("person") / "askpass"
+    program.write_text(f'#!/bin/sh\necho >> "$0.asked"\necho {code}\n')
+    program.chmod(0o755)
+    return {"SSH_ASKPASS": str(program), "SSH_ASKPASS_REQUIRE": "force"}, program.with_suffix(".asked")
+
+
+def test_a_name_is_followed_though_its_login_needs_a_person(lab):
+    net, jumpd, move_to = moving_name(lab, second_factor=True)
+    env, _ = person(lab, net.targets[0].code)
+    options = ["-oStrictHostKeyChecking=no", "-oBatchMode=no", "-oHostName=app.internal"]
+    for target in net.targets:
+        move_to(target)
+        for way in (net.bastions[0], jumpd):
+            argv = lab.ssh_argv(target, "echo $HOME", through=way, options=options)
+            done = net.client.run(argv, env=jumpd.env | env)
+            assert done.stdout == f"{target.home}\n", done.stderr
+    assert [target.logins() for target in net.targets] == [3, 3]
+
+
+@pytest.mark.lengthy
+def test_another_port_goes_plain_instead_of_asking_that_person_again(lab):
+    net, jumpd, move_to = moving_name(lab, second_factor=True)
+    env, asked = person(lab, net.targets[0].code)
+    for target in net.targets:
+        lab.server(lambda sock, at=target.address: sock.sendall(at.encode()), host=target.host, port=5432)
+
+    def reaches(target):
+        return jumpd.run("connect", "app.internal", 5432, input="", env=env).stdout == target.address
+
+    for target in net.targets:
+        move_to(target)
+        wait_for(lambda at=target: reaches(at), 10 + 2)
+    assert len(asked.read_text()) == 1
+    assert "by its address" in jumpd.events("helper_unavailable")[0]["message"]
+
+
+def test_a_hold_whose_name_has_moved_says_so(lab):
+    net, jumpd, move_to = moving_name(lab)
+    old, new = net.targets
+    move_to(old)
+    client = shell(lab, old, jumpd, options=["-oStrictHostKeyChecking=no", "-oHostName=app.internal"])
+    move_to(new)
+    net.link.reset()
+    assert client.wait(30) == 255
+    assert "another host" in jumpd.wait_cause("resume_failed")["message"]
 
 
 @pytest.mark.lengthy
