@@ -32,7 +32,7 @@ class Departure(NamedTuple):
     # The hop that carries the tunnel, and for how long it has been suspect.
     hop: str = ""
     silence: float = 0.0
-    # What the open was waiting out, if a try had failed.
+    # What the open was waiting for.
     obstacle: str = ""
 
 

@@ -64,6 +64,7 @@ class _Job(NamedTuple):
     target: Address
     retries: Retries
     waiting: Callable[[Failure], None]
+    reached: Callable[[Link | None], None]
 
     def again(self) -> "_Job":
         """Plain ssh would have made one fresh connection, so later ones count as retries."""
@@ -90,10 +91,11 @@ class Opener:
         target: Address,
         retries: Retries,
         waiting: Callable[[Failure], None] = lambda failure: None,
+        reached: Callable[[Link | None], None] = lambda link: None,
     ) -> Connection:
-        """`waiting` is told of each failure that is waited out."""
+        """`waiting` is told of each failure that is waited out, and `reached` of each try's link."""
         try:
-            job, left = _Job(plan, target, retries, waiting), retries.time_left(self._clock.now())
+            job, left = _Job(plan, target, retries, waiting, reached), retries.time_left(self._clock.now())
             # The last try is made when the time is up, but a person who is typing a code is not disturbed.
             if retries.patience and left > 0 and not plan.context.ask:
                 with contextlib.suppress(TimeoutError):
@@ -226,13 +228,14 @@ class Opener:
         if polls and gate.admission.speaks_ssh and (refusal := gate.refusals.stands(now)):
             raise refusal.adding("")  # A copy, so that callers share no traceback.
         gate.refusals.asked(now)
+        job.reached(link)
         try:
-            reached = await self._by_connector(job, gate, link)
+            end = await self._by_connector(job, gate, link)
         except Failure as failure:
             gate.refusals.answered(now, failure if failure.cause is Cause.TARGET_REFUSED else None)
             raise _for_caller(failure, plan, gate, link) from None
         gate.refusals.answered(now, None)
-        return self._noted(reached, ways) if isinstance(reached, Connection) else reached
+        return self._noted(end, ways) if isinstance(end, Connection) else end
 
     async def _by_connector(self, job: _Job, gate: TargetGate, link: Link | None) -> _Reached:
         """Where the helper can't run, the tunnel is plain and says so."""

@@ -71,6 +71,8 @@ class Tunnel:
         # What it waits for while it opens, and a hint on how it ended.
         self.waits_for: Failure | None = None
         self.hint = ""
+        # How far it has come, should its client leave before any try has failed.
+        self._progress: Callable[[], str] = lambda: ""
         self.on_open: Callable[[], None] = lambda: None
         # Until the target has spoken: what to blame if the client gives up.
         self._unanswered: Callable[[], Failure | None] | None = None
@@ -155,6 +157,11 @@ class Tunnel:
         self.route, settings = plan.label, plan.settings
         retries = Retries(self.clock.now(), settings.wait, settings.open_patience)
         waiting = partial(self._waiting, retries)
+        self._progress = lambda: f"jumpd had no link to {plan.label} yet."
+
+        def reached(link: Link | None) -> None:
+            self._progress = partial(_last_leg, link, target)
+
         if self.request.obstacle and self.request.obstacle.retryable:
             waiting(self.request.obstacle)
 
@@ -162,7 +169,7 @@ class Tunnel:
             if self.client.stream.is_closed:
                 raise Failure(Cause.CLIENT_GONE, "The client left before the tunnel was open.")
             attempt = replace(plan, need=need)
-            connection = await self._services.opener.connect(attempt, target, retries, waiting)
+            connection = await self._services.opener.connect(attempt, target, retries, waiting, reached)
             self.connection = connection
             self.life.opened()
             self.bastion, self.waits_for = connection.label, None
@@ -317,7 +324,10 @@ class Tunnel:
         silent = link and link.state is LinkState.SUSPECT and not closed
         silence = link.life.silence(self.clock.now()) if link and silent else 0.0
         finished = upstream is not None and (upstream.at_eof or upstream.is_closed)
-        hop, obstacle = str(link.hop) if link else "", self.waits_for.evidence if self.waits_for else ""
+        hop, obstacle = (
+            str(link.hop) if link else "",
+            self.waits_for.evidence if self.waits_for else self._progress(),
+        )
         self.life.client_closed(Departure(client.at_eof, finished, hop, silence, obstacle))
         if upstream and upstream.is_closed:
             self.life.upstream_closed(None)
@@ -347,3 +357,9 @@ class Tunnel:
             self._ended.set()
             if self._linger:
                 self._linger.cancel()
+
+
+def _last_leg(link: Link | None, target: Address) -> str:
+    if link and link.late:
+        return f"{link.culprit.name} was not answering."
+    return f"There was no connection to {target} from {link.hop if link else 'this machine'} yet."

@@ -434,7 +434,16 @@ def test_an_ssh_that_gives_up_before_a_banner_is_a_failure_to_open(lab, fault):
 def test_an_ssh_that_gives_up_before_its_tunnel_is_open_is_a_failure_to_open(lab):
     site = Site(lab, start=False)
     site.cable.silence()
-    assert give_up(lab, site, lab.sshd())["verdict"] == "failed"
+    report = give_up(lab, site, lab.sshd())
+    assert report["verdict"] == "failed" and "had no link to" in report["tunnels"][0]["message"]
+
+
+def test_an_ssh_that_gives_up_on_a_silent_target_leaves_a_record_of_that_leg(lab):
+    net = lab.network()
+    jumpd, target = lab.jumpd(route(net.bastions[0])), net.targets[0]
+    net.last_leg().silence()
+    assert lab.ssh(target, "true", through=jumpd, options=["-oConnectTimeout=2"]).returncode == 255
+    assert f"no connection to {target.address}:22 from" in jumpd.wait_cause("client_gone")["message"]
 
 
 # The helper's source is for Python alone.
