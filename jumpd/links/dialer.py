@@ -10,7 +10,7 @@ from functools import partial
 
 from jumpd.config.schema import Config, Supervise
 from jumpd.core import banner
-from jumpd.core.address import Address, as_ip
+from jumpd.core.address import Address
 from jumpd.core.backoff import LoginBackoff
 from jumpd.core.causes import CUTS, REFUSALS, STILL_RUNNING, Cause, Failure, Unanswered, connect_failure
 from jumpd.core.dial_budget import CountedDial, DialBudget, Need
@@ -211,6 +211,7 @@ class Dialer:
         chain, hop, budget, clock = history.chain, history.chain[-1], history.budget, self._clock
         dial, entry, origin, settings = request.dial, request.entry, request.origin, request.demand.settings
         began, entry.began, dial.sent = clock.now(), clock.real(), True
+        origin.dialled_at = entry.began
         request.progressed()
 
         def key_exchanged() -> None:
@@ -248,9 +249,6 @@ class Dialer:
             if request.stream and not logged_in:
                 request.stream.abort()
         step("login", f"as {hop.user}" + (f", by ssh, since {login.by_ssh}" if login.by_ssh else ""))
-        # Each session to such a name logs in, as plain ssh would. It must not cost a hold its redial.
-        if hop.is_target and entry.need is Need.ASKED and not (origin.address or as_ip(hop.address.host)):
-            budget.never_sent(entry)
         history.restraint.refusal = history.failure = None
         history.restraint.backoff.succeeded()
         history.needs_person, history.needs_touch = login.needed_person, login.needed_touch

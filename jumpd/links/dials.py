@@ -78,9 +78,8 @@ class Dials:
         dial, link = request.dial, None
         try:
             lease = await self._lease_parent(request)
-            request.neighbours = [
-                one for one in self._owner.takers() if one.parent is request.parent and not one.suspect
-            ]
+            takers = filter(request.demand.takes, self._owner.takers())
+            request.neighbours = [one for one in takers if one.parent is request.parent and not one.suspect]
             link = await self._dialer.dial(self._history, request, lease)
             self.unsent = None
         except Exception as error:

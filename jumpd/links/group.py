@@ -210,7 +210,7 @@ class LinkGroup:
         # A caller who can wait leaves the budget's last dials for later, as a retry does.
         if need is Need.ASKED and history.budget.failing and demand.settings.open_patience:
             need = Need.RETRY if self._dialer.delay(history, need, leaves=2) > QUICK_RETRY else need
-        takers = [link for link in self._takers(demand.context, demand.prefer) if link not in demand.unlike]
+        takers = [link for link in self._takers(demand.context, demand.prefer) if demand.takes(link)]
         spreads, further, auto_links = self._spreads(demand), Need.FURTHER, AUTO_LINKS
         may_move, shares_at = spreads and demand.by_name and not demand.hurried, -math.inf
         # Where lookups are slow, a tunnel by name gets a link of its own, as it would with plain ssh.

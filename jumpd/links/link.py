@@ -37,6 +37,8 @@ OPENS_SHARE_PING = 0.01
 class Origin:
     """What its dial showed."""
 
+    # When the dial was sent, in real time.
+    dialled_at: float = -math.inf
     login_time: float = 0.0
     # The address that answered, where jumpd made the TCP connection.
     address: str | None = None

@@ -4,7 +4,7 @@ It only reads. A first link, a further one, a redial and a login from another te
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -42,8 +42,8 @@ class Demand(NamedTuple):
     context: DialContext
     settings: Supervise
     need: Need = Need.ASKED
-    # The links that won't do, and the address to try first.
-    unlike: Collection[Link] = ()
+    # Which links will do, and the address to try first.
+    takes: Callable[[Link], bool] = lambda link: True
     prefer: str | None = None
     # It is for a tunnel, and may be given a further link.
     spreads: bool = False

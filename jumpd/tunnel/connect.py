@@ -209,9 +209,10 @@ class Opener:
             if plan.guest or not again or self._pool.dialer.delay(group.history, Need.SPARE) > 0:
                 raise
             try:
-                lease = await group.acquire(
-                    Demand(plan.context.unattended(), plan.settings, Need.SPARE, stale)
+                demand = Demand(
+                    plan.context.unattended(), plan.settings, Need.SPARE, lambda one: one not in stale
                 )
+                lease = await group.acquire(demand)
             except Failure:
                 raise failure from None
         for one in stale:

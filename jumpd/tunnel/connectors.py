@@ -20,7 +20,7 @@ from jumpd.core.causes import (
     target_silent,
 )
 from jumpd.core.dial_budget import Need
-from jumpd.core.liveness import LATE_AFTER, SUSPECT_MARGIN
+from jumpd.core.liveness import LATE_AFTER
 from jumpd.core.routes import DIRECT
 from jumpd.core.tcpwatch import TcpWatch
 from jumpd.core.text import span
@@ -28,7 +28,7 @@ from jumpd.links.group import LinkGroup
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
-from jumpd.links.reconcile import Demand
+from jumpd.links.reconcile import SAME_TRY, Demand
 from jumpd.net import sockets
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.network import Network, TcpOptions
@@ -46,8 +46,6 @@ from jumpd.tunnel.permission import Permissions
 
 # A target whose sshd is filtered gets plain tunnels for as long again as it has been, within these bounds.
 NO_LOGIN_FOR, LONGEST_NO_LOGIN = 30.0, 600.0
-# Connections other than SSH come in numbers, so they share one look-up of a target's name for this long.
-NAME_KEPT = 10.0
 
 
 @dataclass
@@ -123,10 +121,10 @@ class DirectConnector:
         )
         return Connection(stream, gate, "tcp")
 
-    async def addresses(self, target: Address) -> list[str]:
-        """Empty if DNS does not say promptly."""
+    async def addresses(self, target: Address, timeout: float) -> list[str]:
+        """Empty if DNS does not say in that time."""
         with contextlib.suppress(OSError):
-            async with self._clock.timeout(SUSPECT_MARGIN):
+            async with self._clock.timeout(timeout):
                 return await self._network.resolve(target)
         return []
 
@@ -241,10 +239,11 @@ class HelperConnector:
             if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
         group = self._pool.group((*(link.chain if link else ()), hop), share_of(plan))
+        demand = demand_of(plan)
         if not as_ip(hop.address.host):
-            await self._follow_name(group, came, is_session=hop.address == target)
+            demand = await self._follow_name(group, gate, demand, came)
         # An outage silences every port. Only an answer between two failed logins singles out sshd's.
-        demand, answered = demand_of(plan), gate.admission.has_answered and not group.history.budget.logged_in
+        answered = gate.admission.has_answered and not group.history.budget.logged_in
         while True:
             self._launcher.check(gate)
             try:
@@ -259,22 +258,35 @@ class HelperConnector:
                 self._filtered_since.pop(gate, None)
                 return lease
 
-    async def _follow_name(self, group: LinkGroup, came: float, *, is_session: bool) -> None:
-        """Retire the links to a host that their name may have left. Beyond a bastion, only a login tells."""
-        links = group.links
-        if links and links[0].origin.address:
-            found = await self._direct.addresses(group.hop.address)
-            moved = [link for link in links if found and link.origin.address not in found]
-        else:
-            since = came if is_session else self._clock.real() - NAME_KEPT
-            # A link on which no helper can run carries no tunnel.
-            moved = [link for link in links if link.born < since and not self._launcher.obstacle(link)]
-            # A session's own login asks a person too, but a port that ssh forwards asks nobody.
-            if moved and group.history.troubles_someone and not is_session:
-                why = "only a new login shows where its name leads now, and that needs a person or a touch"
-                raise Unavailable(f"{why}; ask for it by its address")
-        for link in moved:
+    async def _follow_name(self, group: LinkGroup, gate: TargetGate, demand: Demand, came: float) -> Demand:
+        """A name can move, so a link will do only if it is as new as its caller, or DNS still leads there."""
+
+        def is_new(link: Link) -> bool:
+            return link.born >= came and link.origin.dialled_at >= came - SAME_TRY
+
+        if not group.parent and all(link.origin.address for link in group.links):
+            if not (group.links or group.dials):
+                return demand._replace(takes=is_new)
+            found = await self._direct.addresses(group.hop.address, demand.settings.connect_timeout)
+            in_use = [link.origin.address for link in group.links if link.origin.address in found]
+            return demand._replace(
+                takes=lambda link: is_new(link) or link.origin.address in found,
+                prefer=next(iter(in_use or found), None),
+            )
+        # Plain ssh would have logged in for a session, but not for a connection to another port.
+        history, real = group.history, self._clock.real()
+        costly = history.troubles_someone or history.budget.frees_up(real, 1, 1) > real
+        shares = any(map(is_new, group.links)) or any(
+            one.entry.began >= came - SAME_TRY for one in group.dials
+        )
+        if costly and not shares and group.hop.address != gate.target and demand.need is Need.ASKED:
+            raise Unavailable("by name, each tunnel would need a login of its own; give its address instead")
+        for link in [link for link in group.links if not (is_new(link) or link.retired)]:
             link.retired = True
+            # Where no helper can run, a login for each session would double the target's connections.
+            if failed := self._launcher.unavailable.get(link):
+                self._launcher.give_up(gate, failed[1], link.born + NO_LOGIN_FOR - real)
+        return demand._replace(takes=is_new)
 
     def _go_plain_unless_away(self, failure: Failure, gate: TargetGate, *, answered: bool) -> None:
         """For a failed login, before which the target's own port had `answered` or not."""

@@ -78,8 +78,8 @@ class Redial:
         async def find_link() -> Lease[Link]:
             ways.extend(await self._ways())
             prefer = self._old.origin.address if ways[0][-1].address == self._old.hop.address else None
-            demand = Demand(self._context, self._plan.settings, need, self._astray, prefer)
-            return await self._holder.pool.lease(ways, demand)
+            demand = Demand(self._context, self._plan.settings, need, lambda one: one not in self._astray)
+            return await self._holder.pool.lease(ways, demand._replace(prefer=prefer))
 
         async def time_is_up() -> NoReturn:
             await self._clock.sleep(within)
