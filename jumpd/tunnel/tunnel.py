@@ -156,11 +156,8 @@ class Tunnel:
         target = Address(self.request.address or target.host, target.port)
         self.route, settings = plan.label, plan.settings
         retries = Retries(self.clock.now(), settings.wait, settings.open_patience)
-        waiting = partial(self._waiting, retries)
+        waiting, reached = partial(self._waiting, retries), partial(self._reached, target)
         self._progress = lambda: f"jumpd had no link to {plan.label} yet."
-
-        def reached(link: Link | None) -> None:
-            self._progress = partial(_last_leg, link, target)
 
         if self.request.obstacle and self.request.obstacle.retryable:
             waiting(self.request.obstacle)
@@ -236,6 +233,12 @@ class Tunnel:
             text = f"waiting up to {left}: {failure.evidence.rstrip('.')}"
             self.client.notice(text, event="waiting" if news else "progress")
         self.waits_for = failure
+
+    def _reached(self, target: Address, link: Link | None) -> None:
+        """A link that answers ends its hops' outage, though the target may keep the tunnel waiting."""
+        self._progress = partial(_last_leg, link, target)
+        if link and self.patience.outages and link.passes(self.patience.outages[-1].place):
+            self.patience.cleared(self.clock.real())
 
     def _tell_of_way(self, connection: Connection) -> None:
         for note in connection.passed_over:

@@ -4,6 +4,7 @@ import json
 import re
 import time
 from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 
@@ -419,3 +420,24 @@ def test_an_outage_that_begins_as_the_first_tunnel_resumes_is_a_second_one():
     # A link that backs off misses the gap between two outages.
     records = [tunnel("a", (100, 122), (128, 150)), tunnel("b", (100, 162))]
     assert [one["ended_at"] for one in merged(records, records)] == [timestamp(122), timestamp(150)]
+
+
+@pytest.mark.lengthy
+def test_a_bastions_outage_ends_when_it_is_back_though_the_target_is_still_booting(lab):
+    net = lab.network()
+    jumpd, target = lab.jumpd(route(net.bastions[0], connect_timeout=1, resume=60, wait=60)), net.targets[0]
+    client = stdio_tunnel(lab, SimpleNamespace(address=target.address, port=5432), jumpd)
+
+    def waits_for(words):
+        wait_for(lambda: any(words in (one["note"] or "") for one in jumpd.status()["tunnels"]), 30, words)
+
+    waits_for("refused")
+    net.link.silence()
+    waits_for("can't be reached")
+    net.link.restore()
+    waits_for("refused")
+    back = time.time()
+    lab.server(echo, target.host, port=5432)
+    assert client.working().finish() == 0
+    (outage,) = outages(jumpd)
+    assert datetime.fromisoformat(outage["ended_at"]).timestamp() < back
