@@ -279,7 +279,7 @@ class HelperConnector:
         shares = any(map(is_new, group.links)) or any(
             one.entry.began >= came - SAME_TRY for one in group.dials
         )
-        if costly and not shares and group.hop.address != gate.target and demand.need is Need.ASKED:
+        if costly and not shares and not gate.admission.speaks_ssh and demand.need is Need.ASKED:
             raise Unavailable("by name, each tunnel would need a login of its own; give its address instead")
         for link in [link for link in group.links if not (is_new(link) or link.retired)]:
             link.retired = True
