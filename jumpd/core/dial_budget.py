@@ -44,6 +44,7 @@ class CountedDial:
 class DialBudget:
     def __init__(self) -> None:
         self._dials: list[CountedDial] = []
+        self._excused: deque[CountedDial] = deque(maxlen=MAX_CALLERS)
         # When each of the latest callers came.
         self._callers: deque[float] = deque(maxlen=MAX_CALLERS)
         # The dials since the last login, and whether the latest of them failed to reach the bastion's sshd.
@@ -64,7 +65,7 @@ class DialBudget:
         return dial
 
     def answered(self, dial: CountedDial, now: float) -> None:
-        """The bastion accepted the connection, or refused it."""
+        """The bastion has seen the connection."""
         dial.counted, dial.answered = now, True
 
     def ended(self, dial: CountedDial, *, logged_in: bool = False, refused: bool = False) -> None:
@@ -79,6 +80,17 @@ class DialBudget:
 
     def never_sent(self, dial: CountedDial) -> None:
         self._dials = [other for other in self._dials if other is not dial]
+
+    def excuse(self, dial: CountedDial) -> None:
+        """Plain ssh would have made this very login, so it holds no dial back unless one is refused."""
+        self.never_sent(dial)
+        self._excused.append(dial)
+
+    def refused(self, dial: CountedDial, now: float) -> None:
+        """This may be a limit's doing, and a limit counts every connection."""
+        self.answered(dial, now)
+        self._dials[:0] = self._excused
+        self._excused.clear()
 
     def network_changed(self) -> None:
         """Earlier failures say nothing of the new network, and SYNs lost on the old one cost nothing."""

@@ -249,6 +249,8 @@ class Dialer:
             if request.stream and not logged_in:
                 request.stream.abort()
         step("login", f"as {hop.user}" + (f", by ssh, since {login.by_ssh}" if login.by_ssh else ""))
+        if hop.is_target and request.demand.by_name and "dials" not in self._config().limits.explicit:
+            budget.excuse(entry)
         history.restraint.refusal = history.failure = None
         history.restraint.backoff.succeeded()
         history.needs_person, history.needs_touch = login.needed_person, login.needed_touch
@@ -294,7 +296,7 @@ class Dialer:
                 step("TCP", str(hop.address))
         except Failure as failure:
             if not isinstance(failure, Unanswered):
-                history.budget.answered(request.entry, self._clock.real())
+                history.budget.refused(request.entry, self._clock.real())
             if failure.cause in (Cause.TARGET_REFUSED, Cause.TARGET_UNREACHABLE) and not hop.is_target:
                 what = f"The hop {failure.evidence}"
                 raise Failure(Cause.BASTION_UNREACHABLE, what, failure.advice, retryable=True) from None

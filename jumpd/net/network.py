@@ -45,7 +45,7 @@ class Network(Protocol):
     async def connect(self, address: Address, options: TcpOptions) -> Stream:
         """Raises OSError. The caller sets the deadline."""
 
-    async def resolve(self, address: Address) -> list[str]:
+    async def resolve(self, address: Address, family: int) -> list[str]:
         """The same goes for this."""
 
 
@@ -53,8 +53,8 @@ class SystemNetwork:
     def __init__(self) -> None:
         self.changed = Signal()
 
-    async def resolve(self, address: Address) -> list[str]:
-        return [where[0] for _, where in await sockets.resolve(address)]
+    async def resolve(self, address: Address, family: int) -> list[str]:
+        return [where[0] for _, where in await sockets.resolve(address, family)]
 
     async def connect(self, address: Address, options: TcpOptions) -> Stream:
         def prepare(sock: socket.socket) -> None:

@@ -244,8 +244,7 @@ class Opener:
         no_helper = NO_HOLD_ON_DIRECT if settings.resume else None
         try:
             if settings.helper_on == "target" and link is bastion:
-                came = self._clock.real() - (self._clock.now() - job.retries.began)
-                return await self._helper.log_in_to_target(plan, gate, bastion, came)
+                return await self._helper.log_in_to_target(plan, gate, bastion)
             if settings.helper_on and link:
                 return await self._helper.open(plan, gate, link)
         except Unavailable as error:

@@ -39,7 +39,7 @@ from jumpd.resume.session import HelperSession
 from jumpd.resume.stream import ResumableStream
 from jumpd.routing.plan import Plan
 from jumpd.routing.resolve import Resolver
-from jumpd.ssh.hop import Chain, chain_name
+from jumpd.ssh.hop import Chain, Hop, chain_name
 from jumpd.ssh.session import ChannelRefused
 from jumpd.targets.gate import TargetGate
 from jumpd.tunnel.permission import Permissions
@@ -121,11 +121,11 @@ class DirectConnector:
         )
         return Connection(stream, gate, "tcp")
 
-    async def addresses(self, target: Address, timeout: float) -> list[str]:
+    async def addresses(self, hop: Hop, timeout: float) -> list[str]:
         """Empty if DNS does not say in that time."""
         with contextlib.suppress(OSError):
             async with self._clock.timeout(timeout):
-                return await self._network.resolve(target)
+                return await self._network.resolve(hop.address, hop.family)
         return []
 
     async def check_guest(self, plan: Plan, target: Address, addresses: list[str]) -> None:
@@ -221,10 +221,8 @@ class HelperConnector:
         # Since when each target's sshd has been out of reach, while its other port answered.
         self._filtered_since: WeakKeyDictionary[TargetGate, float] = WeakKeyDictionary()
 
-    async def log_in_to_target(
-        self, plan: Plan, gate: TargetGate, link: Link | None, came: float
-    ) -> Lease[Link]:
-        """`link` leads to the last bastion, if there is one. The caller `came` at that real time."""
+    async def log_in_to_target(self, plan: Plan, gate: TargetGate, link: Link | None) -> Lease[Link]:
+        """`link` leads to the last bastion, if there is one."""
         target = gate.target
         if plan.guest and not link:
             raise Unavailable("jumpd logs in to no direct host for a guest")
@@ -241,7 +239,7 @@ class HelperConnector:
         group = self._pool.group((*(link.chain if link else ()), hop), share_of(plan))
         demand = demand_of(plan)
         if not as_ip(hop.address.host):
-            demand = await self._follow_name(group, gate, demand, came)
+            demand = await self._follow_name(group, gate, demand)
         # An outage silences every port. Only an answer between two failed logins singles out sshd's.
         answered = gate.admission.has_answered and not group.history.budget.logged_in
         while True:
@@ -258,8 +256,9 @@ class HelperConnector:
                 self._filtered_since.pop(gate, None)
                 return lease
 
-    async def _follow_name(self, group: LinkGroup, gate: TargetGate, demand: Demand, came: float) -> Demand:
+    async def _follow_name(self, group: LinkGroup, gate: TargetGate, demand: Demand) -> Demand:
         """A name can move, so a link will do only if it is as new as its caller, or DNS still leads there."""
+        came = self._clock.real()
 
         def is_new(link: Link) -> bool:
             return link.born >= came and link.origin.dialled_at >= came - SAME_TRY
@@ -267,26 +266,21 @@ class HelperConnector:
         if not group.parent and all(link.origin.address for link in group.links):
             if not (group.links or group.dials):
                 return demand._replace(takes=is_new)
-            found = await self._direct.addresses(group.hop.address, demand.settings.connect_timeout)
+            found = await self._direct.addresses(group.hop, demand.settings.connect_timeout)
             in_use = [link.origin.address for link in group.links if link.origin.address in found]
             return demand._replace(
                 takes=lambda link: is_new(link) or link.origin.address in found,
                 prefer=next(iter(in_use or found), None),
             )
-        # Plain ssh would have logged in for a session, but not for a connection to another port.
-        history, real = group.history, self._clock.real()
-        costly = history.troubles_someone or history.budget.frees_up(real, 1, 1) > real
-        shares = any(map(is_new, group.links)) or any(
-            one.entry.began >= came - SAME_TRY for one in group.dials
-        )
-        if costly and not shares and not gate.admission.speaks_ssh and demand.need is Need.ASKED:
+        # Only a login shows where the name leads, and plain ssh would have made one only for a session.
+        if group.hop.address != gate.target and not gate.admission.speaks_ssh:
             raise Unavailable("by name, each tunnel would need a login of its own; give its address instead")
         for link in [link for link in group.links if not (is_new(link) or link.retired)]:
             link.retired = True
             # Where no helper can run, a login for each session would double the target's connections.
             if failed := self._launcher.unavailable.get(link):
-                self._launcher.give_up(gate, failed[1], link.born + NO_LOGIN_FOR - real)
-        return demand._replace(takes=is_new)
+                self._launcher.give_up(gate, failed[1], link.born + NO_LOGIN_FOR - came)
+        return demand._replace(takes=is_new, by_name=True)
 
     def _go_plain_unless_away(self, failure: Failure, gate: TargetGate, *, answered: bool) -> None:
         """For a failed login, before which the target's own port had `answered` or not."""

@@ -86,18 +86,30 @@ def greeting(jumpd):
     return jumpd.run("connect", "app.internal", 5432, input="", check=True).stdout
 
 
-def test_connections_to_another_port_follow_the_name_and_cost_one_login(lab):
+def test_connections_to_another_port_follow_the_name_and_cost_no_login(lab):
     net, jumpd, move_to = moving_name(lab)
     for target in net.targets:
         names_itself(lab, target)
         move_to(target)
         assert [greeting(jumpd) for _ in range(3)] == [target.address] * 3
-    assert [target.logins() for target in net.targets] == [1, 0]
+    assert [target.logins() for target in net.targets] == [0, 0]
     assert "give its address" in jumpd.events("helper_unavailable")[0]["message"]
 
 
+def test_sessions_and_a_redial_do_not_hold_each_other_back(lab):
+    net, jumpd, move_to = moving_name(lab)
+    move_to(target := net.targets[0])
+    held, hurried = shell(lab, target, jumpd, options=BY_NAME), [*BY_NAME, "-oConnectTimeout=10"]
+    for resumes in (1, 2):
+        for _ in range(6):
+            assert lab.ssh(target, "true", through=jumpd, options=hurried).returncode == 0
+        net.link.reset()
+        wait_for(lambda count=resumes: len(jumpd.events("tunnel_resumed")) >= count, 15)
+        assert answers(held)
+
+
 @pytest.mark.slow
-def test_a_hold_after_five_sessions_stays_within_ufw_limit(lab):
+def test_a_hold_after_five_sessions_lets_ufw_limit_open_again(lab):
     net, jumpd, move_to = moving_name(lab)
     move_to(target := net.targets[0])
     net.last_leg().limit_connections()
@@ -106,7 +118,7 @@ def test_a_hold_after_five_sessions_stays_within_ufw_limit(lab):
         assert lab.ssh(target, "true", through=jumpd, options=BY_NAME).returncode == 0
     net.link.reset()
     wait_for(lambda: jumpd.events("tunnel_resumed"), 31 + 2)
-    assert answers(held) and net.last_leg().blocked() == 0
+    assert answers(held) and net.last_leg().blocked() == 1
 
 
 @pytest.mark.lengthy
@@ -157,3 +169,17 @@ def test_a_name_that_takes_turns_costs_one_login_at_each_address(lab):
         names_itself(lab, host)
     assert {greeting(jumpd) for _ in range(10)} == {host.address for host in hosts}
     assert [host.logins() for host in hosts] == [1, 1]
+
+
+def test_a_moved_name_keeps_to_its_address_family(lab):
+    net = lab.network(bastions=2)
+    by_ipv6 = lab.sshd(net.client, config="ListenAddress [::1]:22\n")
+    (config := lab.dir / "ssh_config").write_text("AddressFamily inet\n")
+    jumpd = lab.jumpd(f'ssh_config = "{config}"\n' + route(resume=90, helper="target"))
+    known = "".join(f"app.internal {host.host_key.pub}\n" for host in (*net.bastions, by_ipv6))
+    for host in net.bastions:
+        (jumpd.state / "known_hosts").write_text(known)
+        net.client.set_hosts({"app.internal": host.address, "app.internal six": "::1"})
+        for way in (None, jumpd):
+            done = lab.ssh(host, "echo $HOME", through=way, options=[*BY_NAME, "-4"])
+            assert done.stdout == f"{host.home}\n"

@@ -173,19 +173,11 @@ class _Case:
         scenario, spec = self.scenario, self.spec
         if scenario.forbids or not self.asks_helper or self._opens_in_fault(manual.DIAL_WINDOW):
             return False
-        if self._follows_anothers_login():
+        # To a name behind a bastion, "tunnels that are not SSH are plain".
+        if spec.helper == "target" and scenario.lookup and self.way != "direct" and not spec.ssh:
             return False
         refused_until = scenario.key_late + manual.SECOND_LOGIN + self._about()
         return not (spec.helper == "target" and scenario.key_late and spec.start < refused_until)
-
-    def _follows_anothers_login(self):
-        """To a name, "a tunnel to another port gets one only if there was none in the last 31 s"."""
-        spec, scenario = self.spec, self.scenario
-        if spec.helper != "target" or spec.ssh or not scenario.lookup or self.way == "direct":
-            return False
-        since, until = self.caller.began - manual.DIAL_WINDOW, self.caller.opened_at
-        earlier = any(one.helper == "target" and one.start < spec.start for one in scenario.callers)
-        return earlier and any(since < at < until for at in self.world.sshds[-1].logins)
 
     # Open tunnels.
 

@@ -48,7 +48,7 @@ class _Network:
         self._laptop, self._process, self._addresses = stage.laptop, stage.client, stage.addresses
         self.sockets, self.changed = self._process.sockets, Signal()
 
-    async def resolve(self, address):
+    async def resolve(self, address, family):
         return self._addresses(address.host)
 
     async def connect(self, address, options):
