@@ -208,9 +208,10 @@ class _Examination:
 
     async def _hop(self, chain: Chain, settings: Supervise) -> None:
         group, failure = self._daemon.pool.group(chain), None
-        reused = ", when its link was made" if group.ready() else ""
+        demand, reused = Demand(self._context, settings, came=self._clock.real()), ""
         try:
-            (await self._daemon.pool.lease([chain], Demand(self._context, settings))).release()
+            async with await self._daemon.pool.lease([chain], demand) as link:
+                reused = ", when its link was made" if link.born < demand.came else ""
         except Failure as error:
             failure = error
         took = self._clock.now() - self._since

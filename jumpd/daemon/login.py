@@ -75,6 +75,7 @@ async def _log_in(daemon: Daemon, chains: list[Chain], plan: Plan, context: Dial
         # sshd reads its rules at the login, so only a new link can show that they have changed.
         for link in daemon.pool.group(chain).links:
             link.retired |= bool(link.prohibited)
-    async with await daemon.pool.lease(chains, Demand(context, plan.settings)) as link:
+    demand = Demand(context, plan.settings, came=daemon.clock.real())
+    async with await daemon.pool.lease(chains, demand) as link:
         daemon.resolver.logins |= {(context.run, replace(chain[0], run=None)) for chain in chains}
         return link.chain

@@ -10,13 +10,14 @@ from functools import partial
 
 from jumpd.config.schema import Config, Supervise
 from jumpd.core import banner
-from jumpd.core.address import Address
+from jumpd.core.address import Address, as_ip
 from jumpd.core.backoff import LoginBackoff
 from jumpd.core.causes import CUTS, REFUSALS, STILL_RUNNING, Cause, Failure, Unanswered, connect_failure
 from jumpd.core.dial_budget import CountedDial, DialBudget, Need
-from jumpd.core.liveness import LATE_AFTER
+from jumpd.core.liveness import DNS_ALLOWANCE, LATE_AFTER
 from jumpd.core.text import span
 from jumpd.core.windows import WindowPool
+from jumpd.links.addresses import Addresses
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link, Origin
 from jumpd.links.reconcile import AUTO_LINKS, Demand, Dial, Waiter
@@ -56,6 +57,8 @@ class DialHistory:
     chain: Chain
     budget: DialBudget
     restraint: Restraint
+    # Those of its first hop, which the chains behind that hop share.
+    addresses: Addresses = field(default_factory=Addresses)
     failure: Failure | None = None
     # The same chain as its latest caller wrote it, with that caller's names and ssh.
     spelling: Chain = ()
@@ -164,6 +167,26 @@ class Dialer:
             if error.errno in sockets.EXHAUSTED:
                 raise sockets.out_of_descriptors() from None
             raise
+
+    def look_up(self, history: DialHistory, demand: Demand) -> None:
+        """Ask where the first hop's name leads, unless that is known or being asked."""
+        hop, addresses = history.chain[0], history.addresses
+
+        async def ask() -> None:
+            found: list[str] | None = None
+            try:
+                async with self._clock.timeout(DNS_ALLOWANCE):
+                    found = await self._network.resolve(hop.address, hop.family)
+            except (OSError, Failure) as error:
+                if isinstance(error, socket.gaierror) and error.errno == socket.EAI_NONAME:
+                    found = []
+            addresses.asked_at = None
+            addresses.answered(found, self._clock.real())
+
+        is_ours = not (hop.proxy or as_ip(hop.address.host))
+        if is_ours and addresses.asked_at is None and addresses.too_old_for(demand):
+            addresses.asked_at = self._clock.real()
+            self._tasks.spawn(ask())
 
     async def check(self, history: DialHistory, parent: Link | None, demand: Demand) -> Failure | None:
         """Connect, read the banner and leave. Returns why that did not work."""
@@ -309,6 +332,7 @@ class Dialer:
         hop, demand, origin = history.chain[-1], request.demand, request.origin
         timeout, refused = demand.settings.connect_timeout, False
         addresses: list[str] = []
+        known = history.addresses.known_to(demand) if request.dial.need is Need.ASKED else []
 
         def blame(error: OSError) -> Failure:
             silent, closed = Cause.BASTION_SILENT, Cause.BASTION_CLOSED
@@ -321,13 +345,17 @@ class Dialer:
 
         async def resolved(found: list[str]) -> str | None:
             addresses.extend(found)
+            if not known:
+                history.addresses.answered(found, self._clock.real())
             step("DNS", ", ".join(found))
             # A few links to one machine share one helper, and after an outage one redial serves them all.
             together = demand.settings.helper_on and (demand.settings.links or 0) <= AUTO_LINKS
             in_use = (link.origin.address for link in request.neighbours if together)
             return demand.prefer or next((address for address in in_use if address in found), None)
 
-        options = TcpOptions(demand.settings.dead_after, blame, True, hop.family, hop.bind, resolved)
+        options = TcpOptions(
+            demand.settings.dead_after, blame, True, hop.family, hop.bind, resolved, known=known
+        )
         try:
             async with self._clock.timeout(timeout):
                 stream = await self._network.connect(hop.address, options)

@@ -106,7 +106,7 @@ class LinkGroup:
         return [
             link
             for link in takers
-            if link.origin.suits(prefer) and (not context or link.sharing.serves(context))
+            if self.history.addresses.lead_to(link, prefer) and (not context or link.sharing.serves(context))
         ]
 
     def ready(self, context: DialContext | None = None) -> Link | None:
@@ -120,6 +120,11 @@ class LinkGroup:
             parent and not parent.suspect and (dial.connected or parent.lagging) for parent, dial in dials
         )
         return near or bool(self.parent and self.parent.inner_dial_progresses)
+
+    @property
+    def _has_way_in(self) -> bool:
+        """A new caller could be given a link to the first hop for which no new dial looks its name up."""
+        return self.parent._has_way_in if self.parent else bool(self.links or self.dials)
 
     def troubled(self, context: DialContext) -> bool:
         doubtful = bool(self._takers(context)) and not self.ready(context)
@@ -163,6 +168,8 @@ class LinkGroup:
             and waiter.since - unsent.began < QUICK_RETRY
         ):
             waiter.dial = unsent
+        if self._has_way_in:
+            self._dialer.look_up(self.history, demand)
         result = self._waiters[waiter] = asyncio.Future()
         try:
             with self.dials.prompter.waiting(demand.context):
@@ -190,6 +197,7 @@ class LinkGroup:
             due += [self._review_redial(now), *(self._serve(waiter, now) for waiter in list(self._waiters))]
             if not self._waiters:
                 self._news.unsubscribe(self._review)
+                self.history.addresses.changed.unsubscribe(self._review)
                 for request in [one for one in self.dials if not (one.dial.goes_on and self.upkeep.wanted)]:
                     self.dials.cancel(request)
             due += [self._close_if_idle(link, now) for link in self.links if not link.leases]
@@ -233,6 +241,7 @@ class LinkGroup:
             now + self._dialer.delay(history, further) if spreads else math.inf,
             auto_links,
             shares_at,
+            now + history.addresses.wait_left(demand, self._clock.real()),
         )
 
     def _serve(self, waiter: Waiter, now: float) -> float:
@@ -257,6 +266,7 @@ class LinkGroup:
             self.upkeep.tried(now, by_caller=result is not None)
             return math.inf if isinstance(step, Link) else now
         self._news.subscribe(self._review)
+        history.addresses.changed.subscribe(self._review)
         if step is Action.WAIT_ON_LINK:
             waiter.since = now
             return now + DOUBT_CHECK
@@ -315,8 +325,10 @@ class LinkGroup:
     def _close_if_idle(self, link: Link, now: float) -> float:
         """The moment's grace lets a caller's next step take the link. Returns when to look again."""
         takers = self._takers(link.sharing.maker)
-        idle = self.upkeep.keeps_link_for if link in takers else 0.0
-        if takers and link is not takers[0]:
+        # A name may lead to each of its addresses in turn, so a link to one that it has left is a spare.
+        usable = link in self._takers(link.sharing.maker, link.root.origin.address)
+        idle = self.upkeep.keeps_link_for if usable else 0.0
+        if takers and link is not takers[0] and not self.history.troubles_someone:
             # Slow lookups make many links, and an open that is left on each would earn a ban when all land.
             idle = min(idle, 0.0 if link.opening and self._lookups.slow(now) else SPARE_LINK_IDLE)
         too_old = now + link.born + (self.hop.max_age or math.inf) - self._clock.real()

@@ -47,10 +47,6 @@ class Origin:
     # Whether a program on this machine took the connection, if that was looked for.
     intercepted: bool | None = None
 
-    def suits(self, preferred: str | None) -> bool:
-        """A link to an address that the name has lost is only for the holds that asked for that address."""
-        return self.replaces is None or self.address != self.replaces or self.address == preferred
-
 
 class Timers(NamedTuple):
     """What one holder asks of a link."""

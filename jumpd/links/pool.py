@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from jumpd.core.causes import CUTS, Cause, Failure, Place
 from jumpd.core.dial_budget import DialBudget
+from jumpd.links.addresses import Addresses
 from jumpd.links.dialer import Dialer, DialHistory, Restraint
 from jumpd.links.group import GroupState, LinkGroup
 from jumpd.links.lease import Lease
@@ -53,7 +54,9 @@ class Pool:
             parent = self.group(chain[:-1]) if len(chain) > 1 else None
             budget = self._budgets.setdefault(_way(chain), DialBudget())
             restraint = self._restraints.setdefault(for_any_invocation(chain), Restraint())
-            history = DialHistory(chain, budget, restraint)
+            history = DialHistory(
+                chain, budget, restraint, parent.history.addresses if parent else Addresses()
+            )
             group = self.groups[chain] = LinkGroup(
                 history, parent, self.dialer, self.news, self._clock, self._tasks, self._rng
             )

@@ -51,6 +51,8 @@ class Demand(NamedTuple):
     hurried: bool = False
     # sshd will have to look its target up.
     by_name: bool = False
+    # When its own ssh would have looked the first hop's name up, in real time. A redial takes any answer.
+    came: float = -math.inf
 
 
 @dataclass(eq=False)
@@ -108,6 +110,8 @@ class Facts(NamedTuple):
     auto_links: int = AUTO_LINKS
     # Until when this caller waits to hear whether lookups are quick, before it shares a link.
     shares_at: float = -math.inf
+    # Until when it waits to hear whether the first hop's name still leads to these links.
+    grants_at: float = -math.inf
 
 
 class Action(Enum):
@@ -122,6 +126,8 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     demand, settings = waiter.demand, waiter.demand.settings
     troubles_someone = facts.needs_person or facts.needs_touch
     if answering := [link for link in facts.links if not link.late]:
+        if now < facts.grants_at:
+            return facts.grants_at
         most = settings.links or facts.auto_links
         preferred = [link for link in answering if demand.prefer and link.origin.address == demand.prefer]
         link = min((preferred or answering)[:most], key=_occupancy)

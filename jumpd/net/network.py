@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -36,6 +36,8 @@ class TcpOptions:
     resolved: Callable[[list[str]], Awaitable[str | None]] | None = None
     # How long the connection waits in a silence, if that is longer than `dead_after`.
     patience: float = 0.0
+    # The name's addresses, if it has just been looked up.
+    known: Sequence[str] = ()
 
 
 class Network(Protocol):
@@ -67,7 +69,11 @@ class SystemNetwork:
             if options.bind:
                 sock.bind((options.bind, 0))
 
-        candidates = await sockets.resolve(address, options.family)
+        candidates = [
+            one
+            for host in options.known or [address.host]
+            for one in await sockets.resolve(Address(host, address.port), options.family)
+        ]
         if options.resolved and (preferred := await options.resolved([where[0] for _, where in candidates])):
             first = await sockets.resolve(Address(preferred, address.port))
             candidates = first + [one for one in candidates if one not in first]

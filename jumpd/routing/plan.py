@@ -1,5 +1,6 @@
 """From a target and its caller's options to a plan: the route's ways, and the settings in force."""
 
+import math
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -93,6 +94,8 @@ class Plan:
     need: Need = Need.ASKED
     # It takes the place of a connection through `ssh -L` or `ssh -D`, which costs no login.
     hurried: bool = False
+    # When its client came, in real time.
+    came: float = field(default=math.inf, compare=False)
 
     @classmethod
     def of(cls, config: Config, route: Route) -> "Plan":

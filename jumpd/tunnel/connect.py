@@ -186,7 +186,7 @@ class Opener:
             return await (groups[chain].acquire(demand) if chain else self._next_leg(job, ways, None))
 
         plan = job.plan
-        demand = demand_of(plan)._replace(by_name=not as_ip(job.target.host))
+        demand = demand_of(plan, self._clock.real())._replace(by_name=not as_ip(job.target.host))
         groups = {chain: self._pool.group(chain, share_of(plan)) for chain in ways.chains if chain}
         if is_first and not plan.hurried and (best := groups.get(ways.chains[0])):
             best.caller_came()

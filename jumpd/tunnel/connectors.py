@@ -39,7 +39,7 @@ from jumpd.resume.session import HelperSession
 from jumpd.resume.stream import ResumableStream
 from jumpd.routing.plan import Plan
 from jumpd.routing.resolve import Resolver
-from jumpd.ssh.hop import Chain, Hop, chain_name
+from jumpd.ssh.hop import Chain, chain_name
 from jumpd.ssh.session import ChannelRefused
 from jumpd.targets.gate import TargetGate
 from jumpd.tunnel.permission import Permissions
@@ -100,8 +100,9 @@ def label_of(link: Link | None) -> str:
     return link.bastion.hop.bastion if link and link.bastion else DIRECT
 
 
-def demand_of(plan: Plan) -> Demand:
-    return Demand(plan.context, plan.settings, plan.need, spreads=True, hurried=plan.hurried)
+def demand_of(plan: Plan, real: float) -> Demand:
+    came = min(plan.came, real) if plan.need is Need.ASKED else real
+    return Demand(plan.context, plan.settings, plan.need, spreads=True, hurried=plan.hurried, came=came)
 
 
 def share_of(plan: Plan) -> float:
@@ -120,13 +121,6 @@ class DirectConnector:
             None, plan.settings.connect_timeout, partial(self.connect, plan, gate.target)
         )
         return Connection(stream, gate, "tcp")
-
-    async def addresses(self, hop: Hop, timeout: float) -> list[str]:
-        """Empty if DNS does not say in that time."""
-        with contextlib.suppress(OSError):
-            async with self._clock.timeout(timeout):
-                return await self._network.resolve(hop.address, hop.family)
-        return []
 
     async def check_guest(self, plan: Plan, target: Address, addresses: list[str]) -> None:
         """To a jumpd's own port, a guest's connection would come from the owner."""
@@ -237,9 +231,9 @@ class HelperConnector:
             if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
         group = self._pool.group((*(link.chain if link else ()), hop), share_of(plan))
-        demand = demand_of(plan)
-        if not as_ip(hop.address.host):
-            demand = await self._follow_name(group, gate, demand)
+        demand = demand_of(plan, self._clock.real())
+        if not as_ip(hop.address.host) and (link or not all(one.origin.address for one in group.links)):
+            demand = self._own_login(group, gate, demand)
         # An outage silences every port. Only an answer between two failed logins singles out sshd's.
         answered = gate.admission.has_answered and not group.history.budget.logged_in
         while True:
@@ -256,23 +250,13 @@ class HelperConnector:
                 self._filtered_since.pop(gate, None)
                 return lease
 
-    async def _follow_name(self, group: LinkGroup, gate: TargetGate, demand: Demand) -> Demand:
-        """A name can move, so a link will do only if it is as new as its caller, or DNS still leads there."""
+    def _own_login(self, group: LinkGroup, gate: TargetGate, demand: Demand) -> Demand:
+        """Only a new login shows where this name leads. Plain ssh would have made one for each session."""
         came = self._clock.real()
 
         def is_new(link: Link) -> bool:
             return link.born >= came and link.origin.dialled_at >= came - SAME_TRY
 
-        if not group.parent and all(link.origin.address for link in group.links):
-            if not (group.links or group.dials):
-                return demand._replace(takes=is_new)
-            found = await self._direct.addresses(group.hop, demand.settings.connect_timeout)
-            in_use = [link.origin.address for link in group.links if link.origin.address in found]
-            return demand._replace(
-                takes=lambda link: is_new(link) or link.origin.address in found,
-                prefer=next(iter(in_use or found), None),
-            )
-        # Only a login shows where the name leads, and plain ssh would have made one only for a session.
         if group.hop.address != gate.target and not gate.admission.speaks_ssh:
             raise Unavailable("by name, each tunnel would need a login of its own; give its address instead")
         for link in [link for link in group.links if not (is_new(link) or link.retired)]:

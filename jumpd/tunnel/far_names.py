@@ -69,7 +69,8 @@ class FarNames:
             chains = list(filter(None, (await self._scope.resolver.ways(plan)).chains))
             if not chains:
                 return self._unanswered(lookup, None)
-            async with await self._pool.lease(chains, demand_of(plan)._replace(spreads=False)) as link:
+            demand = demand_of(plan, self._clock.real())._replace(spreads=False)
+            async with await self._pool.lease(chains, demand) as link:
                 try:
                     if plan.settings.helper_on == "bastion":
                         with contextlib.suppress(Unavailable):

@@ -131,7 +131,7 @@ class Redial:
             await helper.rejoin(stream, link)
         except ChannelRefused:
             same_hop = link.hop.address == old.hop.address
-            same_host = same_hop and old.origin.address in (link.origin.address, link.origin.replaces)
+            same_host = same_hop and helper.looks_alike(link)
             # Behind a load balancer this may be another machine, so don't cut while the old link is attached.
             if same_host and not stream.attached:
                 what = "is gone: it was killed, that host has rebooted, or its sshd has new rules"

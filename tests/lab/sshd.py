@@ -93,6 +93,12 @@ class Sshd(Endpoint):
         self._make_host_keys()
         self.start()
 
+    def become_twin_of(self, other):
+        """Come back as a machine from the same image, which can't see the other's temporary files."""
+        self.host.run(["mount", "-t", "tmpfs", "hidden", other.tmp], check=True)
+        self.host_keys = other.host_keys
+        self.restart()
+
     def on_key_lookup(self, script):
         """From the next start on, run shell commands at each key look-up. `$n` counts the look-ups."""
         need_root("an AuthorizedKeysCommand")

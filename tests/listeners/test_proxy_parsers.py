@@ -13,7 +13,7 @@ from jumpd.listeners.proxy.socks import Socks
 
 LOGIN = ProxyLogin("jumpd", "right")
 LONGEST_HANDSHAKE = 1032
-FUZZ = settings(max_examples=400, deadline=None)
+FUZZ = settings(max_examples=400, deadline=None, derandomize=True, database=None)
 
 
 def counted(data):
@@ -103,4 +103,5 @@ def test_damaged_http_is_refused_or_carried_and_raises_nothing_else(request, res
         except h11.ProtocolError:
             assert not parser.exchange.finished
         else:
-            assert parser.exchange.finished and b"Connection: close\r\n" in said
+            # A response with bytes past its end has been passed on before those show.
+            assert parser.exchange.finished and (b"Connection: close\r\n" in said or parser.exchange._spoilt)

@@ -70,6 +70,7 @@ def test_a_session_shares_no_login_that_began_before_the_move(lab):
 def test_a_hold_whose_name_has_moved_says_so(lab):
     net, jumpd, move_to = moving_name(lab)
     old, new = net.targets
+    new.become_twin_of(old)
     move_to(old)
     client = shell(lab, old, jumpd, options=BY_NAME)
     move_to(new)

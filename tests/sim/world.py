@@ -52,7 +52,7 @@ class _Network:
         return self._addresses(address.host)
 
     async def connect(self, address, options):
-        hosts = self._addresses(address.host)
+        hosts = list(options.known) or self._addresses(address.host)
         if options.resolved and (preferred := await options.resolved(hosts)):
             hosts = [preferred, *(host for host in hosts if host != preferred)]
         attempts = [functools.partial(self._connect, host, address.port, options) for host in hosts]
