@@ -173,18 +173,15 @@ class Dialer:
         hop, addresses = history.chain[0], history.addresses
 
         async def ask() -> None:
-            found: list[str] | None = None
-            try:
+            found = None
+            with contextlib.suppress(OSError, Failure):
                 async with self._clock.timeout(DNS_ALLOWANCE):
                     found = await self._network.resolve(hop.address, hop.family)
-            except (OSError, Failure) as error:
-                if isinstance(error, socket.gaierror) and error.errno == socket.EAI_NONAME:
-                    found = []
             addresses.asked_at = None
             addresses.answered(found, self._clock.real())
 
         is_ours = not (hop.proxy or as_ip(hop.address.host))
-        if is_ours and addresses.asked_at is None and addresses.too_old_for(demand):
+        if is_ours and addresses.asked_at is None and addresses.ended_at < demand.came:
             addresses.asked_at = self._clock.real()
             self._tasks.spawn(ask())
 
@@ -332,7 +329,7 @@ class Dialer:
         hop, demand, origin = history.chain[-1], request.demand, request.origin
         timeout, refused = demand.settings.connect_timeout, False
         addresses: list[str] = []
-        known = history.addresses.known_to(demand) if request.dial.need is Need.ASKED else []
+        known = history.addresses.known_since(demand.came, self._clock.real())
 
         def blame(error: OSError) -> Failure:
             silent, closed = Cause.BASTION_SILENT, Cause.BASTION_CLOSED
@@ -345,7 +342,7 @@ class Dialer:
 
         async def resolved(found: list[str]) -> str | None:
             addresses.extend(found)
-            if not known:
+            if not (known or as_ip(hop.address.host)):
                 history.addresses.answered(found, self._clock.real())
             step("DNS", ", ".join(found))
             # A few links to one machine share one helper, and after an outage one redial serves them all.

@@ -7,6 +7,7 @@ from enum import StrEnum
 from random import Random
 from typing import Any
 
+from jumpd.config.schema import Supervise
 from jumpd.core.causes import CUTS, Cause, Failure
 from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, Need
 from jumpd.core.hold_down import HoldDown
@@ -99,15 +100,11 @@ class LinkGroup:
 
     # For callers.
 
-    def _takers(self, context: DialContext | None = None, prefer: str | None = None) -> list[Link]:
+    def _takers(self, context: DialContext | None = None) -> list[Link]:
         """The links that take new tunnels: anyone's, or this caller's."""
         oldest = self._clock.real() - (self.hop.max_age or math.inf)
         takers = [link for link in self.links if link.room > 0 and not link.retired and link.born > oldest]
-        return [
-            link
-            for link in takers
-            if self.history.addresses.lead_to(link, prefer) and (not context or link.sharing.serves(context))
-        ]
+        return [link for link in takers if not context or link.sharing.serves(context)]
 
     def ready(self, context: DialContext | None = None) -> Link | None:
         return next((link for link in self._takers(context) if not link.late), None)
@@ -218,7 +215,10 @@ class LinkGroup:
         # A caller who can wait leaves the budget's last dials for later, as a retry does.
         if need is Need.ASKED and history.budget.failing and demand.settings.open_patience:
             need = Need.RETRY if self._dialer.delay(history, need, leaves=2) > QUICK_RETRY else need
-        takers = [link for link in self._takers(demand.context, demand.prefer) if demand.takes(link)]
+        takers = [link for link in self._takers(demand.context) if demand.takes(link)]
+        if demand.came > -math.inf:
+            takers = [link for link in takers if history.addresses.lead_to(link, demand.came)]
+        asked = history.addresses.awaited_since(demand.came) - self._clock.real()
         spreads, further, auto_links = self._spreads(demand), Need.FURTHER, AUTO_LINKS
         may_move, shares_at = spreads and demand.by_name and not demand.hurried, -math.inf
         # Where lookups are slow, a tunnel by name gets a link of its own, as it would with plain ssh.
@@ -241,7 +241,7 @@ class LinkGroup:
             now + self._dialer.delay(history, further) if spreads else math.inf,
             auto_links,
             shares_at,
-            now + history.addresses.wait_left(demand, self._clock.real()),
+            now + asked + demand.settings.connect_timeout,
         )
 
     def _serve(self, waiter: Waiter, now: float) -> float:
@@ -261,6 +261,9 @@ class LinkGroup:
                 result.set_result(lease := step.lease_to_open(demand.settings))
                 lease.dialled = waiter.dial is not None
             elif result and isinstance(step, Failure):
+                left = not (facts.links or all(map(history.addresses.lead_to, self.links)))
+                if left and step.cause is Cause.LOGIN_REQUIRED:
+                    step = step.adding(f"{self.chain[0].address.host} has moved since the last login.")
                 latest = self.dials.first or (facts.links[-1] if facts.links else None)
                 result.set_exception(history.blamed(step, latest.parent if latest else None))
             self.upkeep.tried(now, by_caller=result is not None)
@@ -325,12 +328,12 @@ class LinkGroup:
     def _close_if_idle(self, link: Link, now: float) -> float:
         """The moment's grace lets a caller's next step take the link. Returns when to look again."""
         takers = self._takers(link.sharing.maker)
-        # A name may lead to each of its addresses in turn, so a link to one that it has left is a spare.
-        usable = link in self._takers(link.sharing.maker, link.root.origin.address)
-        idle = self.upkeep.keeps_link_for if usable else 0.0
-        if takers and link is not takers[0] and not self.history.troubles_someone:
+        idle = self.upkeep.keeps_link_for if link in takers else 0.0
+        if takers and link is not max(takers, key=self.history.addresses.lead_to):
+            # A name may lead to each of its addresses in turn, and a person's login is dear.
+            spare = Supervise.link_idle if self.history.troubles_someone else SPARE_LINK_IDLE
             # Slow lookups make many links, and an open that is left on each would earn a ban when all land.
-            idle = min(idle, 0.0 if link.opening and self._lookups.slow(now) else SPARE_LINK_IDLE)
+            idle = min(idle, 0.0 if link.opening and self._lookups.slow(now) else spare)
         too_old = now + link.born + (self.hop.max_age or math.inf) - self._clock.real()
         if (due := max(link.used_at + 0.2, min(link.used_at + idle, too_old))) > now or self._waiters:
             return max(due, now + DOUBT_CHECK) if due <= now else due

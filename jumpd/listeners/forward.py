@@ -19,7 +19,7 @@ from jumpd.tunnel.scope import Scope
 class ForwardListener:
     def __init__(self, scope: Scope, forward: Forward, context: DialContext | None) -> None:
         self._scope, self.forward, self.context = scope, forward, context
-        self._invocation = Invocation(lasting=True)
+        self._invocation, self._since = Invocation(lasting=True), scope.clock.real()
         self._options = TunnelOptions(forward.via, dict(forward.options))
         # What its target stands for, as of the latest connection.
         self.followed = Request(*forward.to, "forward", self._options, context)
@@ -58,7 +58,9 @@ class ForwardListener:
         usual = self._scope.context
         context = replace(self.context or usual, invocation=self._invocation, warn=usual.warn)
         context = self._scope.context_of(context)
-        request = Request(*forward.to, "forward", self._options, context, follow=self.follow)
+        request = Request(
+            *forward.to, "forward", self._options, context, listening_since=self._since, follow=self.follow
+        )
         client = Client(TcpStream(sock))
         if forward.allow != "all":
             client.admit = owner_only(

@@ -151,14 +151,11 @@ class HelperSession:
         while stream.attachment and not stream.attached:
             await self._clock.wait(stream.changed)
 
-    def looks_alike(self, link: Link) -> bool:
-        """Machines may share a host key, and on two VPNs they may share an address."""
-        same_address = self.link.origin.address in (link.origin.address, link.origin.replaces)
-        return same_address and link.session.host_key == self._host_key
-
     def is_behind(self, link: Link) -> bool:
-        """Only the helper's own account can open its socket."""
-        return self.looks_alike(link) and link.hop.user == self.link.hop.user
+        """Machines may share a host key, and only the helper's own account can open its socket."""
+        ours, origin = self.link, link.origin
+        same_machine = ours.origin.address in (origin.address, origin.replaces)
+        return same_machine and (link.session.host_key, link.hop.user) == (self._host_key, ours.hop.user)
 
     def _abandon(self, name: str) -> None:
         self.abandoned = [*self.abandoned[-MAX_STREAMS:], name]

@@ -94,7 +94,7 @@ class Plan:
     need: Need = Need.ASKED
     # It takes the place of a connection through `ssh -L` or `ssh -D`, which costs no login.
     hurried: bool = False
-    # When its client came, in real time.
+    # When plain ssh would have connected, in real time. For `ssh -L`, that is when its port was opened.
     came: float = field(default=math.inf, compare=False)
 
     @classmethod

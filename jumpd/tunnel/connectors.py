@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -231,7 +232,10 @@ class HelperConnector:
             if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
         group = self._pool.group((*(link.chain if link else ()), hop), share_of(plan))
-        demand = demand_of(plan, self._clock.real())
+        # With no bastion, each of a forward's connections would have looked the target up.
+        demand = demand_of(
+            replace(plan, came=math.inf) if plan.hurried and not link else plan, self._clock.real()
+        )
         if not as_ip(hop.address.host) and (link or not all(one.origin.address for one in group.links)):
             demand = self._own_login(group, gate, demand)
         # An outage silences every port. Only an answer between two failed logins singles out sshd's.

@@ -52,9 +52,8 @@ class FarNames:
     def _plan(self, host: str, port: int = 0) -> Plan:
         scope, config = self._scope, self._scope.config()
         target = Address(host, port or usual_port(config, host))
-        return replace(
-            make_plan(config, scope.defaults, target, TunnelOptions(), or_direct=True), context=scope.context
-        )
+        plan = make_plan(config, scope.defaults, target, TunnelOptions(), or_direct=True)
+        return replace(plan, context=scope.context, came=scope.began)
 
     async def look_up(self, name: str, lookup: Lookup, *, probe: bool) -> LookupReply | NoResolver:
         """`name` chooses the route. Raises Failure."""

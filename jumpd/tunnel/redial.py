@@ -131,11 +131,13 @@ class Redial:
             await helper.rejoin(stream, link)
         except ChannelRefused:
             same_hop = link.hop.address == old.hop.address
-            same_host = same_hop and helper.looks_alike(link)
+            same_host = same_hop and old.origin.address in (link.origin.address, link.origin.replaces)
             # Behind a load balancer this may be another machine, so don't cut while the old link is attached.
             if same_host and not stream.attached:
                 what = "is gone: it was killed, that host has rebooted, or its sshd has new rules"
-                if not (link.origin.address or as_ip(link.hop.address.host)):
+                if link.session.host_key != old.session.host_key:
+                    what = "is gone: another machine answers there now, with another host key"
+                elif not (link.origin.address or as_ip(link.hop.address.host)):
                     what += ". Or that name now leads to another host"
                 advice = "" if old.hop.is_target else 'To survive a bastion\'s reboot, set helper = "target".'
                 stream.abort(stream.gone(what, advice))

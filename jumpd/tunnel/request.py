@@ -1,6 +1,7 @@
 """What a listener hands over: a request, and the client that made it."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -100,6 +101,8 @@ class Request:
     began: float | None = None
     # The failure of that login, if the tunnel is to wait it out.
     obstacle: Failure | None = None
+    # When its forward was added, in real time.
+    listening_since: float = -math.inf
     # Its client is an ssh that no later run can take for a master, so the run's end need not cut it.
     outlives_run: bool = False
     # For a host that may be such a name. It gives the request for what that stands for.

@@ -1,5 +1,6 @@
 """The terms on which the daemon serves a set of callers: those of one `jumpd run`, or all the others."""
 
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
@@ -24,6 +25,7 @@ class Scope:
         """`context` is for clients that bring none, and `defaults` are a run's OPTIONS."""
         self._tunnels, self.clock, self.resolver = tunnels, tunnels.clock, tunnels.resolver
         self.context, self.run, self.defaults = context, context.run, defaults
+        self.began = self.clock.real()
         self.watchers: list[Callable[[Record], None]] = []
         # A run shows the notices that a client can't.
         self.announce: Callable[[str, str], None] = lambda text, event: None
@@ -93,7 +95,8 @@ class Scope:
         if guest:
             check_guest_name(target.host, plan.targets)
         hurried = request.source not in ("connect", "ssh") and target.port != 22
-        return replace(plan, context=request.context or self.context, hurried=hurried)
+        came = max(self.began, request.listening_since) if hurried else math.inf
+        return replace(plan, context=request.context or self.context, hurried=hurried, came=came)
 
     def _ended(self, tunnel: Tunnel, record: Record) -> None:
         del self._open[tunnel]

@@ -54,10 +54,6 @@ class Proxy(Endpoint):
         """Send a RST to both ends of every open connection."""
         asyncio.run_coroutine_threadsafe(self._cancel_relays(), self._loop).result()
 
-    def lead_to(self, upstream):
-        """New connections go there instead."""
-        self._upstream, self._to = upstream, (upstream.address, upstream.port)
-
     def limit(self, bits_per_second):
         """Limit each direction, over all connections together. None lifts it."""
         self._bytes_per_second = bits_per_second and bits_per_second / 8

@@ -1,11 +1,12 @@
 """A bastion's name is pointed at another machine while a link to the old one lives."""
 
-import time
+import sys
+from types import SimpleNamespace
 
 import pytest
 
-from tests.lab import echo, wait_for
-from tests.lab.controls import carries, local_forward, stdio_tunnel
+from tests.lab import echo
+from tests.lab.controls import local_forward, stdio_tunnel
 from tests.scenes import cuts, route
 
 NAME = "bastion.corp"
@@ -48,12 +49,11 @@ def test_a_new_tunnel_goes_where_ssh_would_and_an_open_one_stays(lab, resume, mo
     assert earlier.answers() and not cuts(swap.jumpd)
 
 
-def test_a_name_that_stays_costs_one_login_and_one_that_goes_fails_as_with_ssh(lab):
+def test_a_name_that_stays_costs_one_login_and_its_link_outlives_a_failed_lookup(lab):
     swap = Swap(lab)
     assert [swap.connect().stdout for _ in range(3)] == [swap.blue.address] * 3
-    assert swap.blue.logins() == 1
     swap.dns.names = {}
-    assert swap.plain() == "" and "[bastion_unreachable]" in swap.connect().stderr
+    assert (swap.connect().stdout, swap.blue.logins()) == (swap.blue.address, 1)
 
 
 @pytest.mark.lengthy
@@ -67,20 +67,35 @@ def test_a_slow_answer_is_waited_for_and_no_answer_leaves_the_link_in_use(lab):
     assert swap.connect().stdout == swap.green.address
 
 
-def test_a_forward_follows_the_name_and_never_waits_for_slow_dns(lab):
+def test_a_forward_looks_the_name_up_once_as_ssh_does(lab):
     swap = Swap(lab)
-    servers = [lab.server(echo, one.host, 6000 + n, "127.0.0.1") for n, one in enumerate(swap.net.bastions)]
-    blue, green = (local_forward(lab, server, swap.jumpd) for server in servers)
-
-    def works(port):
-        return carries(swap.net.client.connect("127.0.0.1", port), 4)
-
-    assert works(blue) and not works(green)
+    where = SimpleNamespace(address="127.0.0.1", port=5432)
+    assert swap.connect().stdout == swap.blue.address
     swap.point_at(swap.green)
-    wait_for(lambda: works(green), 5)
-    swap.dns.delay = 600
-    time.sleep(1.1)  # The answer is too old by then.
-    assert works(green)
+    port = local_forward(lab, where, swap.jumpd)
+    for swap.dns.delay in (0, 600):
+        (sock := swap.net.client.connect("127.0.0.1", port)).settimeout(4)
+        assert sock.recv(99).decode() == swap.green.address
+
+
+def test_a_new_run_follows_the_name_on_any_port(lab):
+    swap = Swap(lab)
+    for one in swap.net.bastions:
+        one.host.ip("addr add 10.9.9.9/32 dev lo")
+        lab.server(lambda sock, at=one.address: sock.sendall(at.encode()), one.host, 5433, "10.9.9.9")
+    script = "import socket; print(socket.create_connection(('10.9.9.9', 5433)).recv(99).decode())"
+    for bastion in (swap.blue, swap.green):
+        swap.point_at(bastion)
+        done = swap.jumpd.run("run", "--capture", "10.9.9.9", "--", sys.executable, "-c", script)
+        assert done.stdout == f"{bastion.address}\n", done.stderr
+
+
+def test_an_address_that_the_kernel_rewrites_costs_one_login(lab):
+    bastion, server = lab.sshd(), lab.server(echo)
+    jumpd = lab.jumpd(f'routes = [{{ targets = "*", via = "{lab.user}@0.0.0.0:{bastion.port}" }}]\n')
+    for _ in range(2):
+        assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    assert bastion.logins() == 1
 
 
 def test_a_login_that_needs_a_person_is_asked_for_at_the_new_machine(lab):
@@ -90,21 +105,16 @@ def test_a_login_that_needs_a_person_is_asked_for_at_the_new_machine(lab):
     person = {"SSH_ASKPASS": str(askpass), "SSH_ASKPASS_REQUIRE": "force"}
     for bastion in (swap.blue, swap.green):
         swap.point_at(bastion)
-        assert "[login_required]" in swap.connect().stderr
+        said = swap.connect().stderr
+        assert "[login_required]" in said and ("has moved" in said) == (bastion is swap.green)
         swap.jumpd.run("login", f"{lab.user}@{NAME}", env=person, check=True)
         assert swap.connect().stdout == bastion.address
 
 
-def test_a_hold_outlasts_another_machine_at_its_bastions_address(lab):
-    """As on another VPN. Both machines' keys are known."""
-    sshds = home, away = lab.sshd(), lab.sshd()
-    cable = lab.proxy(home)
-    jumpd = lab.jumpd(route(cable, resume=90))
-    known = "".join(f"[{cable.address}]:{cable.port} {one.host_key.pub}\n" for one in sshds)
-    (jumpd.home / ".ssh/known_hosts").write_text(known)
+def test_a_hold_ends_at_once_at_a_rebuilt_bastion_and_says_why(lab):
+    bastion = lab.sshd()
+    jumpd = lab.jumpd(route(bastion, resume="8h"))
     client = stdio_tunnel(lab, lab.server(echo), jumpd).working()
-    cable.lead_to(away)
-    cable.reset()
-    wait_for(away.logins)
-    cable.lead_to(home)
-    assert client.answers(30), client.said()
+    bastion.replace_host_key()
+    (jumpd.home / ".ssh/known_hosts").write_text(bastion.known_hosts)
+    assert client.process.wait(30) == 1 and "another host key" in client.said()

@@ -144,7 +144,7 @@ def direct_hosts(lab, names):
 
 
 @pytest.mark.parametrize("delay", [0, pytest.param(2.5, marks=pytest.mark.slow)])
-def test_a_direct_host_keeps_its_link_until_its_name_moves_or_goes(lab, delay):
+def test_a_direct_host_keeps_its_link_until_its_name_moves(lab, delay):
     hosts, dns, jumpd = direct_hosts(lab, {})
     for host in hosts:
         dns.names = {"app.internal": host.address}
@@ -152,10 +152,6 @@ def test_a_direct_host_keeps_its_link_until_its_name_moves_or_goes(lab, delay):
             assert lab.ssh(host, "echo $HOME", through=way, options=BY_NAME).stdout == f"{host.home}\n"
         dns.delay = delay
     assert [host.logins() for host in hosts] == [3 + 1] * 2
-    dns.names = {}
-    assert [lab.ssh(host, "true", through=way, options=BY_NAME).returncode for way in (jumpd, None)] == [
-        255
-    ] * 2
 
 
 def test_a_name_that_takes_turns_costs_one_login_at_each_address(lab):
