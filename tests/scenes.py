@@ -18,6 +18,13 @@ def route(*hops, **settings):
     return "\n".join(["[supervise]", *lines, "[[routes]]", 'targets = "*"', f'via = "{via}"', ""])
 
 
+def person(lab, answer):
+    """The variables under which each prompt gets this answer."""
+    (askpass := lab.dir / "askpass").write_text(f"#!/bin/sh\necho {answer}\n")
+    askpass.chmod(0o755)
+    return {"SSH_ASKPASS": str(askpass), "SSH_ASKPASS_REQUIRE": "force"}
+
+
 def tunnel(jumpd, server, *options):
     return jumpd.connect(server.address, server.port, *options)
 

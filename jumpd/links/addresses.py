@@ -6,10 +6,11 @@ Times are real ones. `came` is when a caller's own ssh would have looked the nam
 import math
 from dataclasses import dataclass, field
 
-from jumpd.links.link import Link
+from jumpd.links.link import Link, Origin
 from jumpd.net.signal import Signal
 
 JUST_FOUND = 0.5
+MAX_SEEN = 64
 
 
 @dataclass
@@ -21,19 +22,29 @@ class Addresses:
     ended_at: float = -math.inf
     asked_at: float | None = None
     changed: Signal = field(default_factory=Signal)
+    # When each address was last given, the most recent last.
+    _seen: dict[str | None, float] = field(default_factory=dict)
 
     def answered(self, found: list[str] | None, real: float) -> None:
         """None is a lookup that failed, which does not show that the name has moved."""
         if found:
             self.found, self.found_at = found, real
+            older = [item for item in self._seen.items() if item[0] not in found]
+            self._seen = dict(older[-MAX_SEEN:]) | dict.fromkeys(found, real)
         self.ended_at = real
         self.changed.fire()
 
-    def lead_to(self, link: Link, came: float = math.inf) -> bool:
-        """A dial that followed the name after the caller came will do, whatever DNS has said since."""
-        origin = link.root.origin
-        followed = origin.dialled_at >= came and origin.address != origin.replaces
-        return followed or self.found is None or origin.address in (*self.found, None)
+    def lead_to(self, link: Link) -> bool:
+        return self.found is None or link.root.origin.address in (*self.found, None)
+
+    def choose(self, links: list[Link], came: float) -> list[Link]:
+        """The links to where the name leads now, or else to where it has led since that caller came."""
+
+        def led_to(origin: Origin) -> bool:
+            followed = origin.dialled_at >= came and origin.address != origin.replaces
+            return followed or self._seen.get(origin.address, -math.inf) >= came
+
+        return list(filter(self.lead_to, links)) or [link for link in links if led_to(link.root.origin)]
 
     def known_since(self, came: float, real: float) -> list[str]:
         """The answer that a caller has just had, if any, so that its dial need not ask again."""

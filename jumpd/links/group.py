@@ -106,8 +106,12 @@ class LinkGroup:
         takers = [link for link in self.links if link.room > 0 and not link.retired and link.born > oldest]
         return [link for link in takers if not context or link.sharing.serves(context)]
 
+    def _current(self, context: DialContext | None) -> list[Link]:
+        """The takers that the first hop's name has not left."""
+        return list(filter(self.history.addresses.lead_to, self._takers(context)))
+
     def ready(self, context: DialContext | None = None) -> Link | None:
-        return next((link for link in self._takers(context) if not link.late), None)
+        return next((link for link in self._current(context) if not link.late), None)
 
     @property
     def inner_dial_progresses(self) -> bool:
@@ -124,7 +128,7 @@ class LinkGroup:
         return self.parent._has_way_in if self.parent else bool(self.links or self.dials)
 
     def troubled(self, context: DialContext) -> bool:
-        doubtful = bool(self._takers(context)) and not self.ready(context)
+        doubtful = bool(self._current(context)) and not self.ready(context)
         return doubtful or not self.hold_down.good(self._clock.now())
 
     @property
@@ -217,7 +221,7 @@ class LinkGroup:
             need = Need.RETRY if self._dialer.delay(history, need, leaves=2) > QUICK_RETRY else need
         takers = [link for link in self._takers(demand.context) if demand.takes(link)]
         if demand.came > -math.inf:
-            takers = [link for link in takers if history.addresses.lead_to(link, demand.came)]
+            takers = history.addresses.choose(takers, demand.came)
         asked = history.addresses.awaited_since(demand.came) - self._clock.real()
         spreads, further, auto_links = self._spreads(demand), Need.FURTHER, AUTO_LINKS
         may_move, shares_at = spreads and demand.by_name and not demand.hurried, -math.inf

@@ -261,7 +261,7 @@ class HelperConnector:
         def is_new(link: Link) -> bool:
             return link.born >= came and link.origin.dialled_at >= came - SAME_TRY
 
-        if group.hop.address != gate.target and not gate.admission.speaks_ssh:
+        if demand.hurried and group.hop.address != gate.target and not gate.admission.speaks_ssh:
             raise Unavailable("by name, each tunnel would need a login of its own; give its address instead")
         for link in [link for link in group.links if not (is_new(link) or link.retired)]:
             link.retired = True

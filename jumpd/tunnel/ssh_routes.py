@@ -91,7 +91,7 @@ class Adopter:
 
     async def adopt(self, request: Request, caller: Stream) -> Request:
         """The request to start the tunnel with. Raises LeftToSsh. A caller that leaves gets a record."""
-        request = replace(request, began=self._scope.clock.real())
+        request = replace(request, began=(began := self._scope.clock.real()))
         try:
             target = as_reached(parse_target(request.host, request.port))
         except ValueError:
@@ -107,7 +107,7 @@ class Adopter:
         caller.on_close.append(gone)
         try:
             if plan.is_own:
-                await self._log_in(plan)
+                await self._log_in(plan, began)
         except Failure as failure:
             if failure.cause in _SSH_MAY_MANAGE:
                 raise LeftToSsh(f"[{failure.cause}] {failure.message}") from None
@@ -121,9 +121,9 @@ class Adopter:
             caller.on_close.remove(gone)
         return replace(request, options=options, context=plan.context)
 
-    async def _log_in(self, plan: Plan) -> None:
+    async def _log_in(self, plan: Plan, came: float) -> None:
         (chain,) = (await self._resolver.ways(plan)).chains
-        if not chain or self._pool.group(chain).ready(plan.context):
+        if not chain:
             return
         config, defaults, context, settings = (
             self._scope.config(),
@@ -131,9 +131,8 @@ class Adopter:
             plan.context,
             plan.settings,
         )
-        if (inside := await self.captured(chain[0].address)) and any(
-            make_plan(config, defaults, inside, TunnelOptions(), or_direct=True).ways
-        ):
+        inside = None if self._pool.group(chain).ready(context) else await self.captured(chain[0].address)
+        if inside and any(make_plan(config, defaults, inside, TunnelOptions(), or_direct=True).ways):
             raise LeftToSsh  # The bastion is itself behind the run's, so capture must carry ssh there.
         if any(hop.control_path and os.path.exists(hop.control_path) for hop in chain):
             context = context.unattended()  # ssh would use that master, and ask for no code.
@@ -142,5 +141,5 @@ class Adopter:
         elif plan.own and (timeout := plan.own.host.number("connecttimeout")) and not settings.resume:
             # The dial budget must not keep ssh waiting in silence until it gives up.
             settings = replace(settings, connect_timeout=min(settings.connect_timeout, timeout))
-        (lease := await self._pool.lease([chain], Demand(context, settings))).release()
+        (lease := await self._pool.lease([chain], Demand(context, settings, came=came))).release()
         lease.link.used_at += HANDOVER

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.lab import echo
-from tests.lab.controls import local_forward, stdio_tunnel
-from tests.scenes import cuts, route
+from tests.lab.controls import UserConfig, local_forward, stdio_tunnel
+from tests.scenes import cuts, person, route
 
 NAME = "bastion.corp"
 BY_NAME = [f"-oHostName={NAME}", "-oStrictHostKeyChecking=no"]
@@ -100,15 +100,60 @@ def test_an_address_that_the_kernel_rewrites_costs_one_login(lab):
 
 def test_a_login_that_needs_a_person_is_asked_for_at_the_new_machine(lab):
     swap = Swap(lab, second_factor=True)
-    (askpass := lab.dir / "askpass").write_text(f"#!/bin/sh\necho {swap.blue.code}\n")
-    askpass.chmod(0o755)
-    person = {"SSH_ASKPASS": str(askpass), "SSH_ASKPASS_REQUIRE": "force"}
     for bastion in (swap.blue, swap.green):
         swap.point_at(bastion)
         said = swap.connect().stderr
         assert "[login_required]" in said and ("has moved" in said) == (bastion is swap.green)
-        swap.jumpd.run("login", f"{lab.user}@{NAME}", env=person, check=True)
+        swap.jumpd.run("login", f"{lab.user}@{NAME}", env=person(lab, swap.blue.code), check=True)
         assert swap.connect().stdout == bastion.address
+
+
+def test_a_forward_keeps_its_link_until_the_new_machine_has_one(lab):
+    swap = Swap(lab, settings="supervise.connect_timeout = 1")
+    assert swap.connect().stdout == swap.blue.address
+    port = local_forward(lab, SimpleNamespace(address="127.0.0.1", port=5432), swap.jumpd)
+
+    def reaches():
+        return swap.net.client.connect("127.0.0.1", port).recv(99).decode()
+
+    assert reaches() == swap.blue.address
+    swap.green.stop_listener()
+    swap.point_at(swap.green)
+    assert "[bastion_unreachable]" in swap.connect().stderr and reaches() == swap.blue.address
+    swap.green.start()
+    assert swap.connect().stdout == swap.green.address
+    assert {reaches() for _ in range(4)} == {swap.green.address}
+
+
+def test_a_fallback_is_prompt_when_the_name_has_moved_to_a_silent_machine(lab):
+    swap = Swap(lab)
+    ways = f'via = "{lab.user}@{NAME}", fallback = ["{swap.blue.hop}"]'
+    jumpd = lab.jumpd(f'routes = [{{ targets = "*", {ways} }}]\n')
+    swap.net.link_to(1).silence()
+    for bastion in (swap.blue, swap.green):
+        swap.point_at(bastion)
+        done = jumpd.run("connect", "127.0.0.1", 5432, input="")
+        assert done.stdout == swap.blue.address
+    assert "it did not answer in time" in done.stderr and not jumpd.events("dial_failed")
+
+
+def test_an_ssh_that_was_taken_over_asks_about_the_new_machines_key_itself(lab):
+    net = lab.network(bastions=2)
+    (blue, green), target = net.bastions, net.targets[0]
+    asks = "Host *\nBatchMode no\nStrictHostKeyChecking ask"
+    user = UserConfig(lab, f"Host app\nHostName {target.address}\nProxyJump {NAME}\n{asks}", target)
+    user.add_block()
+    known = user.plain.parent / "known_hosts"
+    targets = known.read_text()
+    for bastion, trusted in ((blue, f"{NAME} {blue.host_key.pub}\n"), (green, "")):
+        net.client.set_hosts({NAME: bastion.address})
+        for config in (user.adopted, user.plain):
+            known.write_text(targets + trusted)
+            done = net.client.run(
+                ["ssh", "-F", config, "app", "true"], env=user.jumpd.env | person(lab, "yes")
+            )
+            assert done.returncode == 0, done.stderr
+    assert [blue.logins(), green.logins()] == [2, 2]
 
 
 def test_a_hold_ends_at_once_at_a_rebuilt_bastion_and_says_why(lab):

@@ -1,11 +1,13 @@
 """With a helper on the target, a tunnel goes where its name leads now, and that earns no ban."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
 from tests.lab import wait_for
-from tests.scenes import answers, route, shell
+from tests.lab.controls import local_forward
+from tests.scenes import answers, person, route, shell
 
 BY_NAME = ["-oStrictHostKeyChecking=no", "-oHostName=app.internal"]
 
@@ -37,9 +39,7 @@ def test_an_ssh_follows_a_name_that_has_moved_from_a_host_with_a_helper(lab, old
 
 def test_a_name_is_followed_though_its_login_needs_a_person(lab):
     net, jumpd, move_to = moving_name(lab, second_factor=True)
-    (askpass := lab.dir / "askpass").write_text(f"#!/bin/sh\necho {net.targets[0].code}\n")
-    askpass.chmod(0o755)
-    env = {"SSH_ASKPASS": str(askpass), "SSH_ASKPASS_REQUIRE": "force"}
+    env = person(lab, net.targets[0].code)
     options = [*BY_NAME, "-oBatchMode=no"]
     for target in net.targets:
         move_to(target)
@@ -87,12 +87,15 @@ def greeting(jumpd):
     return jumpd.run("connect", "app.internal", 5432, input="", check=True).stdout
 
 
-def test_connections_to_another_port_follow_the_name_and_cost_no_login(lab):
+def test_a_forward_follows_the_name_and_costs_no_login(lab):
     net, jumpd, move_to = moving_name(lab)
+    port = local_forward(lab, SimpleNamespace(address="app.internal", port=5432), jumpd)
     for target in net.targets:
         names_itself(lab, target)
         move_to(target)
-        assert [greeting(jumpd) for _ in range(3)] == [target.address] * 3
+        assert [net.client.connect("127.0.0.1", port).recv(99).decode() for _ in range(3)] == [
+            target.address
+        ] * 3
     assert [target.logins() for target in net.targets] == [0, 0]
     assert "give its address" in jumpd.events("helper_unavailable")[0]["message"]
 

@@ -173,7 +173,7 @@ class _Case:
         scenario, spec = self.scenario, self.spec
         if scenario.forbids or not self.asks_helper or self._opens_in_fault(manual.DIAL_WINDOW):
             return False
-        # To a name behind a bastion, "tunnels that are not SSH are plain".
+        # To a name behind a bastion, the tunnels of a forward "are plain instead, unless they are SSH".
         if spec.helper == "target" and scenario.lookup and self.way != "direct" and not spec.ssh:
             return False
         refused_until = scenario.key_late + manual.SECOND_LOGIN + self._about()
