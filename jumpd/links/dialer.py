@@ -269,7 +269,8 @@ class Dialer:
             if request.stream and not logged_in:
                 request.stream.abort()
         step("login", f"as {hop.user}" + (f", by ssh, since {login.by_ssh}" if login.by_ssh else ""))
-        if hop.is_target and request.demand.by_name and "dials" not in self._config().limits.explicit:
+        callers_own = hop.is_target and request.demand.by_name and entry.need is Need.ASKED
+        if callers_own and "dials" not in self._config().limits.explicit:
             budget.excuse(entry)
         history.restraint.refusal = history.failure = None
         history.restraint.backoff.succeeded()

@@ -244,7 +244,8 @@ class Opener:
         no_helper = NO_HOLD_ON_DIRECT if settings.resume else None
         try:
             if settings.helper_on == "target" and link is bastion:
-                return await self._helper.log_in_to_target(plan, gate, bastion)
+                waited = self._clock.now() - job.retries.began
+                return await self._helper.log_in_to_target(plan, gate, bastion, waited)
             if settings.helper_on and link:
                 return await self._helper.open(plan, gate, link)
         except Unavailable as error:

@@ -47,6 +47,8 @@ from jumpd.tunnel.permission import Permissions
 
 # A target whose sshd is filtered gets plain tunnels for as long again as it has been, within these bounds.
 NO_LOGIN_FOR, LONGEST_NO_LOGIN = 30.0, 600.0
+# For this long, one tunnel's retries share a login to a target by name.
+RETRIES_SHARE = 10.0
 
 
 @dataclass
@@ -216,8 +218,10 @@ class HelperConnector:
         # Since when each target's sshd has been out of reach, while its other port answered.
         self._filtered_since: WeakKeyDictionary[TargetGate, float] = WeakKeyDictionary()
 
-    async def log_in_to_target(self, plan: Plan, gate: TargetGate, link: Link | None) -> Lease[Link]:
-        """`link` leads to the last bastion, if there is one."""
+    async def log_in_to_target(
+        self, plan: Plan, gate: TargetGate, link: Link | None, waited: float
+    ) -> Lease[Link]:
+        """`link` leads to the last bastion, if there is one. The caller has `waited` so long by now."""
         target = gate.target
         if plan.guest and not link:
             raise Unavailable("jumpd logs in to no direct host for a guest")
@@ -237,7 +241,7 @@ class HelperConnector:
             replace(plan, came=math.inf) if plan.hurried and not link else plan, self._clock.real()
         )
         if not as_ip(hop.address.host) and (link or not all(one.origin.address for one in group.links)):
-            demand = self._own_login(group, gate, demand)
+            demand = self._own_login(group, gate, demand, self._clock.real() - min(waited, RETRIES_SHARE))
         # An outage silences every port. Only an answer between two failed logins singles out sshd's.
         answered = gate.admission.has_answered and not group.history.budget.logged_in
         while True:
@@ -254,9 +258,8 @@ class HelperConnector:
                 self._filtered_since.pop(gate, None)
                 return lease
 
-    def _own_login(self, group: LinkGroup, gate: TargetGate, demand: Demand) -> Demand:
+    def _own_login(self, group: LinkGroup, gate: TargetGate, demand: Demand, came: float) -> Demand:
         """Only a new login shows where this name leads. Plain ssh would have made one for each session."""
-        came = self._clock.real()
 
         def is_new(link: Link) -> bool:
             return link.born >= came and link.origin.dialled_at >= came - SAME_TRY
@@ -267,7 +270,7 @@ class HelperConnector:
             link.retired = True
             # Where no helper can run, a login for each session would double the target's connections.
             if failed := self._launcher.unavailable.get(link):
-                self._launcher.give_up(gate, failed[1], link.born + NO_LOGIN_FOR - came)
+                self._launcher.give_up(gate, failed[1], link.born + NO_LOGIN_FOR - self._clock.real())
         return demand._replace(takes=is_new, by_name=True)
 
     def _go_plain_unless_away(self, failure: Failure, gate: TargetGate, *, answered: bool) -> None:
