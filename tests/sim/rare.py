@@ -1620,4 +1620,44 @@ RARE = {
         lookup=0.6,
         seed=334944,
     ),
+    "a replayed opening needs no new login at a target by name": Scenario(
+        way="chain",
+        rtt=0.02,
+        fault="new address",
+        callers=(
+            CallerSpec(resume=30, ssh=False),
+            CallerSpec(dead_after=12, resume=60, helper="target", up=Load(gap=2.0)),
+            CallerSpec(resume=30, helper="target", ssh=False, up=Load(gap=2.0)),
+            CallerSpec(start=9.4395, resume=30, helper="target", down=Load(gap=1.0)),
+            CallerSpec(
+                start=9.9377,
+                resume=30,
+                helper="target",
+                up=Load(bulk=100000, bulk_at=0.5),
+                stay=4.4651,
+                hangs_up=True,
+            ),
+        ),
+        reload_at=15.5422,
+        target_drops=3,
+        lookup=0.6,
+        seed=5525,
+    ),
+    "a session to a name gets its helper though its banner was missed": Scenario(
+        rtt=0.004,
+        fault="frozen sshd",
+        strike=34.0,
+        length=17.9958,
+        callers=(
+            CallerSpec(resume=30, helper="target"),
+            CallerSpec(start=0.0493, resume=30, helper="target", up=Load(gap=0.6)),
+            CallerSpec(start=0.2208, resume=30, helper="target", up=Load(gap=2.0)),
+            CallerSpec(
+                start=59.4826, dead_after=8, wait=30, ssh=False, up=Load(gap=0.6), stay=0.631, hangs_up=True
+            ),
+        ),
+        target_drops=3,
+        lookup=0.6,
+        seed=7672,
+    ),
 }
