@@ -125,7 +125,12 @@ def connect_failure(target: Address, reason: str, origin: str) -> Failure:
         what = f"{target} refused a connection from {origin}."
         return Failure(Cause.TARGET_REFUSED, what, "Check the port.", retryable=True)
     kind = Unanswered if any(words in reason.lower() for words in _SILENCE) else Failure
-    advice = "Check the address and any firewall."
+    # The resolvers of Linux and macOS say "name" in each of their usual errors.
+    advice = (
+        "Check the name, and DNS there."
+        if "name" in reason.lower()
+        else "Check the address and any firewall."
+    )
     what = f"{target} can't be reached from {origin}: {reason or 'no reason given'}."
     return kind(Cause.TARGET_UNREACHABLE, what, advice, retryable=True, outage="timed out" in reason.lower())
 

@@ -44,6 +44,7 @@ class CountedDial:
 class DialBudget:
     def __init__(self) -> None:
         self._dials: list[CountedDial] = []
+        # The logins that count only once a connection has been refused.
         self._excused: deque[CountedDial] = deque(maxlen=MAX_CALLERS)
         # When each of the latest callers came.
         self._callers: deque[float] = deque(maxlen=MAX_CALLERS)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from jumpd.links.link import Link, Origin
 from jumpd.net.signal import Signal
 
+# A caller's dial goes by its own lookup's answer, if that is no older than this.
 JUST_FOUND = 0.5
 MAX_SEEN = 64
 

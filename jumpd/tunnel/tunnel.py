@@ -158,7 +158,6 @@ class Tunnel:
         retries = Retries(self.clock.now(), settings.wait, settings.open_patience)
         waiting, reached = partial(self._waiting, retries), partial(self._reached, target)
         self._progress = lambda: f"jumpd had no link to {plan.label} yet."
-
         if self.request.obstacle and self.request.obstacle.retryable:
             waiting(self.request.obstacle)
 
@@ -327,10 +326,8 @@ class Tunnel:
         silent = link and link.state is LinkState.SUSPECT and not closed
         silence = link.life.silence(self.clock.now()) if link and silent else 0.0
         finished = upstream is not None and (upstream.at_eof or upstream.is_closed)
-        hop, obstacle = (
-            str(link.hop) if link else "",
-            self.waits_for.evidence if self.waits_for else self._progress(),
-        )
+        hop = str(link.hop) if link else ""
+        obstacle = self.waits_for.evidence if self.waits_for else self._progress()
         self.life.client_closed(Departure(client.at_eof, finished, hop, silence, obstacle))
         if upstream and upstream.is_closed:
             self.life.upstream_closed(None)

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jumpd.core.address import parse_listen, parse_target
+from jumpd.core.address import Address, parse_listen, parse_target
+from jumpd.core.causes import connect_failure
 from jumpd.core.durations import parse_duration
 from jumpd.core.routes import HopName, parse_hops
 from jumpd.core.text import printable
@@ -75,3 +76,16 @@ def test_no_route_can_reach_a_shell_or_pass_for_an_option(text, start, with_host
 @given(st.text())
 def test_any_text_becomes_one_printable_line(text):
     assert printable(text).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("reason", "advice"),
+    [
+        ("Name or service not known", "DNS"),
+        ("Temporary failure in name resolution", "DNS"),
+        ("No address associated with hostname", "DNS"),
+        ("Connection timed out", "firewall"),
+    ],
+)
+def test_a_failed_connect_gives_advice_that_fits(reason, advice):
+    assert advice in connect_failure(Address("db", 22), reason, "gate").advice
