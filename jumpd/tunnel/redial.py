@@ -73,13 +73,14 @@ class Redial:
         need = Need.LAST_TRY if last else Need.RETRY if self._connection.resumable else Need.SPARE
         self._astray, self.found_link = [link for link in self._astray if link.failure is None], False
         ways: list[Chain] = []
-        astray, until = len(self._astray), self._clock.now() + within
+        astray, until = self._astray, self._clock.now() + within
+        astray_before = len(astray)
 
         async def find_link() -> Lease[Link]:
             ways.extend(await self._ways())
             prefer = self._old.origin.address if ways[0][-1].address == self._old.hop.address else None
-            demand = Demand(self._context, self._plan.settings, need, lambda one: one not in self._astray)
-            return await self._holder.pool.lease(ways, demand._replace(prefer=prefer))
+            demand = Demand(self._context, self._plan.settings, need, lambda one: one not in astray, prefer)
+            return await self._holder.pool.lease(ways, demand)
 
         async def time_is_up() -> NoReturn:
             await self._clock.sleep(within)
@@ -102,7 +103,7 @@ class Redial:
             self._check_shutdown(failure)
             self.obstacle = failure
             self._check_loop(failure)
-            if not (last and len(self._astray) > astray and self._clock.now() < until):
+            if not (last and len(astray) > astray_before and self._clock.now() < until):
                 raise
             # A link to another machine does not use the last try up.
             await self.attempt(until - self._clock.now(), last=True)

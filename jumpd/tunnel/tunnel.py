@@ -72,7 +72,7 @@ class Tunnel:
         self.waits_for: Failure | None = None
         self.hint = ""
         # How far it has come, should its client leave before any try has failed.
-        self._progress: Callable[[], str] = lambda: ""
+        self._progress: Callable[[], str] = str
         self.on_open: Callable[[], None] = lambda: None
         # Until the target has spoken: what to blame if the client gives up.
         self._unanswered: Callable[[], Failure | None] | None = None
@@ -211,6 +211,7 @@ class Tunnel:
         if self.waits_for and self.patience.state is Trouble.CARRIED:
             self.patience.cleared(self.clock.real())
         self._unanswered = self.waits_for = None
+        self._progress = str  # It must not keep a link that the tunnel later leaves.
         self._start_relay(plan, connection, sent)
 
     def _read_target(self) -> Address:
