@@ -308,7 +308,9 @@ def test_a_tunnel_that_takes_a_fallback_gets_no_advice_that_is_meant_for_one_tha
     net.bastions[0].freeze()
     net.link_to(0).reset()
     assert cut.process.wait(30) == 1 and "may still be running" in cut.said()
-    said = stdio_tunnel(lab, server, jumpd).working().said()
+    client = stdio_tunnel(lab, server, jumpd).working()
+    assert client.finish() == 0  # The daemon carries the echo, which can overtake the command's notice.
+    said = client.said()
     assert "passed over usual" in said and "may still be running" not in said
 
 
