@@ -222,7 +222,7 @@ class LinkGroup:
         takers = [link for link in self._takers(demand.context) if demand.takes(link)]
         if demand.came > -math.inf:
             takers = history.addresses.choose(takers, demand.came)
-        asked = history.addresses.awaited_since(demand.came) - self._clock.real()
+        lookup_age = self._clock.real() - history.addresses.awaited_since(demand.came)
         spreads, further, auto_links = self._spreads(demand), Need.FURTHER, AUTO_LINKS
         may_move, shares_at = spreads and demand.by_name and not demand.hurried, -math.inf
         # Where lookups are slow, a tunnel by name gets a link of its own, as it would with plain ssh.
@@ -245,7 +245,7 @@ class LinkGroup:
             now + self._dialer.delay(history, further) if spreads else math.inf,
             auto_links,
             shares_at,
-            now + asked + demand.settings.connect_timeout,
+            now - lookup_age + demand.settings.connect_timeout,
         )
 
     def _serve(self, waiter: Waiter, now: float) -> float:
@@ -265,8 +265,8 @@ class LinkGroup:
                 result.set_result(lease := step.lease_to_open(demand.settings))
                 lease.dialled = waiter.dial is not None
             elif result and isinstance(step, Failure):
-                left = not (facts.links or all(map(history.addresses.lead_to, self.links)))
-                if left and step.cause is Cause.LOGIN_REQUIRED:
+                moved = not all(map(history.addresses.lead_to, self.links))
+                if moved and not facts.links and step.cause is Cause.LOGIN_REQUIRED:
                     step = step.adding(f"{self.chain[0].address.host} has moved since the last login.")
                 latest = self.dials.first or (facts.links[-1] if facts.links else None)
                 result.set_exception(history.blamed(step, latest.parent if latest else None))
@@ -333,7 +333,8 @@ class LinkGroup:
         """The moment's grace lets a caller's next step take the link. Returns when to look again."""
         takers = self._takers(link.sharing.maker)
         idle = self.upkeep.keeps_link_for if link in takers else 0.0
-        if takers and link is not max(takers, key=self.history.addresses.lead_to):
+        kept = next(filter(self.history.addresses.lead_to, takers), takers[0] if takers else link)
+        if link is not kept:
             # A name may lead to each of its addresses in turn, and a person's login is dear.
             spare = Supervise.link_idle if self.history.troubles_someone else SPARE_LINK_IDLE
             # Slow lookups make many links, and an open that is left on each would earn a ban when all land.

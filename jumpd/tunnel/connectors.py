@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -236,12 +235,13 @@ class HelperConnector:
             if gate.admission.speaks_ssh and hop.address.port == 22 and plan.target_login.port is None:
                 hop = replace(hop, address=target)
         group = self._pool.group((*(link.chain if link else ()), hop), share_of(plan))
+        real = self._clock.real()
+        demand = demand_of(plan, real)
         # With no bastion, each of a forward's connections would have looked the target up.
-        demand = demand_of(
-            replace(plan, came=math.inf) if plan.hurried and not link else plan, self._clock.real()
-        )
+        if plan.hurried and not link:
+            demand = demand._replace(came=real)
         if not as_ip(hop.address.host) and (link or not all(one.origin.address for one in group.links)):
-            demand = self._own_login(group, gate, demand, self._clock.real() - min(waited, RETRIES_SHARE))
+            demand = self._own_login(group, gate, demand, real - min(waited, RETRIES_SHARE))
         # An outage silences every port. Only an answer between two failed logins singles out sshd's.
         answered = gate.admission.has_answered and not group.history.budget.logged_in
         while True:

@@ -73,6 +73,7 @@ class Redial:
         need = Need.LAST_TRY if last else Need.RETRY if self._connection.resumable else Need.SPARE
         self._astray, self.found_link = [link for link in self._astray if link.failure is None], False
         ways: list[Chain] = []
+        # A finished dial keeps its demand, which must not keep this hold and its buffers through `self`.
         astray, until = self._astray, self._clock.now() + within
         astray_before = len(astray)
 

@@ -71,8 +71,8 @@ class Tunnel:
         # What it waits for while it opens, and a hint on how it ended.
         self.waits_for: Failure | None = None
         self.hint = ""
-        # How far it has come, should its client leave before any try has failed.
-        self._progress: Callable[[], str] = str
+        # Until it is open: how far it has come, should its client leave before any try has failed.
+        self._progress: Callable[[], str] | None = None
         self.on_open: Callable[[], None] = lambda: None
         # Until the target has spoken: what to blame if the client gives up.
         self._unanswered: Callable[[], Failure | None] | None = None
@@ -210,8 +210,7 @@ class Tunnel:
             self.open_seconds = self.clock.real() - self.began
         if self.waits_for and self.patience.state is Trouble.CARRIED:
             self.patience.cleared(self.clock.real())
-        self._unanswered = self.waits_for = None
-        self._progress = str  # It must not keep a link that the tunnel later leaves.
+        self._unanswered = self._progress = self.waits_for = None
         self._start_relay(plan, connection, sent)
 
     def _read_target(self) -> Address:
@@ -328,7 +327,8 @@ class Tunnel:
         silence = link.life.silence(self.clock.now()) if link and silent else 0.0
         finished = upstream is not None and (upstream.at_eof or upstream.is_closed)
         hop = str(link.hop) if link else ""
-        obstacle = self.waits_for.evidence if self.waits_for else self._progress()
+        progress = self._progress() if self._progress else ""
+        obstacle = self.waits_for.evidence if self.waits_for else progress
         self.life.client_closed(Departure(client.at_eof, finished, hop, silence, obstacle))
         if upstream and upstream.is_closed:
             self.life.upstream_closed(None)

@@ -1,4 +1,4 @@
-"""With a helper on the target, a tunnel goes where its name leads now, and that earns no ban."""
+"""With a helper on the target, a tunnel goes where its name leads now."""
 
 import itertools
 from types import SimpleNamespace
@@ -76,7 +76,7 @@ def test_a_hold_whose_name_has_moved_says_so(lab):
     move_to(new)
     net.link.reset()
     assert client.wait(30) == 255
-    assert "another host" in jumpd.wait_cause("resume_failed")["message"]
+    assert "leads to another host" in jumpd.wait_cause("resume_failed")["message"]
 
 
 def names_itself(lab, host):
