@@ -1,4 +1,4 @@
-"""Where a first hop's name leads now. It can move to another machine while a link to the old one lives.
+"""Where the hops' names lead now. A name can move to another machine while a link to the old one lives.
 
 Times are real ones. `came` is when a caller's own ssh would have looked the name up.
 """
@@ -6,6 +6,7 @@ Times are real ones. `came` is when a caller's own ssh would have looked the nam
 import math
 from dataclasses import dataclass, field
 
+from jumpd.core.dial_budget import WINDOW
 from jumpd.links.link import Link, Origin
 from jumpd.net.signal import Signal
 
@@ -14,14 +15,21 @@ JUST_FOUND = 0.5
 MAX_SEEN = 64
 
 
+def is_fresh(link: Link, came: float) -> bool:
+    """Only a new login shows where a later hop's name leads. That is worth one dial in each window."""
+    return link.origin.looked_up_at >= came - WINDOW or link.origin.dialled_at >= came
+
+
 @dataclass
 class Addresses:
+    """Those of a first hop."""
+
     # The latest answer, if there has been one.
     found: list[str] | None = None
     found_at: float = -math.inf
-    # When the latest lookup ended, and when the one that is under way began.
+    # When the latest lookup ended, and how many are under way.
     ended_at: float = -math.inf
-    asked_at: float | None = None
+    asking: int = 0
     changed: Signal = field(default_factory=Signal)
     # When each address was last given, the most recent last.
     _seen: dict[str | None, float] = field(default_factory=dict)
@@ -52,6 +60,6 @@ class Addresses:
         is_its_own = came > -math.inf and self.found_at >= max(came, real - JUST_FOUND)
         return self.found if self.found and is_its_own else []
 
-    def awaited_since(self, came: float) -> float:
-        """When the lookup began whose answer that caller still lacks."""
-        return self.asked_at if self.asked_at is not None and self.ended_at < came else -math.inf
+    def awaited(self, came: float) -> bool:
+        """That caller lacks an answer, and one is on its way."""
+        return self.asking > 0 and self.ended_at < came

@@ -169,7 +169,7 @@ class Dialer:
             raise
 
     def look_up(self, history: DialHistory, demand: Demand) -> None:
-        """Ask where the first hop's name leads, unless that is known or being asked."""
+        """Ask where the first hop's name leads, unless this caller has had an answer."""
         hop, addresses = history.chain[0], history.addresses
 
         async def ask() -> None:
@@ -177,12 +177,12 @@ class Dialer:
             with contextlib.suppress(OSError, Failure):
                 async with self._clock.timeout(DNS_ALLOWANCE):
                     found = await self._network.resolve(hop.address, hop.family)
-            addresses.asked_at = None
+            addresses.asking -= 1
             addresses.answered(found, self._clock.real())
 
         is_ours = not (hop.proxy or as_ip(hop.address.host))
-        if is_ours and addresses.asked_at is None and addresses.ended_at < demand.came:
-            addresses.asked_at = self._clock.real()
+        if is_ours and addresses.ended_at < demand.came:
+            addresses.asking += 1
             self._tasks.spawn(ask())
 
     async def check(self, history: DialHistory, parent: Link | None, demand: Demand) -> Failure | None:
@@ -279,6 +279,11 @@ class Dialer:
         self._metrics.dials.labels(hop.bastion, "ok").inc()
         log.info("link_up", link=chain_name(chain), seconds=round(clock.now() - began, 3))
         origin.login_time = 0.0 if login.needed_person else clock.now() - began
+        if request.parent and not history.troubles_someone:
+            by_name = not (hop.is_target or as_ip(hop.address.host))
+            origin.looked_up_at = min(
+                request.parent.origin.looked_up_at, entry.began if by_name else math.inf
+            )
         # An idle link has the config's timers, and outlasts an outage that a new tunnel would wait for.
         usual = self._config().supervise
         idle = usual.over({"dead_after": max(usual.dead_after, settings.open_patience)})

@@ -13,6 +13,7 @@ from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, Need
 from jumpd.core.hold_down import HoldDown
 from jumpd.core.liveness import LinkState
 from jumpd.core.text import span
+from jumpd.links.addresses import is_fresh
 from jumpd.links.dialer import Dialer, DialHistory, DialRequest
 from jumpd.links.dials import Dials, Owner
 from jumpd.links.lease import Lease
@@ -214,15 +215,27 @@ class LinkGroup:
         if self._waiters:
             self._review()
 
+    def _candidates(self, waiter: Waiter) -> list[Link]:
+        """The links that lead where this caller's own ssh would have gone."""
+        demand, failure = waiter.demand, waiter.dial and waiter.dial.failure
+        takers = [link for link in self._takers(demand.context) if demand.takes(link)]
+        # A link outlives a certificate that has expired, which says nothing of where a name leads.
+        refused = failure and failure.cause in (Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED)
+        if not (refused or demand.settings.links or self._has_master(demand)):
+            takers = [link for link in takers if is_fresh(link, demand.came)]
+        return self.history.addresses.choose(takers, demand.came) if demand.came > -math.inf else takers
+
+    def _has_master(self, demand: Demand) -> bool:
+        """The caller's own ssh would have put all its sessions on one connection."""
+        return bool(demand.context.for_ssh and self.history.spelling[-1].control_path)
+
     def _facts(self, waiter: Waiter, now: float) -> Facts:
         demand, history, need = waiter.demand, self.history, waiter.need
         # A caller who can wait leaves the budget's last dials for later, as a retry does.
         if need is Need.ASKED and history.budget.failing and demand.settings.open_patience:
             need = Need.RETRY if self._dialer.delay(history, need, leaves=2) > QUICK_RETRY else need
-        takers = [link for link in self._takers(demand.context) if demand.takes(link)]
-        if demand.came > -math.inf:
-            takers = history.addresses.choose(takers, demand.came)
-        lookup_age = self._clock.real() - history.addresses.awaited_since(demand.came)
+        takers = self._candidates(waiter)
+        awaits_answer = history.addresses.awaited(demand.came)
         spreads, further, auto_links = self._spreads(demand), Need.FURTHER, AUTO_LINKS
         may_move, shares_at = spreads and demand.by_name and not demand.hurried, -math.inf
         # Where lookups are slow, a tunnel by name gets a link of its own, as it would with plain ssh.
@@ -245,7 +258,7 @@ class LinkGroup:
             now + self._dialer.delay(history, further) if spreads else math.inf,
             auto_links,
             shares_at,
-            now - lookup_age + demand.settings.connect_timeout,
+            waiter.since + demand.settings.connect_timeout if awaits_answer else -math.inf,
         )
 
     def _serve(self, waiter: Waiter, now: float) -> float:
@@ -313,9 +326,9 @@ class LinkGroup:
         # A target that runs the helper has one link, and behind a bastion that is all that it carries.
         useless = demand.settings.helper_on == "target" and not first.is_target
         costly = first.proxy or history.troubles_someone or history.failure
-        # The caller's own ssh would have put all its sessions on one master.
-        has_master = demand.context.for_ssh and history.spelling[-1].control_path
-        return not (useless or costly or has_master) and (self.parent is None or self.parent._spreads(demand))
+        if useless or costly or self._has_master(demand):
+            return False
+        return self.parent is None or self.parent._spreads(demand)
 
     def _closed(self, link: Link, now: float) -> None:
         failure = link.failure
@@ -333,8 +346,7 @@ class LinkGroup:
         """The moment's grace lets a caller's next step take the link. Returns when to look again."""
         takers = self._takers(link.sharing.maker)
         idle = self.upkeep.keeps_link_for if link in takers else 0.0
-        kept = next(filter(self.history.addresses.lead_to, takers), takers[0] if takers else link)
-        if link is not kept:
+        if link is not max(takers, key=self._worth, default=link):
             # A name may lead to each of its addresses in turn, and a person's login is dear.
             spare = Supervise.link_idle if self.history.troubles_someone else SPARE_LINK_IDLE
             # Slow lookups make many links, and an open that is left on each would earn a ban when all land.
@@ -344,6 +356,10 @@ class LinkGroup:
             return max(due, now + DOUBT_CHECK) if due <= now else due
         link.close(Failure(Cause.SHUTDOWN, f"The link to {self.hop} was no longer in use."), politely=True)
         return now
+
+    def _worth(self, link: Link) -> tuple[bool, float]:
+        """The idle link to keep is the one that the next caller is likeliest to take."""
+        return self.history.addresses.lead_to(link), link.origin.looked_up_at
 
     def _review_redial(self, now: float) -> float:
         """While a link is missed, find out when its hop is back. Returns when to look again."""

@@ -39,6 +39,8 @@ class Origin:
 
     # When the dial was sent, in real time.
     dialled_at: float = -math.inf
+    # When a bastion on its way looked the next one's name up, if a new login there would trouble nobody.
+    looked_up_at: float = math.inf
     login_time: float = 0.0
     # The address that answered, where jumpd made the TCP connection.
     address: str | None = None

@@ -1,11 +1,12 @@
 """A bastion's name is pointed at another machine while a link to the old one lives."""
 
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
 
-from tests.lab import echo
+from tests.lab import echo, wait_for
 from tests.lab.controls import UserConfig, local_forward, stdio_tunnel
 from tests.scenes import cuts, person, route
 
@@ -65,6 +66,17 @@ def test_a_slow_answer_is_waited_for_and_no_answer_leaves_the_link_in_use(lab):
     assert swap.connect().stdout == swap.green.address
     swap.dns.delay = 600
     assert swap.connect().stdout == swap.green.address
+
+
+def test_a_lost_query_delays_only_the_caller_who_made_it(lab):
+    swap = Swap(lab, settings="supervise.connect_timeout = 60")
+    assert swap.connect().stdout == swap.blue.address
+    swap.dns.delay = 600
+    stdio_tunnel(lab, lab.server(echo, swap.blue.host, address="127.0.0.1"), swap.jumpd)
+    wait_for(lambda: any(tunnel["age_seconds"] > 1 for tunnel in swap.jumpd.status()["tunnels"]))
+    swap.dns.delay = 0
+    swap.point_at(swap.green)
+    assert swap.connect(timeout=10).stdout == swap.plain() == swap.green.address
 
 
 def test_a_forward_looks_the_name_up_once_as_ssh_does(lab):
@@ -163,3 +175,34 @@ def test_a_hold_ends_at_once_at_a_rebuilt_bastion_and_says_why(lab):
     bastion.replace_host_key()
     (jumpd.home / ".ssh/known_hosts").write_text(bastion.known_hosts)
     assert client.process.wait(30) == 1 and "another host key" in client.said()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resume", [0, 90])
+@pytest.mark.parametrize("event", ["move", "move to another key", "our key expires"])
+def test_a_later_hops_name_is_trusted_for_31_s(lab, event, resume):
+    net = lab.network(targets=2, target={"config": "ListenAddress 127.0.0.1:22"})
+    outer, (blue, green) = net.bastions[0], net.targets
+    if event == "move":
+        green.become_twin_of(blue)
+    for one in net.targets:
+        lab.server(lambda sock, at=one.address: sock.sendall(at.encode()), one.host, 5432, "127.0.0.1")
+    outer.host.set_hosts({NAME: blue.address})
+    via = f"{outer.hop},{lab.user}@{NAME}"
+    jumpd = lab.jumpd(f'supervise.resume = {resume}\nroutes = [{{ targets = "*", via = "{via}" }}]\n')
+    earlier = stdio_tunnel(lab, lab.server(echo, blue.host, address="127.0.0.1"), jumpd).working()
+    if event == "our key expires":
+        blue.authorized_keys.write_text("")
+    else:
+        outer.host.set_hosts({NAME: green.address})
+    time.sleep(31)
+    for _ in range(2):
+        done = jumpd.run("connect", "127.0.0.1", 5432, input="")
+        if event == "move":
+            plain = lab.ssh(blue, through=outer, options=[*BY_NAME, "-W", "127.0.0.1:5432"], input="")
+            assert done.stdout == plain.stdout == green.address
+        elif event == "move to another key":
+            assert done.stdout == "" and "[host_key_rejected]" in done.stderr
+        else:
+            assert done.stdout == blue.address
+    assert earlier.answers()

@@ -19,6 +19,8 @@ COMES_BACK, COMES_BACK_AFTER_MINUTES, MINUTES = 15, 30, 120
 OVERDUE, SUSPECT = 2, 3
 # jumpd's own dials "keep to `limits.dials` (5) in any 31 s for each bastion".
 DIALS, DIAL_WINDOW = 5, 31
+# A later hop's name "is trusted for 31 s".
+NAME_TRUSTED = 31
 # "After a failed dial the next comes 1 s later."
 QUICK_RETRY = 1
 # "An opening that sshd drops is replayed for 30 s."

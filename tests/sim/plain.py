@@ -31,7 +31,7 @@ class Plain(Stage):
         return all(caller.eof_at or caller.stream.is_closed for caller in self.callers)
 
     async def _carry(self, caller):
-        hops = {"direct": [], "chain": [self.first_hop, self.bastions[1].address]}
+        hops = {"direct": [], "chain": [self.first_hop, self.second_hop]}
         first, *rest = (
             *(Address(host, 22) for host in hops.get(self.scenario.way, [self.first_hop])),
             Address(*self.destination(caller)),

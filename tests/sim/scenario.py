@@ -79,6 +79,8 @@ class Scenario:
     ufw: bool = True
     # The first bastion's name has two addresses, which are two machines with one host key.
     twins: bool = False
+    # A chain's second hop is given by a name, which the first looks up.
+    inner_name: bool = False
     answers_keepalives: bool = True
     login_pause: float = 0.0
     bastion_drops: int = 0
@@ -199,5 +201,6 @@ def draw(seed):
         key_late=rng.choice([0.0] * 5 + [rng.uniform(1, 6)]),
         to_the_end=rng.random() < 0.01,
         second_hop=way == "chain" and fault in (*OUTAGES, *ON_FIRST_BASTION) and rng.random() < 0.4,
+        inner_name=way == "chain" and rng.random() < 0.5,
         seed=seed,
     )

@@ -12,6 +12,7 @@ from .scenario import FOR_GOOD, ON_LAST_LEG
 from .tcp import Host, Line, Process
 
 TARGET, TARGET_NAME, BASTION_NAME = "10.0.0.5", "app.internal", "bastion.example"
+INNER_NAME = "inner.internal"
 UFW_HITS, UFW_SECONDS = 6, 30
 # Every tunnel must have ended this long after its caller finished.
 HORIZON = 400.0
@@ -51,6 +52,7 @@ class Stage:
         # The third is the first one's twin, which has the same name and host key.
         self.bastions = [Host(loop, f"192.0.2.{number}") for number in (1, 2, 3)]
         self.first_hop = BASTION_NAME if scenario.twins else self.bastions[0].address
+        self.second_hop = INNER_NAME if scenario.inner_name else self.bastions[1].address
         self._twins = [host.address for host in self.bastions[::2]]
         self.up, self.down = (Line(loop, scenario.rtt / 2, scenario.rate) for _ in range(2))
         self.leg = Line(loop, 0.0005), Line(loop, 0.0005)
@@ -62,6 +64,7 @@ class Stage:
             host.link_to(self.target, *self.leg)
         self.between_hops = Line(loop, 0.002), Line(loop, 0.002)
         self.bastions[0].link_to(self.bastions[1], *self.between_hops)
+        self.bastions[0].routes[INNER_NAME] = self.bastions[0].routes[self.bastions[1].address]
         self.target.link_to(self.target, Line(loop, 0.0), Line(loop, 0.0))
         for host in (self.laptop, *self.bastions, self.target):
             host.routes[TARGET_NAME] = host.routes[TARGET]

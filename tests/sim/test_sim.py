@@ -218,6 +218,17 @@ def test_an_open_to_a_silent_target_fails_before_ansible_gives_up(callers):
     assert all(8 <= caller.ended_at - caller.began < 10 for caller in world.callers[1:])
 
 
+@pytest.mark.parametrize(
+    ("by_name", "links", "ssh", "logins"),
+    [(True, None, True, 3), (False, None, True, 1), (True, 1, True, 1), (True, None, False, 1)],
+    ids=["by name", "by address", "one link is asked for", "a forward"],
+)
+def test_a_later_hops_name_costs_one_login_in_each_window(by_name, links, ssh, logins):
+    callers = tuple(CallerSpec(start=at, stay=1, ssh=ssh) for at in range(0, 3 * manual.NAME_TRUSTED, 4))
+    world = keeps_promises(Scenario(way="chain", inner_name=by_name, links=links, callers=callers))
+    assert [len(sshd.logins) for sshd in world.sshds[:2]] == [1, logins]
+
+
 def test_a_redial_that_nobody_waits_for_leaves_the_last_dial_to_a_caller():
     callers = (*[CallerSpec()] * 5, CallerSpec(start=STRIKE + 2))
     late = keeps_promises(Scenario(fault="sshd away", length=0.5, callers=callers)).callers[-1]

@@ -99,7 +99,7 @@ class World(Stage):
         command = "nc %h %p" if scenario.way == "proxy" else None
         bastions = {
             name: Bastion(name, host, "ops", proxy_command=command)
-            for name, host in (("a", self.first_hop), ("b", self.bastions[1].address))
+            for name, host in (("a", self.first_hop), ("b", self.second_hop))
         }
         route = Route(
             "route",
