@@ -9,7 +9,7 @@ import socket
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from jumpd.core.address import Address, as_ip
 from jumpd.core.banner import DISCONNECT_LINGER
@@ -20,12 +20,22 @@ from jumpd.net.tasks import staggered
 ADDRESS_STAGGER = 0.25
 MAX_ADDRESSES = 16
 MAX_LOOKUPS = 64
+# A lookup that has taken longer than this may have lost its query, so the next caller makes another.
+LOOKUP_SHARED_FOR = 1.0
 CLIENT_IDLE = 600
 EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 Candidate = tuple[socket.AddressFamily, tuple[Any, ...]]
 
-_lookups: dict[tuple[Address, int], "asyncio.Future[list[Candidate] | OSError]"] = {}
+
+class _Lookup(NamedTuple):
+    question: tuple[Address, int]
+    began: float
+    answer: "asyncio.Future[list[Candidate] | OSError]"
+
+
+# Those that are under way, the oldest first.
+_lookups: list[_Lookup] = []
 
 
 def reason(error: OSError) -> str:
@@ -54,29 +64,39 @@ def _candidates(address: Address, family: int) -> list[Candidate] | OSError:
     return [one for turn in itertools.zip_longest(*families.values()) for one in turn if one][:MAX_ADDRESSES]
 
 
-async def resolve(address: Address, family: int = socket.AF_UNSPEC) -> list[Candidate]:
-    """Ask DNS afresh. Callers who ask at the same time share the answer.
+def _look_up(address: Address, family: int) -> _Lookup:
+    """A lookup can't be cancelled, so each gets a thread of its own.
 
-    A lookup can't be cancelled, so each gets a thread of its own: a dead resolver would fill a
-    pool, and hold up our exit.
+    A dead resolver would fill a pool, and hold up our exit.
     """
-    key = (address, family)
+    loop, question = asyncio.get_running_loop(), (address, family)
+    latest = next((one for one in reversed(_lookups) if one.question == question), None)
+    # Half of the threads are kept for names that have no lookup yet.
+    if latest and (loop.time() - latest.began < LOOKUP_SHARED_FOR or 2 * len(_lookups) >= MAX_LOOKUPS):
+        return latest
+    if len(_lookups) >= MAX_LOOKUPS:
+        raise Failure(Cause.OVERLOADED, f"{MAX_LOOKUPS} DNS lookups are stuck. Check your resolver.")
+    _lookups.append(lookup := _Lookup(question, loop.time(), loop.create_future()))
+
+    def ended(answer: list[Candidate] | OSError) -> None:
+        _lookups.remove(lookup)
+        lookup.answer.set_result(answer)
+
+    def work() -> None:
+        answer = _candidates(address, family)
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(ended, answer)
+
+    threading.Thread(target=work, daemon=True).start()
+    return lookup
+
+
+async def resolve(address: Address, family: int = socket.AF_UNSPEC) -> list[Candidate]:
+    """Ask DNS afresh. Callers who ask at the same time share the answer."""
     if as_ip(address.host):
         result = _candidates(address, family)
     else:
-        if key not in _lookups:
-            if len(_lookups) >= MAX_LOOKUPS:
-                raise Failure(Cause.OVERLOADED, f"{MAX_LOOKUPS} DNS lookups are stuck. Check your resolver.")
-            loop = asyncio.get_running_loop()
-            _lookups[key] = loop.create_future()
-
-            def look_up() -> None:
-                answer = _candidates(address, family)
-                with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    loop.call_soon_threadsafe(lambda: _lookups.pop(key).set_result(answer))
-
-            threading.Thread(target=look_up, daemon=True).start()
-        result = await asyncio.shield(_lookups[key])
+        result = await asyncio.shield(_look_up(address, family).answer)
     if isinstance(result, OSError):
         raise result
     return result
