@@ -66,6 +66,7 @@ def _so_far(tunnel: dict[str, Any]) -> Record:
         alias=tunnel.get("alias"),
         fallback=tunnel.get("fallback", ""),
         open_seconds=tunnel.get("open_seconds", 0.0),
+        link_up_seconds=tunnel.get("link_up_seconds", 0.0),
     )
 
 

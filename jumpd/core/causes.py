@@ -196,6 +196,8 @@ class Record:
     fallback: str = ""
     # From its request until it was open. Zero if it never was.
     open_seconds: float = 0.0
+    # For how long its link had been answering by then.
+    link_up_seconds: float = 0.0
 
     @property
     def blamed(self) -> str:

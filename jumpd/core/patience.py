@@ -51,6 +51,11 @@ class Patience:
     def deadline(self) -> float:
         return self.since + self.allowed
 
+    @property
+    def waits_for(self) -> Place | None:
+        """Where the outage is that has not ended."""
+        return self.outages[-1].place if self.outages and self.outages[-1].ended is None else None
+
     def time_held(self, real: float) -> float:
         return self._held_before + (real - self._real_since if self.held else 0.0)
 

@@ -49,9 +49,9 @@ def _named(daemon: Daemon, plan: Plan, hop: str, person: DialContext) -> list[Li
     names = tuple("," + name for name in (hop, *(",".join(map(str, hops)) for hops in plan.ways)))
     return [
         group
-        for chain, group in daemon.pool.groups.items()
-        if f",{chain_name(chain)}".endswith(names)
-        and (not person.run or owner_of(chain) in (None, person.run))
+        for group in daemon.pool.groups.values()
+        if f",{chain_name(group.chain)}".endswith(names)
+        and (not person.run or owner_of(group.chain) in (None, person.run))
     ]
 
 

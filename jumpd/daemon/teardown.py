@@ -117,7 +117,7 @@ async def log_out(daemon: Daemon, hop: str, context: DialContext, *, now: bool) 
     if not any(plan.ways):
         raise CommandError("`direct` has no bastion to log out of; name one", 2)
     chains = await _chains_of(daemon, plan, context)
-    shown = {chain: group for chain, group in daemon.pool.groups.items() if group.describe()}
+    shown = {group.chain: group for group in daemon.pool.groups.values() if group.describe()}
     if not (names := ", ".join(dict.fromkeys(chain_name(chain) for chain in chains if chain in shown))):
         choices = {name: name for name in map(chain_name, shown)}
         raise no_such(f"jumpd has no link to {hop[:80]}", hop, choices, "jumpd status")
@@ -166,7 +166,6 @@ async def _chains_of(daemon: Daemon, plan: Plan, context: DialContext) -> list[C
         with contextlib.suppress(Failure):  # Its settings have gone bad since the login.
             resolved.append(await daemon.resolver.chain(hops, context))
     endings = tuple(_spelt(hops) for hops in plan.ways if hops)
-    visible = (
-        chain for chain in daemon.pool.groups if not context.run or owner_of(chain) in (None, context.run)
-    )
+    chains = (chain for group in daemon.pool.groups.values() for chain in group.spellings)
+    visible = (chain for chain in chains if not context.run or owner_of(chain) in (None, context.run))
     return [chain for chain in visible if chain in resolved or _spelt(chain).endswith(endings)]

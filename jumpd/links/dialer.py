@@ -54,14 +54,13 @@ class Restraint:
 class DialHistory:
     """What earlier dials of one chain have shown."""
 
+    # As its latest caller wrote it, with that caller's names and ssh.
     chain: Chain
     budget: DialBudget
     restraint: Restraint
     # Those of its first hop, which the chains behind that hop share.
     addresses: Addresses = field(default_factory=Addresses)
     failure: Failure | None = None
-    # The same chain as its latest caller wrote it, with that caller's names and ssh.
-    spelling: Chain = ()
     # What the last successful login took, and had to offer.
     needs_person: bool = False
     needs_touch: bool = False
@@ -151,7 +150,7 @@ class Dialer:
         foreign = [link for link in request.neighbours if not link.sharing.serves(context)]
         try:
             async with parent or contextlib.nullcontext():
-                prepare = partial(self._ssh.prepare, history.spelling, context, request.prompter, step)
+                prepare = partial(self._ssh.prepare, history.chain, context, request.prompter, step)
                 login = await prepare()
                 for link in foreign:
                     if link.failure is None and link.sharing.admits(context, login.offers):

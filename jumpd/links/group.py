@@ -36,7 +36,7 @@ from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, claim
 from jumpd.report.log import log
 from jumpd.ssh.context import DialContext, Run
-from jumpd.ssh.hop import chain_name, owner_of
+from jumpd.ssh.hop import Chain, Hop, chain_name, owner_of
 
 SPARE_LINK_IDLE = 30.0
 # A caller is told if its turn to dial is further off than this.
@@ -66,7 +66,7 @@ class LinkGroup:
         rng: Random,
     ) -> None:
         """`news` fires when any group has a new link, or the network has changed."""
-        self.chain, self.hop, self.history, self.parent = history.chain, history.chain[-1], history, parent
+        self.history, self.parent = history, parent
         self._dialer, self._news, self._clock = dialer, news, clock
         self.links: list[Link] = []
         owner = Owner(
@@ -85,6 +85,19 @@ class LinkGroup:
         self._waiters: dict[Waiter, asyncio.Future[Lease[Link]] | None] = {}
         self._told: deque[object] = deque(maxlen=MAX_CALLERS)
         self._alarm, self._reviewing = Alarm(clock, self._review), False
+
+    @property
+    def chain(self) -> Chain:
+        return self.history.chain
+
+    @property
+    def hop(self) -> Hop:
+        return self.history.chain[-1]
+
+    @property
+    def spellings(self) -> list[Chain]:
+        """One hop can have several names, and a link keeps those that it was made under."""
+        return [self.chain, *(link.chain for link in self.links)]
 
     @property
     def state(self) -> GroupState:
@@ -134,9 +147,17 @@ class LinkGroup:
 
     @property
     def away(self) -> bool:
-        """Its links are silent, or it has worked and now fails. A dial that is only slow shows nothing."""
+        """Its links are silent, or its hop can't be reached. A dial that is only slow shows nothing."""
         failure = self.upkeep.failure
-        return self.state is GroupState.SUSPECT or bool(failure and failure.outage)
+        return self.state is GroupState.SUSPECT or bool(failure and failure.hop and failure.retryable)
+
+    @property
+    def silence(self) -> float:
+        """For how long its hop has been watched, and has given no sign of life. Zero if it is not away."""
+        now = self._clock.now()
+        if self.state is GroupState.SUSPECT:
+            return min(link.life.silence(now) for link in self.links)
+        return self.upkeep.silence(now)
 
     def spares_a_prompt(self, context: DialContext) -> bool:
         """A person has logged in here, and this caller may use that link."""
@@ -227,7 +248,7 @@ class LinkGroup:
 
     def _has_master(self, demand: Demand) -> bool:
         """The caller's own ssh would have put all its sessions on one connection."""
-        return bool(demand.context.for_ssh and self.history.spelling[-1].control_path)
+        return bool(demand.context.for_ssh and self.hop.control_path)
 
     def _facts(self, waiter: Waiter, now: float) -> Facts:
         demand, history, need = waiter.demand, self.history, waiter.need
@@ -338,9 +359,9 @@ class LinkGroup:
         unused = failure.cause is Cause.BASTION_CLOSED and not link.leases and now - link.used_at > 1
         routine = unused or link.retired or failure.cause in (Cause.SHUTDOWN, Cause.CLOSED)
         report = log.info if routine else log.warning
-        report("link_down", link=chain_name(self.chain), cause=failure.cause.value, message=failure.message)
+        report("link_down", link=chain_name(link.chain), cause=failure.cause.value, message=failure.message)
         if not (self.links or routine):
-            self.upkeep.lost(failure, now if link.leases else link.used_at, now)
+            self.upkeep.lost(failure, now if link.leases else link.used_at, now - link.life.silence(now), now)
 
     def _close_if_idle(self, link: Link, now: float) -> float:
         """The moment's grace lets a caller's next step take the link. Returns when to look again."""
@@ -438,9 +459,10 @@ class LinkGroup:
     def describe(self) -> list[dict[str, Any]]:
         def row(state: str, link: Link | None = None) -> dict[str, Any]:
             rtt, failure = link.life.rtt if link else None, self.upkeep.failure
+            chain = (link or self).chain
             return {
-                "name": chain_name(self.chain),
-                "bastion": self.hop.bastion,
+                "name": chain_name(chain),
+                "bastion": chain[-1].bastion,
                 "address": str(self.hop.address),
                 "state": state,
                 "rtt_seconds": None if rtt is None else round(rtt, 6),

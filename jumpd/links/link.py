@@ -197,6 +197,12 @@ class Link:
         return self.life.silence(self._now()) + self.life.slept
 
     @property
+    def up_for(self) -> float:
+        """For how long its whole way has answered."""
+        now, real = self._now(), self._clock.real()
+        return min(min(real - link.born, now - link.recovered_at) for link in self.way)
+
+    @property
     def load(self) -> int:
         """The tunnels that are opening or open on it, or on the links that it carries."""
         return self.leases - len(self._parting) + sum(link.load - 1 for link in self._inner)

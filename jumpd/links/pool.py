@@ -1,6 +1,7 @@
 """Every link group of the daemon, and the choice among a route's ways."""
 
 import hashlib
+import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from random import Random
@@ -23,6 +24,8 @@ from jumpd.ssh.hop import Chain, chain_name, for_any_invocation, owner_of, place
 
 # Longer than most logins, so that a healthy first choice is the only one dialled.
 STAGGER = 1.0
+# Ways that fall silent within this time of each other have one fault, as when a VPN drops.
+TOGETHER = 3.0
 MAX_GROUPS = 4096
 SWEEP = 30.0
 
@@ -62,7 +65,7 @@ class Pool:
             )
         each: LinkGroup | None = group
         while each:
-            each.history.spelling, each = chain[: len(each.chain)], each.parent
+            each.history.chain, each = chain[: len(each.chain)], each.parent
         return group
 
     def _sweep(self) -> None:
@@ -130,7 +133,7 @@ class Pool:
             )
         except ExceptionGroup as errors:
             by_chain = dict(zip(order, errors.exceptions, strict=True))
-            raise _all_failed({chain: by_chain[chain] for chain in chains}) from None
+            raise _all_failed({chain: by_chain[chain] for chain in chains}, self.silence) from None
         for chain in filter(None, order[: order.index(winner)]):
             groups[chain].passed_over()
         return reached
@@ -157,6 +160,11 @@ class Pool:
             if not group.ready():
                 return place_of(group.chain) if group.away else None
         return None
+
+    def silence(self, place: Place | None) -> float:
+        """For how long that hop is known to have been away."""
+        alike = (group for group in self.groups.values() if place_of(group.chain) == place)
+        return min(filter(None, (group.silence for group in alike)), default=0.0)
 
     def _network_changed(self, *, woke: bool) -> None:
         for budget in self._budgets.values():
@@ -190,8 +198,9 @@ class Pool:
 
     def forget(self, bastions: Collection[str]) -> None:
         """The config says something else of these now, or nothing. Their open tunnels run to their end."""
-        for chain in [chain for chain in self.groups if chain[-1].bastion in bastions]:
-            self.retire(behind=chain)
+        for chain, group in list(self.groups.items()):
+            if any(spelling[-1].bastion in bastions for spelling in group.spellings):
+                self.retire(behind=chain)
 
 
 def _way(chain: Chain) -> str:
@@ -204,8 +213,8 @@ def _prompting(group: LinkGroup | None) -> bool:
     return group is not None and (group.dials.prompter.prompting or _prompting(group.parent))
 
 
-def _all_failed(errors: dict[Chain, Exception]) -> Exception:
-    """A clear answer on the first way, or else a bastion's outage, or else the first choice's cause."""
+def _all_failed(errors: dict[Chain, Exception], silence: Callable[[Place | None], float]) -> Exception:
+    """A clear answer on the first way, or else the latest outage of a bastion, or else the first's cause."""
     failures: dict[str, Failure] = {}
     for chain, error in errors.items():
         if not isinstance(error, Failure):
@@ -214,7 +223,10 @@ def _all_failed(errors: dict[Chain, Exception]) -> Exception:
     first = next(iter(failures))
     is_clear = failures[first].cause in (Cause.TARGET_REFUSED, Cause.HOST_KEY_REJECTED)
     away = [name for name, failure in failures.items() if failure.outage and not is_clear]
-    lead = next((name for name in away if failures[name].cause is not Cause.TARGET_UNREACHABLE), first)
+    hops = [name for name in away if failures[name].cause is not Cause.TARGET_UNREACHABLE]
+    silent_for = {name: silence(failures[name].hop) or math.inf for name in hops}
+    latest = min(silent_for.values(), default=0.0)
+    lead = next((name for name in hops if silent_for[name] <= latest + TOGETHER), first)
     others = ", ".join(f"{name} [{failure.cause}]" for name, failure in failures.items() if name != lead)
     if lead == first:
         combined = failures[lead].adding(f"The fallback failed too: {others}.")

@@ -12,6 +12,7 @@ from jumpd import __version__
 from jumpd.core.causes import CUTS, Cause, Outage, Record
 from jumpd.core.probing import ProbeResult
 from jumpd.core.routes import DIRECT, DYNAMIC
+from jumpd.report.outages import length
 
 # For a tunnel that was cut while it opened, before it had a bastion.
 UNKNOWN = "unknown"
@@ -155,9 +156,12 @@ class Metrics:
         now = _Totals(*map(max, before, now))
         self._bytes.labels(bastion, "up").inc(now.bytes_up - before.bytes_up)
         self._bytes.labels(bastion, "down").inc(now.bytes_down - before.bytes_down)
-        self._held.labels(outages[-1]["bastion"] if outages else bastion).inc(
-            now.held_seconds - before.held_seconds
-        )
+        # What is new may span several outages. The earliest takes whatever the later ones leave.
+        held = now.held_seconds - before.held_seconds
+        for outage in reversed(outages[1:]):
+            self._held.labels(outage["bastion"]).inc(share := min(held, length(outage)))
+            held -= share
+        self._held.labels(outages[0]["bastion"] if outages else bastion).inc(held)
         return now
 
     def _collect_tunnels(self, tunnels: list[dict[str, Any]]) -> Metric:

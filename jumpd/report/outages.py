@@ -28,23 +28,31 @@ class _Openings:
     """When tunnels opened, by the way that each has shown to work."""
 
     def __init__(self, records: Iterable[Record]) -> None:
-        # The key is a route, for its first choice, or a route, a target and a last bastion, empty for any.
-        self._times: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
-        for one in records:
-            if one.bytes_down and not one.outages:  # One that saw an outage has recorded its end itself.
-                ways = {(one.route, one.target, ""), (one.route, one.target, one.bastion)}
-                for way in ways if one.fallback else {*ways, (one.route,)}:
-                    self._times[way].append(opened_at(one))
+        # The key is a route and whether a fallback was taken, or a route, a target and a last bastion,
+        # empty for any. With each time goes how long that tunnel's link had been answering.
+        self._times: defaultdict[tuple[str | bool, ...], list[tuple[float, float]]] = defaultdict(list)
+        for one in (one for one in records if one.bytes_down and not one.resumes):
+            opening = opened_at(one), one.link_up_seconds
+            if all(outage.get("avoided") for outage in one.outages):
+                self._times[one.route, bool(one.fallback)].append(opening)
+            if not one.outages:  # One that saw an outage has recorded its end itself.
+                for bastion in {"", one.bastion}:
+                    self._times[one.route, one.target, bastion].append(opening)
         for times in self._times.values():
             times.sort()
 
     def first_after(self, outage: Outage, witness: Record) -> str | None:
-        """After an outage that was avoided, any tunnel on the route's first choice shows the end."""
-        way = (witness.route,) if outage.get("avoided") else (witness.route, witness.target, witness.bastion)
-        times, since = self._times[way], seconds(outage["ended_at"] or witness.ended_at)
-        index = bisect.bisect_left(times, since)
-        return (
-            timestamp(times[index]) if index < len(times) and times[index] <= since + _gap(outage) else None
+        """After an outage that was avoided, any tunnel on the way that was not taken shows the end."""
+        same, other = (witness.route, witness.target, witness.bastion), (witness.route, not witness.fallback)
+        times = self._times[other if outage.get("avoided") else same]
+        since = seconds(outage["ended_at"] or witness.ended_at)
+        index = bisect.bisect_left(times, (since,))
+        if index == len(times) or times[index][0] > since + _gap(outage):
+            return None
+        opened, link_up = times[index]
+        # A bastion was back when its link was, which may be long before a tunnel needed it.
+        return timestamp(
+            opened - link_up if outage["hop"] != witness.target and opened - link_up > since else opened
         )
 
 
@@ -84,6 +92,11 @@ def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed
 
 def opened_at(record: Record) -> float:
     return seconds(record.ended_at) - record.duration_seconds + record.open_seconds
+
+
+def length(outage: Outage) -> float:
+    """In seconds, until now if it has no end."""
+    return max(0.0, seconds(outage["ended_at"] or timestamp()) - seconds(outage["began_at"]))
 
 
 def _gap(outage: Outage) -> float:

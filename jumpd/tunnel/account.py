@@ -54,6 +54,7 @@ def _always(tunnel: Tunnel) -> dict[str, Any]:
         "bastion": tunnel.bastion,
         "fallback": printable(tunnel.connection.fallback, 100) if tunnel.connection else "",
         "open_seconds": round(tunnel.open_seconds, 3),
+        "link_up_seconds": round(tunnel.link_up_seconds, 3),
         "client": request.program or tunnel.client.program,
         "bytes_up": tunnel.bytes_up,
         "bytes_down": tunnel.bytes_down,

@@ -61,6 +61,7 @@ class Tunnel:
         self.route = printable(request.options.via or "", 100)
         self.bastion = ""
         self.began, self.open_seconds = request.began or clock.real(), 0.0
+        self.link_up_seconds = 0.0
         self._ended = asyncio.Event()
         self.plan: Plan | None = None
         self.connection: Connection | None = None
@@ -111,8 +112,10 @@ class Tunnel:
                 self.end(Failure.internal(error).outcome)
         await self._ended.wait()
         assert self.life.outcome is not None
-        if hop := self.life.outcome.hop:
-            self.patience.blame(hop, self.clock.real() if self.connection else self.began)
+        if (hop := self.life.outcome.hop) and self.connection:
+            self.patience.blame(hop, self.clock.real())
+        elif hop:
+            self._kept_waiting_by(hop)
         elif self.patience.state is Trouble.LINK_AWAY and self._heard_its_end():
             self.patience.cleared(self.clock.real())
         outcome = self.client.broke_off() or self.life.outcome
@@ -169,12 +172,7 @@ class Tunnel:
             self.connection = connection
             self.life.opened()
             self.bastion, self.waits_for = connection.label, None
-            if connection.avoided:
-                self.patience.blame(
-                    connection.avoided, self.clock.real() if self.patience.outages else self.began
-                )
-                self.patience.avoided(self.clock.real())
-            self.patience.cleared(self.clock.real())
+            self._got_through(connection)
             Hold(self._services.holder, self.patience, connection, plan, replan, self._report)
             return connection
 
@@ -225,8 +223,7 @@ class Tunnel:
         """`wait` was asked for, so it is only progress. An outage is news."""
         news = failure.outage and retries.patience > retries.wait
         if news or (failure.hop and failure.outage):
-            place = failure.hop or Place(self.target, self.bastion)
-            self.patience.blame(place, self.clock.real() if self.patience.outages else self.began)
+            self._kept_waiting_by(failure.hop or Place(self.target, self.bastion))
         if not (self.waits_for and self.waits_for.cause is failure.cause):
             left = span(max(0.0, retries.deadline(failure) - self.clock.now()))
             text = f"waiting up to {left}: {failure.evidence.rstrip('.')}"
@@ -236,8 +233,26 @@ class Tunnel:
     def _reached(self, target: Address, link: Link | None) -> None:
         """A link that answers ends its hops' outage, though the target may keep the tunnel waiting."""
         self._progress = partial(_last_leg, link, target)
-        if link and self.patience.outages and link.passes(self.patience.outages[-1].place):
+        if link and (place := self.patience.waits_for) and link.passes(place):
             self.patience.cleared(self.clock.real())
+
+    def _kept_waiting_by(self, place: Place) -> None:
+        """The outage may have begun before this tunnel came, on a link that was idle."""
+        if place != self.patience.waits_for:
+            real = self.clock.real()
+            began = real if self.patience.outages else self.began
+            self.patience.blame(place, min(began, real - self._services.holder.pool.silence(place)))
+
+    def _got_through(self, connection: Connection) -> None:
+        """The outage that it waited in is over, unless it took another way."""
+        real, awaited = self.clock.real(), self.patience.waits_for
+        if awaited and awaited != connection.avoided and self._services.holder.pool.silence(awaited):
+            self.patience.avoided(real)
+        if connection.avoided:
+            self._kept_waiting_by(connection.avoided)
+            self.patience.avoided(real)
+        self.patience.cleared(real)
+        self.link_up_seconds = connection.link.up_for if connection.link else 0.0
 
     def _tell_of_way(self, connection: Connection) -> None:
         for note in connection.passed_over:

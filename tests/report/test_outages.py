@@ -3,6 +3,8 @@
 import json
 import re
 import time
+from collections import defaultdict
+from dataclasses import replace
 from datetime import datetime
 from types import SimpleNamespace
 
@@ -11,6 +13,7 @@ import pytest
 from jumpd.cli.summary import Summary
 from jumpd.core.causes import Outage, Record
 from jumpd.net.clock import timestamp
+from jumpd.report.metrics import Metrics
 from jumpd.report.outages import merged
 from tests.lab import echo, wait_for
 from tests.lab.controls import Piped, comes_true, stdio_tunnel
@@ -316,7 +319,7 @@ def test_a_tunnel_that_takes_a_fallback_gets_no_advice_that_is_meant_for_one_tha
 
 @pytest.mark.parametrize("usual", ["down", "never reached", "only slow so far"])
 def test_a_run_that_takes_a_fallback_lists_an_outage_only_on_evidence(lab, usual):
-    (net, jumpd), is_outage = with_fallback(lab, start=False), usual == "down"
+    (net, jumpd), is_outage = with_fallback(lab, start=False), usual != "only slow so far"
     if usual != "never reached":
         assert ssh_under_run(lab, net, jumpd)[0].finish() == 0
     net.link_to(0).silence() if usual == "only slow so far" else net.bastions[0].stop_listener()
@@ -443,3 +446,89 @@ def test_a_bastions_outage_ends_when_it_is_back_though_the_target_is_still_booti
     assert client.working().finish() == 0
     (outage,) = outages(jumpd)
     assert datetime.fromisoformat(outage["ended_at"]).timestamp() < back
+
+
+def times_of(outage):
+    return [datetime.fromisoformat(outage[key]).timestamp() for key in ("began_at", "ended_at")]
+
+
+def link_states(jumpd):
+    return {link["name"]: link["state"] for link in jumpd.status()["links"]}
+
+
+def test_an_outage_that_an_idle_link_saw_begins_before_the_tunnel_that_waits_in_it(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], connect_timeout=1, resume=60))
+    server = lab.server(echo, net.targets[0].host)
+    assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    net.link.silence()
+    silenced = time.time()
+    wait_for(lambda: "suspect" in link_states(jumpd).values(), what="the silence to show")
+    client = stdio_tunnel(lab, server, jumpd)
+    wait_for(lambda: "waiting up to" in client.said(), what="the notice")
+    net.link.restore()
+    assert client.working().finish() == 0
+    ((began, _),) = map(times_of, outages(jumpd))
+    assert silenced - 2 <= began <= silenced + 0.5
+
+
+def test_an_outage_that_a_fallback_covered_ends_when_the_link_is_back_and_not_with_the_next_tunnel(lab):
+    net, jumpd = with_fallback(lab)
+    server = lab.server(echo, net.targets[0].host)
+    assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    net.bastions[0].stop_listener()
+    net.link_to(0).reset()
+    assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    net.bastions[0].start()
+    wait_for(lambda: link_states(jumpd)["usual"] == "up", 20, "the redial")
+    back = time.time()
+    jumpd.run("logout", "spare", check=True)
+    assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    ((_, ended),) = map(times_of, outages(jumpd))
+    assert back - 1 < ended <= back
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("returns", ["usual", "spare"])
+def test_where_the_fallback_in_use_fails_too_the_wait_is_blamed_on_it(lab, returns):
+    net, jumpd = with_fallback(lab)
+    server = lab.server(echo, net.targets[0].host)
+    assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    net.bastions[0].stop_listener()
+    net.link_to(0).reset()
+    lost = time.time()
+    wait_for(lambda: stdio_tunnel(lab, server, jumpd).working().finish() == 0 and time.time() > lost + 5)
+    net.bastions[1].stop_listener()
+    net.link_to(1).reset()
+    client = stdio_tunnel(lab, server, jumpd)
+    wait_for(lambda: re.search("waiting up to .*: spare", client.said()), 30, "the notice")
+    net.bastions[returns == "spare"].start()
+    assert client.answers(45) and client.finish() == 0
+    ended = {outage["hop"]: bool(outage["ended_at"]) for outage in outages(jumpd)}
+    assert ended == {"usual": returns == "usual", "spare": returns == "spare"}
+
+
+def test_held_time_goes_to_each_outages_hop_whenever_it_is_scraped():
+    seen = [
+        Outage(hop=hop, bastion=hop, began_at=timestamp(began), ended_at=timestamp(ended), avoided=False)
+        for hop, began, ended in (("inner", 100, 124), ("outer", 130, 141))
+    ]
+    metrics = Metrics(lambda: defaultdict(int, tunnels=[], links=[], predecessors=[]))
+    metrics.expect(["inner", "outer"])
+    record = Record("a", "app:22", "", "finished", "", timestamp(), 1, 1, bastion="inner", outages=seen)
+    metrics.tunnel_ended(replace(record, held_seconds=35))
+    held = re.findall(r'held_seconds_total\{bastion="(inner|outer)"\} (\S+)', metrics.render().decode())
+    assert dict(held) == {"inner": "24.0", "outer": "11.0"}
+
+
+def test_a_bastion_that_is_renamed_has_its_new_name_in_status_and_metrics(lab):
+    net = lab.network()
+    jumpd, server = lab.jumpd(), lab.server(echo, net.targets[0].host)
+    for name in ("before", "after"):
+        jumpd.write_config(
+            f'routes = [{{ targets = "*", via = "{name}" }}]\n' + bastion(net.bastions[0], name)
+        )
+        jumpd.run("reload", check=True)
+        assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+        assert link_states(jumpd)[name] == "up"
+        assert jumpd.metric("jumpd_link_dials_total", bastion=name, result="ok") == 1
