@@ -119,18 +119,20 @@ class Unanswered(Failure):
     """An attempt to connect met silence, or "no route to host", which is silence one hop nearer."""
 
 
+class Unresolved(Failure):
+    """A name could not be looked up."""
+
+
 def connect_failure(target: Address, reason: str, origin: str) -> Failure:
     """The cause for a failed connect, from the words that its errno has on Linux and macOS alike."""
     if "refused" in reason.lower():
         what = f"{target} refused a connection from {origin}."
         return Failure(Cause.TARGET_REFUSED, what, "Check the port.", retryable=True)
     kind = Unanswered if any(words in reason.lower() for words in _SILENCE) else Failure
+    advice = "Check the address and any firewall."
     # The resolvers of Linux and macOS say "name" in each of their usual errors.
-    advice = (
-        "Check the name, and DNS there."
-        if "name" in reason.lower()
-        else "Check the address and any firewall."
-    )
+    if "name" in reason.lower():
+        kind, advice = Unresolved, "Check the name, and DNS there."
     what = f"{target} can't be reached from {origin}: {reason or 'no reason given'}."
     return kind(Cause.TARGET_UNREACHABLE, what, advice, retryable=True, outage="timed out" in reason.lower())
 

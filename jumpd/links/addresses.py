@@ -6,6 +6,7 @@ Times are real ones. `came` is when a caller's own ssh would have looked the nam
 import math
 from dataclasses import dataclass, field
 
+from jumpd.core.causes import Cause, Failure, Unresolved
 from jumpd.core.dial_budget import WINDOW
 from jumpd.links.link import Link, Origin
 from jumpd.net.signal import Signal
@@ -20,13 +21,21 @@ def is_fresh(link: Link, came: float) -> bool:
     return link.origin.looked_up_at >= came - WINDOW or link.origin.dialled_at >= came
 
 
+def serve_stale(links: list[Link], failure: Failure, real: float) -> None:
+    """A failed lookup or an expired key says nothing of where a name leads, so the old answer lasts."""
+    if isinstance(failure, Unresolved) or failure.cause in (Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED):
+        for link in links:
+            link.origin.looked_up_at = max(link.origin.looked_up_at, real)
+
+
 @dataclass
 class Addresses:
     """Those of a first hop."""
 
-    # The latest answer, if there has been one.
+    # The answer to the latest question that has had one, when it came, and when that was asked.
     found: list[str] | None = None
     found_at: float = -math.inf
+    _asked_at: float = -math.inf
     # When the latest lookup ended, and how many are under way.
     ended_at: float = -math.inf
     asking: int = 0
@@ -34,10 +43,10 @@ class Addresses:
     # When each address was last given, the most recent last.
     _seen: dict[str | None, float] = field(default_factory=dict)
 
-    def answered(self, found: list[str] | None, real: float) -> None:
+    def answered(self, found: list[str] | None, asked_at: float, real: float) -> None:
         """None is a lookup that failed, which does not show that the name has moved."""
-        if found:
-            self.found, self.found_at = found, real
+        if found and asked_at >= self._asked_at:
+            self.found, self.found_at, self._asked_at = found, real, asked_at
             older = [item for item in self._seen.items() if item[0] not in found]
             self._seen = dict(older[-MAX_SEEN:]) | dict.fromkeys(found, real)
         self.ended_at = real

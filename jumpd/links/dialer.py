@@ -12,7 +12,16 @@ from jumpd.config.schema import Config, Supervise
 from jumpd.core import banner
 from jumpd.core.address import Address, as_ip
 from jumpd.core.backoff import LoginBackoff
-from jumpd.core.causes import CUTS, REFUSALS, STILL_RUNNING, Cause, Failure, Unanswered, connect_failure
+from jumpd.core.causes import (
+    CUTS,
+    REFUSALS,
+    STILL_RUNNING,
+    Cause,
+    Failure,
+    Unanswered,
+    Unresolved,
+    connect_failure,
+)
 from jumpd.core.dial_budget import CountedDial, DialBudget, Need
 from jumpd.core.liveness import DNS_ALLOWANCE, LATE_AFTER
 from jumpd.core.text import span
@@ -172,12 +181,12 @@ class Dialer:
         hop, addresses = history.chain[0], history.addresses
 
         async def ask() -> None:
-            found = None
+            found, asked_at = None, self._clock.real()
             with contextlib.suppress(OSError, Failure):
                 async with self._clock.timeout(DNS_ALLOWANCE):
                     found = await self._network.resolve(hop.address, hop.family)
             addresses.asking -= 1
-            addresses.answered(found, self._clock.real())
+            addresses.answered(found, asked_at, self._clock.real())
 
         is_ours = not (hop.proxy or as_ip(hop.address.host))
         if is_ours and addresses.ended_at < demand.came:
@@ -278,7 +287,7 @@ class Dialer:
         self._metrics.dials.labels(hop.bastion, "ok").inc()
         log.info("link_up", link=chain_name(chain), seconds=round(clock.now() - began, 3))
         origin.login_time = 0.0 if login.needed_person else clock.now() - began
-        if request.parent and not history.troubles_someone:
+        if request.parent:
             by_name = not (hop.is_target or as_ip(hop.address.host))
             origin.looked_up_at = min(
                 request.parent.origin.looked_up_at, entry.began if by_name else math.inf
@@ -324,7 +333,8 @@ class Dialer:
                 history.budget.refused(request.entry, self._clock.real())
             if failure.cause in (Cause.TARGET_REFUSED, Cause.TARGET_UNREACHABLE) and not hop.is_target:
                 what = f"The hop {failure.evidence}"
-                raise Failure(Cause.BASTION_UNREACHABLE, what, failure.advice, retryable=True) from None
+                kind = Unresolved if isinstance(failure, Unresolved) else Failure
+                raise kind(Cause.BASTION_UNREACHABLE, what, failure.advice, retryable=True) from None
             raise
         history.budget.answered(request.entry, self._clock.real())
         request.stream = stream
@@ -334,7 +344,8 @@ class Dialer:
         hop, demand, origin = history.chain[-1], request.demand, request.origin
         timeout, refused = demand.settings.connect_timeout, False
         addresses: list[str] = []
-        known = history.addresses.known_since(demand.came, self._clock.real())
+        asked_at = self._clock.real()
+        known = history.addresses.known_since(demand.came, asked_at)
 
         def blame(error: OSError) -> Failure:
             silent, closed = Cause.BASTION_SILENT, Cause.BASTION_CLOSED
@@ -348,7 +359,7 @@ class Dialer:
         async def resolved(found: list[str]) -> str | None:
             addresses.extend(found)
             if not (known or as_ip(hop.address.host)):
-                history.addresses.answered(found, self._clock.real())
+                history.addresses.answered(found, asked_at, self._clock.real())
             step("DNS", ", ".join(found))
             # A few links to one machine share one helper, and after an outage one redial serves them all.
             together = demand.settings.helper_on and (demand.settings.links or 0) <= AUTO_LINKS

@@ -13,7 +13,7 @@ from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, Need
 from jumpd.core.hold_down import HoldDown
 from jumpd.core.liveness import LinkState
 from jumpd.core.text import span
-from jumpd.links.addresses import is_fresh
+from jumpd.links.addresses import is_fresh, serve_stale
 from jumpd.links.dialer import Dialer, DialHistory, DialRequest
 from jumpd.links.dials import Dials, Owner
 from jumpd.links.lease import Lease
@@ -70,7 +70,7 @@ class LinkGroup:
         self._dialer, self._news, self._clock = dialer, news, clock
         self.links: list[Link] = []
         owner = Owner(
-            parent.acquire if parent else None,
+            self._way_in if parent else None,
             self._takers,
             self._review,
             self._dial_ended,
@@ -236,26 +236,30 @@ class LinkGroup:
         if self._waiters:
             self._review()
 
-    def _candidates(self, waiter: Waiter) -> list[Link]:
+    def _candidates(self, demand: Demand) -> list[Link]:
         """The links that lead where this caller's own ssh would have gone."""
-        demand, failure = waiter.demand, waiter.dial and waiter.dial.failure
-        takers = [link for link in self._takers(demand.context) if demand.takes(link)]
-        # A link outlives a certificate that has expired, which says nothing of where a name leads.
-        refused = failure and failure.cause in (Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED)
-        if not (refused or demand.settings.links or self._has_master(demand)):
-            takers = [link for link in takers if is_fresh(link, demand.came)]
+        stale = self._stale(demand)
+        takers = [link for link in self._takers(demand.context) if demand.takes(link) and link not in stale]
         return self.history.addresses.choose(takers, demand.came) if demand.came > -math.inf else takers
 
-    def _has_master(self, demand: Demand) -> bool:
-        """The caller's own ssh would have put all its sessions on one connection."""
-        return bool(demand.context.for_ssh and self.hop.control_path)
+    def _stale(self, demand: Demand) -> list[Link]:
+        """The links that this caller replaces, to find out where a later hop's name leads now."""
+        old = [link for link in self.links if not is_fresh(link, demand.came)]
+        return old if old and not demand.settings.links and self._logs_in_freely(demand) else []
+
+    async def _way_in(self, demand: Demand, since: float) -> Lease[Link]:
+        """A lookup stalls its link, so one that is made only to follow a name gets a link of its own."""
+        assert self.parent is not None
+        if self._stale(demand):
+            demand = demand._replace(takes=lambda link: not link.load)
+        return await self.parent.acquire(demand, since)
 
     def _facts(self, waiter: Waiter, now: float) -> Facts:
         demand, history, need = waiter.demand, self.history, waiter.need
         # A caller who can wait leaves the budget's last dials for later, as a retry does.
         if need is Need.ASKED and history.budget.failing and demand.settings.open_patience:
             need = Need.RETRY if self._dialer.delay(history, need, leaves=2) > QUICK_RETRY else need
-        takers = self._candidates(waiter)
+        takers = self._candidates(demand)
         awaits_answer = history.addresses.awaited(demand.came)
         spreads, further, auto_links = self._spreads(demand), Need.FURTHER, AUTO_LINKS
         may_move, shares_at = spreads and demand.by_name and not demand.hurried, -math.inf
@@ -341,15 +345,21 @@ class LinkGroup:
             self.upkeep.wanted.context.warn(f"{what}; check its DNS, or use --helper bastion")
         self._lookups.stalled(now)
 
+    def _logs_in_freely(self, demand: Demand) -> bool:
+        """Would another link be a TCP connection of its own, and cost nothing but a dial at each hop?"""
+        # The caller's own ssh would have put all its sessions on one master.
+        has_master = demand.context.for_ssh and self.hop.control_path
+        costly = self.hop.proxy or self.history.troubles_someone or has_master
+        return not costly and (self.parent is None or self.parent._logs_in_freely(demand))
+
+    @property
+    def _has_failed(self) -> bool:
+        return self.history.failure is not None or (self.parent is not None and self.parent._has_failed)
+
     def _spreads(self, demand: Demand) -> bool:
-        """Would a further link be a TCP connection of its own, and cost nothing but a dial?"""
-        history, first = self.history, self.chain[0]
         # A target that runs the helper has one link, and behind a bastion that is all that it carries.
-        useless = demand.settings.helper_on == "target" and not first.is_target
-        costly = first.proxy or history.troubles_someone or history.failure
-        if useless or costly or self._has_master(demand):
-            return False
-        return self.parent is None or self.parent._spreads(demand)
+        useless = demand.settings.helper_on == "target" and not self.chain[0].is_target
+        return not (useless or self._has_failed) and self._logs_in_freely(demand)
 
     def _closed(self, link: Link, now: float) -> None:
         failure = link.failure
@@ -404,7 +414,9 @@ class LinkGroup:
                 link.neighbours = self.links
                 link.changed.subscribe(self._review)
                 link.answered.subscribe(self._link_answered)
-        elif (request.parent or not self.parent) and not self.links:
+        elif self.links and request.dial.failure:
+            serve_stale(self.links, request.dial.failure, self._clock.real())
+        elif request.parent or not self.parent:
             self.upkeep.failure = request.dial.failure
         self._review()
         if link:

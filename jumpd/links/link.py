@@ -39,7 +39,7 @@ class Origin:
 
     # When the dial was sent, in real time.
     dialled_at: float = -math.inf
-    # When a bastion on its way looked the next one's name up, if a new login there would trouble nobody.
+    # When a bastion on its way looked the next one's name up. The earliest, if there are several.
     looked_up_at: float = math.inf
     login_time: float = 0.0
     # The address that answered, where jumpd made the TCP connection.

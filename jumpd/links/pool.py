@@ -143,7 +143,7 @@ class Pool:
         group: LinkGroup | None = self.group(chain) if chain else None
         if group is None:
             return "it failed, or did not answer in time"
-        if group.ready():
+        if group.ready() and not group.history.failure:
             return "it has only just recovered"
         if group.state is GroupState.IDLE:
             return "it failed a short while ago"

@@ -179,7 +179,7 @@ def test_a_hold_ends_at_once_at_a_rebuilt_bastion_and_says_why(lab):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("resume", [0, 90])
-@pytest.mark.parametrize("event", ["move", "move to another key", "our key expires"])
+@pytest.mark.parametrize("event", ["move", "move to another key", "our key expires", "DNS fails"])
 def test_a_later_hops_name_is_trusted_for_31_s(lab, event, resume):
     net = lab.network(targets=2, target={"config": "ListenAddress 127.0.0.1:22"})
     outer, (blue, green) = net.bastions[0], net.targets
@@ -194,7 +194,7 @@ def test_a_later_hops_name_is_trusted_for_31_s(lab, event, resume):
     if event == "our key expires":
         blue.authorized_keys.write_text("")
     else:
-        outer.host.set_hosts({NAME: green.address})
+        outer.host.set_hosts({} if event == "DNS fails" else {NAME: green.address})
     time.sleep(31)
     for _ in range(2):
         done = jumpd.run("connect", "127.0.0.1", 5432, input="")

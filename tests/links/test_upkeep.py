@@ -36,7 +36,7 @@ def test_a_link_is_kept_for_link_idle_or_for_good_if_a_person_made_it_and_never_
 
 def test_a_lost_link_is_redialled_until_it_would_have_idled_out():
     upkeep = wanted()
-    upkeep.lost(RESET, used_at=50, now=100)
+    upkeep.lost(RESET, used_at=50, heard_at=100, now=100)
     assert 100 < upkeep.redial_at < 101
     assert upkeep.expire(649) == 650 and upkeep.failure is RESET
     assert upkeep.expire(650) == upkeep.redial_at == math.inf and upkeep.failure is None
@@ -44,7 +44,7 @@ def test_a_lost_link_is_redialled_until_it_would_have_idled_out():
 
 def test_redials_slow_down_as_an_outage_lasts_and_only_their_own_failures_put_them_off():
     upkeep = wanted()
-    upkeep.lost(RESET, used_at=0, now=0)
+    upkeep.lost(RESET, used_at=0, heard_at=0, now=0)
     upkeep.tried(400, by_caller=True)
     assert upkeep.redial_at < 1
     upkeep.tried(400, by_caller=False)
@@ -66,7 +66,7 @@ def test_redials_slow_down_as_an_outage_lasts_and_only_their_own_failures_put_th
 )
 def test_no_redial_risks_a_ban_troubles_a_person_or_looks_for_a_destroyed_target(failure, way):
     upkeep = wanted(**way)
-    upkeep.lost(failure, used_at=0, now=0)
+    upkeep.lost(failure, used_at=0, heard_at=0, now=0)
     assert upkeep.redial_at == math.inf
 
 
@@ -76,3 +76,12 @@ def test_a_hop_that_was_never_reached_is_soon_forgotten_unless_a_fallback_stands
     passed_over.passed_over(now=1)
     assert (mistyped.expire(1), mistyped.redial_at) == (30, math.inf)
     assert passed_over.expire(1) == 600 and passed_over.redial_at < 2
+
+
+@pytest.mark.parametrize(("way", "silence"), [({}, 50), ({"needs_person": True}, 0)])
+def test_a_lost_links_silence_goes_on_only_while_redials_watch_its_hop(way, silence):
+    upkeep = wanted(**way)
+    upkeep.lost(RESET, used_at=0, heard_at=10, now=30)
+    assert upkeep.silence(60) == silence
+    upkeep.connected()
+    assert upkeep.silence(60) == 0

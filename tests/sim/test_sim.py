@@ -229,6 +229,17 @@ def test_a_later_hops_name_costs_one_login_in_each_window(by_name, links, ssh, l
     assert [len(sshd.logins) for sshd in world.sshds[:2]] == [1, logins]
 
 
+def test_following_a_later_hops_name_at_a_dead_resolver_cuts_no_open_tunnel():
+    callers = (
+        *[CallerSpec(start=n, down=PRINTING) for n in range(4)],
+        CallerSpec(start=manual.NAME_TRUSTED + 5),
+    )
+    world = World(Scenario(way="chain", inner_name=True, ufw=False, callers=callers, aftermath=60))
+    world.at_time(20, setattr, world.sshds[0], "lookup", manual.LOOKUP + 10)
+    world.run()
+    assert all(caller.whole and not caller.record.outages for caller in world.callers[:4])
+
+
 def test_a_redial_that_nobody_waits_for_leaves_the_last_dial_to_a_caller():
     callers = (*[CallerSpec()] * 5, CallerSpec(start=STRIKE + 2))
     late = keeps_promises(Scenario(fault="sshd away", length=0.5, callers=callers)).callers[-1]
