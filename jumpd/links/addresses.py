@@ -22,10 +22,11 @@ def is_fresh(link: Link, came: float) -> bool:
 
 
 def serve_stale(links: list[Link], failure: Failure, real: float) -> None:
-    """A failed lookup or an expired key says nothing of where a name leads, so the old answer lasts."""
-    if isinstance(failure, Unresolved) or failure.cause in (Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED):
-        for link in links:
-            link.origin.looked_up_at = max(link.origin.looked_up_at, real)
+    """Keep the latest answer for longer, if this failed dial says nothing of where the name leads."""
+    if latest := max(links, key=lambda link: link.origin.looked_up_at, default=None):
+        expired = failure.cause in (Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED)
+        if expired or isinstance(failure, Unresolved) or failure.hop == latest.root.place:
+            latest.origin.looked_up_at = max(latest.origin.looked_up_at, real)
 
 
 @dataclass

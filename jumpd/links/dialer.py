@@ -63,13 +63,14 @@ class Restraint:
 class DialHistory:
     """What earlier dials of one chain have shown."""
 
-    # As its latest caller wrote it, with that caller's names and ssh.
     chain: Chain
     budget: DialBudget
     restraint: Restraint
     # Those of its first hop, which the chains behind that hop share.
     addresses: Addresses = field(default_factory=Addresses)
     failure: Failure | None = None
+    # The same chain as its latest caller wrote it, with that caller's names and ssh.
+    spelling: Chain = ()
     # What the last successful login took, and had to offer.
     needs_person: bool = False
     needs_touch: bool = False
@@ -159,7 +160,7 @@ class Dialer:
         foreign = [link for link in request.neighbours if not link.sharing.serves(context)]
         try:
             async with parent or contextlib.nullcontext():
-                prepare = partial(self._ssh.prepare, history.chain, context, request.prompter, step)
+                prepare = partial(self._ssh.prepare, history.spelling, context, request.prompter, step)
                 login = await prepare()
                 for link in foreign:
                     if link.failure is None and link.sharing.admits(context, login.offers):
@@ -288,10 +289,8 @@ class Dialer:
         log.info("link_up", link=chain_name(chain), seconds=round(clock.now() - began, 3))
         origin.login_time = 0.0 if login.needed_person else clock.now() - began
         if request.parent:
-            by_name = not (hop.is_target or as_ip(hop.address.host))
-            origin.looked_up_at = min(
-                request.parent.origin.looked_up_at, entry.began if by_name else math.inf
-            )
+            own = entry.began if hop.is_named_bastion else math.inf
+            origin.looked_up_at = min(request.parent.origin.looked_up_at, own)
         # An idle link has the config's timers, and outlasts an outage that a new tunnel would wait for.
         usual = self._config().supervise
         idle = usual.over({"dead_after": max(usual.dead_after, settings.open_patience)})

@@ -171,6 +171,14 @@ class LinkGroup:
         recent = self._waiters or self._clock.now() - self.upkeep.wanted_at < STILL_WAITING
         return wanted.context if recent or wanted.context.run or self.hop.is_target else None
 
+    def called(self, chain: Chain) -> None:
+        """Its names stay while it is wanted, so that one outage has one name. A reload can rename it."""
+        self.history.spelling = chain
+        if self.upkeep.wanted is None:
+            self.history.chain = chain
+        if self.parent:
+            self.parent.called(chain[:-1])
+
     def want(self, demand: Demand) -> None:
         self.upkeep.want(demand, self._clock.now())
         if self.parent:
@@ -250,7 +258,7 @@ class LinkGroup:
     async def _way_in(self, demand: Demand, since: float) -> Lease[Link]:
         """A lookup stalls its link, so one that is made only to follow a name gets a link of its own."""
         assert self.parent is not None
-        if self._stale(demand):
+        if self.hop.is_named_bastion and self._stale(demand):
             demand = demand._replace(takes=lambda link: not link.load)
         return await self.parent.acquire(demand, since)
 
@@ -317,8 +325,11 @@ class LinkGroup:
             return now + DOUBT_CHECK
         dial = facts.dial
         if isinstance(step, Action):
-            # The wait for a turn at a bastion that works does not count against connect_timeout.
-            further, progress_at = step is Action.DIAL_FURTHER, -math.inf if history.failure else now
+            # A caller who may wait long for its turn does not spend connect_timeout on that.
+            further, progress_at = (
+                step is Action.DIAL_FURTHER,
+                now if facts.keeps_waiting(demand) else -math.inf,
+            )
             self.dials.start(dial := Dial(waiter, now, waiter.need, further, progress_at))
             step, waiter.dialled = now, True
         if dial and dial is not waiter.dial:
@@ -348,7 +359,7 @@ class LinkGroup:
     def _logs_in_freely(self, demand: Demand) -> bool:
         """Would another link be a TCP connection of its own, and cost nothing but a dial at each hop?"""
         # The caller's own ssh would have put all its sessions on one master.
-        has_master = demand.context.for_ssh and self.hop.control_path
+        has_master = demand.context.for_ssh and self.history.spelling[-1].control_path
         costly = self.hop.proxy or self.history.troubles_someone or has_master
         return not costly and (self.parent is None or self.parent._logs_in_freely(demand))
 
@@ -415,7 +426,7 @@ class LinkGroup:
                 link.changed.subscribe(self._review)
                 link.answered.subscribe(self._link_answered)
         elif self.links and request.dial.failure:
-            serve_stale(self.links, request.dial.failure, self._clock.real())
+            serve_stale(self._takers(request.demand.context), request.dial.failure, self._clock.real())
         elif request.parent or not self.parent:
             self.upkeep.failure = request.dial.failure
         self._review()

@@ -1,7 +1,6 @@
 """Every link group of the daemon, and the choice among a route's ways."""
 
 import hashlib
-import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from random import Random
@@ -63,9 +62,7 @@ class Pool:
             group = self.groups[chain] = LinkGroup(
                 history, parent, self.dialer, self.news, self._clock, self._tasks, self._rng
             )
-        each: LinkGroup | None = group
-        while each:
-            each.history.chain, each = chain[: len(each.chain)], each.parent
+        group.called(chain)
         return group
 
     def _sweep(self) -> None:
@@ -224,9 +221,10 @@ def _all_failed(errors: dict[Chain, Exception], silence: Callable[[Place | None]
     is_clear = failures[first].cause in (Cause.TARGET_REFUSED, Cause.HOST_KEY_REJECTED)
     away = [name for name, failure in failures.items() if failure.outage and not is_clear]
     hops = [name for name in away if failures[name].cause is not Cause.TARGET_UNREACHABLE]
-    silent_for = {name: silence(failures[name].hop) or math.inf for name in hops}
-    latest = min(silent_for.values(), default=0.0)
-    lead = next((name for name in hops if silent_for[name] <= latest + TOGETHER), first)
+    lead = hops[0] if hops else first
+    for name in hops:
+        if 0 < silence(failures[name].hop) < silence(failures[lead].hop) - TOGETHER:
+            lead = name
     others = ", ".join(f"{name} [{failure.cause}]" for name, failure in failures.items() if name != lead)
     if lead == first:
         combined = failures[lead].adding(f"The fallback failed too: {others}.")

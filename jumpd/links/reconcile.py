@@ -113,6 +113,10 @@ class Facts(NamedTuple):
     # Until when it waits to hear whether the first hop's name still leads to these links.
     grants_at: float = -math.inf
 
+    def keeps_waiting(self, demand: Demand) -> bool:
+        """A caller waits its turn at a bastion that works. At one that fails, only `jumpd login` does."""
+        return self.failure is None or demand.context.force
+
 
 class Action(Enum):
     DIAL = auto()
@@ -177,9 +181,7 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
         return deadline if now < deadline else _unreachable(facts, why, silent=not dial.connected)
     if now >= facts.turn_at:
         return Action.DIAL
-    # A caller waits its turn at a bastion that works. At one that fails, it hears why at once.
-    works = facts.failure is None or demand.context.force
-    if facts.turn_at - waiter.since <= settings.connect_timeout + WINDOW * works:
+    if facts.turn_at - waiter.since <= settings.connect_timeout + WINDOW * facts.keeps_waiting(demand):
         return facts.turn_at
     pause = f"The next try is in {span(facts.turn_at - now)}, to keep within limits.dials."
     if facts.links:  # The silent link may come back sooner.

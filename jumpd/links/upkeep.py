@@ -27,8 +27,8 @@ class Upkeep:
         # Since when a lost link, or a way that a fallback stood in for, has been missed.
         self._missed_at: float | None = None
         self._redial_at = math.inf
-        # The last sign of life on the link that is missed.
-        self._heard_at: float | None = None
+        # The last sign of life on the link that is missed, or when a way with none was first passed over.
+        self._away_since = now
         invocation = history.chain[0].proxy and history.chain[0].proxy.invocation
         # Its ProxyCommand runs for one ssh, so nobody will want the link after that one's tunnels.
         self._single_use = bool(invocation and not invocation.lasting)
@@ -43,16 +43,16 @@ class Upkeep:
         self.pinned, self.wanted, self.wanted_at = set(), None, now
 
     def connected(self) -> None:
-        self.failure = self._missed_at = self._heard_at = None
+        self.failure = self._missed_at = None
 
     def lost(self, failure: Failure, used_at: float, heard_at: float, now: float) -> None:
         """The last link has failed."""
         self.failure, self._missed_at, self.wanted_at = failure, now, max(self.wanted_at, used_at)
-        self._heard_at, self._redial_at = heard_at, now + self._rng.uniform(0.25, 0.5)
+        self._away_since, self._redial_at = heard_at, now + self._rng.uniform(0.25, 0.5)
 
     def passed_over(self, now: float) -> None:
         if self._missed_at is None:
-            self._missed_at = now
+            self._missed_at = self._away_since = now
             self.tried(now, by_caller=False)
 
     def tried(self, now: float, *, by_caller: bool) -> None:
@@ -87,7 +87,7 @@ class Upkeep:
             shown = min(shown, NEVER_REACHED_SHOWN)
         if now < self.wanted_at + shown:
             return self.wanted_at + shown
-        self.failure = self._missed_at = self._heard_at = None
+        self.failure = self._missed_at = None
         return math.inf
 
     @property
@@ -102,7 +102,7 @@ class Upkeep:
 
     def silence(self, now: float) -> float:
         """With no redials, the hop may have come and gone unseen since its link was lost."""
-        return now - self._heard_at if self._heard_at is not None and self.redial_at < math.inf else 0.0
+        return now - self._away_since if self.redial_at < math.inf else 0.0
 
     def remembers(self, now: float) -> bool:
         """A refusal must be remembered for as long as fail2ban remembers it."""

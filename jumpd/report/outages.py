@@ -28,13 +28,14 @@ class _Openings:
     """When tunnels opened, by the way that each has shown to work."""
 
     def __init__(self, records: Iterable[Record]) -> None:
-        # The key is a route and whether a fallback was taken, or a route, a target and a last bastion,
-        # empty for any. With each time goes how long that tunnel's link had been answering.
-        self._times: defaultdict[tuple[str | bool, ...], list[tuple[float, float]]] = defaultdict(list)
+        # The key is a route and a fallback's hop, empty for the first choice, or else a route, a target and a
+        # last bastion, empty for any. With each time goes how long that tunnel's link had been answering.
+        self._times: defaultdict[tuple[str, ...], list[tuple[float, float]]] = defaultdict(list)
         for one in (one for one in records if one.bytes_down and not one.resumes):
             opening = opened_at(one), one.link_up_seconds
             if all(outage.get("avoided") for outage in one.outages):
-                self._times[one.route, bool(one.fallback)].append(opening)
+                for hop in one.fallback.split(","):
+                    self._times[one.route, hop].append(opening)
             if not one.outages:  # One that saw an outage has recorded its end itself.
                 for bastion in {"", one.bastion}:
                     self._times[one.route, one.target, bastion].append(opening)
@@ -42,9 +43,12 @@ class _Openings:
             times.sort()
 
     def first_after(self, outage: Outage, witness: Record) -> str | None:
-        """After an outage that was avoided, any tunnel on the way that was not taken shows the end."""
-        same, other = (witness.route, witness.target, witness.bastion), (witness.route, not witness.fallback)
-        times = self._times[other if outage.get("avoided") else same]
+        """After an outage that was avoided, any tunnel of that route through that hop shows the end."""
+        way: tuple[str, ...] = witness.route, witness.target, witness.bastion
+        if outage.get("avoided"):
+            at_fallback = (witness.route, outage["hop"]) in self._times or not witness.fallback
+            way = witness.route, outage["hop"] if at_fallback else ""
+        times = self._times.get(way, [])
         since = seconds(outage["ended_at"] or witness.ended_at)
         index = bisect.bisect_left(times, (since,))
         if index == len(times) or times[index][0] > since + _gap(outage):

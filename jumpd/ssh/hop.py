@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from jumpd.core.address import Address
+from jumpd.core.address import Address, as_ip
 from jumpd.core.causes import Place
 from jumpd.core.routes import DIRECT
 from jumpd.ssh.context import Invocation, Run
@@ -126,6 +126,10 @@ class Hop:
     def __str__(self) -> str:
         where = self.address.host if self.address.port == 22 else str(self.address)
         return self.name if self.name.endswith((where, str(self.address))) else f"{self.name} ({where})"
+
+    @property
+    def is_named_bastion(self) -> bool:
+        return not (self.is_target or as_ip(self.address.host))
 
     @property
     def spot(self) -> str:
