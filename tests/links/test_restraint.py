@@ -7,8 +7,9 @@ import time
 import pytest
 
 from jumpd.core.backoff import LoginBackoff
-from tests.lab import echoes, keygen, remote_exec, wait_for
+from tests.lab import echo, echoes, keygen, remote_exec, wait_for
 from tests.lab.trips import Trips, bastion, wait_states
+from tests.scenes import failure, route
 
 
 def test_callers_get_the_remembered_cause_without_a_new_login(lab):
@@ -120,3 +121,14 @@ def test_ten_terraform_resources_get_in_once_the_key_arrives_with_no_penalty(lab
     assert gate.log().count("Connection from") - gate.logins() == 3 and gate.logins() <= 4
     assert "deferred penalty" in gate.log(), "this sshd should be counting penalties"
     assert "drop connection" not in gate.log()
+
+
+@pytest.mark.slow
+def test_a_login_that_has_waited_its_turn_gets_all_of_its_timeout(lab):
+    sshd, server = lab.sshd(), lab.server(echo)
+    jumpd = lab.jumpd(route(sshd, connect_timeout=2))
+    sshd.stop_listener()
+    wait_for(lambda: re.search(r"next try is in \d\d", failure(jumpd, server.address, server.port)), 60)
+    sshd.start()
+    done = jumpd.run("login", sshd.hop, timeout=60)
+    assert done.returncode == 0 and "to keep within limits.dials" in done.stderr

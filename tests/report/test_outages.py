@@ -532,3 +532,27 @@ def test_a_bastion_that_is_renamed_has_its_new_name_in_status_and_metrics(lab):
         assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
         assert link_states(jumpd)[name] == "up"
         assert jumpd.metric("jumpd_link_dials_total", bastion=name, result="ok") == 1
+
+
+def test_a_bastion_with_two_names_has_one_outage(lab):
+    net = lab.network()
+    hops = bastion(net.bastions[0], "one") + bastion(net.bastions[0], "two")
+    jumpd = lab.jumpd("supervise = { resume = 60, connect_timeout = 1 }\n" + hops)
+    server = lab.server(echo, net.targets[0].host)
+    held = stdio_tunnel(lab, server, jumpd, "--via", "one").working()
+    net.link.silence()
+    new = stdio_tunnel(lab, server, jumpd, "--via", "two")
+    wait_for(lambda: HOLDING in held.said() and "waiting up to" in new.said(), what="the notices")
+    assert [(outage["hop"], len(outage["tunnels"])) for outage in outages(jumpd)] == [("one", 2)]
+
+
+def test_of_three_ways_only_a_tunnel_through_its_hop_ends_an_outage():
+    def tunnel(began, fallback, *avoided):
+        times = {"began_at": timestamp(began), "ended_at": timestamp(began + 1)}
+        seen = [Outage(hop=hop, bastion=hop, avoided=True, **times) for hop in avoided]
+        ends = {"ended_at": timestamp(began + 5), "duration_seconds": 5, "bytes_up": 1, "bytes_down": 1}
+        return Record(str(began), "app:22", "prod", "", "", **ends, fallback=fallback, outages=seen)
+
+    records = [tunnel(100, "spare", "usual"), tunnel(110, "third", "spare", "usual"), tunnel(130, "")]
+    ends = {one["hop"]: one["ended_at"] for one in merged(records, records)}
+    assert ends == {"usual": timestamp(130), "spare": None}

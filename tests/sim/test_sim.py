@@ -240,6 +240,13 @@ def test_following_a_later_hops_name_at_a_dead_resolver_cuts_no_open_tunnel():
     assert all(caller.whole and not caller.record.outages for caller in world.callers[:4])
 
 
+def test_a_helper_on_the_target_adds_no_login_at_a_later_hop_that_is_given_by_name():
+    starts = (0, manual.NAME_TRUSTED + 5)
+    callers = tuple(CallerSpec(start=at, resume=60, helper="target", stay=2) for at in starts)
+    world = keeps_promises(Scenario(way="chain", inner_name=True, callers=callers))
+    assert [len(sshd.logins) for sshd in world.sshds[:2]] == [1, len(callers)]
+
+
 def test_a_redial_that_nobody_waits_for_leaves_the_last_dial_to_a_caller():
     callers = (*[CallerSpec()] * 5, CallerSpec(start=STRIKE + 2))
     late = keeps_promises(Scenario(fault="sshd away", length=0.5, callers=callers)).callers[-1]
