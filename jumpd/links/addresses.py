@@ -6,7 +6,7 @@ Times are real ones. `came` is when a caller's own ssh would have looked the nam
 import math
 from dataclasses import dataclass, field
 
-from jumpd.core.causes import Cause, Failure, Unresolved
+from jumpd.core.causes import Cause, Failure, Place, Unresolved
 from jumpd.core.dial_budget import WINDOW
 from jumpd.links.link import Link, Origin
 from jumpd.net.signal import Signal
@@ -21,12 +21,16 @@ def is_fresh(link: Link, came: float) -> bool:
     return link.origin.looked_up_at >= came - WINDOW or link.origin.dialled_at >= came
 
 
-def serve_stale(links: list[Link], failure: Failure, real: float) -> None:
-    """Keep the latest answer for longer, if this failed dial says nothing of where the name leads."""
-    if latest := max(links, key=lambda link: link.origin.looked_up_at, default=None):
-        expired = failure.cause in (Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED)
-        if expired or isinstance(failure, Unresolved) or failure.hop == latest.root.place:
-            latest.origin.looked_up_at = max(latest.origin.looked_up_at, real)
+def shows_no_move(failure: Failure, first_hop: Place) -> bool:
+    """This failed dial says nothing of where a later hop's name leads."""
+    expired = failure.cause in (Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED)
+    return expired or isinstance(failure, Unresolved) or failure.hop == first_hop
+
+
+def serve_stale(links: list[Link], real: float) -> None:
+    """No new answer is to be had, so the latest one lasts for another window."""
+    if latest := max(links, key=lambda link: link.origin.dialled_at, default=None):
+        latest.origin.looked_up_at = max(latest.origin.looked_up_at, real)
 
 
 @dataclass

@@ -125,6 +125,10 @@ class DialRequest:
         """A dial that died with the link before it says nothing of this hop, and may never have got there."""
         return bool(self.parent and self.parent.failure)
 
+    def awaits_slow_lookup(self, now: float) -> bool:
+        overdue = now - self.dial.began > self.demand.settings.connect_timeout
+        return overdue and not self.dial.connected and self.parent is not None and self.parent.resolving
+
 
 class Dialer:
     def __init__(

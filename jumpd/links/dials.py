@@ -108,7 +108,9 @@ class Dials:
             confirms=prompter.confirms,
         )
         spreads = demand.spreads and not self._hop.is_target
-        onward = Demand(context, demand.settings, dial.need, spreads=spreads, came=demand.came)
+        onward = Demand(
+            context, demand.settings, dial.need, spreads=spreads, came=demand.came, started=demand.started
+        )
         lease = await self._owner.way_in(onward, dial.owner.since)
         request.parent, lease.on_news, now = lease.link, self._owner.review, self._clock.now()
         # This hop's connect_timeout starts afresh only if the hop before has taken some of it.

@@ -13,7 +13,7 @@ from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, Need
 from jumpd.core.hold_down import HoldDown
 from jumpd.core.liveness import LinkState
 from jumpd.core.text import span
-from jumpd.links.addresses import is_fresh, serve_stale
+from jumpd.links.addresses import is_fresh, serve_stale, shows_no_move
 from jumpd.links.dialer import Dialer, DialHistory, DialRequest
 from jumpd.links.dials import Dials, Owner
 from jumpd.links.lease import Lease
@@ -36,7 +36,7 @@ from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, claim
 from jumpd.report.log import log
 from jumpd.ssh.context import DialContext, Run
-from jumpd.ssh.hop import Chain, Hop, chain_name, owner_of
+from jumpd.ssh.hop import Chain, Hop, chain_name, owner_of, place_of
 
 SPARE_LINK_IDLE = 30.0
 # A caller is told if its turn to dial is further off than this.
@@ -224,6 +224,8 @@ class LinkGroup:
                 self._closed(link, now)
             if any(link.stalled_by_lookup for link in self.links):
                 self._lookup_stalled(now)
+            if (request := self.dials.first) and request.awaits_slow_lookup(now):
+                serve_stale(self._takers(request.demand.context), self._clock.real())
             due = [self.dials.review(request, now) for request in self.dials]
             due += [self._review_redial(now), *(self._serve(waiter, now) for waiter in list(self._waiters))]
             if not self._waiters:
@@ -252,7 +254,7 @@ class LinkGroup:
 
     def _stale(self, demand: Demand) -> list[Link]:
         """The links that this caller replaces, to find out where a later hop's name leads now."""
-        old = [link for link in self.links if not is_fresh(link, demand.came)]
+        old = [link for link in self.links if not is_fresh(link, min(demand.came, demand.started))]
         return old if old and not demand.settings.links and self._logs_in_freely(demand) else []
 
     async def _way_in(self, demand: Demand, since: float) -> Lease[Link]:
@@ -353,7 +355,7 @@ class LinkGroup:
     def _lookup_stalled(self, now: float) -> None:
         if self.upkeep.wanted and not self._lookups.slow(now):
             what = f"{self.hop.name} is slow to look a name up, which stalls its link"
-            self.upkeep.wanted.context.warn(f"{what}; check its DNS, or use --helper bastion")
+            self.upkeep.wanted.context.warn(f"{what}; check its DNS, or for targets use --helper bastion")
         self._lookups.stalled(now)
 
     def _logs_in_freely(self, demand: Demand) -> bool:
@@ -425,10 +427,10 @@ class LinkGroup:
                 link.neighbours = self.links
                 link.changed.subscribe(self._review)
                 link.answered.subscribe(self._link_answered)
-        elif self.links and request.dial.failure:
-            serve_stale(self._takers(request.demand.context), request.dial.failure, self._clock.real())
-        elif request.parent or not self.parent:
+        elif (request.parent or not self.parent) and not self.links:
             self.upkeep.failure = request.dial.failure
+        elif request.dial.failure and shows_no_move(request.dial.failure, place_of(self.chain[:1])):
+            serve_stale(self._takers(request.demand.context), self._clock.real())
         self._review()
         if link:
             self._news.fire()

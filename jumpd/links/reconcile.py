@@ -53,6 +53,8 @@ class Demand(NamedTuple):
     by_name: bool = False
     # When its own ssh would have looked the first hop's name up, in real time. A redial takes any answer.
     came: float = -math.inf
+    # When that ssh would have logged in at the later hops, if it would have stayed since an earlier time.
+    started: float = math.inf
 
 
 @dataclass(eq=False)

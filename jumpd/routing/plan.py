@@ -96,6 +96,8 @@ class Plan:
     hurried: bool = False
     # When plain ssh would have connected, in real time. For `ssh -L`, that is when its port was opened.
     came: float = field(default=math.inf, compare=False)
+    # When its forward, run or listener began, in whose place one ssh would have stayed logged in.
+    started: float = field(default=math.inf, compare=False)
 
     @classmethod
     def of(cls, config: Config, route: Route) -> "Plan":

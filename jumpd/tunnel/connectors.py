@@ -104,7 +104,8 @@ def label_of(link: Link | None) -> str:
 
 def demand_of(plan: Plan, real: float) -> Demand:
     came = min(plan.came, real) if plan.need is Need.ASKED else real
-    return Demand(plan.context, plan.settings, plan.need, spreads=True, hurried=plan.hurried, came=came)
+    demand = Demand(plan.context, plan.settings, plan.need, spreads=True, hurried=plan.hurried)
+    return demand._replace(came=came, started=plan.started)
 
 
 def share_of(plan: Plan) -> float:

@@ -95,8 +95,8 @@ class Scope:
         if guest:
             check_guest_name(target.host, plan.targets)
         hurried = request.source not in ("connect", "ssh") and target.port != 22
-        came = max(self.began, request.listening_since) if hurried else math.inf
-        return replace(plan, context=request.context or self.context, hurried=hurried, came=came)
+        started = math.inf if request.source == "connect" else max(self.began, request.listening_since)
+        return replace(plan, context=request.context or self.context, hurried=hurried, started=started)
 
     def _ended(self, tunnel: Tunnel, record: Record) -> None:
         del self._open[tunnel]

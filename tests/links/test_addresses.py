@@ -6,14 +6,14 @@ import pytest
 
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure, Place, connect_failure
-from jumpd.links.addresses import Addresses, is_fresh, serve_stale
+from jumpd.links.addresses import Addresses, is_fresh, serve_stale, shows_no_move
 from jumpd.links.link import Origin
 
 OUTER, INNER = Place("outer", "outer"), Place("inner", "inner")
 
 
 def link_made(at):
-    return SimpleNamespace(origin=Origin(at, looked_up_at=at), root=SimpleNamespace(place=OUTER))
+    return SimpleNamespace(origin=Origin(at, looked_up_at=at))
 
 
 @pytest.mark.parametrize(
@@ -27,10 +27,14 @@ def link_made(at):
     ],
     ids=["lookup", "our key", "first hop", "that hop", "its key"],
 )
-def test_a_failed_dial_prolongs_only_the_latest_answer(failure, serves):
+def test_only_a_failure_at_the_named_hop_itself_may_show_a_move(failure, serves):
+    assert shows_no_move(failure, OUTER) == serves
+
+
+def test_only_the_latest_answer_is_served_stale():
     links = [link_made(0), link_made(100)]
-    serve_stale(links, failure, 200)
-    assert [is_fresh(link, 200) for link in links] == [False, serves]
+    serve_stale(links, 200)
+    assert [is_fresh(link, 200) for link in links] == [False, True]
 
 
 def test_a_slow_answer_does_not_replace_that_to_a_later_question():

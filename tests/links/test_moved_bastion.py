@@ -206,3 +206,24 @@ def test_a_later_hops_name_is_trusted_for_31_s(lab, event, resume):
         else:
             assert done.stdout == blue.address
     assert earlier.answers()
+
+
+@pytest.mark.slow
+def test_a_run_logs_in_at_a_later_hop_when_it_starts_as_a_forward_of_sshs_would(lab):
+    net = lab.network(targets=2)
+    outer, (blue, green) = net.bastions[0], net.targets
+    green.become_twin_of(blue)
+    for one in net.targets:
+        one.host.ip("addr add 10.9.9.9/32 dev lo")
+        lab.server(lambda sock, at=one.address: sock.sendall(at.encode()), one.host, 22, "10.9.9.9")
+    outer.host.set_hosts({NAME: blue.address})
+    jumpd = lab.jumpd(f'routes = [{{ targets = "*", via = "{outer.hop},{lab.user}@{NAME}" }}]\n')
+    where = "print(socket.create_connection(('10.9.9.9', 22)).recv(99).decode(), flush=True)"
+
+    def run(script):
+        argv = ["run", "--capture", "10.9.9.9", "--", sys.executable, "-c", f"import socket, time; {script}"]
+        return jumpd.run(*argv, timeout=60).stdout.split()
+
+    assert (run(f"{where}; time.sleep(32); {where}"), blue.logins()) == ([blue.address] * 2, 1)
+    outer.host.set_hosts({NAME: green.address})
+    assert run(where) == [green.address]

@@ -229,7 +229,7 @@ def test_a_later_hops_name_costs_one_login_in_each_window(by_name, links, ssh, l
     assert [len(sshd.logins) for sshd in world.sshds[:2]] == [1, logins]
 
 
-def test_following_a_later_hops_name_at_a_dead_resolver_cuts_no_open_tunnel():
+def test_following_a_later_hops_name_at_a_dead_resolver_cuts_nothing_and_fails_nobody():
     callers = (
         *[CallerSpec(start=n, down=PRINTING) for n in range(4)],
         CallerSpec(start=manual.NAME_TRUSTED + 5),
@@ -238,6 +238,8 @@ def test_following_a_later_hops_name_at_a_dead_resolver_cuts_no_open_tunnel():
     world.at_time(20, setattr, world.sshds[0], "lookup", manual.LOOKUP + 10)
     world.run()
     assert all(caller.whole and not caller.record.outages for caller in world.callers[:4])
+    late = world.callers[-1]
+    assert late.whole and late.talking_at - late.began < manual.CONNECT_TIMEOUT + ABOUT
 
 
 def test_a_helper_on_the_target_adds_no_login_at_a_later_hop_that_is_given_by_name():
