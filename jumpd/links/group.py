@@ -372,7 +372,9 @@ class LinkGroup:
     def _spreads(self, demand: Demand) -> bool:
         # A target that runs the helper has one link, and behind a bastion that is all that it carries.
         useless = demand.settings.helper_on == "target" and not self.chain[0].is_target
-        return not (useless or self._has_failed) and self._logs_in_freely(demand)
+        # A further link's own lookup could stall the very tunnels that it is to relieve.
+        stalls = self.hop.is_named_bastion and self.parent and self.parent._lookups.slow(self._clock.now())
+        return not (useless or stalls or self._has_failed) and self._logs_in_freely(demand)
 
     def _closed(self, link: Link, now: float) -> None:
         failure = link.failure
