@@ -124,6 +124,8 @@ class DialBudget:
         # Spreading must not cost a held tunnel the dial that finds out whether its path works.
         spread = sum(dial.need is Need.FURTHER for dial in self._dials)
         wanted = 1 + {Need.SPARE: max(0, 2 - spread), Need.FURTHER: 1}.get(need, 0)
+        # The caller's own login and its retries together must stay within the limit.
+        wanted += retried and any(now - dial.began < WINDOW for dial in self._excused)
         ready = self.frees_up(now, limit, wanted)
         if self._failures and need is not Need.LAST_TRY:
             gap, last = self.gap(limit), self._dials[-1].began

@@ -67,6 +67,7 @@ class LinkGroup:
     ) -> None:
         """`news` fires when any group has a new link, or the network has changed."""
         self.history, self.parent = history, parent
+        self._root: LinkGroup = parent._root if parent else self
         self._dialer, self._news, self._clock = dialer, news, clock
         self.links: list[Link] = []
         owner = Owner(
@@ -139,11 +140,12 @@ class LinkGroup:
     @property
     def _has_way_in(self) -> bool:
         """A new caller could be given a link to the first hop for which no new dial looks its name up."""
-        return self.parent._has_way_in if self.parent else bool(self.links or self.dials)
+        return bool(self._root.links or self._root.dials)
 
     def troubled(self, context: DialContext) -> bool:
         doubtful = bool(self._current(context)) and not self.ready(context)
-        return doubtful or not self.hold_down.good(self._clock.now())
+        before = self.parent is not None and not self.links and self.parent.troubled(context)
+        return doubtful or before or not self.hold_down.good(self._clock.now())
 
     @property
     def away(self) -> bool:
@@ -260,8 +262,9 @@ class LinkGroup:
     async def _way_in(self, demand: Demand, since: float) -> Lease[Link]:
         """A lookup stalls its link, so one that is made only to follow a name gets a link of its own."""
         assert self.parent is not None
-        if self.hop.is_named_bastion and self._stale(demand):
-            demand = demand._replace(takes=lambda link: not link.load)
+        # A stale link before is replaced anyway, and must do if that fails.
+        if self.hop.is_named_bastion and self._stale(demand) and not self.parent._stale(demand):
+            demand = demand._replace(takes=lambda link: not link.leases)
         return await self.parent.acquire(demand, since)
 
     def _facts(self, waiter: Waiter, now: float) -> Facts:
@@ -404,8 +407,9 @@ class LinkGroup:
         return now
 
     def _worth(self, link: Link) -> tuple[bool, float]:
-        """The idle link to keep is the one that the next caller is likeliest to take."""
-        return self.history.addresses.lead_to(link), link.origin.looked_up_at
+        """The idle link to keep is the oldest, or else the latest to have looked a later hop up."""
+        follows = link.origin.looked_up_at < math.inf
+        return self.history.addresses.lead_to(link), link.origin.dialled_at if follows else -math.inf
 
     def _review_redial(self, now: float) -> float:
         """While a link is missed, find out when its hop is back. Returns when to look again."""
@@ -420,6 +424,7 @@ class LinkGroup:
         return until
 
     def _dial_ended(self, request: DialRequest, link: Link | None) -> None:
+        failure = request.dial.failure
         if link:
             self.upkeep.connected()
             self._told.clear()
@@ -429,9 +434,9 @@ class LinkGroup:
                 link.neighbours = self.links
                 link.changed.subscribe(self._review)
                 link.answered.subscribe(self._link_answered)
-        elif (request.parent or not self.parent) and not self.links:
-            self.upkeep.failure = request.dial.failure
-        elif request.dial.failure and shows_no_move(request.dial.failure, place_of(self.chain[:1])):
+        elif failure and (request.parent or not self.parent) and not self.links:
+            self.upkeep.failed(failure, request.dial.began)
+        elif failure and shows_no_move(failure, place_of(self._root.chain)):
             serve_stale(self._takers(request.demand.context), self._clock.real())
         self._review()
         if link:
@@ -446,11 +451,12 @@ class LinkGroup:
     def passed_over(self) -> None:
         """A fallback has stood in for this way. Find out in the background when it is back."""
         now = self._clock.now()
+        if self.parent and not self.parent.ready():
+            self.parent.passed_over()
+            return
         if not self.links:
             self.upkeep.passed_over(now)
         self.hold_down.troubled(now)
-        if self.parent and not self.parent.ready():
-            self.parent.passed_over()
         self._review()
 
     def network_changed(self, *, woke: bool) -> None:

@@ -27,7 +27,7 @@ class Upkeep:
         # Since when a lost link, or a way that a fallback stood in for, has been missed.
         self._missed_at: float | None = None
         self._redial_at = math.inf
-        # The last sign of life on the link that is missed, or when a way with none was first passed over.
+        # The last sign of life on the link that is missed, or with none, when the first failed dial began.
         self._away_since = now
         invocation = history.chain[0].proxy and history.chain[0].proxy.invocation
         # Its ProxyCommand runs for one ssh, so nobody will want the link after that one's tunnels.
@@ -50,9 +50,14 @@ class Upkeep:
         self.failure, self._missed_at, self.wanted_at = failure, now, max(self.wanted_at, used_at)
         self._away_since, self._redial_at = heard_at, now + self._rng.uniform(0.25, 0.5)
 
+    def failed(self, failure: Failure, began: float) -> None:
+        if self.failure is None:
+            self._away_since = began
+        self.failure = failure
+
     def passed_over(self, now: float) -> None:
         if self._missed_at is None:
-            self._missed_at = self._away_since = now
+            self._missed_at = now
             self.tried(now, by_caller=False)
 
     def tried(self, now: float, *, by_caller: bool) -> None:

@@ -46,8 +46,10 @@ class _Openings:
         """After an outage that was avoided, any tunnel of that route through that hop shows the end."""
         way: tuple[str, ...] = witness.route, witness.target, witness.bastion
         if outage.get("avoided"):
-            at_fallback = (witness.route, outage["hop"]) in self._times or not witness.fallback
-            way = witness.route, outage["hop"] if at_fallback else ""
+            hop, taken = outage["hop"], witness.fallback.split(",")
+            # A hop that the witness came through after all was away only on the first choice's way to it.
+            at_fallback = hop not in taken and ((witness.route, hop) in self._times or not witness.fallback)
+            way = witness.route, hop if at_fallback else ""
         times = self._times.get(way, [])
         since = seconds(outage["ended_at"] or witness.ended_at)
         index = bisect.bisect_left(times, (since,))
