@@ -556,3 +556,32 @@ def test_of_three_ways_only_a_tunnel_through_its_hop_ends_an_outage():
     records = [tunnel(100, "spare", "usual"), tunnel(110, "third", "spare", "usual"), tunnel(130, "")]
     ends = {one["hop"]: one["ended_at"] for one in merged(records, records)}
     assert ends == {"usual": timestamp(130), "spare": None}
+
+
+def test_a_fallback_through_the_same_hop_shows_no_end_of_its_outage():
+    def tunnel(began):
+        times = {"began_at": timestamp(90), "ended_at": timestamp(began + 1)}
+        seen = [Outage(hop="inner", bastion="inner", avoided=True, **times)]
+        ends = {"ended_at": timestamp(began + 5), "duration_seconds": 5, "bytes_up": 1, "bytes_down": 1}
+        return Record(str(began), "app:22", "prod", "", "", **ends, fallback="gw,inner", outages=seen)
+
+    records = [tunnel(100), tunnel(120)]
+    assert [one["ended_at"] for one in merged(records, records)] == [None]
+
+
+@pytest.mark.slow
+def test_a_chain_is_preferred_again_once_its_first_hop_has_been_well_for_10_s(lab):
+    net = lab.network(bastions=2)
+    (outer, spare), inner = net.bastions, net.targets[0]
+    hops = bastion(outer, "outer") + bastion(inner, "inner") + bastion(spare, "spare")
+    jumpd = lab.jumpd(f'routes = [{{ targets = "*", via = "{TWO_HOPS}", fallback = "spare" }}]\n{hops}')
+    server = lab.server(echo, inner.host)
+
+    def takes_fallback():
+        return "passed over" in jumpd.run("connect", server.address, server.port, input="", check=True).stderr
+
+    outer.stop_listener()
+    assert takes_fallback()
+    outer.start()
+    wait_for(lambda: link_states(jumpd)["outer"] == "up", 20, "the redial")
+    wait_for(lambda: not takes_fallback(), 10 + 2, "the return")

@@ -1660,4 +1660,19 @@ RARE = {
         lookup=0.6,
         seed=7672,
     ),
+    "retries beside the caller's own login at a target by name": Scenario(
+        rtt=0.02,
+        fault="mtu",
+        length=FOR_GOOD,
+        callers=(
+            CallerSpec(
+                up=Load(bulk=1048576, bulk_at=7.4759), down=Load(bulk=1048576, bulk_at=7.4759), stay=1.5877
+            ),
+            CallerSpec(start=10.5862, resume=30, helper="target", down=Load(bulk=100000, bulk_at=0.5)),
+            CallerSpec(up=Load(bulk=200000, bulk_at=7.5)),
+        ),
+        lookup=0.6,
+        forbids="unix",
+        seed=418206,
+    ),
 }

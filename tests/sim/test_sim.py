@@ -226,7 +226,7 @@ def test_an_open_to_a_silent_target_fails_before_ansible_gives_up(callers):
 def test_a_later_hops_name_costs_one_login_in_each_window(by_name, links, ssh, logins):
     callers = tuple(CallerSpec(start=at, stay=1, ssh=ssh) for at in range(0, 3 * manual.NAME_TRUSTED, 4))
     world = keeps_promises(Scenario(way="chain", inner_name=by_name, links=links, callers=callers))
-    assert [len(sshd.logins) for sshd in world.sshds[:2]] == [1, logins]
+    assert [len(sshd.logins) for sshd in world.sshds[:2]] == [logins] * 2
 
 
 def test_following_a_later_hops_name_at_a_dead_resolver_cuts_nothing_and_fails_nobody():
@@ -246,7 +246,7 @@ def test_a_helper_on_the_target_adds_no_login_at_a_later_hop_that_is_given_by_na
     starts = (0, manual.NAME_TRUSTED + 5)
     callers = tuple(CallerSpec(start=at, resume=60, helper="target", stay=2) for at in starts)
     world = keeps_promises(Scenario(way="chain", inner_name=True, callers=callers))
-    assert [len(sshd.logins) for sshd in world.sshds[:2]] == [1, len(callers)]
+    assert [len(sshd.logins) for sshd in world.sshds[:2]] == [len(callers)] * 2
 
 
 def test_a_redial_that_nobody_waits_for_leaves_the_last_dial_to_a_caller():
