@@ -1,4 +1,4 @@
-"""Where the hops' names lead now. A name can move to another machine while a link to the old one lives.
+"""Where a first hop's name leads now. It can move to another machine while a link to the old one lives.
 
 Times are real ones. `came` is when a caller's own ssh would have looked the name up.
 """
@@ -6,8 +6,6 @@ Times are real ones. `came` is when a caller's own ssh would have looked the nam
 import math
 from dataclasses import dataclass, field
 
-from jumpd.core.causes import Cause, Failure, Place, Unresolved
-from jumpd.core.dial_budget import WINDOW
 from jumpd.links.link import Link, Origin
 from jumpd.net.signal import Signal
 
@@ -16,27 +14,8 @@ JUST_FOUND = 0.5
 MAX_SEEN = 64
 
 
-def is_fresh(link: Link, came: float) -> bool:
-    """Only a new login shows where a later hop's name leads. That is worth one dial in each window."""
-    return link.origin.looked_up_at >= came - WINDOW or link.origin.dialled_at >= came
-
-
-def shows_no_move(failure: Failure, first_hop: Place) -> bool:
-    """This failed dial says nothing of where a later hop's name leads."""
-    expired = failure.cause in (Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED)
-    return expired or isinstance(failure, Unresolved) or failure.hop == first_hop
-
-
-def serve_stale(links: list[Link], real: float) -> None:
-    """No new answer is to be had, so the latest one lasts for another window."""
-    if latest := max(links, key=lambda link: link.origin.dialled_at, default=None):
-        latest.origin.looked_up_at = max(latest.origin.looked_up_at, real)
-
-
 @dataclass
 class Addresses:
-    """Those of a first hop."""
-
     # The answer to the latest question that has had one, when it came, and when that was asked.
     found: list[str] | None = None
     found_at: float = -math.inf

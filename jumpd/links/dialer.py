@@ -38,6 +38,7 @@ from jumpd.net.tasks import Tasks
 from jumpd.report.log import log
 from jumpd.report.metrics import Metrics
 from jumpd.ssh.client import Authenticator, LoginAttempt, Step
+from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import Chain, chain_name, login_command, place_of
 from jumpd.ssh.master.choice import NeedsSsh
 from jumpd.ssh.prompter import Prompter
@@ -68,6 +69,8 @@ class DialHistory:
     restraint: Restraint
     # Those of its first hop, which the chains behind that hop share.
     addresses: Addresses = field(default_factory=Addresses)
+    # That of the chain which leads to the hop before.
+    parent: "DialHistory | None" = None
     failure: Failure | None = None
     # The same chain as its latest caller wrote it, with that caller's names and ssh.
     spelling: Chain = ()
@@ -86,6 +89,17 @@ class DialHistory:
     @property
     def troubles_someone(self) -> bool:
         return self.needs_person or self.needs_touch
+
+    @property
+    def way(self) -> "list[DialHistory]":
+        """Each hop's, from the first to this one."""
+        return [*(self.parent.way if self.parent else ()), self]
+
+    def logs_in_freely(self, context: DialContext) -> bool:
+        """Would another link be a TCP connection of its own, and cost nothing but a dial at each hop?"""
+        # The caller's own ssh would have put all its sessions on one master.
+        has_master = context.for_ssh and any(hop.control_path for hop in self.spelling)
+        return not (self.chain[0].proxy or has_master or any(one.troubles_someone for one in self.way))
 
     def blamed(self, failure: Failure, parent: Link | None) -> Failure:
         """Name the hop at fault in a failure to get here. It is an outage if that hop has worked before."""

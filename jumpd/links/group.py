@@ -13,9 +13,9 @@ from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, Need
 from jumpd.core.hold_down import HoldDown
 from jumpd.core.liveness import LinkState
 from jumpd.core.text import span
-from jumpd.links.addresses import is_fresh, serve_stale, shows_no_move
 from jumpd.links.dialer import Dialer, DialHistory, DialRequest
 from jumpd.links.dials import Dials, Owner
+from jumpd.links.later_names import serve_stale, shows_no_move, stale
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.lookups import Lookups
@@ -67,7 +67,6 @@ class LinkGroup:
     ) -> None:
         """`news` fires when any group has a new link, or the network has changed."""
         self.history, self.parent = history, parent
-        self._root: LinkGroup = parent._root if parent else self
         self._dialer, self._news, self._clock = dialer, news, clock
         self.links: list[Link] = []
         owner = Owner(
@@ -140,7 +139,7 @@ class LinkGroup:
     @property
     def _has_way_in(self) -> bool:
         """A new caller could be given a link to the first hop for which no new dial looks its name up."""
-        return bool(self._root.links or self._root.dials)
+        return self.parent._has_way_in if self.parent else bool(self.links or self.dials)
 
     def troubled(self, context: DialContext) -> bool:
         doubtful = bool(self._current(context)) and not self.ready(context)
@@ -250,22 +249,19 @@ class LinkGroup:
 
     def _candidates(self, demand: Demand) -> list[Link]:
         """The links that lead where this caller's own ssh would have gone."""
-        stale = self._stale(demand)
-        takers = [link for link in self._takers(demand.context) if demand.takes(link) and link not in stale]
+        old = stale(self.links, demand, self.history)
+        takers = [link for link in self._takers(demand.context) if demand.takes(link) and link not in old]
         return self.history.addresses.choose(takers, demand.came) if demand.came > -math.inf else takers
-
-    def _stale(self, demand: Demand) -> list[Link]:
-        """The links that this caller replaces, to find out where a later hop's name leads now."""
-        old = [link for link in self.links if not is_fresh(link, min(demand.came, demand.started))]
-        return old if old and not demand.settings.links and self._logs_in_freely(demand) else []
 
     async def _way_in(self, demand: Demand, since: float) -> Lease[Link]:
         """A lookup stalls its link, so one that is made only to follow a name gets a link of its own."""
-        assert self.parent is not None
-        # A stale link before is replaced anyway, and must do if that fails.
-        if self.hop.is_named_bastion and self._stale(demand) and not self.parent._stale(demand):
+        parent = self.parent
+        assert parent is not None
+        follows = self.hop.is_named_bastion and stale(self.links, demand, self.history)
+        # A hop before that is stale too gets a new link anyway, or else must serve with its old one.
+        if follows and not stale(parent.links, demand, parent.history):
             demand = demand._replace(takes=lambda link: not link.leases)
-        return await self.parent.acquire(demand, since)
+        return await parent.acquire(demand, since)
 
     def _facts(self, waiter: Waiter, now: float) -> Facts:
         demand, history, need = waiter.demand, self.history, waiter.need
@@ -361,23 +357,14 @@ class LinkGroup:
             self.upkeep.wanted.context.warn(f"{what}; check its DNS, or for targets use --helper bastion")
         self._lookups.stalled(now)
 
-    def _logs_in_freely(self, demand: Demand) -> bool:
-        """Would another link be a TCP connection of its own, and cost nothing but a dial at each hop?"""
-        # The caller's own ssh would have put all its sessions on one master.
-        has_master = demand.context.for_ssh and self.history.spelling[-1].control_path
-        costly = self.hop.proxy or self.history.troubles_someone or has_master
-        return not costly and (self.parent is None or self.parent._logs_in_freely(demand))
-
-    @property
-    def _has_failed(self) -> bool:
-        return self.history.failure is not None or (self.parent is not None and self.parent._has_failed)
-
     def _spreads(self, demand: Demand) -> bool:
+        """Is a further link of use, and harmless?"""
         # A target that runs the helper has one link, and behind a bastion that is all that it carries.
         useless = demand.settings.helper_on == "target" and not self.chain[0].is_target
         # A further link's own lookup could stall the very tunnels that it is to relieve.
         stalls = self.hop.is_named_bastion and self.parent and self.parent._lookups.slow(self._clock.now())
-        return not (useless or stalls or self._has_failed) and self._logs_in_freely(demand)
+        failed = any(one.failure for one in self.history.way)
+        return not (useless or stalls or failed) and self.history.logs_in_freely(demand.context)
 
     def _closed(self, link: Link, now: float) -> None:
         failure = link.failure
@@ -436,7 +423,7 @@ class LinkGroup:
                 link.answered.subscribe(self._link_answered)
         elif failure and (request.parent or not self.parent) and not self.links:
             self.upkeep.failed(failure, request.dial.began)
-        elif failure and shows_no_move(failure, place_of(self._root.chain)):
+        elif failure and shows_no_move(failure, place_of(self.history.way[0].chain)):
             serve_stale(self._takers(request.demand.context), self._clock.real())
         self._review()
         if link:

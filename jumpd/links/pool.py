@@ -56,8 +56,9 @@ class Pool:
             parent = self.group(chain[:-1]) if len(chain) > 1 else None
             budget = self._budgets.setdefault(_way(chain), DialBudget())
             restraint = self._restraints.setdefault(for_any_invocation(chain), Restraint())
+            before = parent.history if parent else None
             history = DialHistory(
-                chain, budget, restraint, parent.history.addresses if parent else Addresses()
+                chain, budget, restraint, before.addresses if before else Addresses(), before
             )
             group = self.groups[chain] = LinkGroup(
                 history, parent, self.dialer, self.news, self._clock, self._tasks, self._rng

@@ -53,7 +53,7 @@ class Demand(NamedTuple):
     by_name: bool = False
     # When its own ssh would have looked the first hop's name up, in real time. A redial takes any answer.
     came: float = -math.inf
-    # When that ssh would have logged in at the later hops, if it would have stayed since an earlier time.
+    # When it would have logged in at the later hops, if that is earlier, as for a run.
     started: float = math.inf
 
 

@@ -57,9 +57,8 @@ class _Openings:
             return None
         opened, link_up = times[index]
         # A bastion was back when its link was, which may be long before a tunnel needed it.
-        return timestamp(
-            opened - link_up if outage["hop"] != witness.target and opened - link_up > since else opened
-        )
+        by_link = outage["hop"] != witness.target and opened - link_up > since
+        return timestamp(opened - link_up if by_link else opened)
 
 
 def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed]:

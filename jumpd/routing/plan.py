@@ -94,9 +94,9 @@ class Plan:
     need: Need = Need.ASKED
     # It takes the place of a connection through `ssh -L` or `ssh -D`, which costs no login.
     hurried: bool = False
-    # When plain ssh would have connected, in real time. For `ssh -L`, that is when its port was opened.
+    # When its caller came, in real time.
     came: float = field(default=math.inf, compare=False)
-    # When its forward, run or listener began, in whose place one ssh would have stayed logged in.
+    # When its forward, run or listener began. In their place, one ssh would have stayed logged in.
     started: float = field(default=math.inf, compare=False)
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -103,7 +104,10 @@ def label_of(link: Link | None) -> str:
 
 
 def demand_of(plan: Plan, real: float) -> Demand:
-    came = min(plan.came, real) if plan.need is Need.ASKED else real
+    # `ssh -L` would have connected once, when its port was opened.
+    came = (
+        min(plan.came, plan.started if plan.hurried else math.inf, real) if plan.need is Need.ASKED else real
+    )
     demand = Demand(plan.context, plan.settings, plan.need, spreads=True, hurried=plan.hurried)
     return demand._replace(came=came, started=plan.started)
 

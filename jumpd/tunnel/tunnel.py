@@ -167,9 +167,7 @@ class Tunnel:
         async def connect(need: Need) -> Connection:
             if self.client.stream.is_closed:
                 raise Failure(Cause.CLIENT_GONE, "The client left before the tunnel was open.")
-            attempt = replace(
-                plan, need=need, came=min(plan.started, self.began) if plan.hurried else self.began
-            )
+            attempt = replace(plan, need=need, came=self.began)
             connection = await self._services.opener.connect(attempt, target, retries, waiting, reached)
             self.connection = connection
             self.life.opened()

@@ -6,7 +6,8 @@ import pytest
 
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure, Place, connect_failure
-from jumpd.links.addresses import Addresses, is_fresh, serve_stale, shows_no_move
+from jumpd.links.addresses import Addresses
+from jumpd.links.later_names import is_fresh, serve_stale, shows_no_move
 from jumpd.links.link import Origin
 
 OUTER, INNER = Place("outer", "outer"), Place("inner", "inner")

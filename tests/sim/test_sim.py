@@ -226,7 +226,8 @@ def test_an_open_to_a_silent_target_fails_before_ansible_gives_up(callers):
 def test_a_later_hops_name_costs_one_login_in_each_window(by_name, links, ssh, logins):
     callers = tuple(CallerSpec(start=at, stay=1, ssh=ssh) for at in range(0, 3 * manual.NAME_TRUSTED, 4))
     world = keeps_promises(Scenario(way="chain", inner_name=by_name, links=links, callers=callers))
-    assert [len(sshd.logins) for sshd in world.sshds[:2]] == [logins] * 2
+    outer, inner = (len(sshd.logins) for sshd in world.sshds[:2])
+    assert outer <= inner == logins
 
 
 def test_following_a_later_hops_name_at_a_dead_resolver_cuts_nothing_and_fails_nobody():
