@@ -52,24 +52,28 @@ class Patience:
         return self.since + self.allowed
 
     @property
+    def _ongoing(self) -> Span | None:
+        """The outage that has not ended."""
+        return self.outages[-1] if self.outages and self.outages[-1].ended is None else None
+
+    @property
     def waits_for(self) -> Place | None:
-        """Where the outage is that has not ended."""
-        return self.outages[-1].place if self.outages and self.outages[-1].ended is None else None
+        return self._ongoing.place if self._ongoing else None
 
     def time_held(self, real: float) -> float:
         return self._held_before + (real - self._real_since if self.held else 0.0)
 
     def blame(self, place: Place, real: float) -> None:
         """From that time on, this is where the fault is."""
-        if self.outages and (last := self.outages[-1]).ended is None:
+        if last := self._ongoing:
             if last.place == place:
                 return
             real = last.ended = max(real, last.began)
         self.outages.append(Span(place, real))
 
     def cleared(self, real: float) -> None:
-        if self.outages and self.outages[-1].ended is None:
-            self.outages[-1].ended = real
+        if last := self._ongoing:
+            last.ended = real
 
     def avoided(self, real: float) -> None:
         self.cleared(real)

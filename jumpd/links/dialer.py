@@ -69,7 +69,7 @@ class DialHistory:
     restraint: Restraint
     # Those of its first hop, which the chains behind that hop share.
     addresses: Addresses = field(default_factory=Addresses)
-    # That of the chain which leads to the hop before.
+    # The history of the hop before.
     parent: "DialHistory | None" = None
     failure: Failure | None = None
     # The same chain as its latest caller wrote it, with that caller's names and ssh.
@@ -140,6 +140,7 @@ class DialRequest:
         return bool(self.parent and self.parent.failure)
 
     def awaits_slow_lookup(self, now: float) -> bool:
+        """The hop before has been looking a name up for longer than `connect_timeout`."""
         overdue = now - self.dial.began > self.demand.settings.connect_timeout
         return overdue and not self.dial.connected and self.parent is not None and self.parent.resolving
 

@@ -172,13 +172,13 @@ class LinkGroup:
         recent = self._waiters or self._clock.now() - self.upkeep.wanted_at < STILL_WAITING
         return wanted.context if recent or wanted.context.run or self.hop.is_target else None
 
-    def called(self, chain: Chain) -> None:
+    def note_names(self, chain: Chain) -> None:
         """Its names stay while it is wanted, so that one outage has one name. A reload can rename it."""
         self.history.spelling = chain
         if self.upkeep.wanted is None:
             self.history.chain = chain
         if self.parent:
-            self.parent.called(chain[:-1])
+            self.parent.note_names(chain[:-1])
 
     def want(self, demand: Demand) -> None:
         self.upkeep.want(demand, self._clock.now())

@@ -63,7 +63,7 @@ class Pool:
             group = self.groups[chain] = LinkGroup(
                 history, parent, self.dialer, self.news, self._clock, self._tasks, self._rng
             )
-        group.called(chain)
+        group.note_names(chain)
         return group
 
     def _sweep(self) -> None:

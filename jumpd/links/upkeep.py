@@ -106,7 +106,7 @@ class Upkeep:
         return math.inf if pointless or self._single_use else self._redial_at
 
     def silence(self, now: float) -> float:
-        """With no redials, the hop may have come and gone unseen since its link was lost."""
+        """For how long the hop has been away. Zero with no redials, since it may have been back unseen."""
         return now - self._away_since if self.redial_at < math.inf else 0.0
 
     def remembers(self, now: float) -> bool:

@@ -158,7 +158,7 @@ class Metrics:
         self._bytes.labels(bastion, "down").inc(now.bytes_down - before.bytes_down)
         # What is new may span several outages. The earliest takes whatever the later ones leave.
         held = now.held_seconds - before.held_seconds
-        for outage in reversed(outages[1:]):
+        for outage in reversed(outages[1:]) if held else ():
             self._held.labels(outage["bastion"]).inc(share := min(held, length(outage)))
             held -= share
         self._held.labels(outages[0]["bastion"] if outages else bastion).inc(held)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -104,10 +103,11 @@ def label_of(link: Link | None) -> str:
 
 
 def demand_of(plan: Plan, real: float) -> Demand:
-    # `ssh -L` would have connected once, when its port was opened.
-    came = (
-        min(plan.came, plan.started if plan.hurried else math.inf, real) if plan.need is Need.ASKED else real
-    )
+    came = real
+    if plan.need is Need.ASKED:
+        came = min(came, plan.came)
+        if plan.hurried:  # `ssh -L` would have connected once, when its port was opened.
+            came = min(came, plan.started)
     demand = Demand(plan.context, plan.settings, plan.need, spreads=True, hurried=plan.hurried)
     return demand._replace(came=came, started=plan.started)
 

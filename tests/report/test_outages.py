@@ -546,26 +546,22 @@ def test_a_bastion_with_two_names_has_one_outage(lab):
     assert [(outage["hop"], len(outage["tunnels"])) for outage in outages(jumpd)] == [("one", 2)]
 
 
-def test_of_three_ways_only_a_tunnel_through_its_hop_ends_an_outage():
-    def tunnel(began, fallback, *avoided):
-        times = {"began_at": timestamp(began), "ended_at": timestamp(began + 1)}
-        seen = [Outage(hop=hop, bastion=hop, avoided=True, **times) for hop in avoided]
-        ends = {"ended_at": timestamp(began + 5), "duration_seconds": 5, "bytes_up": 1, "bytes_down": 1}
-        return Record(str(began), "app:22", "prod", "", "", **ends, fallback=fallback, outages=seen)
+def avoider(began, fallback, *avoided, since=None):
+    """The record of a tunnel that went round the outages of those hops."""
+    times = {"began_at": timestamp(since or began), "ended_at": timestamp(began + 1)}
+    seen = [Outage(hop=hop, bastion=hop, avoided=True, **times) for hop in avoided]
+    ends = {"ended_at": timestamp(began + 5), "duration_seconds": 5, "bytes_up": 1, "bytes_down": 1}
+    return Record(str(began), "app:22", "prod", "", "", **ends, fallback=fallback, outages=seen)
 
-    records = [tunnel(100, "spare", "usual"), tunnel(110, "third", "spare", "usual"), tunnel(130, "")]
+
+def test_of_three_ways_only_a_tunnel_through_its_hop_ends_an_outage():
+    records = [avoider(100, "spare", "usual"), avoider(110, "third", "spare", "usual"), avoider(130, "")]
     ends = {one["hop"]: one["ended_at"] for one in merged(records, records)}
     assert ends == {"usual": timestamp(130), "spare": None}
 
 
 def test_a_fallback_through_the_same_hop_shows_no_end_of_its_outage():
-    def tunnel(began):
-        times = {"began_at": timestamp(90), "ended_at": timestamp(began + 1)}
-        seen = [Outage(hop="inner", bastion="inner", avoided=True, **times)]
-        ends = {"ended_at": timestamp(began + 5), "duration_seconds": 5, "bytes_up": 1, "bytes_down": 1}
-        return Record(str(began), "app:22", "prod", "", "", **ends, fallback="gw,inner", outages=seen)
-
-    records = [tunnel(100), tunnel(120)]
+    records = [avoider(began, "gw,inner", "inner", since=90) for began in (100, 120)]
     assert [one["ended_at"] for one in merged(records, records)] == [None]
 
 
