@@ -8,6 +8,8 @@ import pytest
 
 from tests.lab import echo, wait_for
 from tests.lab.controls import UserConfig, local_forward, stdio_tunnel
+from tests.lab.trips import bastion as bastion_entry
+from tests.lab.trips import start_agent
 from tests.scenes import cuts, person, route
 
 NAME = "bastion.corp"
@@ -177,19 +179,25 @@ def test_a_hold_ends_at_once_at_a_rebuilt_bastion_and_says_why(lab):
     assert client.process.wait(30) == 1 and "another host key" in client.said()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("resume", [0, 90])
-@pytest.mark.parametrize("event", ["move", "move to another key", "our key expires", "DNS fails"])
-def test_a_later_hops_name_is_trusted_for_31_s(lab, event, resume):
+def later_hop_by_name(lab, *, twins=True, resume=0):
+    """The second hop's name leads to blue. Blue and green each have a server that says where it is."""
     net = lab.network(targets=2, target={"config": "ListenAddress 127.0.0.1:22"})
     outer, (blue, green) = net.bastions[0], net.targets
-    if event == "move":
+    if twins:
         green.become_twin_of(blue)
     for one in net.targets:
         lab.server(lambda sock, at=one.address: sock.sendall(at.encode()), one.host, 5432, "127.0.0.1")
     outer.host.set_hosts({NAME: blue.address})
     via = f"{outer.hop},{lab.user}@{NAME}"
     jumpd = lab.jumpd(f'supervise.resume = {resume}\nroutes = [{{ targets = "*", via = "{via}" }}]\n')
+    return jumpd, outer, blue, green
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resume", [0, 90])
+@pytest.mark.parametrize("event", ["move", "move to another key", "our key expires", "DNS fails"])
+def test_a_later_hops_name_is_trusted_for_31_s(lab, event, resume):
+    jumpd, outer, blue, green = later_hop_by_name(lab, twins=event == "move", resume=resume)
     earlier = stdio_tunnel(lab, lab.server(echo, blue.host, address="127.0.0.1"), jumpd).working()
     if event == "our key expires":
         blue.authorized_keys.write_text("")
@@ -227,3 +235,38 @@ def test_a_run_logs_in_at_a_later_hop_when_it_starts_as_a_forward_of_sshs_would(
     assert (run(f"{where}; time.sleep(32); {where}"), blue.logins()) == ([blue.address] * 2, 1)
     outer.host.set_hosts({NAME: green.address})
     assert run(where) == [green.address]
+
+
+@pytest.mark.slow
+def test_a_caller_who_has_no_key_does_not_keep_others_on_a_later_hops_old_machine(lab):
+    jumpd, outer, blue, green = later_hop_by_name(lab)
+    with_key, without = start_agent(lab, lab.key), start_agent(lab)
+    for file in (jumpd.home / ".ssh").glob("id_*"):
+        file.unlink()
+
+    def connect(agent):
+        return jumpd.run("connect", "127.0.0.1", 5432, input="", env={"SSH_AUTH_SOCK": agent}).stdout
+
+    assert connect(with_key) == blue.address
+    outer.host.set_hosts({NAME: green.address})
+    time.sleep(31)
+    assert [connect(without), connect(with_key)] == ["", green.address]
+
+
+@pytest.mark.slow
+def test_a_later_hops_link_serves_while_a_first_hop_that_has_two_names_takes_no_connection(lab):
+    net = lab.network()
+    outer, inner = net.bastions[0], net.targets[0]
+    outer.host.set_hosts({NAME: inner.address})
+    server = lab.server(echo, inner.host)
+    jumpd = lab.jumpd(bastion_entry(outer, "one") + bastion_entry(outer, "two"))
+    with (jumpd.home / ".ssh/known_hosts").open("a") as known_hosts:
+        known_hosts.write(inner.known_hosts.replace(inner.address, NAME))
+
+    def echoes(via):
+        return jumpd.run("connect", "--via", via, server.address, server.port, input="x").stdout == "x"
+
+    assert echoes("one") and echoes(both := f"two,{lab.user}@{NAME}")
+    time.sleep(31)
+    outer.stop_listener()
+    assert echoes(both)

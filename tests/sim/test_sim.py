@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -248,6 +249,24 @@ def test_a_helper_on_the_target_adds_no_login_at_a_later_hop_that_is_given_by_na
     callers = tuple(CallerSpec(start=at, resume=60, helper="target", stay=2) for at in starts)
     world = keeps_promises(Scenario(way="chain", inner_name=True, callers=callers))
     assert [len(sshd.logins) for sshd in world.sshds[:2]] == [len(callers)] * 2
+
+
+def test_once_a_later_hops_name_is_served_stale_a_login_at_a_target_does_not_wait_for_it():
+    at_target, stale_at = partial(CallerSpec, resume=60, helper="target", stay=2), manual.NAME_TRUSTED + 5
+    callers = (at_target(), CallerSpec(start=stale_at), at_target(start=stale_at + 12))
+    world = World(Scenario(way="chain", inner_name=True, callers=callers, aftermath=60))
+    world.at_time(20, setattr, world.sshds[0], "lookup", manual.LOOKUP + 10)
+    world.run()
+    last = world.callers[-1]
+    assert last.whole and last.talking_at - last.began < ABOUT
+
+
+def test_no_further_link_is_made_to_a_later_hop_whose_name_is_slow_to_look_up():
+    callers = tuple(CallerSpec(start=at, down=PRINTING) for at in (0, 10, 12, 14))
+    world = World(Scenario(way="chain", inner_name=True, callers=callers))
+    world.at_time(0, setattr, world.sshds[0], "lookup", 5)
+    world.run()
+    assert all(caller.whole for caller in world.callers) and len(world.sshds[1].logins) == 1
 
 
 def test_a_redial_that_nobody_waits_for_leaves_the_last_dial_to_a_caller():
