@@ -12,6 +12,7 @@ from jumpd.core.text import printable
 from jumpd.daemon.daemon import Daemon
 from jumpd.daemon.doors import Doors
 from jumpd.daemon.no_such import no_such
+from jumpd.links.group import GroupState
 from jumpd.listeners.peer import Peer
 from jumpd.report.log import log
 from jumpd.routing.plan import Plan, named_plan
@@ -117,7 +118,9 @@ async def log_out(daemon: Daemon, hop: str, context: DialContext, *, now: bool) 
     if not any(plan.ways):
         raise CommandError("`direct` has no bastion to log out of; name one", 2)
     chains = await _chains_of(daemon, plan, context)
-    shown = {group.chain: group for group in daemon.pool.groups.values() if group.describe()}
+    shown = {
+        group.chain: group for group in daemon.pool.groups.values() if group.state is not GroupState.IDLE
+    }
     if not (names := ", ".join(dict.fromkeys(chain_name(chain) for chain in chains if chain in shown))):
         choices = {name: name for name in map(chain_name, shown)}
         raise no_such(f"jumpd has no link to {hop[:80]}", hop, choices, "jumpd status")

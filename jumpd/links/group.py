@@ -5,9 +5,7 @@ import math
 from collections import deque
 from enum import StrEnum
 from random import Random
-from typing import Any
 
-from jumpd.config.schema import Supervise
 from jumpd.core.causes import CUTS, Cause, Failure
 from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, Need
 from jumpd.core.hold_down import HoldDown
@@ -38,7 +36,6 @@ from jumpd.report.log import log
 from jumpd.ssh.context import DialContext, Run
 from jumpd.ssh.hop import Chain, Hop, chain_name, owner_of, place_of
 
-SPARE_LINK_IDLE = 30.0
 # A caller is told if its turn to dial is further off than this.
 LONG_WAIT = 2.0
 # A caller counts as waiting for this long after its last try, which outlasts a hold's pauses.
@@ -379,24 +376,13 @@ class LinkGroup:
             self.upkeep.lost(failure, now if link.leases else link.used_at, now - link.life.silence(now), now)
 
     def _close_if_idle(self, link: Link, now: float) -> float:
-        """The moment's grace lets a caller's next step take the link. Returns when to look again."""
-        takers = self._takers(link.sharing.maker)
-        idle = self.upkeep.keeps_link_for if link in takers else 0.0
-        if link is not max(takers, key=self._worth, default=link):
-            # A name may lead to each of its addresses in turn, and a person's login is dear.
-            spare = Supervise.link_idle if self.history.troubles_someone else SPARE_LINK_IDLE
-            # Slow lookups make many links, and an open that is left on each would earn a ban when all land.
-            idle = min(idle, 0.0 if link.opening and self._lookups.slow(now) else spare)
-        too_old = now + link.born + (self.hop.max_age or math.inf) - self._clock.real()
-        if (due := max(link.used_at + 0.2, min(link.used_at + idle, too_old))) > now or self._waiters:
-            return max(due, now + DOUBT_CHECK) if due <= now else due
+        """Returns when to look again."""
+        takers, slow = self._takers(link.sharing.maker), self._lookups.slow(now)
+        due = self.upkeep.closes_at(link, takers, now, self._clock.real(), slow_lookups=slow)
+        if due > now or self._waiters:
+            return due if due > now else now + DOUBT_CHECK
         link.close(Failure(Cause.SHUTDOWN, f"The link to {self.hop} was no longer in use."), politely=True)
         return now
-
-    def _worth(self, link: Link) -> tuple[bool, float]:
-        """The idle link to keep is the oldest, or else the latest to have looked a later hop up."""
-        follows = link.origin.looked_up_at < math.inf
-        return self.history.addresses.lead_to(link), link.origin.dialled_at if follows else -math.inf
 
     def _review_redial(self, now: float) -> float:
         """While a link is missed, find out when its hop is back. Returns when to look again."""
@@ -475,28 +461,3 @@ class LinkGroup:
     def worth_keeping(self) -> bool:
         in_use = bool(self._waiters) or self.state is not GroupState.IDLE
         return in_use or self.upkeep.remembers(self._clock.now())
-
-    def describe(self) -> list[dict[str, Any]]:
-        def row(state: str, link: Link | None = None) -> dict[str, Any]:
-            rtt, failure = link.life.rtt if link else None, self.upkeep.failure
-            chain = (link or self).chain
-            return {
-                "name": chain_name(chain),
-                "bastion": chain[-1].bastion,
-                "address": str(self.hop.address),
-                "state": state,
-                "rtt_seconds": None if rtt is None else round(rtt, 6),
-                "tunnels": link.tunnels if link else 0,
-                "message": failure.message if failure and not link else None,
-                "login": link and ("ssh" if link.session.by_ssh else "jumpd"),
-                "login_reason": (link and link.session.by_ssh) or None,
-                "advice": None,
-            }
-
-        rows = [
-            row(GroupState.SUSPECT if link.state is LinkState.SUSPECT else GroupState.UP, link)
-            for link in self.links
-        ]
-        if self.dials and rows:
-            rows.append(row(GroupState.DIALING))
-        return rows or ([] if self.state is GroupState.IDLE else [row(self.state)])

@@ -15,6 +15,7 @@ from jumpd.links.group import GroupState, LinkGroup
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.reconcile import Demand
+from jumpd.links.rows import rows_of
 from jumpd.net.clock import Clock
 from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, Work, staggered
@@ -186,7 +187,7 @@ class Pool:
     def describe(self, run: Run | None = None) -> list[dict[str, Any]]:
         """A run is not shown the links of another."""
         shown = (group for chain, group in self.groups.items() if not run or owner_of(chain) in (None, run))
-        return [row for group in shown for row in group.describe()]
+        return [row for group in shown for row in rows_of(group)]
 
     def retire(self, failure: Failure | None = None, behind: Chain = ()) -> None:
         """Retire the groups of a chain and of all behind it, or else every group. Inner hops go first."""

@@ -3,13 +3,18 @@
 import math
 from random import Random
 
+from jumpd.config.schema import Supervise
 from jumpd.core.backoff import BAN_WINDOW, outage_delay
 from jumpd.core.causes import REFUSALS, Cause, Failure
 from jumpd.core.dial_budget import WINDOW, Need
 from jumpd.links.dialer import DialHistory
+from jumpd.links.link import Link
 from jumpd.links.reconcile import Demand
 from jumpd.ssh.context import Run
 
+SPARE_LINK_IDLE = 30.0
+# Even a link that is not kept stays this long, so that a caller's next step can take it.
+GRACE = 0.2
 # How long `status` shows a hop that was never reached, such as a mistyped one.
 NEVER_REACHED_SHOWN = 30.0
 
@@ -78,6 +83,24 @@ class Upkeep:
         if self.wanted is None or self._single_use:
             return 0.0
         return math.inf if self.pinned or self._history.needs_person else self.wanted.settings.link_idle
+
+    def closes_at(
+        self, link: Link, takers: list[Link], now: float, real: float, *, slow_lookups: bool
+    ) -> float:
+        """For an idle link. One of the `takers` of new tunnels is kept, and the others are spare."""
+        idle = self.keeps_link_for if link in takers else 0.0
+        if link is not max(takers, key=self._worth, default=link):
+            # A name may lead to each of its addresses in turn, and a person's login is dear.
+            spare = Supervise.link_idle if self._history.troubles_someone else SPARE_LINK_IDLE
+            # Slow lookups make many links, and an open that is left on each would earn a ban when all land.
+            idle = min(idle, 0.0 if link.opening and slow_lookups else spare)
+        too_old = now + link.born + (self._history.chain[-1].max_age or math.inf) - real
+        return max(link.used_at + GRACE, min(link.used_at + idle, too_old))
+
+    def _worth(self, link: Link) -> tuple[bool, float]:
+        """The idle link to keep is the oldest, or else the latest to have looked a later hop up."""
+        follows = link.origin.looked_up_at < math.inf
+        return self._history.addresses.lead_to(link), link.origin.dialled_at if follows else -math.inf
 
     @property
     def _waits_for_person(self) -> bool:

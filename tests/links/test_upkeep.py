@@ -10,6 +10,7 @@ from jumpd.config.schema import Supervise
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.dial_budget import DialBudget
 from jumpd.links.dialer import DialHistory, Restraint
+from jumpd.links.link import Origin
 from jumpd.links.reconcile import Demand
 from jumpd.links.upkeep import Upkeep
 from jumpd.ssh.context import DialContext
@@ -19,8 +20,8 @@ REFUSED = Failure(Cause.BASTION_UNREACHABLE, "Connection refused.", retryable=Tr
 DENIED = Failure(Cause.AUTH_FAILED, "It refused the key.", retryable=True)
 
 
-def wanted(*, is_target=False, by_login=False, **shown):
-    hop = SimpleNamespace(proxy=None, is_target=is_target)
+def wanted(*, is_target=False, by_login=False, max_age=None, **shown):
+    hop = SimpleNamespace(proxy=None, is_target=is_target, max_age=max_age)
     upkeep = Upkeep(DialHistory((hop,), DialBudget(), Restraint(), **shown), Random(0), now=0)
     upkeep.want(Demand(DialContext({}, force=by_login), Supervise(link_idle=600)), now=0)
     return upkeep
@@ -32,6 +33,17 @@ def test_a_link_is_kept_for_link_idle_or_for_good_if_a_person_made_it_and_never_
     for upkeep in upkeeps:
         upkeep.retire(now=1)
         assert upkeep.keeps_link_for == 0
+
+
+@pytest.mark.parametrize(
+    ("way", "slow_lookups", "closes"),
+    [({}, False, [600, 30]), ({}, True, [600, 0]), ({"max_age": 100}, False, [100, 30])],
+    ids=["usually", "with an open left at a slow resolver", "with a greatest age"],
+)
+def test_the_oldest_idle_link_is_kept_and_a_spare_soon_closed(way, slow_lookups, closes):
+    links = [SimpleNamespace(born=at, used_at=0, opening=1, origin=Origin(at)) for at in (0, 1)]
+    found = [wanted(**way).closes_at(link, links, 5, 5, slow_lookups=slow_lookups) for link in links]
+    assert list(map(round, found)) == closes
 
 
 def test_a_lost_link_is_redialled_until_it_would_have_idled_out():
