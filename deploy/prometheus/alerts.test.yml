@@ -107,6 +107,23 @@ tests:
             exp_annotations: { summary: Tunnels keep failing to open with target_unreachable. Run `jumpd why --failed`. }
       - { eval_time: 5m, alertname: JumpdTunnelsFailing, exp_alerts: [] }
 
+  - name: clients whose own timeout ends their opens for 150 s, and then an open tunnel on a silent link
+    interval: 15s
+    input_series:
+      - { series: jumpd_opens_abandoned_total, values: 0x2 1+1x9 10x20 }
+      - { series: 'jumpd_bastion_cuts_total{bastion="prod", cause="client_gone"}', values: 0x16 1x16 }
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: JumpdTunnelsFailing
+        exp_alerts:
+          - exp_labels: { severity: warning, cause: client_gone }
+            exp_annotations: { summary: Tunnels keep failing to open with client_gone. Run `jumpd why --failed`. }
+      - eval_time: 5m
+        alertname: JumpdTunnelsCut
+        exp_alerts:
+          - exp_labels: { severity: warning, bastion: prod, cause: client_gone }
+            exp_annotations: { summary: Tunnels via prod were cut with client_gone. Run `jumpd why --failed`. }
+
   - name: a tunnel that fails every 4 minutes, until one opens
     interval: 1m
     input_series:

@@ -58,10 +58,11 @@ groups:
           summary: jumpd's SSH listener refused a client's login. Run `jumpd why --failed`.
 
       # Failures that keep coming, or sparse ones with no success among them.
-      # Those of a target that boots within a minute are neither.
+      # Those of a target that boots within a minute are neither. A client's own timeout may end them first.
       - alert: JumpdTunnelsFailing
         expr: |
           increase(jumpd_tunnels_ended_total{cause=~"bad_request|no_route|denied|bastion_unreachable|auth_failed|login_required|host_key_rejected|forward_prohibited|target_refused|target_unreachable|target_no_banner"}[1m]) > 0
+          or label_replace(increase(jumpd_opens_abandoned_total[1m]) > 0, "cause", "client_gone", "", "")
           or increase(jumpd_tunnels_ended_total{cause=~"bad_request|no_route|denied|bastion_unreachable|auth_failed|login_required|host_key_rejected|forward_prohibited|target_refused|target_unreachable|target_no_banner"}[15m]) >= 3
             unless on (job, instance) increase(jumpd_tunnel_open_duration_seconds_count[15m]) > 0
         for: 2m
@@ -71,7 +72,7 @@ groups:
 
       - alert: JumpdTunnelsCut
         expr: |
-          increase(jumpd_bastion_cuts_total{cause=~"bastion_silent|bastion_closed|target_silent|target_reset|resume_failed"}[10m]) > 0
+          increase(jumpd_bastion_cuts_total{cause=~"bastion_silent|bastion_closed|target_silent|target_reset|resume_failed|client_gone"}[10m]) > 0
         labels: { severity: warning }
         annotations:
           summary: Tunnels via {{ $labels.bastion }} were cut with {{ $labels.cause }}. Run `jumpd why --failed`.

@@ -78,7 +78,7 @@ class Daemon:
         self.tasks, self._network = Tasks(), SystemNetwork()
         self.resolver = Resolver(self._current_config, lambda: self.ssh_address)
         ssh = SshClient(self.keyring, self.learnt_keys, self.tasks, self._listener_key)
-        self.opener, holder, self.launcher = wire(
+        self.opener, holder = wire(
             self._current_config,
             self.resolver,
             self._network,
@@ -89,7 +89,7 @@ class Daemon:
             self.tasks,
             rng,
         )
-        self.pool = holder.pool
+        self.pool, self.launcher = holder.pool, holder.launcher
         self._reached = Reached(state, self.pool, self.tasks)
         self.tunnels = Tunnels(self._current_config, self.opener, holder, self.history.add, self.metrics)
         scope = Scope(self.tunnels, DialContext(), TunnelOptions())

@@ -118,8 +118,7 @@ class LinkGroup:
         return [link for link in takers if not context or link.sharing.serves(context)]
 
     def _current(self, context: DialContext | None) -> list[Link]:
-        """The takers that the first hop's name has not left."""
-        return list(filter(self.history.addresses.lead_to, self._takers(context)))
+        return list(filter(self.history.leads_right, self._takers(context)))
 
     def ready(self, context: DialContext | None = None) -> Link | None:
         return next((link for link in self._current(context) if not link.late), None)
@@ -248,6 +247,7 @@ class LinkGroup:
         """The links that lead where this caller's own ssh would have gone."""
         old = stale(self.links, demand, self.history)
         takers = [link for link in self._takers(demand.context) if demand.takes(link) and link not in old]
+        takers = [link for link in takers if self.history.is_on_route(link, demand.came)]
         return self.history.addresses.choose(takers, demand.came) if demand.came > -math.inf else takers
 
     async def _way_in(self, demand: Demand, since: float) -> Lease[Link]:

@@ -102,6 +102,10 @@ class Link:
         self.leases = self.tunnels = self.opening = 0
         self._parting: set[Stream] = set()
         self.recovered_at = -math.inf
+        # Since when a new connection would leave from another address, in real time.
+        self.rerouted_at = math.inf
+        # A link with a BindAddress, or a routing rule of its own, seems to have moved from the start.
+        self._follows_routes = not self.moved
         # Leases by their timers, so that a verdict costs the same for any number of them.
         self._leases: dict[Timers, dict[Lease[Link], None]] = {}
         self._idle = Timers(idle.ping_interval, idle.dead_after, idle.dead_after)
@@ -314,7 +318,12 @@ class Link:
         return self.root._stream.path is not None and self.root._stream.path.moved()
 
     def network_changed(self) -> None:
-        if self.failure is None and (self.root._stream.path is None or self.moved):
+        if not ((moved := self.moved) and self._follows_routes):
+            self.rerouted_at = math.inf
+        elif self.rerouted_at == math.inf:
+            self.rerouted_at = self._clock.real()
+            log.info("route_changed", link=chain_name(self.chain))
+        if self.failure is None and (self.root._stream.path is None or moved):
             self.life.doubt(self._now())
             self._check()
 

@@ -154,7 +154,7 @@ class Pool:
         return "it did not answer in time"
 
     def at_fault(self, chain: Chain) -> Place | None:
-        """The first hop on a way that was passed over, if it is known to be in an outage."""
+        """The first hop on this way that has no link to offer, if it is known to be in an outage."""
         for group in (self.group(chain[: length + 1]) for length in range(len(chain))):
             if not group.ready():
                 return place_of(group.chain) if group.away else None

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jumpd.core.causes import CUTS
 from jumpd.core.liveness import LinkState
 from jumpd.links.group import GroupState, LinkGroup
 from jumpd.links.link import Link
@@ -20,7 +21,9 @@ def rows_of(group: LinkGroup) -> list[dict[str, Any]]:
 
 def _row(group: LinkGroup, state: GroupState, link: Link | None = None) -> dict[str, Any]:
     rtt, failure = link.life.rtt if link else None, group.upkeep.failure
-    chain = (link or group).chain
+    chain, message = (link or group).chain, None
+    if failure and not link:  # The advice of a cut is for the tunnels that it ended.
+        message = failure.evidence if failure.cause in CUTS else failure.message
     return {
         "name": chain_name(chain),
         "bastion": chain[-1].bastion,
@@ -28,7 +31,7 @@ def _row(group: LinkGroup, state: GroupState, link: Link | None = None) -> dict[
         "state": state,
         "rtt_seconds": None if rtt is None else round(rtt, 6),
         "tunnels": link.tunnels if link else 0,
-        "message": failure.message if failure and not link else None,
+        "message": message,
         "login": link and ("ssh" if link.session.by_ssh else "jumpd"),
         "login_reason": (link and link.session.by_ssh) or None,
         "advice": None,

@@ -77,6 +77,9 @@ class Metrics:
             "Clients that the SSH listener did not let in.",
             registry=registry,
         )
+        self._abandoned = prometheus.Counter(
+            "jumpd_opens_abandoned", "Opens that a client gave up after a second or more.", registry=registry
+        )
         self.dials = prometheus.Counter(
             "jumpd_link_dials", "Attempts to log in to a hop.", ["bastion", "result"], registry=registry
         )
@@ -127,7 +130,7 @@ class Metrics:
             self._opens.labels(bastion)
             self._count(bastion, _Totals(), _Totals())
         for bastion in (*self._bastions, DIRECT, UNKNOWN):
-            for cause in sorted(CUTS):
+            for cause in sorted({*CUTS, Cause.CLIENT_GONE}):
                 self._cuts.labels(bastion, cause)
 
     def take_on(self, tunnels: list[dict[str, Any]]) -> None:
@@ -146,10 +149,12 @@ class Metrics:
         if record.bastion:
             totals = _Totals(record.bytes_up, record.bytes_down, record.held_seconds)
             self._count(record.bastion, self._counted.pop(record.id, _Totals()), totals, record.outages)
-        if record.cause in CUTS:
+        if record.cause in CUTS or record.silent_seconds:
             bastion = record.blamed or (record.route if record.route in self._bastions else UNKNOWN)
             self._cuts.labels(bastion, record.cause).inc()
             self._last_cut.labels(bastion).set_to_current_time()
+        elif record.ordinary and record.failed:
+            self._abandoned.inc()
 
     def _count(self, bastion: str, before: _Totals, now: _Totals, outages: Sequence[Outage] = ()) -> _Totals:
         """Add what is new of one tunnel's totals, and return how much has been counted."""

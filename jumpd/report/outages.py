@@ -4,8 +4,10 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
-from typing import TypedDict
+from itertools import product
+from typing import NamedTuple, TypedDict
 
+from jumpd.config.schema import Supervise
 from jumpd.core.causes import Outage, Record
 from jumpd.core.text import counted, printable, span
 from jumpd.net.clock import timestamp
@@ -14,6 +16,8 @@ from jumpd.net.clock import timestamp
 RETRY_GAP = 30.0
 # Nobody retries while a fallback serves, so sightings are further apart.
 FALLBACK_GAP = 600.0
+# jumpd itself redials a lost link for this long, on default settings.
+REDIALS_FOR = Supervise.link_idle
 
 
 class Listed(TypedDict):
@@ -24,27 +28,38 @@ class Listed(TypedDict):
     tunnels: list[str]
 
 
+class _Opening(NamedTuple):
+    opened: float
+    # Since when its link had been answering, and when its client came.
+    link_up: float
+    asked: float
+
+
 class _Openings:
     """When tunnels opened, by the way that each has shown to work."""
 
     def __init__(self, records: Iterable[Record]) -> None:
         # The key is a route and a fallback's hop, empty for the first choice, or else a route, a target and a
-        # last bastion, empty for any. With each time goes how long that tunnel's link had been answering.
-        self._times: defaultdict[tuple[str, ...], list[tuple[float, float]]] = defaultdict(list)
-        for one in (one for one in records if one.bytes_down and not one.resumes):
-            opening = opened_at(one), one.link_up_seconds
-            if all(outage.get("avoided") for outage in one.outages):
+        # last bastion, each empty for any.
+        self._times: defaultdict[tuple[str, ...], list[_Opening]] = defaultdict(list)
+        for one in (one for one in records if one.bytes_down):
+            opened = opened_at(one)
+            opening = _Opening(opened, opened - one.link_up_seconds, opened - one.open_seconds)
+            if not one.resumes and all(outage.get("avoided") for outage in one.outages):
                 for hop in one.fallback.split(","):
                     self._times[one.route, hop].append(opening)
-            if not one.outages:  # One that saw an outage has recorded its end itself.
-                for bastion in {"", one.bastion}:
-                    self._times[one.route, one.target, bastion].append(opening)
+            # One that waited in an outage has recorded its end itself. One that moved has another way now.
+            waited = any(seconds(outage["began_at"]) < opened for outage in one.outages)
+            if not (waited or any(outage.get("avoided") for outage in one.outages)):
+                for target, bastion in product({"", one.target}, {"", one.bastion}):
+                    self._times[one.route, target, bastion].append(opening)
         for times in self._times.values():
             times.sort()
 
     def first_after(self, outage: Outage, witness: Record) -> str | None:
-        """After an outage that was avoided, any tunnel of that route through that hop shows the end."""
-        way: tuple[str, ...] = witness.route, witness.target, witness.bastion
+        """Any tunnel through a bastion shows the end of its outage, whatever the target."""
+        at_bastion = outage["hop"] in witness.route.split(",")
+        way: tuple[str, ...] = witness.route, "" if at_bastion else witness.target, witness.bastion
         if outage.get("avoided"):
             hop, taken = outage["hop"], witness.fallback.split(",")
             # A hop that the witness came through after all was away only on the first choice's way to it.
@@ -53,12 +68,13 @@ class _Openings:
         times = self._times.get(way, [])
         since = seconds(outage["ended_at"] or witness.ended_at)
         index = bisect.bisect_left(times, (since,))
-        if index == len(times) or times[index][0] > since + _gap(outage):
+        if index == len(times):
             return None
-        opened, link_up = times[index]
+        opened, link_up, asked = times[index]
         # A bastion was back when its link was, which may be long before a tunnel needed it.
-        by_link = outage["hop"] != witness.target and opened - link_up > since
-        return timestamp(opened - link_up if by_link else opened)
+        ended = link_up if outage["hop"] != witness.target and link_up > since else opened
+        watched_for = max(_gap(outage), REDIALS_FOR if ended < asked else 0.0)
+        return timestamp(ended) if ended <= since + watched_for else None
 
 
 def merged(witnesses: Iterable[Record], others: Iterable[Record]) -> list[Listed]:

@@ -1,6 +1,7 @@
 """Starts the helper over a link, once for all of the link's tunnels, and remembers where it can't run."""
 
 import asyncio
+import contextlib
 import functools
 import math
 import re
@@ -115,10 +116,22 @@ class Launcher:
             for session in self._sessions:
                 if session.serves(link) and session.usable and not session.full:
                     return session
-            if link not in self._starting:
-                self._starting[link] = self._tasks.spawn(self._start(link))
-            if error := await asyncio.shield(self._starting[link]):
-                raise error
+            await self._started(link)
+
+    async def leads_elsewhere(self, link: Link, session: HelperSession) -> bool:
+        """Does a helper on this link say that it is on another machine than that one?"""
+        with contextlib.suppress(Unavailable):
+            while not (there := next((one for one in self._sessions if one.link is link), None)):
+                self.check(link)
+                await self._started(link)
+            return there.helper.machine != session.helper.machine
+        return False
+
+    async def _started(self, link: Link) -> None:
+        if link not in self._starting:
+            self._starting[link] = self._tasks.spawn(self._start(link))
+        if error := await asyncio.shield(self._starting[link]):
+            raise error
 
     def _tell_abandoned(self) -> None:
         for session in self._sessions:

@@ -78,6 +78,8 @@ class Announcement(NamedTuple):
     proof: str
     # How many streams its descriptors allow.
     room: int = MAX_STREAMS
+    # Its host's name and address. They outlast a reboot, and tell the hosts behind a load balancer apart.
+    machine: str = ""
 
     def encode(self) -> bytes:
         # The shell's start-up files may have left a line unfinished.
@@ -90,7 +92,8 @@ def find_announcement(output: bytes) -> Optional[Announcement]:
         return None
     try:
         said = json.loads(found[1].decode())
-        return Announcement(str(said["path"]), str(said["secret"]), str(said["proof"]), int(said["room"]))
+        path, secret, proof, machine = (str(said[key]) for key in ("path", "secret", "proof", "machine"))
+        return Announcement(path, secret, proof, int(said["room"]), machine)
     except (ValueError, KeyError, TypeError, OverflowError):
         raise ProtocolError("a garbled announcement") from None
 

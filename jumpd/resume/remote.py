@@ -42,7 +42,14 @@ class Process(System):
         self._woken, self._waker = socket.socketpair()
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         room = MAX_STREAMS if limit < 0 else max(1, min(MAX_STREAMS, (limit - SPARE_DESCRIPTORS) // 2))
-        self.helper = Helper(self, Announcement(path, os.urandom(16).hex(), os.urandom(16).hex(), room))
+        # The address by which jumpd came in.
+        self._address = [*os.environ.get("SSH_CONNECTION", "").split()[2:], "localhost"][0]
+        secret, proof, machine = (
+            os.urandom(16).hex(),
+            os.urandom(16).hex(),
+            os.uname()[1] + " " + self._address,
+        )
+        self.helper = Helper(self, Announcement(path, secret, proof, room, machine))
         self._listener = self._listen()
         self.watch(self._woken, True, False, self._wake)
         self.watch(0, True, False, self._stdin_ready)
@@ -65,8 +72,7 @@ class Process(System):
     def connect(
         self, order: Order, wanted: Callable[[], bool], done: Callable[[Union[socket.socket, str]], None]
     ) -> None:
-        # This machine is the target at the address by which jumpd came in.
-        host = order.host or [*os.environ.get("SSH_CONNECTION", "").split()[2:], "localhost"][0]
+        host = order.host or self._address
         self._in_thread(lambda: connect(host, order, wanted), done, lambda: "the helper can't start a thread")
 
     def look_up(self, lookup: Lookup, done: Callable[[LookupReply], None]) -> None:

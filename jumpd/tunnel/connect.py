@@ -64,6 +64,7 @@ class _Job(NamedTuple):
     target: Address
     retries: Retries
     waiting: Callable[[Failure], None]
+    chose: Callable[[Chain], None]
     reached: Callable[[Link | None], None]
 
     def again(self) -> "_Job":
@@ -91,11 +92,12 @@ class Opener:
         target: Address,
         retries: Retries,
         waiting: Callable[[Failure], None] = lambda failure: None,
+        chose: Callable[[Chain], None] = lambda way: None,
         reached: Callable[[Link | None], None] = lambda link: None,
     ) -> Connection:
-        """`waiting` is told of each failure that is waited out, and `reached` of each try's link."""
+        """The callbacks are told of each failure that is waited out, and of each try's best way and link."""
+        job, left = _Job(plan, target, retries, waiting, chose, reached), retries.time_left(self._clock.now())
         try:
-            job, left = _Job(plan, target, retries, waiting, reached), retries.time_left(self._clock.now())
             # The last try is made when the time is up, but a person who is typing a code is not disturbed.
             if retries.patience and left > 0 and not plan.context.ask:
                 with contextlib.suppress(TimeoutError):
@@ -137,6 +139,7 @@ class Opener:
     async def _try(self, job: _Job, late: tuple[Link, ...], used: list[Link]) -> _Reached | None:
         """Go from link to link, and note each in `used`. None if one does no better than the `late` ones."""
         ways, moves, spent = await self._resolver.ways(job.plan), len(late), False
+        job.chose(ways.chains[0])
         end = await self._reach(job, ways, is_first=job.plan.need is Need.ASKED and not late)
         while isinstance(end, Lease):
             moves += bool(used) and used[-1].chain == end.link.chain

@@ -20,6 +20,8 @@ from jumpd.links.reconcile import Demand
 from jumpd.net.clock import Clock
 from jumpd.net.signal import Signal
 from jumpd.net.tasks import Tasks, first
+from jumpd.resume.launcher import Launcher
+from jumpd.resume.session import HelperSession
 from jumpd.routing.plan import Plan
 from jumpd.routing.resolve import Resolver
 from jumpd.ssh.hop import Chain
@@ -27,6 +29,8 @@ from jumpd.ssh.session import ChannelRefused
 from jumpd.tunnel.connectors import Connection
 
 MAX_INTERCEPTED = 3
+# A load balancer that picks one of two machines at random misses the helper this often once in 256 holds.
+MAX_MISSES = 8
 
 
 class Holder(NamedTuple):
@@ -34,6 +38,7 @@ class Holder(NamedTuple):
 
     resolver: Resolver
     pool: Pool
+    launcher: Launcher
     clock: Clock
     tasks: Tasks
     rng: Random
@@ -48,7 +53,7 @@ class Redial:
         self._holder, self._clock, self._connection, self._old = holder, holder.clock, connection, old
         self._plan, self._replan = replace(plan, context=plan.context.while_held()), replan
         self._context = self._plan.context
-        self._turns, self._intercepted = itertools.count(), 0
+        self._turns, self._intercepted, self._misses = itertools.count(), 0, 0
         # Links that led to another machine than the helper's.
         self._astray: list[Link] = []
         self.obstacle: Failure | None = None
@@ -132,22 +137,33 @@ class Redial:
         try:
             await helper.rejoin(stream, link)
         except ChannelRefused:
-            same_hop = link.hop.address == old.hop.address
-            same_host = same_hop and old.origin.address in (link.origin.address, link.origin.replaces)
-            # Behind a load balancer this may be another machine, so don't cut while the old link is attached.
-            if same_host and not stream.attached:
-                what = "is gone: it was killed, that host has rebooted, or its sshd has new rules"
-                if link.session.host_key != old.session.host_key:
-                    what = "is gone: another machine answers there now, with another host key"
-                elif not (link.origin.address or as_ip(link.hop.address.host)):
-                    what += ". Or that name now leads to another host"
-                advice = "" if old.hop.is_target else 'To survive a bastion\'s reboot, set helper = "target".'
-                stream.abort(stream.gone(what, advice))
-            elif same_hop and not same_host:
-                self._astray.append(link)
+            if link.hop.address == old.hop.address:
+                if not (what := await self._why_lost(helper, link)):
+                    self._astray.append(link)
+                elif not stream.attached:  # Otherwise the old link may yet come back.
+                    advice = 'To survive a bastion\'s reboot, set helper = "target".'
+                    stream.abort(stream.gone(what, "" if old.hop.is_target else advice))
             raise Failure(
                 Cause.RESUME_FAILED, f"The helper was not on the machine that answers as {link.hop}."
             ) from None
+
+    async def _why_lost(self, helper: HelperSession, link: Link) -> str | None:
+        """The helper is not behind this link. None if another login may find it."""
+        old, holder = self._old, self._holder
+        if old.origin.address not in (link.origin.address, link.origin.replaces):
+            return None
+        if link.session.host_key != old.session.host_key:
+            return "is gone: another machine answers there now, with another host key"
+        # A target is often given a new host name just before its reboot.
+        if not old.hop.is_target and await holder.launcher.leads_elsewhere(link, helper):
+            self._misses += 1
+            is_free = not holder.pool.group(link.chain).history.way_troubles_someone
+            if is_free and self._misses < MAX_MISSES and not link.origin.replaces:
+                return None
+            return "is out of reach: another machine answers there now"
+        what = "is gone: it was killed, that host has rebooted, or its sshd has new rules"
+        hidden = old.hop.is_target and not (link.origin.address or as_ip(link.hop.address.host))
+        return what + ". Or that name now leads to another host" * hidden
 
     async def _outlive(self, link: Link) -> None:
         """The path works, so the old link is dead unless it answers once TCP's back-off is over."""

@@ -18,6 +18,7 @@ from jumpd.net.stream import Stream
 from jumpd.routing.plan import Plan, SshWay, TunnelOptions, make_plan
 from jumpd.routing.resolve import Resolver
 from jumpd.ssh.context import DialContext
+from jumpd.ssh.hop import Chain
 from jumpd.ssh.known_hosts import UnconfirmedKey
 from jumpd.tunnel.request import Client, Request
 from jumpd.tunnel.scope import Scope
@@ -97,9 +98,11 @@ class Adopter:
         except ValueError:
             raise LeftToSsh from None
         plan, options = await self.plan(target, request.options, request.context or DialContext())
+        way: Chain = ()
 
         def gone() -> None:
-            left = Failure(Cause.CLIENT_GONE, f"The client left before jumpd had logged in to {plan.label}.")
+            what = f"The client left before jumpd had logged in to {plan.label}."
+            left = Failure(Cause.CLIENT_GONE, what, hop=self._pool.at_fault(way), outage=True)
             self._scope.start(
                 replace(request, options=TunnelOptions(plan.label), refusal=left), Client(caller)
             )
@@ -107,7 +110,8 @@ class Adopter:
         caller.on_close.append(gone)
         try:
             if plan.is_own:
-                await self._log_in(plan, began)
+                (way,) = (await self._resolver.ways(plan)).chains
+                await self._log_in(plan, way, began)
         except Failure as failure:
             if failure.cause in _SSH_MAY_MANAGE:
                 raise LeftToSsh(f"[{failure.cause}] {failure.message}") from None
@@ -121,8 +125,7 @@ class Adopter:
             caller.on_close.remove(gone)
         return replace(request, options=options, context=plan.context)
 
-    async def _log_in(self, plan: Plan, came: float) -> None:
-        (chain,) = (await self._resolver.ways(plan)).chains
+    async def _log_in(self, plan: Plan, chain: Chain, came: float) -> None:
         if not chain:
             return
         config, defaults, context, settings = (

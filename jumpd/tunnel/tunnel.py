@@ -26,6 +26,7 @@ from jumpd.net.tasks import first
 from jumpd.report.log import log, warn_once
 from jumpd.report.metrics import Metrics
 from jumpd.routing.plan import Plan
+from jumpd.ssh.hop import Chain
 from jumpd.targets.monitor import Monitors, Probed, TargetMonitor
 from jumpd.targets.replay import Opening
 from jumpd.tunnel.connect import Opener
@@ -38,7 +39,7 @@ from jumpd.tunnel.request import Client, Request
 
 # Plain ssh loses a longer backlog too, since the server's next window adjustment resets its closed socket.
 SSH_BACKLOG = 128 * 1024
-# A target that hangs up this soon after a resume had done so during the hold.
+# A target that hangs up this soon after a resume, and not in answer to its client, did so in the hold.
 JUST_RESUMED = 2.0
 
 
@@ -68,12 +69,13 @@ class Tunnel:
         self._relay: Relay | None = None
         self.monitor: TargetMonitor | None = None
         self._linger: Alarm | None = None
-        self._unsent = 0
+        self._unsent = self._up_at_resume = 0
         # What it waits for while it opens, and a hint on how it ended.
         self.waits_for: Failure | None = None
         self.hint = ""
         # Until it is open: how far it has come, should its client leave before any try has failed.
         self._progress: Callable[[], str] | None = None
+        self._best_way: Chain = ()
         self.on_open: Callable[[], None] = lambda: None
         # Until the target has spoken: what to blame if the client gives up.
         self._unanswered: Callable[[], Failure | None] | None = None
@@ -112,7 +114,11 @@ class Tunnel:
                 self.end(Failure.internal(error).outcome)
         await self._ended.wait()
         assert self.life.outcome is not None
-        if (hop := self.life.outcome.hop) and self.connection:
+        hop = self.life.outcome.hop
+        # A client with a short timeout leaves before any try of its own has failed.
+        if self.life.outcome.cause is Cause.CLIENT_GONE and not (hop or self.connection or self.waits_for):
+            hop = self._services.holder.pool.at_fault(self._best_way)
+        if hop and self.connection:
             self.patience.blame(hop, self.clock.real())
         elif hop:
             self._kept_waiting_by(hop)
@@ -168,7 +174,8 @@ class Tunnel:
             if self.client.stream.is_closed:
                 raise Failure(Cause.CLIENT_GONE, "The client left before the tunnel was open.")
             attempt = replace(plan, need=need, came=self.began)
-            connection = await self._services.opener.connect(attempt, target, retries, waiting, reached)
+            opener = self._services.opener
+            connection = await opener.connect(attempt, target, retries, waiting, self._chose, reached)
             self.connection = connection
             self.life.opened()
             self.bastion, self.waits_for = connection.label, None
@@ -229,6 +236,9 @@ class Tunnel:
             text = f"waiting up to {left}: {failure.evidence.rstrip('.')}"
             self.client.notice(text, event="waiting" if news else "progress")
         self.waits_for = failure
+
+    def _chose(self, way: Chain) -> None:
+        self._best_way = way
 
     def _reached(self, target: Address, link: Link | None) -> None:
         """A link that answers ends its hops' outage, though the target may keep the tunnel waiting."""
@@ -299,15 +309,17 @@ class Tunnel:
         patience, speaks_ssh = self.patience, self.connection and self.connection.gate.admission.speaks_ssh
         if patience.resumes and speaks_ssh and not self.client.stream.at_eof:
             ended = patience.outages[-1].ended
-            if ended is None or self.clock.real() - ended < JUST_RESUMED:
+            unasked = self.bytes_up == self._up_at_resume
+            if ended is None or (unasked and self.clock.real() - ended < JUST_RESUMED):
                 advice = "If its sshd has ClientAliveInterval, raise ClientAliveCountMax there."
                 self.hint = f"{self.target} hung up during the hold. {advice}"
                 self.client.notice(self.hint)
 
     def _report(self, event: str, text: str) -> None:
         if event == "resumed" and self.connection:
-            self.bastion = self.connection.label
-            self._services.metrics.resumes.labels("resumed").inc()
+            self.bastion, self._up_at_resume = self.connection.label, self.bytes_up
+            if not self.is_over:  # A client that gave up has left only its last bytes to deliver.
+                self._services.metrics.resumes.labels("resumed").inc()
             if self._linger:
                 self._linger.set(self.clock.now() + LINGER)
         self._services.hold_log.write(event, self.id, self.target, text)

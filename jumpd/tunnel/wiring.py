@@ -29,7 +29,7 @@ def wire(
     clock: Clock,
     tasks: Tasks,
     rng: Random,
-) -> tuple[Opener, Holder, Launcher]:
+) -> tuple[Opener, Holder]:
     gates = Gates(clock, tasks)
     dialer = Dialer(network, ssh, gates.open_forward, config, clock, tasks, metrics)
     pool = Pool(dialer, network.changed, clock, tasks, rng)
@@ -38,4 +38,4 @@ def wire(
     direct = DirectConnector(network, clock, serves_only_owner)
     helper = HelperConnector(resolver, pool, launcher, direct, clock)
     opener = Opener(resolver, pool, gates, direct, helper, clock, rng)
-    return opener, Holder(resolver, pool, clock, tasks, rng, {}), launcher
+    return opener, Holder(resolver, pool, launcher, clock, tasks, rng, {})

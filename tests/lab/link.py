@@ -61,6 +61,15 @@ class Subnet:
         host.address = host.links[0].address
         return link
 
+    def balance(self, *addresses):
+        """A new address, whose connections go to these in turn, as through a load balancer."""
+        front, turns = self.new_address(), ", ".join(f"{n}: {one}" for n, one in enumerate(addresses))
+        rule = f"ip daddr {front} dnat to numgen inc mod {len(addresses)} map {{ {turns} }}"
+        chain = f"chain front {{ type nat hook prerouting priority 0; {rule}; }}"
+        self.router.configure(["nft", "-f", "-"], f"table ip balancer {{\n{chain}\n}}\n")
+        self.router.ip(f"route add {front} dev port1")  # Proxy ARP answers only for what has a route.
+        return front
+
     def new_address(self):
         self._last_number += 1
         return f"{self._prefix}.{self._last_number}"
@@ -161,6 +170,15 @@ class Link:
             f"addr del {old}/24 dev {self._device}", f"addr add {self.address}/24 dev {self._device}"
         )
         self.host.address = self.host.links[0].address
+
+    def prefer_new_address(self):
+        """New connections leave from another address, as after docking a laptop. The old one still works."""
+        new = self._subnet.new_address()
+        self._subnet.router.ip(f"route add {new} dev {self._port}")
+        self._box.ip(f"route add {new} dev near")
+        route = f"route replace {new.rpartition('.')[0]}.0/24 dev {self._device} src {new}"
+        self.host.ip(f"addr add {new}/32 dev {self._device}", route)
+        return new
 
     def set_power(self, on):
         """Kept apart from `silence`, so that a reboot does not end an outage."""

@@ -47,6 +47,10 @@ class Network:
         """Add an sshd that the client reaches across `link`, with no bastion."""
         return self._add_sshd(self._outside, sshd_options)
 
+    def load_balancer(self, *bastions):
+        """The address of one that sends each new connection to the next of these."""
+        return self._outside.balance(*(one.address for one in bastions))
+
     def change_client_address(self):
         self.link.change_address()
         return self.client.address

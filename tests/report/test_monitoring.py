@@ -88,7 +88,7 @@ def test_every_cause_that_nobody_asked_for_has_an_alert():
         cause for causes in re.findall(r'cause=~"(.*?)"', RULES.read_text()) for cause in causes.split("|")
     }
     # JumpdCrashed goes by the crash's time, since a daemon may die with no tunnel open.
-    assert named == set(Cause) - ORDINARY - {Cause.CLOSED, Cause.SHUTDOWN, Cause.DAEMON_DIED}
+    assert named == set(Cause) - {Cause.FINISHED, Cause.CLOSED, Cause.SHUTDOWN, Cause.DAEMON_DIED}
 
 
 def test_the_dashboards_panels_do_not_overlap_and_their_legends_and_causes_are_right():

@@ -16,7 +16,7 @@ from jumpd.net.clock import timestamp
 from jumpd.report.metrics import Metrics
 from jumpd.report.outages import merged
 from tests.lab import echo, wait_for
-from tests.lab.controls import Piped, comes_true, stdio_tunnel
+from tests.lab.controls import Piped, comes_true, remote_cat, stdio_tunnel
 from tests.lab.office import INSIDE
 from tests.lab.trips import bastion
 from tests.openssh.test_runs import gw_and_app
@@ -581,3 +581,56 @@ def test_a_chain_is_preferred_again_once_its_first_hop_has_been_well_for_10_s(la
     outer.start()
     wait_for(lambda: link_states(jumpd)["outer"] == "up", 20, "the redial")
     wait_for(lambda: not takes_fallback(), 10 + 2, "the return")
+
+
+@pytest.mark.parametrize("way", ["route", "its own"])
+def test_an_outage_is_on_record_though_each_client_gives_up_before_jumpd_would(lab, way):
+    net = lab.network()
+    if way == "route":
+        jumpd = lab.jumpd('routes = [{ targets = "*", via = "gw" }]\n' + bastion(net.bastions[0], "gw"))
+        ssh = lab.ssh_argv(net.targets[0], "true", through=jumpd, options=["-oConnectTimeout=2"])
+    else:
+        user = gw_and_app(lab, net, "ProxyJump gw")
+        user.add_block()
+        jumpd, ssh = user.jumpd, ["timeout", "2", "ssh", "-F", user.adopted, "app", "true"]
+    assert net.client.run(ssh, env=jumpd.env).returncode == 0
+    net.link.silence()
+    wait_for(lambda: "suspect" in link_states(jumpd).values(), what="the silence to show")
+    assert net.client.run(ssh, env=jumpd.env).returncode != 0
+    jumpd.wait_cause("client_gone")
+    assert wait_for(lambda: [one["hop"] for one in outages(jumpd)]) == ["gw"]
+    assert jumpd.metric("jumpd_opens_abandoned_total") == 1
+
+
+def test_a_session_that_its_client_gives_up_in_a_hold_counts_as_cut_and_not_as_resumed(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(
+        'routes = [{ targets = "*", via = "gw", resume = 90 }]\n' + bastion(net.bastions[0], "gw")
+    )
+    gone, stays = (remote_cat(lab, net.targets[0], jumpd).working() for _ in range(2))
+    net.link.silence()
+    wait_for(lambda: HOLDING in gone.said(), what="the notice")
+    gone.process.terminate()
+    jumpd.wait_cause("client_gone")
+    net.link.restore()
+    wait_for(lambda: len(jumpd.events("tunnel_resumed")) == 2, 30, "the last bytes to go")
+    cut = jumpd.metric("jumpd_bastion_cuts_total", bastion="gw", cause="client_gone")
+    assert stays.answers() and (cut, jumpd.metric("jumpd_resumes_total", result="resumed")) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("hop", "opened", "link_up", "ended"),
+    [("prod", 400, 265, 135), ("prod", 400, 0, None), ("prod", 9000, 1000, None), ("app:22", 130, 500, None)],
+    ids=["a redial saw it", "nobody watched", "a much later link", "another target"],
+)
+def test_a_bastions_outage_ends_with_the_link_that_jumpd_redialled_whatever_it_carries_next(
+    hop, opened, link_up, ended
+):
+    def tunnel(target, began, ended, hop, **more):
+        seen = [Outage(hop=hop, bastion="prod", began_at=timestamp(ended - 20), ended_at=None)]
+        times = {"ended_at": timestamp(ended), "duration_seconds": ended - began, **more}
+        return Record(target, target, "prod", "", "", **times, bytes_up=1, bytes_down=1, outages=seen)
+
+    cut_in_the_next = tunnel("db:22", opened, opened + 100, "prod", link_up_seconds=link_up)
+    records = [tunnel("app:22", 0, 120, hop), cut_in_the_next]
+    assert [one["ended_at"] for one in merged(records, records)] == [ended and timestamp(ended), None]

@@ -149,6 +149,22 @@ def test_a_session_that_the_target_ends_during_a_hold_names_its_setting(lab):
     assert "ClientAliveInterval" in jumpd.run("why", "--failed").stdout
 
 
+def test_a_target_that_hangs_up_in_answer_to_its_client_just_after_a_hold_gets_no_hint(lab):
+    def sshd_until_told_to_disconnect(sock):
+        sock.sendall(b"SSH-2.0-x\r\n")
+        sock.recv(1)
+
+    cable = lab.proxy(lab.sshd())
+    jumpd = lab.jumpd(route(cable, resume="8h"))
+    client = stdio_tunnel(lab, lab.server(sshd_until_told_to_disconnect), jumpd)
+    assert client.sock.recv(99).startswith(b"SSH-")
+    cable.reset()
+    wait_for(lambda: jumpd.events("tunnel_resumed"), what="the resume")
+    client.sock.sendall(b".")
+    assert client.sock.recv(1) == b"" and client.finish() == 0
+    assert "hung up" not in client.said()
+
+
 def test_doctor_and_the_manual_say_that_a_helper_on_the_target_changes_the_clients_address(lab):
     net = lab.network()
     gateway, target = net.bastions[0], net.targets[0]

@@ -85,7 +85,8 @@ class HelperProcess(Process, System):
     def __init__(self, sshd, stdio, name):
         super().__init__()
         self._sshd, self.host, self._stdio, self._loop = sshd, sshd.host, stdio, sshd.host.loop
-        self.helper = Helper(self, Announcement(f"/tmp/{name}", f"secret of {name}", f"proof of {name}"))
+        secrets = f"secret of {name}", f"proof of {name}"
+        self.helper = Helper(self, Announcement(f"/tmp/{name}", *secrets, machine=self.host.address))
         self.running, self._begun, self._timer_at = True, False, math.inf
         self._channels = []
         sshd.unix_sockets[self.helper.announcement.path] = self._accept

@@ -123,7 +123,7 @@ class World(Stage):
         self.clock = Clock(lambda: self.loop.real + 1e-10 * next(readings))
         self.network, self.tasks = _Network(self), Tasks()
         self.resolver, client = Resolver(config, lambda: None), ssh.Client(self.network, self.clock)
-        opener, holder, _ = wire(
+        opener, holder = wire(
             config,
             self.resolver,
             self.network,

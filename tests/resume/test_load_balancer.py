@@ -1,0 +1,55 @@
+"""One address and one host key stand for several bastions, and the helper is on only one of them."""
+
+import pytest
+
+from jumpd.tunnel.redial import MAX_MISSES
+from tests.lab import echo
+from tests.lab.controls import stdio_tunnel
+from tests.scenes import cuts, person
+
+
+def balanced(lab, *turns, **bastion):
+    """`turns` are the bastions that connections go to, by number, over and over."""
+    net = lab.network(bastions=max(turns) + 1, bastion=bastion)
+    for twin in net.bastions[1:]:
+        twin.become_twin_of(net.bastions[0])
+    via = f"{lab.user}@{net.load_balancer(*(net.bastions[n] for n in turns))}"
+    jumpd = lab.jumpd(f'supervise.resume = "8h"\nroutes = [{{ targets = "*", via = "{via}" }}]\n')
+    return net, jumpd, lab.server(echo, net.targets[0].host), via
+
+
+@pytest.mark.parametrize("fault", ["reset", "new address"])
+def test_a_hold_logs_in_again_until_it_is_on_the_helpers_machine(lab, fault):
+    net, jumpd, server, _ = balanced(lab, 0, 1, 2)
+    client = stdio_tunnel(lab, server, jumpd).working()
+    net.client.abort_connections("dport", "=", "22") if fault == "reset" else net.change_client_address()
+    assert client.answers(30) and not cuts(jumpd), client.said()
+    assert [one.logins() for one in net.bastions] == [2, 1, 1]
+
+
+def test_the_reboot_of_the_helpers_own_machine_ends_a_hold_at_the_first_login_there(lab):
+    net, jumpd, server, _ = balanced(lab, 0, 1)
+    client = stdio_tunnel(lab, server, jumpd).working()
+    net.reboot(net.bastions[0])
+    assert client.process.wait(30) == 1 and "that host has rebooted" in client.said()
+    assert [one.logins() for one in net.bastions] == [2, 1]
+
+
+def test_a_person_is_asked_for_one_login_only(lab):
+    net, jumpd, server, via = balanced(lab, 0, 1, second_factor=True)
+    log_in = ["login", via]
+    jumpd.run(*log_in, env=person(lab, net.bastions[0].code), check=True)
+    client = stdio_tunnel(lab, server, jumpd).working()
+    net.client.abort_connections("dport", "=", "22")
+    jumpd.run(*log_in, env=person(lab, net.bastions[0].code), check=True)
+    assert client.process.wait(30) == 1 and "another machine answers there now" in client.said()
+
+
+@pytest.mark.slow
+def test_a_hold_of_hours_ends_within_two_minutes_where_the_helpers_machine_never_answers_again(lab):
+    net, jumpd, server, _ = balanced(lab, 0, *[1] * 50)
+    net.link_to(1).limit_connections()
+    client = stdio_tunnel(lab, server, jumpd).working()
+    net.client.abort_connections("dport", "=", "22")
+    assert client.process.wait(120) == 1 and "another machine answers there now" in client.said()
+    assert (net.bastions[1].logins(), net.link_to(1).blocked()) == (MAX_MISSES, 0)
