@@ -99,22 +99,21 @@ class DialHistory:
     def way_troubles_someone(self) -> bool:
         return any(one.troubles_someone for one in self.way)
 
+    @property
+    def has_master(self) -> bool:
+        """An ssh would put all its sessions on one `ControlMaster`."""
+        return any(hop.control_path for hop in self.spelling)
+
     def is_on_route(self, link: Link, since: float = math.inf) -> bool:
         """False if an ssh that began then would have taken a newer route, as after docking a laptop.
 
         A link that is silent is judged as such, and one that is dear to replace is kept.
         """
-        return since <= link.root.rerouted_at or link.late or self.way_troubles_someone
-
-    def leads_right(self, link: Link) -> bool:
-        """Neither the first hop's name nor this machine's route has left it."""
-        return self.addresses.lead_to(link) and self.is_on_route(link)
+        return since <= link.root.rerouted_at or link.late or self.way_troubles_someone or self.has_master
 
     def logs_in_freely(self, context: DialContext) -> bool:
         """Would another link be a TCP connection of its own, and cost nothing but a dial at each hop?"""
-        # The caller's own ssh would have put all its sessions on one master.
-        has_master = context.for_ssh and any(hop.control_path for hop in self.spelling)
-        return not (self.chain[0].proxy or has_master or self.way_troubles_someone)
+        return not (self.chain[0].proxy or (context.for_ssh and self.has_master) or self.way_troubles_someone)
 
     def blamed(self, failure: Failure, parent: Link | None) -> Failure:
         """Name the hop at fault in a failure to get here. It is an outage if that hop has worked before."""

@@ -6,7 +6,7 @@ from collections import deque
 from enum import StrEnum
 from random import Random
 
-from jumpd.core.causes import CUTS, Cause, Failure
+from jumpd.core.causes import CUTS, KEYS_REFUSED, Cause, Failure
 from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, Need
 from jumpd.core.hold_down import HoldDown
 from jumpd.core.liveness import LinkState
@@ -118,7 +118,9 @@ class LinkGroup:
         return [link for link in takers if not context or link.sharing.serves(context)]
 
     def _current(self, context: DialContext | None) -> list[Link]:
-        return list(filter(self.history.leads_right, self._takers(context)))
+        """The takers that neither the first hop's name nor this machine's route has left."""
+        takers = filter(self.history.is_on_route, self._takers(context))
+        return list(filter(self.history.addresses.lead_to, takers))
 
     def ready(self, context: DialContext | None = None) -> Link | None:
         return next((link for link in self._current(context) if not link.late), None)
@@ -144,9 +146,10 @@ class LinkGroup:
 
     @property
     def away(self) -> bool:
-        """Its links are silent, or its hop can't be reached. A dial that is only slow shows nothing."""
+        """Its links are silent, or its hop can't be reached. A slow dial or lookup shows nothing."""
         failure = self.upkeep.failure
-        return self.state is GroupState.SUSPECT or bool(failure and failure.hop and failure.retryable)
+        silent = bool(self.links) and all(link.suspect for link in self.links)
+        return silent or bool(failure and failure.hop and failure.retryable)
 
     @property
     def silence(self) -> float:
@@ -410,7 +413,10 @@ class LinkGroup:
         elif failure and (request.parent or not self.parent) and not self.links:
             self.upkeep.failed(failure, request.dial.began)
         elif failure and shows_no_move(failure, place_of(self.history.way[0].chain)):
-            serve_stale(self._takers(request.demand.context), self._clock.real())
+            serve_stale(takers := self._takers(request.demand.context), self._clock.real())
+            # The new route leads to the same host, which no longer takes these keys.
+            for one in takers if failure.cause in KEYS_REFUSED else ():
+                one.root.rerouted_at = math.inf
         self._review()
         if link:
             self._news.fire()

@@ -3,7 +3,7 @@
 An answer is trusted for the dial budget's window. Times are real ones.
 """
 
-from jumpd.core.causes import Cause, Failure, Place, Unresolved
+from jumpd.core.causes import KEYS_REFUSED, Failure, Place, Unresolved
 from jumpd.core.dial_budget import WINDOW
 from jumpd.links.dialer import DialHistory
 from jumpd.links.link import Link
@@ -23,8 +23,7 @@ def stale(links: list[Link], demand: Demand, history: DialHistory) -> list[Link]
 
 def shows_no_move(failure: Failure, first_hop: Place) -> bool:
     """This failed dial says nothing of where the name leads."""
-    expired = failure.cause in (Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED)
-    return expired or isinstance(failure, Unresolved) or failure.hop == first_hop
+    return failure.cause in KEYS_REFUSED or isinstance(failure, Unresolved) or failure.hop == first_hop
 
 
 def serve_stale(links: list[Link], real: float) -> None:

@@ -100,7 +100,7 @@ class Upkeep:
     def _worth(self, link: Link) -> tuple[bool, float]:
         """The idle link to keep is the oldest, or else the latest to have looked a later hop up."""
         follows = link.origin.looked_up_at < math.inf
-        return self._history.leads_right(link), link.origin.dialled_at if follows else -math.inf
+        return self._history.addresses.lead_to(link), link.origin.dialled_at if follows else -math.inf
 
     @property
     def _waits_for_person(self) -> bool:

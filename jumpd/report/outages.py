@@ -16,7 +16,7 @@ from jumpd.net.clock import timestamp
 RETRY_GAP = 30.0
 # Nobody retries while a fallback serves, so sightings are further apart.
 FALLBACK_GAP = 600.0
-# jumpd itself redials a lost link for this long, on default settings.
+# jumpd redials a lost link for this long by default, so one that is made before a tunnel comes shows an end.
 REDIALS_FOR = Supervise.link_idle
 
 

@@ -17,7 +17,7 @@ from jumpd.net.signal import Signal
 from jumpd.routing.plan import Plan
 from jumpd.ssh.hop import chain_name
 from jumpd.tunnel.connectors import Connection
-from jumpd.tunnel.redial import Holder, Redial
+from jumpd.tunnel.redial import Astray, Holder, Redial
 
 # A suspect link gets this much longer, or a quarter of a short `dead_after`, before its tunnels are held.
 BLIP = 2.0
@@ -193,6 +193,8 @@ class Hold:
             what = "No new login succeeded"
             why = "needed a person" if obstacle.cause is Cause.LOGIN_REQUIRED else "was refused"
             advice = f"The login {why}; to have longer to mend that, raise `resume`."
+        elif isinstance(obstacle, Astray):
+            what, advice = "The helper was not found again", "Its host may have been replaced."
         what += f" within {span(self._patience.allowed)}, and {STILL_RUNNING}."
         advice += f" The last try: {obstacle.message}" if obstacle else ""
         return Failure(Cause.RESUME_FAILED, what, advice, hop=place, outage=True)

@@ -33,6 +33,10 @@ MAX_INTERCEPTED = 3
 MAX_MISSES = 8
 
 
+class Astray(Failure):
+    """A login worked, but not at the helper's machine."""
+
+
 class Holder(NamedTuple):
     """What all holds work with."""
 
@@ -76,6 +80,8 @@ class Redial:
     async def attempt(self, within: float, *, last: bool) -> None:
         """Get a link `within` that time, and make use of it for as long as it answers. Raises Failure."""
         need = Need.LAST_TRY if last else Need.RETRY if self._connection.resumable else Need.SPARE
+        if self._misses and not last:  # Logins that work are not spaced, so leave one for the user's own ssh.
+            need = Need.FURTHER
         self._astray, self.found_link = [link for link in self._astray if link.failure is None], False
         ways: list[Chain] = []
         # A finished dial keeps its demand, which must not keep this hold and its buffers through `self`.
@@ -143,7 +149,7 @@ class Redial:
                 elif not stream.attached:  # Otherwise the old link may yet come back.
                     advice = 'To survive a bastion\'s reboot, set helper = "target".'
                     stream.abort(stream.gone(what, "" if old.hop.is_target else advice))
-            raise Failure(
+            raise Astray(
                 Cause.RESUME_FAILED, f"The helper was not on the machine that answers as {link.hop}."
             ) from None
 

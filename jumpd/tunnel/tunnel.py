@@ -350,7 +350,7 @@ class Tunnel:
             self.life.end(failure.outcome)
         # A link that has closed is not silent, whether or not a ping was under way at that moment.
         closed = link and link.failure and link.failure.cause in (Cause.BASTION_CLOSED, Cause.TARGET_RESET)
-        silent = link and link.state is LinkState.SUSPECT and not closed
+        silent = link and link.state is LinkState.SUSPECT and not (closed or link.resolving)
         silence = link.life.silence(self.clock.now()) if link and silent else 0.0
         finished = upstream is not None and (upstream.at_eof or upstream.is_closed)
         hop = str(link.hop) if link else ""

@@ -41,8 +41,7 @@ def test_a_link_is_kept_for_link_idle_or_for_good_if_a_person_made_it_and_never_
     ids=["usually", "with an open left at a slow resolver", "with a greatest age"],
 )
 def test_the_oldest_idle_link_is_kept_and_a_spare_soon_closed(way, slow_lookups, closes):
-    root = SimpleNamespace(rerouted_at=math.inf)
-    links = [SimpleNamespace(born=at, used_at=0, opening=1, origin=Origin(at), root=root) for at in (0, 1)]
+    links = [SimpleNamespace(born=at, used_at=0, opening=1, origin=Origin(at)) for at in (0, 1)]
     found = [wanted(**way).closes_at(link, links, 5, 5, slow_lookups=slow_lookups) for link in links]
     assert list(map(round, found)) == closes
 

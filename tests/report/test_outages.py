@@ -634,3 +634,16 @@ def test_a_bastions_outage_ends_with_the_link_that_jumpd_redialled_whatever_it_c
     cut_in_the_next = tunnel("db:22", opened, opened + 100, "prod", link_up_seconds=link_up)
     records = [tunnel("app:22", 0, 120, hop), cut_in_the_next]
     assert [one["ended_at"] for one in merged(records, records)] == [ended and timestamp(ended), None]
+
+
+def test_clients_that_leave_while_sshd_looks_a_name_up_show_no_outage_and_no_cut(lab):
+    net = lab.network()
+    lab.slow_dns(net.bastions[0].host, {"app.corp": net.targets[0].address}, 600)
+    jumpd, server = lab.jumpd(route(net.bastions[0], links=1)), lab.server(echo, net.targets[0].host)
+    other = stdio_tunnel(lab, server, jumpd).working()
+    by_name = stdio_tunnel(lab, SimpleNamespace(address="app.corp", port=server.port), jumpd)
+    wait_for(lambda: "suspect" in link_states(jumpd).values(), what="the stall to show")
+    for client in (other, by_name):
+        client.sock.close()
+    jumpd.wait_cause("client_gone")
+    assert outages(jumpd) == [] and not jumpd.metric("jumpd_bastion_cuts_total", cause="client_gone")

@@ -1,20 +1,23 @@
 """One address and one host key stand for several bastions, and the helper is on only one of them."""
 
+import time
+
 import pytest
 
 from jumpd.tunnel.redial import MAX_MISSES
 from tests.lab import echo
 from tests.lab.controls import stdio_tunnel
 from tests.scenes import cuts, person
+from tests.sim.manual import DIAL_WINDOW
 
 
-def balanced(lab, *turns, **bastion):
+def balanced(lab, *turns, resume="8h", **bastion):
     """`turns` are the bastions that connections go to, by number, over and over."""
     net = lab.network(bastions=max(turns) + 1, bastion=bastion)
     for twin in net.bastions[1:]:
         twin.become_twin_of(net.bastions[0])
     via = f"{lab.user}@{net.load_balancer(*(net.bastions[n] for n in turns))}"
-    jumpd = lab.jumpd(f'supervise.resume = "8h"\nroutes = [{{ targets = "*", via = "{via}" }}]\n')
+    jumpd = lab.jumpd(f'supervise.resume = "{resume}"\nroutes = [{{ targets = "*", via = "{via}" }}]\n')
     return net, jumpd, lab.server(echo, net.targets[0].host), via
 
 
@@ -45,11 +48,21 @@ def test_a_person_is_asked_for_one_login_only(lab):
     assert client.process.wait(30) == 1 and "another machine answers there now" in client.said()
 
 
+def test_a_hold_that_runs_out_at_another_machine_does_not_blame_the_network(lab):
+    net, jumpd, server, _ = balanced(lab, 0, *[1] * 9, resume="4s")
+    client = stdio_tunnel(lab, server, jumpd).working()
+    net.client.abort_connections("dport", "=", "22")
+    assert client.process.wait(30) == 1 and "replaced" in client.said() and "VPN" not in client.said()
+
+
 @pytest.mark.slow
-def test_a_hold_of_hours_ends_within_two_minutes_where_the_helpers_machine_never_answers_again(lab):
+def test_the_search_at_a_replaced_bastion_ends_within_two_minutes_and_leaves_room_for_plain_ssh(lab):
     net, jumpd, server, _ = balanced(lab, 0, *[1] * 50)
     net.link_to(1).limit_connections()
     client = stdio_tunnel(lab, server, jumpd).working()
+    time.sleep(DIAL_WINDOW)
     net.client.abort_connections("dport", "=", "22")
-    assert client.process.wait(120) == 1 and "another machine answers there now" in client.said()
-    assert (net.bastions[1].logins(), net.link_to(1).blocked()) == (MAX_MISSES, 0)
+    time.sleep(DIAL_WINDOW * 2 / 3)
+    assert lab.ssh(net.bastions[1], "true").returncode == 0
+    assert client.process.wait(100) == 1 and "another machine answers there now" in client.said()
+    assert (net.bastions[1].logins(), net.link_to(1).blocked()) == (MAX_MISSES + 1, 0)
