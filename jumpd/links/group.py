@@ -6,8 +6,9 @@ from collections import deque
 from enum import StrEnum
 from random import Random
 
+from jumpd.config.schema import Supervise
 from jumpd.core.causes import CUTS, KEYS_REFUSED, Cause, Failure
-from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, Need
+from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, WINDOW, Need
 from jumpd.core.hold_down import HoldDown
 from jumpd.core.liveness import LinkState
 from jumpd.core.text import span
@@ -306,6 +307,8 @@ class LinkGroup:
             self._tell_of_turn(demand, facts.turn_at - now)
         if isinstance(step, Link | Failure):
             del self._waiters[waiter]
+            if demand.replaces and isinstance(step, Link):
+                demand.replaces.retired = True
             if result and isinstance(step, Link):
                 if demand.by_name and not demand.settings.helper_on:
                     self._lookups.granted(step, now)
@@ -437,6 +440,17 @@ class LinkGroup:
             self.upkeep.passed_over(now)
         self.hold_down.troubled(now)
         self._review()
+
+    def led_nowhere(self, link: Link, context: DialContext, settings: Supervise) -> None:
+        """One name can stand for several bastions, and a retry by plain ssh may get one that works."""
+        now = self._clock.now()
+        if now - link.dead_end_since < WINDOW:
+            link.dead_end_since = min(link.dead_end_since, now)
+        elif self.history.logs_in_freely(context):
+            link.dead_end_since = now
+            demand = Demand(context.unattended(), settings, Need.SPARE, lambda one: one is not link)
+            self._waiters[Waiter(demand._replace(replaces=link), now)] = None
+            self._review()
 
     def network_changed(self, *, woke: bool) -> None:
         """Whatever was tried on the old network is tried again at once."""

@@ -196,7 +196,7 @@ class Launcher:
                     said = " ".join(
                         (process.stderr or bytes(process.inbox)).decode("utf-8", "replace").split()
                     )
-                    needs = "it needs python3, 3.6 or later, and no forced command"
+                    needs = "it needs python3, 3.6 or later, a temporary folder, and no forced command"
                     why = f"{needs}; the host said: {said[-200:]!r}"
                     raise process.failure or Unavailable(why)
                 del process.inbox[:-NOISE_KEPT]

@@ -51,6 +51,7 @@ SOCKET_CHECK = 1.0
 MAX_PADDING = 9216
 MAX_STREAMS = 1000
 TOO_MANY = "too many tunnels"
+NO_THREAD = "no thread"
 
 _OFFSET = struct.Struct(">Q")
 _HEADER = struct.Struct(">BI")

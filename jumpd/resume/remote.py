@@ -22,7 +22,15 @@ from jumpd.core.tcpwatch import TcpSample
 from jumpd.net.tcp import Resets, reset_on_close, sample, send_eof, unacknowledged
 from jumpd.resume.connect import connect
 from jumpd.resume.helper import Helper, System
-from jumpd.resume.protocol import MAX_STREAMS, SOCKET_CHECK, Announcement, Lookup, LookupReply, Order
+from jumpd.resume.protocol import (
+    MAX_STREAMS,
+    NO_THREAD,
+    SOCKET_CHECK,
+    Announcement,
+    Lookup,
+    LookupReply,
+    Order,
+)
 from jumpd.resume.resolver import look_up
 
 T = TypeVar("T")
@@ -73,7 +81,7 @@ class Process(System):
         self, order: Order, wanted: Callable[[], bool], done: Callable[[Union[socket.socket, str]], None]
     ) -> None:
         host = order.host or self._address
-        self._in_thread(lambda: connect(host, order, wanted), done, lambda: "the helper can't start a thread")
+        self._in_thread(lambda: connect(host, order, wanted), done, lambda: NO_THREAD)
 
     def look_up(self, lookup: Lookup, done: Callable[[LookupReply], None]) -> None:
         self._in_thread(lambda: look_up(lookup), done, lambda: LookupReply("", [], False))

@@ -156,6 +156,9 @@ class ResumableStream(Stream):
         if reason == "closed" and proven:
             self._whole = True
             self.abort()
+        elif detail == protocol.NO_THREAD:
+            what = f"The helper on {hop} can't start a thread; check that account's limit on processes."
+            self.abort(Failure(Cause.OVERLOADED, what))
         elif reason == "unconnected":
             self.abort(connect_failure(target, detail, str(hop)))
         elif reason == "reset":

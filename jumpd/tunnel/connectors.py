@@ -298,8 +298,11 @@ class HelperConnector:
 
         async def start() -> Stream:
             # An idle helper may exit just as we come, and then another is started.
-            for _ in range(2):
+            tries = 0
+            while tries < 2:
                 session = await launcher.session(link)
+                # Behind a load balancer, each other link's helper may be on another machine.
+                tries += session.link is link
                 try:
                     stream = await session.open(link, gate.target, plan.settings)
                     opened.append(Connection(stream, gate, "helper", link.bastion, session, stream))
@@ -308,6 +311,8 @@ class HelperConnector:
                     launcher.refused(session, link)
                     why = "it left before the tunnel had reached it"
                 except Failure as failure:
+                    if failure.cause is Cause.OVERLOADED:
+                        raise Unavailable(failure.evidence) from None
                     if failure.cause is not Cause.RESUME_FAILED:
                         raise
                     launcher.dismiss(session, link)

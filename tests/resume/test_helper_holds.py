@@ -4,6 +4,7 @@ import itertools
 import os
 import resource
 import signal
+import sys
 import threading
 
 import pytest
@@ -121,6 +122,16 @@ def test_a_python_that_is_too_old_is_told_which_version_it_takes(lab):
     folder = lab.folder("bin")
     (folder / "python3").symlink_to(need("python35"))
     assert "3.6" in notices_of_a_plain_tunnel(lab, lab.sshd(env={"PATH": f"{folder}:/usr/bin:/bin"}))
+
+
+def test_a_tunnel_goes_plain_where_the_helper_can_start_no_thread(lab):
+    """Root has no limit on processes, so Python is given the error that one would cause."""
+    python = lab.folder("bin") / "python3"
+    at_limit = "import threading\ndef refuse(thread): raise RuntimeError\nthreading.Thread.start = refuse\n"
+    python.write_text(f'#!/bin/sh\nexec {sys.executable} -I -S -c "{at_limit}$4" "$5"\n')
+    python.chmod(0o755)
+    gateway = lab.sshd(env={"PATH": f"{python.parent}:/usr/bin:/bin"})
+    assert "limit on processes" in notices_of_a_plain_tunnel(lab, gateway)
 
 
 @pytest.mark.slow

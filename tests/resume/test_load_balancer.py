@@ -5,7 +5,7 @@ import time
 import pytest
 
 from jumpd.tunnel.redial import MAX_MISSES
-from tests.lab import echo
+from tests.lab import echo, wait_for
 from tests.lab.controls import stdio_tunnel
 from tests.scenes import cuts, person
 from tests.sim.manual import DIAL_WINDOW
@@ -36,6 +36,26 @@ def test_the_reboot_of_the_helpers_own_machine_ends_a_hold_at_the_first_login_th
     net.reboot(net.bastions[0])
     assert client.process.wait(30) == 1 and "that host has rebooted" in client.said()
     assert [one.logins() for one in net.bastions] == [2, 1]
+
+
+def test_each_of_three_machines_gets_a_helper_for_its_own_tunnels(lab):
+    _, jumpd, server, _ = balanced(lab, 0, 1, 2)
+    clients = [stdio_tunnel(lab, server, jumpd).working() for _ in range(3)]
+    assert [one["guard"] for one in jumpd.status()["tunnels"]] == ["helper"] * len(clients)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resume", ["0s", "90s"])
+def test_retries_leave_a_machine_that_has_no_way_to_the_target(lab, resume):
+    net, jumpd, server, _ = balanced(lab, 0, 1, resume=resume)
+    net.bastions[0].host.ip(f"route add unreachable {server.address}")
+
+    def gets_through():
+        return jumpd.run("connect", server.address, server.port, input="x").stdout == "x"
+
+    assert not gets_through()
+    wait_for(gets_through, DIAL_WINDOW + 5)
+    assert gets_through() and [one.logins() for one in net.bastions] == [1, 1]
 
 
 def test_a_person_is_asked_for_one_login_only(lab):
