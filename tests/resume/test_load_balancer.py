@@ -1,5 +1,6 @@
 """One address and one host key stand for several bastions, and the helper is on only one of them."""
 
+import itertools
 import time
 
 import pytest
@@ -14,8 +15,8 @@ from tests.sim.manual import DIAL_WINDOW
 def balanced(lab, *turns, resume="8h", **bastion):
     """`turns` are the bastions that connections go to, by number, over and over."""
     net = lab.network(bastions=max(turns) + 1, bastion=bastion)
-    for twin in net.bastions[1:]:
-        twin.become_twin_of(net.bastions[0])
+    for earlier, later in itertools.combinations(net.bastions, 2):
+        later.become_twin_of(earlier)
     via = f"{lab.user}@{net.load_balancer(*(net.bastions[n] for n in turns))}"
     jumpd = lab.jumpd(f'supervise.resume = "{resume}"\nroutes = [{{ targets = "*", via = "{via}" }}]\n')
     return net, jumpd, lab.server(echo, net.targets[0].host), via
