@@ -444,6 +444,8 @@ class LinkGroup:
     def led_nowhere(self, link: Link, context: DialContext, settings: Supervise) -> None:
         """One name can stand for several bastions, and a retry by plain ssh may get one that works."""
         now = self._clock.now()
+        if link.dead_end_since is None or link.retired or self.history.restraint.refusal:
+            return
         if now - link.dead_end_since < WINDOW:
             link.dead_end_since = min(link.dead_end_since, now)
         elif self.history.logs_in_freely(context):

@@ -645,5 +645,5 @@ def test_clients_that_leave_while_sshd_looks_a_name_up_show_no_outage_and_no_cut
     wait_for(lambda: "suspect" in link_states(jumpd).values(), what="the stall to show")
     for client in (other, by_name):
         client.sock.close()
-    jumpd.wait_cause("client_gone")
+    assert "not answering" not in jumpd.wait_cause("client_gone")["message"]
     assert outages(jumpd) == [] and not jumpd.metric("jumpd_bastion_cuts_total", cause="client_gone")

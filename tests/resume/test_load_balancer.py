@@ -8,7 +8,7 @@ import pytest
 from jumpd.tunnel.redial import MAX_MISSES
 from tests.lab import echo, wait_for
 from tests.lab.controls import stdio_tunnel
-from tests.scenes import cuts, person
+from tests.scenes import cuts, failure, person
 from tests.sim.manual import DIAL_WINDOW
 
 
@@ -57,6 +57,17 @@ def test_retries_leave_a_machine_that_has_no_way_to_the_target(lab, resume):
     assert not gets_through()
     wait_for(gets_through, DIAL_WINDOW + 5)
     assert gets_through() and [one.logins() for one in net.bastions] == [1, 1]
+
+
+@pytest.mark.slow
+def test_a_mistyped_target_does_not_replace_a_link_that_has_worked(lab):
+    net, jumpd, server, _ = balanced(lab, 0, 1, resume="0s")
+    net.bastions[1].host.ip(f"route add unreachable {server.address}")
+    assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    for pause in (DIAL_WINDOW, 2):
+        assert "[target_unreachable]" in failure(jumpd, "192.0.2.1", 22)
+        time.sleep(pause)
+    assert stdio_tunnel(lab, server, jumpd).answers() and net.bastions[1].logins() == 0
 
 
 def test_a_person_is_asked_for_one_login_only(lab):
