@@ -444,7 +444,7 @@ class LinkGroup:
     def led_nowhere(self, link: Link, context: DialContext, settings: Supervise) -> None:
         """One name can stand for several bastions, and a retry by plain ssh may get one that works."""
         now = self._clock.now()
-        if link.dead_end_since is None or link.retired or self.history.restraint.refusal:
+        if link.has_reached_target or link.retired or self.history.restraint.refusal:
             return
         if now - link.dead_end_since < WINDOW:
             link.dead_end_since = min(link.dead_end_since, now)

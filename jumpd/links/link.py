@@ -97,8 +97,8 @@ class Link:
         self.retired = False
         # The targets to which it has refused to forward.
         self.prohibited: set[Address] = set()
-        # Since when callers have found their targets unreachable through it. None once one has got through.
-        self.dead_end_since: float | None = math.inf
+        # Whether any tunnel has got through it, and until then, since when targets have been unreachable.
+        self.has_reached_target, self.dead_end_since = False, math.inf
         # `changed` fires when its state does, when it falls idle and when it closes.
         self.changed, self.answered = Signal(), Signal()
         self.leases = self.tunnels = self.opening = 0

@@ -155,7 +155,7 @@ class Pool:
 
     def at_fault(self, chain: Chain) -> Place | None:
         """The first hop on this way that has no link to offer, if it is known to be in an outage."""
-        for group in (self.group(chain[: length + 1]) for length in range(len(chain))):
+        for group in filter(None, (self.groups.get(chain[: length + 1]) for length in range(len(chain)))):
             if not group.ready():
                 return place_of(group.chain) if group.away else None
         return None

@@ -243,7 +243,7 @@ class Opener:
             raise _for_caller(failure, plan, gate, link) from None
         gate.refusals.answered(now, None)
         if link:
-            link.dead_end_since = None
+            link.has_reached_target = True
         return self._noted(end, ways) if isinstance(end, Connection) else end
 
     async def _by_connector(self, job: _Job, gate: TargetGate, link: Link | None) -> _Reached:

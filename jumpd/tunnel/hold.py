@@ -194,7 +194,7 @@ class Hold:
             why = "needed a person" if obstacle.cause is Cause.LOGIN_REQUIRED else "was refused"
             advice = f"The login {why}; to have longer to mend that, raise `resume`."
         elif isinstance(obstacle, Astray):
-            what, advice = "The helper was not found again", "Its host may have been replaced."
+            what, advice = "The helper was not found again", "Its host may be down, or have been replaced."
         what += f" within {span(self._patience.allowed)}, and {STILL_RUNNING}."
         advice += f" The last try: {obstacle.message}" if obstacle else ""
         return Failure(Cause.RESUME_FAILED, what, advice, hop=place, outage=True)

@@ -169,7 +169,7 @@ class Redial:
             return "is out of reach: another machine answers there now"
         what = "is gone: it was killed, that host has rebooted, or its sshd has new rules"
         hidden = old.hop.is_target and not (link.origin.address or as_ip(link.hop.address.host))
-        return what + ". Or that name now leads to another host" * hidden
+        return f"{what}. Or that name now leads to another host" if hidden else what
 
     async def _outlive(self, link: Link) -> None:
         """The path works, so the old link is dead unless it answers once TCP's back-off is over."""
