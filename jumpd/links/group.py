@@ -416,10 +416,11 @@ class LinkGroup:
         elif failure and (request.parent or not self.parent) and not self.links:
             self.upkeep.failed(failure, request.dial.began)
         elif failure and shows_no_move(failure, place_of(self.history.way[0].chain)):
-            serve_stale(takers := self._takers(request.demand.context), self._clock.real())
-            # The new route leads to the same host, which no longer takes these keys.
-            for one in takers if failure.cause in KEYS_REFUSED else ():
-                one.root.rerouted_at = math.inf
+            takers = self._takers(request.demand.context)
+            serve_stale(takers, self._clock.real())
+            if failure.cause in KEYS_REFUSED:  # The host key was right, so any new route leads to this host.
+                for one in takers:
+                    one.root.rerouted_at = math.inf
         self._review()
         if link:
             self._news.fire()

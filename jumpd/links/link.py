@@ -97,7 +97,7 @@ class Link:
         self.retired = False
         # The targets to which it has refused to forward.
         self.prohibited: set[Address] = set()
-        # Whether any tunnel has got through it, and until then, since when targets have been unreachable.
+        # Whether a tunnel or a link has got through it, and until then, since when targets have been unreachable.
         self.has_reached_target, self.dead_end_since = False, math.inf
         # `changed` fires when its state does, when it falls idle and when it closes.
         self.changed, self.answered = Signal(), Signal()
@@ -271,7 +271,7 @@ class Link:
         """An inner link judges for its own tunnels."""
         if not stream.is_closed:
             lease = self._lease(Timers(math.inf, math.inf, 0.0))
-            lease.on_dead = stream.abort
+            lease.on_dead, self.has_reached_target = stream.abort, True
             stream.on_close.append(lease.release)
 
     def _timers(self) -> list[Timers]:
