@@ -97,7 +97,7 @@ class Link:
         self.retired = False
         # The targets to which it has refused to forward.
         self.prohibited: set[Address] = set()
-        # Whether a tunnel or a link has got through it, and until then, since when targets have been unreachable.
+        # Whether a tunnel or a link has got through it, and if not, since when callers have failed to.
         self.has_reached_target, self.dead_end_since = False, math.inf
         # `changed` fires when its state does, when it falls idle and when it closes.
         self.changed, self.answered = Signal(), Signal()
