@@ -338,9 +338,9 @@ class LinkGroup:
             step, waiter.dialled = now, True
         if dial and dial is not waiter.dial:
             waiter.dial = dial
-            # A retry may be waiting for its turn at an inner hop, which comes sooner for a caller.
-            if waiter.need is Need.ASKED and dial.need is not Need.LAST_TRY:
-                dial.need = Need.ASKED
+            # A retry may be waiting for its turn at an inner hop, which comes sooner for these.
+            if waiter.need in (Need.ASKED, Need.LAST_TRY) and dial.need is not Need.LAST_TRY:
+                dial.need = waiter.need
         return step
 
     def _tell_of_turn(self, demand: Demand, pause: float) -> None:

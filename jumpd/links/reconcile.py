@@ -234,7 +234,7 @@ def _worth_restarting(dial: Dial, waiter: Waiter, facts: Facts, now: float) -> b
     connecting = not dial.connected and (dial.sent or dial.progress_at == math.inf)
     # A ProxyCommand seems connected from its start.
     unanswered = dial.connected and now - dial.progress_at > LAST_TRY >= now - waiter.since
-    backed_off = (connecting or unanswered) and dial.need is not Need.LAST_TRY
+    backed_off = (connecting or unanswered) and dial.owner.demand.need is not Need.LAST_TRY
     return waiter.need is Need.LAST_TRY and backed_off and now >= facts.turn_at and not facts.prompting
 
 

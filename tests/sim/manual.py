@@ -6,7 +6,7 @@ DEAD_AFTER, CONNECT_TIMEOUT, PING = 20, 8, 1
 CUT_WITHIN = 1
 # "A wait ends with a last try, so a cut comes up to 10 s after the times for D."
 LAST_TRY = 10
-# A silent target, and a new tunnel, are waited for "at most 100 s".
+# A silent target, and a new tunnel, are waited for "min(D, 100 s)".
 LONGEST_WAIT = 100
 # Without `resume`, "a link can stay silent for 3 s after an outage has ended. Behind a ProxyCommand or beyond
 # the first bastion, the silence can be twice the outage."

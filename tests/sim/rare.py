@@ -1675,4 +1675,18 @@ RARE = {
         forbids="unix",
         seed=418206,
     ),
+    "a last try behind a redial that waits its turn at the target": Scenario(
+        way="chain",
+        fault="last leg",
+        length=22.0916,
+        callers=(
+            CallerSpec(start=0.7235, dead_after=12, resume=30, helper="target", ssh=False, up=Load(gap=0.6)),
+            CallerSpec(start=0.8341, dead_after=12, resume=30, helper="target", up=Load(gap=2.0)),
+            CallerSpec(dead_after=12, resume=30, helper="target", up=Load(gap=2.0)),
+        ),
+        links=3,
+        ufw=False,
+        login_pause=0.3,
+        seed=448269,
+    ),
 }
