@@ -338,7 +338,7 @@ class LinkGroup:
             step, waiter.dialled = now, True
         if dial and dial is not waiter.dial:
             waiter.dial = dial
-            # A retry may be waiting for its turn at an inner hop, which comes sooner for these.
+            # A retry may be queued at an inner hop, where a caller or a last try gets its turn sooner.
             if waiter.need in (Need.ASKED, Need.LAST_TRY) and dial.need is not Need.LAST_TRY:
                 dial.need = waiter.need
         return step

@@ -271,7 +271,8 @@ class Link:
         """An inner link judges for its own tunnels."""
         if not stream.is_closed:
             lease = self._lease(Timers(math.inf, math.inf, 0.0))
-            lease.on_dead, self.has_reached_target = stream.abort, True
+            self.has_reached_target = True
+            lease.on_dead = stream.abort
             stream.on_close.append(lease.release)
 
     def _timers(self) -> list[Timers]:

@@ -7,7 +7,7 @@ from random import Random
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from jumpd.core.causes import CUTS, Cause, Failure, Place
+from jumpd.core.causes import Cause, Failure, Place
 from jumpd.core.dial_budget import DialBudget
 from jumpd.links.addresses import Addresses
 from jumpd.links.dialer import Dialer, DialHistory, Restraint
@@ -147,9 +147,8 @@ class Pool:
         if group.state is GroupState.IDLE:
             return "it failed a short while ago"
         while group:
-            if failure := group.upkeep.failure:
-                # The advice of a cut is for the tunnels that it ended.
-                return (failure.evidence if failure.cause in CUTS else failure.message).rstrip(".")
+            if why := group.upkeep.why_no_link:
+                return why.rstrip(".")
             group = group.parent
         return "it did not answer in time"
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from jumpd.core.causes import CUTS
 from jumpd.core.liveness import LinkState
 from jumpd.links.group import GroupState, LinkGroup
 from jumpd.links.link import Link
@@ -20,10 +19,7 @@ def rows_of(group: LinkGroup) -> list[dict[str, Any]]:
 
 
 def _row(group: LinkGroup, state: GroupState, link: Link | None = None) -> dict[str, Any]:
-    rtt, failure = link.life.rtt if link else None, group.upkeep.failure
-    chain, message = (link or group).chain, None
-    if failure and not link:  # The advice of a cut is for the tunnels that it ended.
-        message = failure.evidence if failure.cause in CUTS else failure.message
+    rtt, chain = link.life.rtt if link else None, (link or group).chain
     return {
         "name": chain_name(chain),
         "bastion": chain[-1].bastion,
@@ -31,7 +27,7 @@ def _row(group: LinkGroup, state: GroupState, link: Link | None = None) -> dict[
         "state": state,
         "rtt_seconds": None if rtt is None else round(rtt, 6),
         "tunnels": link.tunnels if link else 0,
-        "message": message,
+        "message": None if link else group.upkeep.why_no_link,
         "login": link and ("ssh" if link.session.by_ssh else "jumpd"),
         "login_reason": (link and link.session.by_ssh) or None,
         "advice": None,

@@ -5,7 +5,7 @@ from random import Random
 
 from jumpd.config.schema import Supervise
 from jumpd.core.backoff import BAN_WINDOW, outage_delay
-from jumpd.core.causes import REFUSALS, Cause, Failure
+from jumpd.core.causes import CUTS, REFUSALS, Cause, Failure
 from jumpd.core.dial_budget import WINDOW, Need
 from jumpd.links.dialer import DialHistory
 from jumpd.links.link import Link
@@ -76,6 +76,13 @@ class Upkeep:
         self._redial_at = now
 
     # What follows.
+
+    @property
+    def why_no_link(self) -> str | None:
+        """A cut's advice is left out, since that is for the tunnels that it ended."""
+        if self.failure is None:
+            return None
+        return self.failure.evidence if self.failure.cause in CUTS else self.failure.message
 
     @property
     def keeps_link_for(self) -> float:

@@ -52,11 +52,8 @@ class Process(System):
         room = MAX_STREAMS if limit < 0 else max(1, min(MAX_STREAMS, (limit - SPARE_DESCRIPTORS) // 2))
         # The address by which jumpd came in.
         self._address = [*os.environ.get("SSH_CONNECTION", "").split()[2:], "localhost"][0]
-        secret, proof, machine = (
-            os.urandom(16).hex(),
-            os.urandom(16).hex(),
-            os.uname()[1] + " " + self._address,
-        )
+        secret, proof = os.urandom(16).hex(), os.urandom(16).hex()
+        machine = os.uname()[1] + " " + self._address
         self.helper = Helper(self, Announcement(path, secret, proof, room, machine))
         self._listener = self._listen()
         self.watch(self._woken, True, False, self._wake)

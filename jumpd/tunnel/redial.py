@@ -34,7 +34,7 @@ MAX_MISSES = 8
 
 
 class Astray(Failure):
-    """A login worked, but not at the helper's machine."""
+    """A login worked, but the helper was not found there."""
 
 
 class Holder(NamedTuple):
