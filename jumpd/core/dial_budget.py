@@ -39,13 +39,13 @@ class CountedDial:
     answered: bool = False
     # Its failure says nothing of the bastion: the way there broke or changed, or it was only a check.
     stale: bool = False
+    # It logged in for one session, as plain ssh would have.
+    per_session: bool = False
 
 
 class DialBudget:
     def __init__(self) -> None:
         self._dials: list[CountedDial] = []
-        # The logins that count only once a connection has been refused.
-        self._excused: deque[CountedDial] = deque(maxlen=MAX_CALLERS)
         # When each of the latest callers came.
         self._callers: deque[float] = deque(maxlen=MAX_CALLERS)
         # The dials since the last login, and whether the latest of them failed to reach the bastion's sshd.
@@ -82,17 +82,6 @@ class DialBudget:
     def never_sent(self, dial: CountedDial) -> None:
         self._dials = [other for other in self._dials if other is not dial]
 
-    def excuse(self, dial: CountedDial) -> None:
-        """Plain ssh would have made this very login, so it holds no dial back unless one is refused."""
-        self.never_sent(dial)
-        self._excused.append(dial)
-
-    def refused(self, dial: CountedDial, now: float) -> None:
-        """This may be a limit's doing, and a limit counts every connection."""
-        self.answered(dial, now)
-        self._dials[:0] = self._excused
-        self._excused.clear()
-
     def network_changed(self) -> None:
         """Earlier failures say nothing of the new network, and SYNs lost on the old one cost nothing."""
         self._dials = [dial for dial in self._dials if dial.answered or dial.counted is None]
@@ -102,9 +91,16 @@ class DialBudget:
 
     # What follows.
 
-    def frees_up(self, now: float, limit: int, dials: int) -> float:
+    def _counted(self, limit: int, need: Need) -> list[CountedDial]:
+        """Sessions don't wait for each other. So many of them can also show that the host has no limit."""
+        sessions = [dial for dial in self._dials if dial.per_session]
+        if (need is Need.ASKED and not self.failing) or len(sessions) > limit:
+            sessions = sessions[-1:]
+        return [dial for dial in self._dials if not dial.per_session] + sessions
+
+    def frees_up(self, now: float, limit: int, dials: int, need: Need = Need.RETRY) -> float:
         """When there will be room for that many dials."""
-        counted = sorted(now if dial.counted is None else dial.counted for dial in self._dials)
+        counted = sorted(now if dial.counted is None else dial.counted for dial in self._counted(limit, need))
         room = max(1, limit + 1 - dials)
         return max(now, counted[-room] + WINDOW) if len(counted) >= room else now
 
@@ -124,9 +120,7 @@ class DialBudget:
         # Spreading must not cost a held tunnel the dial that finds out whether its path works.
         spread = sum(dial.need is Need.FURTHER for dial in self._dials)
         wanted = 1 + {Need.SPARE: max(0, 2 - spread), Need.FURTHER: 1}.get(need, 0)
-        # The caller's own login and its retries together must stay within the limit.
-        wanted += retried and any(now - dial.began < WINDOW for dial in self._excused)
-        ready = self.frees_up(now, limit, wanted)
+        ready = self.frees_up(now, limit, wanted, need)
         if self._failures and need is not Need.LAST_TRY:
             gap, last = self.gap(limit), self._dials[-1].began
             quick = self._failures == 1 or (need is Need.ASKED and self.frees_up(now, limit, 3) <= now)

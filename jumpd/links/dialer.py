@@ -312,8 +312,7 @@ class Dialer:
                 request.stream.abort()
         step("login", f"as {hop.user}" + (f", by ssh, since {login.by_ssh}" if login.by_ssh else ""))
         callers_own = hop.is_target and request.demand.by_name and entry.need is Need.ASKED
-        if callers_own and "dials" not in self._config().limits.explicit:
-            budget.excuse(entry)
+        entry.per_session = callers_own and "dials" not in self._config().limits.explicit
         history.restraint.refusal = history.failure = None
         history.restraint.backoff.succeeded()
         history.needs_person, history.needs_touch = login.needed_person, login.needed_touch
@@ -362,7 +361,7 @@ class Dialer:
                 step("TCP", str(hop.address))
         except Failure as failure:
             if not isinstance(failure, Unanswered):
-                history.budget.refused(request.entry, self._clock.real())
+                history.budget.answered(request.entry, self._clock.real())
             if failure.cause in (Cause.TARGET_REFUSED, Cause.TARGET_UNREACHABLE) and not hop.is_target:
                 what = f"The hop {failure.evidence}"
                 kind = Unresolved if isinstance(failure, Unresolved) else Failure

@@ -161,7 +161,7 @@ class Redial:
         if link.session.host_key != old.session.host_key:
             return "is gone: another machine answers there now, with another host key"
         # A target is often given a new host name just before its reboot.
-        if not old.hop.is_target and await holder.launcher.leads_elsewhere(link, helper):
+        if not (old.hop.is_target or link is old) and await holder.launcher.leads_elsewhere(link, helper):
             self._misses += 1
             is_free = not holder.pool.group(link.chain).history.way_troubles_someone
             if is_free and self._misses < MAX_MISSES and not link.origin.replaces:

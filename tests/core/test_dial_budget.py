@@ -13,6 +13,7 @@ def dial(budget, now, need, *, logged_in):
     entry = budget.began(now, need)
     budget.answered(entry, now)
     budget.ended(entry, logged_in=logged_in)
+    return entry
 
 
 def tries(budget, need, *, logged_in, start=0, seconds=200):
@@ -57,6 +58,16 @@ def test_a_caller_does_not_add_a_sixth_connection_to_jumpds_own():
     for need in (*[Need.ASKED] * 3, Need.RETRY, Need.RETRY):
         dial(budget, 0, need, logged_in=True)
     assert budget.delay(1, LIMIT, Need.ASKED) == 30
+
+
+@pytest.mark.parametrize(("sessions", "redial_waits"), [(4, 0), (5, 30), (6, 0)])
+def test_a_redial_waits_for_sessions_logins_unless_they_show_that_there_is_no_limit(sessions, redial_waits):
+    budget = DialBudget()
+    for _ in range(sessions):
+        dial(budget, 0, Need.ASKED, logged_in=True).per_session = True
+    assert budget.delay(1, LIMIT, Need.RETRY) == redial_waits
+    dial(budget, 1, Need.RETRY, logged_in=True)
+    assert budget.delay(1, LIMIT, Need.ASKED) == 0
 
 
 def test_failing_redials_are_never_more_than_15_seconds_apart():

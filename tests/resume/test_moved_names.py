@@ -113,7 +113,7 @@ def test_sessions_and_a_redial_do_not_hold_each_other_back(lab):
 
 
 @pytest.mark.slow
-def test_a_hold_after_five_sessions_lets_ufw_limit_open_again(lab):
+def test_a_hold_after_five_sessions_stays_within_ufw_limit(lab):
     net, jumpd, move_to = moving_name(lab)
     move_to(target := net.targets[0])
     net.last_leg().limit_connections()
@@ -122,7 +122,7 @@ def test_a_hold_after_five_sessions_lets_ufw_limit_open_again(lab):
         assert lab.ssh(target, "true", through=jumpd, options=BY_NAME).returncode == 0
     net.link.reset()
     wait_for(lambda: jumpd.events("tunnel_resumed"), 31 + 2)
-    assert answers(held) and net.last_leg().blocked() == 1
+    assert answers(held) and net.last_leg().blocked() == 0
 
 
 @pytest.mark.lengthy

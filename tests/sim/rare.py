@@ -1689,4 +1689,35 @@ RARE = {
         login_pause=0.3,
         seed=448269,
     ),
+    "retries beside two sessions' own logins at a target by name": Scenario(
+        way="proxy",
+        rtt=0.02,
+        rate=125000,
+        fault="mtu",
+        length=FOR_GOOD,
+        callers=(
+            CallerSpec(up=Load(gap=0.6), down=Load(bulk=540791, bulk_at=6.9365)),
+            CallerSpec(dead_after=12, resume=90, helper="target", ssh=False, up=Load(gap=2), stay=4.7608),
+            CallerSpec(start=0.3523, dead_after=12, resume=90, helper="target", up=Load(gap=2), stay=4.9787),
+            CallerSpec(
+                start=6.6797, dead_after=12, resume=90, helper="target", up=Load(gap=2), down=Load(gap=3)
+            ),
+            CallerSpec(up=Load(bulk=200000, bulk_at=7.5)),
+        ),
+        links=1,
+        lookup=0.05,
+        seed=451211,
+    ),
+    "a killed helper is sought on its own link with no helper started to tell the machine": Scenario(
+        rate=125000,
+        fault="killed helper",
+        strike=34,
+        callers=(
+            CallerSpec(
+                start=0.583, dead_after=12, resume=30, up=Load(gap=2), down=Load(bulk=583554, bulk_at=32.5061)
+            ),
+            CallerSpec(start=0.0045, resume=30, up=Load(gap=2), down=Load(bulk=221558, bulk_at=32.9655)),
+        ),
+        seed=458031,
+    ),
 }
