@@ -6,15 +6,13 @@ from collections import deque
 from enum import StrEnum
 from random import Random
 
-from jumpd.config.schema import Supervise
-from jumpd.core.causes import CUTS, KEYS_REFUSED, Cause, Failure
-from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, WINDOW, Need
+from jumpd.core.causes import CUTS, Cause, Failure
+from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, Need
 from jumpd.core.hold_down import HoldDown
 from jumpd.core.liveness import LinkState
 from jumpd.core.text import span
 from jumpd.links.dialer import Dialer, DialHistory, DialRequest
 from jumpd.links.dials import Dials, Owner
-from jumpd.links.later_names import serve_stale, shows_no_move, stale
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.lookups import Lookups
@@ -29,6 +27,7 @@ from jumpd.links.reconcile import (
     Waiter,
     decide,
 )
+from jumpd.links.staleness import dial_failed, is_superseded, serve_stale, stale
 from jumpd.links.upkeep import Upkeep
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.signal import Signal
@@ -112,16 +111,16 @@ class LinkGroup:
 
     # For callers.
 
-    def _takers(self, context: DialContext | None = None) -> list[Link]:
-        """The links that take new tunnels: anyone's, or this caller's."""
+    def _takers(self, context: DialContext | None = None, since: float = -math.inf) -> list[Link]:
+        """The links that take new tunnels: anyone's, or those of this caller, whose ssh began then."""
         oldest = self._clock.real() - (self.hop.max_age or math.inf)
         takers = [link for link in self.links if link.room > 0 and not link.retired and link.born > oldest]
+        takers = [link for link in takers if not is_superseded(link, self.history, since)]
         return [link for link in takers if not context or link.sharing.serves(context)]
 
     def _current(self, context: DialContext | None) -> list[Link]:
-        """The takers that neither the first hop's name nor this machine's route has left."""
-        takers = filter(self.history.is_on_route, self._takers(context))
-        return list(filter(self.history.addresses.lead_to, takers))
+        """The takers that lead where a new ssh would go, as far as is known with no lookup."""
+        return list(filter(self.history.addresses.lead_to, self._takers(context, self._clock.real())))
 
     def ready(self, context: DialContext | None = None) -> Link | None:
         return next((link for link in self._current(context) if not link.late), None)
@@ -250,8 +249,8 @@ class LinkGroup:
     def _candidates(self, demand: Demand) -> list[Link]:
         """The links that lead where this caller's own ssh would have gone."""
         old = stale(self.links, demand, self.history)
-        takers = [link for link in self._takers(demand.context) if demand.takes(link) and link not in old]
-        takers = [link for link in takers if self.history.is_on_route(link, demand.came)]
+        takers = self._takers(demand.context, demand.came)
+        takers = [link for link in takers if demand.takes(link) and link not in old]
         return self.history.addresses.choose(takers, demand.came) if demand.came > -math.inf else takers
 
     async def _way_in(self, demand: Demand, since: float) -> Lease[Link]:
@@ -307,8 +306,6 @@ class LinkGroup:
             self._tell_of_turn(demand, facts.turn_at - now)
         if isinstance(step, Link | Failure):
             del self._waiters[waiter]
-            if demand.replaces and isinstance(step, Link):
-                demand.replaces.retired = True
             if result and isinstance(step, Link):
                 if demand.by_name and not demand.settings.helper_on:
                     self._lookups.granted(step, now)
@@ -383,8 +380,9 @@ class LinkGroup:
 
     def _close_if_idle(self, link: Link, now: float) -> float:
         """Returns when to look again."""
-        takers, slow = self._takers(link.sharing.maker), self._lookups.slow(now)
-        due = self.upkeep.closes_at(link, takers, now, self._clock.real(), slow_lookups=slow)
+        maker, real = link.sharing.maker, self._clock.real()
+        takers = self._takers(maker, real) or self._takers(maker)
+        due = self.upkeep.closes_at(link, takers, now, real, slow_lookups=self._lookups.slow(now))
         if due > now or self._waiters:
             return due if due > now else now + DOUBT_CHECK
         link.close(Failure(Cause.SHUTDOWN, f"The link to {self.hop} was no longer in use."), politely=True)
@@ -415,12 +413,9 @@ class LinkGroup:
                 link.answered.subscribe(self._link_answered)
         elif failure and (request.parent or not self.parent) and not self.links:
             self.upkeep.failed(failure, request.dial.began)
-        elif failure and shows_no_move(failure, place_of(self.history.way[0].chain)):
-            takers = self._takers(request.demand.context)
-            serve_stale(takers, self._clock.real())
-            if failure.cause in KEYS_REFUSED:  # The host key was right, so any new route leads to this host.
-                for one in takers:
-                    one.root.rerouted_at = math.inf
+        elif failure:
+            first_hop = place_of(self.history.way[0].chain)
+            dial_failed(self._takers(request.demand.context), failure, first_hop, self._clock.real())
         self._review()
         if link:
             self._news.fire()
@@ -441,19 +436,6 @@ class LinkGroup:
             self.upkeep.passed_over(now)
         self.hold_down.troubled(now)
         self._review()
-
-    def led_nowhere(self, link: Link, context: DialContext, settings: Supervise) -> None:
-        """One name can stand for several bastions, and a retry by plain ssh may get one that works."""
-        now = self._clock.now()
-        if link.has_reached_target or link.retired or self.history.restraint.refusal:
-            return
-        if now - link.dead_end_since < WINDOW:
-            link.dead_end_since = min(link.dead_end_since, now)
-        elif self.history.logs_in_freely(context):
-            link.dead_end_since = now
-            demand = Demand(context.unattended(), settings, Need.SPARE, lambda one: one is not link)
-            self._waiters[Waiter(demand._replace(replaces=link), now)] = None
-            self._review()
 
     def network_changed(self, *, woke: bool) -> None:
         """Whatever was tried on the old network is tried again at once."""

@@ -97,8 +97,8 @@ class Link:
         self.retired = False
         # The targets to which it has refused to forward.
         self.prohibited: set[Address] = set()
-        # Whether a tunnel or a link has got through it, and if not, since when callers have failed to.
-        self.has_reached_target, self.dead_end_since = False, math.inf
+        # Since when no tunnel has found its target through it, though one has tried, in real time.
+        self.dead_end_since = math.inf
         # `changed` fires when its state does, when it falls idle and when it closes.
         self.changed, self.answered = Signal(), Signal()
         self.leases = self.tunnels = self.opening = 0
@@ -271,7 +271,6 @@ class Link:
         """An inner link judges for its own tunnels."""
         if not stream.is_closed:
             lease = self._lease(Timers(math.inf, math.inf, 0.0))
-            self.has_reached_target = True
             lease.on_dead = stream.abort
             stream.on_close.append(lease.release)
 

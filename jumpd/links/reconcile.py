@@ -55,8 +55,6 @@ class Demand(NamedTuple):
     came: float = -math.inf
     # When it would have logged in at the later hops, if that is earlier, as for a run.
     started: float = math.inf
-    # The link that is retired once this demand has another.
-    replaces: Link | None = None
 
 
 @dataclass(eq=False)

@@ -147,7 +147,6 @@ class HelperSession:
             await self._clock.sleep(2 * SOCKET_CHECK)  # It makes its socket again if that was cleaned away.
             channel = await link.open_unix(self.helper.path)
         self.link = link
-        link.has_reached_target = True
         stream.attach_to(channel, link)
         while stream.attachment and not stream.attached:
             await self._clock.wait(stream.changed)

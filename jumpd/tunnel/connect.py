@@ -1,6 +1,7 @@
 """Gets a stream to a target: along the route's best way, and patiently if asked."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from random import Random
@@ -237,13 +238,12 @@ class Opener:
             end = await self._by_connector(job, gate, link)
         except Failure as failure:
             gate.refusals.answered(now, failure if failure.cause is Cause.TARGET_REFUSED else None)
-            is_own_login = plan.need is Need.ASKED and not (plan.hurried or plan.guest)
-            if link and link is link.bastion and is_own_login and failure.cause is Cause.TARGET_UNREACHABLE:
-                self._pool.group(link.chain).led_nowhere(link, plan.context, plan.settings)
+            if link and failure.cause is Cause.TARGET_UNREACHABLE and not plan.guest:
+                link.dead_end_since = min(link.dead_end_since, self._clock.real())
             raise _for_caller(failure, plan, gate, link) from None
         gate.refusals.answered(now, None)
         if link:
-            link.has_reached_target = True
+            link.dead_end_since = math.inf
         return self._noted(end, ways) if isinstance(end, Connection) else end
 
     async def _by_connector(self, job: _Job, gate: TargetGate, link: Link | None) -> _Reached:

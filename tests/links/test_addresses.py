@@ -7,14 +7,14 @@ import pytest
 from jumpd.core.address import Address
 from jumpd.core.causes import Cause, Failure, Place, connect_failure
 from jumpd.links.addresses import Addresses
-from jumpd.links.later_names import is_fresh, serve_stale, shows_no_move
 from jumpd.links.link import Origin
+from jumpd.links.staleness import dial_failed, is_fresh, serve_stale
 
 OUTER, INNER = Place("outer", "outer"), Place("inner", "inner")
 
 
 def link_made(at):
-    return SimpleNamespace(origin=Origin(at, looked_up_at=at))
+    return SimpleNamespace(origin=Origin(at, looked_up_at=at), root=SimpleNamespace())
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,8 @@ def link_made(at):
     ids=["lookup", "our key", "first hop", "that hop", "its key"],
 )
 def test_only_a_failure_at_the_named_hop_itself_may_show_a_move(failure, serves):
-    assert shows_no_move(failure, OUTER) == serves
+    dial_failed([link := link_made(0)], failure, OUTER, 200)
+    assert is_fresh(link, 200) == serves
 
 
 def test_only_the_latest_answer_is_served_stale():

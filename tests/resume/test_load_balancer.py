@@ -7,7 +7,7 @@ import pytest
 
 from jumpd.tunnel.redial import MAX_MISSES
 from tests.lab import echo, wait_for
-from tests.lab.controls import stdio_tunnel
+from tests.lab.controls import carries, local_forward, stdio_tunnel
 from tests.scenes import cuts, failure, person
 from tests.sim.manual import DIAL_WINDOW
 
@@ -46,28 +46,45 @@ def test_each_of_three_machines_gets_a_helper_for_its_own_tunnels(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("has_worked", [False, True])
 @pytest.mark.parametrize("resume", ["0s", "90s"])
-def test_retries_leave_a_machine_that_has_no_way_to_the_target(lab, resume):
+def test_retries_leave_a_machine_that_has_no_way_to_the_target(lab, resume, has_worked):
     net, jumpd, server, _ = balanced(lab, 0, 1, resume=resume)
-    net.bastions[0].host.ip(f"route add unreachable {server.address}")
 
     def gets_through():
-        return jumpd.run("connect", server.address, server.port, input="x").stdout == "x"
+        return jumpd.run("connect", server.address, server.port, input="x", timeout=60).stdout == "x"
 
-    assert not gets_through()
+    assert not has_worked or gets_through()
+    net.bastions[0].host.ip(f"route add unreachable {server.address}")
+    # `resume` waits for a target that has answered before.
+    assert gets_through() == (has_worked and resume == "90s")
     wait_for(gets_through, DIAL_WINDOW + 5)
     assert gets_through() and [one.logins() for one in net.bastions] == [1, 1]
+    wait_for(lambda: len(jumpd.status()["links"]) == 1, what="the old link's end")
 
 
 @pytest.mark.slow
-def test_a_mistyped_target_does_not_replace_a_link_that_has_worked(lab):
+def test_a_mistyped_target_costs_no_login_if_a_tunnel_gets_through_after_it(lab):
     net, jumpd, server, _ = balanced(lab, 0, 1, resume="0s")
-    net.bastions[1].host.ip(f"route add unreachable {server.address}")
+    assert "[target_unreachable]" in failure(jumpd, "192.0.2.1", 22)
     assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
-    for pause in (DIAL_WINDOW, 2):
-        assert "[target_unreachable]" in failure(jumpd, "192.0.2.1", 22)
-        time.sleep(pause)
+    time.sleep(DIAL_WINDOW + 1)
     assert stdio_tunnel(lab, server, jumpd).answers() and net.bastions[1].logins() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("caller", ["an older forward", "an ssh whose key has expired"])
+def test_after_a_mistyped_target_the_old_link_still_serves(lab, caller):
+    net, jumpd, server, _ = balanced(lab, 0, 1, resume="0s")
+    port = local_forward(lab, server, jumpd)
+    assert "[target_unreachable]" in failure(jumpd, "192.0.2.1", 22)
+    time.sleep(DIAL_WINDOW + 1)
+    if caller == "an older forward":
+        assert carries(net.client.connect("127.0.0.1", port))
+    else:
+        net.bastions[1].authorized_keys.write_text("")
+        assert stdio_tunnel(lab, server, jumpd).answers()
+    assert [one.logins() for one in net.bastions] == [1, 0]
 
 
 def test_a_person_is_asked_for_one_login_only(lab):
