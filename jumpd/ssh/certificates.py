@@ -8,6 +8,7 @@ from jumpd.ssh import keys
 from jumpd.ssh.internals import CERTIFICATE
 
 _USER_CERTIFICATE = 1
+_EARLY = "is not valid until"
 _LAST_DATE = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
@@ -19,7 +20,7 @@ def certifies(certificate: bytes, key: bytes) -> bool:
 
 
 def _date(seconds: int) -> str:
-    return f"{datetime.fromtimestamp(min(seconds, _LAST_DATE), UTC):%Y-%m-%d %H:%M} UTC"
+    return f"{datetime.fromtimestamp(min(seconds, _LAST_DATE), UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def certificate_flaw(blob: bytes, user: str, now: float) -> str | None:
@@ -44,7 +45,11 @@ def certificate_flaw(blob: bytes, user: str, now: float) -> str | None:
     if now >= end:
         return f"expired at {_date(end)}"
     if now < start:
-        return f"is not valid until {_date(start)}"
+        return f"{_EARLY} {_date(start)}"
     if user not in principals:
         return f"is for {', '.join(principals) or 'no principal':.200}, and does not name {user}"
     return None
+
+
+def is_early(blob: bytes, now: float) -> bool:
+    return (certificate_flaw(blob, "", now) or "").startswith(_EARLY)

@@ -13,7 +13,7 @@ from jumpd.net.sockets import EXHAUSTED
 from jumpd.report.log import warn_once
 from jumpd.ssh import keys
 from jumpd.ssh.algorithms import signature_names
-from jumpd.ssh.certificates import certificate_flaw, certifies
+from jumpd.ssh.certificates import certificate_flaw, certifies, is_early
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import Hop, LoginRules
 from jumpd.ssh.keyring import PROMPT, Held, Keyring
@@ -48,7 +48,12 @@ class Credentials:
 
     @property
     def marks(self) -> set[bytes]:
-        return {offer.blob + (b"agent" if offer.agent else b"") for offer in self.offers if offer.blob}
+        """A key counts as new once an agent holds it, and a certificate once its time has come."""
+        return {
+            offer.blob + b"agent" * bool(offer.agent) + b"early" * is_early(offer.blob, time.time())
+            for offer in self.offers
+            if offer.blob
+        }
 
     def doubts(self, user: str) -> list[str]:
         """Why a server may refuse a certificate. It is offered all the same, since our clock may be wrong."""
@@ -89,7 +94,7 @@ def _read_files(rules: LoginRules, problems: list[str]) -> tuple[list[tuple[str,
 
 
 async def gather(hop: Hop, keyring: Keyring, context: DialContext) -> Credentials:
-    """Configured keys go first, so that an agent with twenty does not use up sshd's six tries."""
+    """sshd allows few tries, so keys that the user has named go first, and the rest in ssh's order."""
     rules, found = hop.login, Credentials(partial(gather, hop, keyring, context))
     if "publickey" not in rules.methods:
         found.problems.append("PubkeyAuthentication or PreferredAuthentications rules out keys")
@@ -123,10 +128,11 @@ async def gather(hop: Hop, keyring: Keyring, context: DialContext) -> Credential
     def added(key: asyncssh.SSHKey) -> list[Credential]:
         return with_certificates("a key from add-key", key.public_data, KeyFile(key.public_data, key))
 
-    from_files, locked = [], []
+    from_files, also_held, locked = [], [], []
     for path, file in files:
         if file.private or file.public in held:
-            from_files += with_certificates(path, file.public, file if file.private else None)
+            from_files += (offers := with_certificates(path, file.public, file if file.private else None))
+            also_held += offers if file.public in held else []
         elif file.encrypted:
             locked += with_certificates(path, file.public, file)
         else:
@@ -142,7 +148,7 @@ async def gather(hop: Hop, keyring: Keyring, context: DialContext) -> Credential
         o for blob in held if not rules.identities_only for o in with_certificates("the agent", blob, None)
     ]
     if rules.usual_files:
-        ordered = from_added + from_files + from_agent + locked
+        ordered = from_added + also_held + from_agent + from_files + locked
     else:
         ordered = from_files + from_added + locked + from_agent
     seen: set[bytes | None] = set()

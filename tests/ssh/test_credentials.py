@@ -34,6 +34,17 @@ def test_renewed_certificate_is_used_at_once(lab, type):
     trips.succeed()
 
 
+def test_certificate_is_used_as_soon_as_its_time_has_come(lab):
+    authority, key = keygen(lab.dir / "ca"), keygen(lab.dir / "mine")
+    sshd = lab.sshd(config=f"TrustedUserCAKeys {authority.pub_path}", authorized=[])
+    trips = Trips(lab, lab.jumpd(bastion(sshd, identity_files=key.path)))
+    certify(authority, key, "-n", lab.user, "-V", "+8s:+1h")
+    valid_at = time.time() + 8
+    assert "is not valid until" in trips.fail("auth_failed")
+    time.sleep(max(0, valid_at - time.time()))
+    trips.succeed()
+
+
 def test_key_written_after_the_daemon_started_is_used_at_once(lab):
     sshd, path = lab.sshd(), lab.dir / "later.pem"
     trips = Trips(lab, lab.jumpd(bastion(sshd, identity_files=path)))
@@ -66,6 +77,20 @@ def test_configured_key_goes_before_twenty_in_the_agent(lab):
     trips.succeed("file")
     trips.succeed()
     assert sshd.logins() == 2
+
+
+@pytest.mark.parametrize("right", ["only in the agent", "a usual file in the agent", "only a usual file"])
+def test_usual_files_and_the_agents_keys_take_no_more_tries_than_with_ssh(lab, right):
+    first, second, usual = (keygen(lab.dir / name) for name in ("first", "second", "usual"))
+    key, held, tries = {
+        "only in the agent": (first, [first, second], 1),
+        "a usual file in the agent": (usual, [first, second, usual], 1),
+        "only a usual file": (usual, [first], 2),
+    }[right]
+    sshd = lab.sshd(authorized=[key], config=f"MaxAuthTries {tries}")
+    jumpd = lab.jumpd(bastion(sshd), env={"SSH_AUTH_SOCK": start_agent(lab, *held)})
+    (jumpd.home / ".ssh" / "id_ed25519").write_text(usual.private)
+    Trips(lab, jumpd).succeed()
 
 
 def test_encrypted_key_in_the_agent_needs_no_passphrase(lab):

@@ -117,7 +117,7 @@ def test_what_is_wrong_with_a_certificate_is_named(lab):
     flaws = {
         "ed25519": (
             ["-n", lab.user, "-V", "20200101000000Z:20200102030400Z"],
-            "expired at 2020-01-02 03:04 UTC",
+            "expired at 2020-01-02 03:04:00 UTC",
         ),
         "ecdsa": (["-n", lab.user, "-V", "+1d:+2d"], "is not valid until "),
         "rsa": (["-n", "ann,ops"], f"is for ann, ops, and does not name {lab.user}"),
@@ -141,7 +141,7 @@ def test_too_many_keys_is_named_and_its_remedy_works(lab):
     config += bastion(sshd, "mended", identity_agent=agent, identity_files=key.pub_path)
     trips = Trips(lab, lab.jumpd(config))
     message = trips.fail("auth_failed")
-    assert f'the agent (2 keys) for {lab.user}, and hung up with "Too many authentication' in message
+    assert f'the agent (3 keys) for {lab.user}, and hung up with "Too many authentication' in message
     assert "Name the right key in identity_files" in message
     trips.succeed("mended")
 
