@@ -311,7 +311,9 @@ class Tunnel:
             ended = patience.outages[-1].ended
             unasked = self.bytes_up == self._up_at_resume
             if ended is None or (unasked and self.clock.real() - ended < JUST_RESUMED):
-                advice = "If its sshd has ClientAliveInterval, raise ClientAliveCountMax there."
+                advice = (
+                    "Its sshd's ClientAliveInterval may allow too little time, or in a login LoginGraceTime."
+                )
                 self.hint = f"{self.target} hung up during the hold. {advice}"
                 self.client.notice(self.hint)
 
