@@ -4,9 +4,11 @@ import contextlib
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from jumpd.control.client import CommandError
@@ -26,6 +28,22 @@ def _has_terminal() -> bool:
     except OSError:
         return False
     return True
+
+
+@contextlib.contextmanager
+def _killed_with_our_group(group: int) -> Iterator[None]:
+    """We can't pass SIGKILL on. So one shell waits in our process group, and one outside sees how it ends."""
+    ignore = "trap '' " + " ".join(one.name.removeprefix("SIG") for one in PASSED_ON)
+    # bash would end a `read` after an exported TMOUT.
+    shell = partial(subprocess.Popen, shell=True, env={}, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # A container may have no shell.
+            inside = stack.enter_context(shell(f"{ignore}; read _; echo", stdin=subprocess.PIPE))
+            kill = f"{ignore}; read _ || kill -s KILL -- -{group}"
+            stack.enter_context(shell(kill, stdin=inside.stdout, process_group=0))
+            assert inside.stdin is not None
+            stack.callback(inside.stdin.close)
+        yield
 
 
 class Child:
@@ -65,6 +83,10 @@ class Child:
 
     def wait(self, interrupted: Callable[[], None]) -> int:
         """The exit status, or minus the fatal signal. `interrupted` is called for each request to stop."""
+        with contextlib.nullcontext() if self._shares_group else _killed_with_our_group(self.pid):
+            return self._wait(interrupted)
+
+    def _wait(self, interrupted: Callable[[], None]) -> int:
         while True:
             if (status := self._status()) is not None:
                 return status

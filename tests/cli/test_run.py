@@ -18,6 +18,7 @@ from jumpd.cli.summary import Summary
 from jumpd.core.causes import Record
 from tests.lab import JUMPD, free_port, keygen, read_all, wait_for
 from tests.lab.daemon import but_for_host_keys
+from tests.lab.processes import is_running
 from tests.lab.site import PIPES, Site
 from tests.lab.terminal import at_terminal
 
@@ -254,6 +255,24 @@ def test_the_daemon_and_its_key_go_even_if_run_is_killed(bare, way):
     run.kill()
     run.stdin.close()
     wait_for(lambda: not leftovers(bare), 20, "the private daemon to clear up")
+
+
+@BOTH_WAYS
+def test_a_kill_of_the_runs_process_group_ends_the_command_and_its_children(bare, way):
+    run = bare.spawn("run", *way, "--", "sh", "-c", "sleep 99 & sleep 0.5; echo $$ $!; wait", **PIPES)
+    pids = [int(pid) for pid in run.stdout.readline().split()]
+    assert len(pids) == 2 and all(map(is_running, pids))
+    os.killpg(run.pid, signal.SIGKILL)
+    wait_for(lambda: not any(map(is_running, pids)), what="the command to die")
+
+
+@pytest.mark.parametrize("how", ["SIGKILL to the run alone", "SIGTERM to its group"])
+def test_no_other_signal_has_the_command_killed(bare, how):
+    script = "trap '' TERM; sleep 0.5; echo up; sleep 1; echo alive"
+    run = bare.spawn("run", "--", "sh", "-c", script, **PIPES)
+    assert run.stdout.readline() == "up\n"
+    run.kill() if "KILL" in how else os.killpg(run.pid, signal.SIGTERM)
+    assert run.stdout.readline() == "alive\n"
 
 
 def test_a_tunnel_that_controlpersist_leaves_open_is_closed_without_blame(lab, site):
