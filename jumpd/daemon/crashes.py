@@ -31,7 +31,7 @@ class Crashes:
         metrics: Metrics,
     ) -> None:
         self._state, self._tunnels, self._history, self._metrics = state, tunnels, history, metrics
-        self._journal, self._dead = journal.Journal(state, launcher.name, mode), launcher.dead
+        self._journal, self._launcher = journal.Journal(state, launcher.name, mode), launcher
         self._is_run = mode == "private"
         self._changed = asyncio.Event()
         self._writing: asyncio.Future[None] | None = None
@@ -63,12 +63,15 @@ class Crashes:
                 if self._writing:
                     await self._writing
                 await in_own_thread(self._journal.remove)
+                if self._launcher.has_untold:
+                    await in_own_thread(partial(journal.note_stopped, self._state, self._launcher.name))
 
     async def recover(self, after: float = 0.0) -> None:
         """A process that is dying may close its connections a moment before it lets go of its journal."""
         await asyncio.sleep(after)
+        self._launcher.dead.extend(await in_own_thread(partial(journal.stopped_daemons, self._state)))
         for path, records in await in_own_thread(self._move_to_history):
-            self._dead.extend(journal.daemon_of(path))
+            self._launcher.dead.extend(journal.daemon_of(path))
             if self._is_run:
                 continue
             log.error("daemon_died", tunnels=[record.id for record in records])

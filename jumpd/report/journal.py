@@ -18,6 +18,7 @@ from jumpd.report import history
 
 # A journal with tunnels in it is written at least this often, which dates a death.
 REFRESH = 60.0
+MAX_STOPPED = 16
 
 
 class Journal:
@@ -66,3 +67,18 @@ def daemon_of(path: str) -> list[str]:
 
 def abandoned(state: str) -> list[Record]:
     return [record for _, records in dead_journals(state) for record in records]
+
+
+def note_stopped(state: str, daemon: str) -> None:
+    """For a daemon that stops before its helpers have heard that their tunnels are over."""
+    os.close(os.open(os.path.join(state, f"stopped-{daemon}"), os.O_WRONLY | os.O_CREAT, 0o600))
+
+
+def stopped_daemons(state: str) -> list[str]:
+    """The latest of those. The others are forgotten."""
+    paths = glob.glob(os.path.join(glob.escape(state), "stopped-" + "[0-9a-f]" * 8))
+    with contextlib.suppress(OSError):  # Another daemon is forgetting them too.
+        paths.sort(key=os.path.getmtime)
+        for path in paths[:-MAX_STOPPED]:
+            os.unlink(path)
+    return [path[-8:] for path in paths[-MAX_STOPPED:]]

@@ -78,6 +78,11 @@ class Launcher:
         self.unavailable: WeakKeyDictionary[object, tuple[float, str]] = WeakKeyDictionary()
         pool.news.subscribe(self._tell_abandoned)
 
+    @property
+    def has_untold(self) -> bool:
+        """Some helper may be holding a tunnel that has ended here."""
+        return any(session.abandoned for session in self._sessions)
+
     def obstacle(self, place: object) -> str:
         """Why no helper is tried there now, if there is a reason."""
         until, why = self.unavailable.get(place, (0.0, ""))

@@ -89,6 +89,20 @@ def test_the_next_daemon_frees_the_remote_port_of_one_that_was_killed(lab):
     assert again.returncode == 0, again.stderr
 
 
+def test_the_next_daemon_frees_the_connection_of_one_that_was_stopped_in_an_outage(lab):
+    cable, server = lab.proxy(lab.sshd()), lab.server(one_client_at_a_time())
+    jumpd = lab.jumpd(route(cable, resume="8h"))
+    stdio_tunnel(lab, server, jumpd).working()
+    cable.silence()
+    cable.reset()
+    wait_held(jumpd)
+    jumpd.run("stop", "--now", check=True)
+    jumpd.stop()
+    cable.restore()
+    jumpd.start()
+    assert stdio_tunnel(lab, server, jumpd).answers() and not jumpd.events("daemon_died")
+
+
 @pytest.mark.slow
 def test_700_tunnels_open_under_a_hard_limit_of_1024_descriptors_on_the_bastion(lab):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
