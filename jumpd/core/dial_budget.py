@@ -1,7 +1,8 @@
 """How often jumpd may make new connections to one bastion.
 
 `ufw limit` blocks an address at its sixth connection in 30 s. It counts refused ones too, and stays
-shut while they go on, so a client that retries quickly locks itself and its user out.
+shut while they go on, so a client that retries quickly locks itself and its user out. Once it is shut, it
+counts each of them twice. Other programs at this address count too, so any refusal may be its doing.
 """
 
 from collections import deque
@@ -11,6 +12,8 @@ from enum import Enum, auto
 # ufw's 30 s, and a margin for a connection that is counted later there than here.
 WINDOW = 31.0
 QUICK_RETRY = 1.0
+# Dials that are this far apart let a limit that is shut open again.
+REOPENING_GAP = 11.0
 MAX_CALLERS = 64
 
 
@@ -37,6 +40,9 @@ class CountedDial:
     # When the bastion can last have counted it. None while its SYN may still land.
     counted: float | None = None
     answered: bool = False
+    # The port was closed to it, and whether a firewall is known to have said so.
+    shut_out: bool = False
+    by_firewall: bool = False
     # Its failure says nothing of the bastion: the way there broke or changed, or it was only a check.
     stale: bool = False
     # It logged in for one session, as plain ssh would have.
@@ -50,6 +56,8 @@ class DialBudget:
         self._callers: deque[float] = deque(maxlen=MAX_CALLERS)
         # The dials since the last login, and whether the latest of them failed to reach the bastion's sshd.
         self._failures, self.failing = 0, False
+        # How many dials in a row were shut out.
+        self._shut_out = 0
         # Some daemon has logged in, so a failure now is an outage and no typo.
         self.worked = False
         # This daemon has.
@@ -71,6 +79,7 @@ class DialBudget:
 
     def ended(self, dial: CountedDial, *, logged_in: bool = False, refused: bool = False) -> None:
         """A SYN that got no answer is counted from when it was sent, in case only the answer was lost."""
+        self._shut_out = self._shut_out + 1 if dial.shut_out else 0
         if logged_in:
             self._failures, self.failing = 0, False
             self.worked = self.logged_in = True
@@ -87,7 +96,7 @@ class DialBudget:
         self._dials = [dial for dial in self._dials if dial.answered or dial.counted is None]
         for dial in self._dials:
             dial.stale = True
-        self._failures, self.failing = 0, False
+        self._failures, self.failing, self._shut_out = 0, False, 0
 
     # What follows.
 
@@ -108,6 +117,12 @@ class DialBudget:
         """Dials that fail are spread out, so that the budget lasts, with one left for the user's own ssh."""
         return WINDOW / max(1, limit - 1)
 
+    def _reopening_gap(self) -> float:
+        """The pause that jumpd's own dials leave for a limit to open again."""
+        if self._dials[-1].by_firewall:
+            return WINDOW if self._shut_out >= 3 else REOPENING_GAP
+        return REOPENING_GAP if self._shut_out >= 4 else 0.0
+
     def delay(self, now: float, limit: int, need: Need, *, binds_all: bool = False) -> float:
         """Seconds until the next dial may begin."""
         self._dials = [dial for dial in self._dials if dial.counted is None or now - dial.counted < WINDOW]
@@ -125,7 +140,9 @@ class DialBudget:
             gap, last = self.gap(limit), self._dials[-1].began
             quick = self._failures == 1 or (need is Need.ASKED and self.frees_up(now, limit, 3) <= now)
             ready = max(ready, last + (min(gap, QUICK_RETRY) if quick else gap))
-            # A retry takes the budget's last dial halfway between the previous dial and the next free one.
-            if need is not Need.ASKED and (next_free := self.frees_up(now, limit, wanted + 1)) > now:
-                ready = max(ready, (last + next_free) / 2)
+            if need is not Need.ASKED:
+                ready = max(ready, last + self._reopening_gap())
+                # A retry takes the last dial halfway between the previous dial and the next free one.
+                if (next_free := self.frees_up(now, limit, wanted + 1)) > now:
+                    ready = max(ready, (last + next_free) / 2)
         return ready - now

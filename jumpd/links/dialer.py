@@ -355,6 +355,7 @@ class Dialer:
         except Failure as failure:
             if not isinstance(failure, Unanswered):
                 history.budget.answered(request.entry, self._clock.real())
+            request.entry.shut_out |= failure.cause is Cause.TARGET_REFUSED
             if failure.cause in (Cause.TARGET_REFUSED, Cause.TARGET_UNREACHABLE) and not hop.is_target:
                 what = f"The hop {failure.evidence}"
                 kind = Unresolved if isinstance(failure, Unresolved) else Failure
@@ -405,6 +406,7 @@ class Dialer:
             )
         except OSError as error:
             why, refused = sockets.reason(error), isinstance(error, ConnectionError)
+            request.entry.shut_out, request.entry.by_firewall = refused, isinstance(error, sockets.Rejected)
             if isinstance(error, socket.gaierror) or error.errno in _NOT_SENT:
                 history.budget.never_sent(request.entry)
         if hop.is_target:
@@ -412,7 +414,9 @@ class Dialer:
             failure.outage = not refused and (history.worked or why.startswith("no answer"))
             raise failure
         advice, kind = "Check its address, and your network or VPN.", Failure if refused else Unanswered
-        if refused:
+        if request.entry.by_firewall:
+            advice = "A firewall said so. If it is a rate limit, such as ufw's, make no connection for 30 s."
+        elif refused:
             advice = f"Check that its sshd runs on port {hop.address.port}, and any firewall on the way."
         raise kind(Cause.BASTION_UNREACHABLE, f"{hop} can't be reached: {why}.", advice, retryable=True)
 

@@ -38,6 +38,10 @@ class _Lookup(NamedTuple):
 _lookups: list[_Lookup] = []
 
 
+class Rejected(ConnectionRefusedError):
+    """The refusal came by ICMP, so from a firewall. A closed port answers with a reset."""
+
+
 def reason(error: OSError) -> str:
     if isinstance(error, socket.gaierror) or not error.errno:
         return error.strerror or str(error)
@@ -112,8 +116,11 @@ async def connect(candidates: list[Candidate], prepare: Callable[[socket.socket]
             prepare(sock)
             await asyncio.get_running_loop().sock_connect(sock, where)
             sock.getpeername()
-        except BaseException:
+        except BaseException as error:
+            is_rejected = isinstance(error, ConnectionRefusedError) and tcp.never_heard(sock)
             sock.close()
+            if is_rejected:
+                raise Rejected(errno.ECONNREFUSED, "Connection refused") from None
             raise
         return sock
 

@@ -82,6 +82,13 @@ def delivered(sock: socket.socket) -> int:
     return int(struct.unpack_from("Q", info, 120)[0]) if info else 0
 
 
+def never_heard(sock: socket.socket) -> bool:
+    """It has sent segments, and none has come back."""
+    info = _tcp_info(sock, 144)  # Linux 4.2
+    sent, received = struct.unpack_from("II", info, 136) if info else (0, 0)
+    return bool(sent and not received)
+
+
 def sample(sock: socket.socket) -> Optional[TcpSample]:
     info = _tcp_info(sock, 60)
     if info is None:

@@ -121,6 +121,8 @@ class Adopter:
             if not tries_again:
                 return replace(request, options=TunnelOptions(plan.label), refusal=failure)
             request = replace(request, obstacle=failure)
+            if way:
+                self._pool.group(way).caller_came()
         finally:
             caller.on_close.remove(gone)
         return replace(request, options=options, context=plan.context)

@@ -183,7 +183,7 @@ class Tunnel:
             Hold(self._services.holder, self.patience, connection, plan, replan, self._report)
             return connection
 
-        connection = await connect(Need.ASKED)
+        connection = await connect(Need.RETRY if self.request.obstacle else Need.ASKED)
         self.open_seconds = self.clock.real() - self.began
         self._services.metrics.tunnel_opened(self.bastion, self.open_seconds)
         log.info(

@@ -70,6 +70,26 @@ def test_a_redial_waits_for_sessions_logins_unless_they_show_that_there_is_no_li
     assert budget.delay(1, LIMIT, Need.ASKED) == 0
 
 
+def shut_out_gaps(*, by_firewall):
+    budget, times = DialBudget(), [0]
+    while len(times) < 9:
+        entry = budget.began(times[-1], Need.RETRY)
+        entry.shut_out, entry.by_firewall = True, by_firewall
+        budget.answered(entry, times[-1])
+        budget.ended(entry)
+        times.append(times[-1] + budget.delay(times[-1], LIMIT, Need.RETRY))
+    return [later - earlier for earlier, later in pairwise(times)]
+
+
+def test_redials_at_a_closed_port_end_up_at_three_in_30_seconds_which_lets_ufw_limit_open():
+    gaps = shut_out_gaps(by_firewall=False)
+    assert gaps[0] == 1 and all(10 < gap <= 15 for gap in gaps[3:])
+
+
+def test_redials_that_a_firewall_keeps_rejecting_leave_it_a_whole_window():
+    assert shut_out_gaps(by_firewall=True) == [11, 11, *[31] * 6]
+
+
 def test_failing_redials_are_never_more_than_15_seconds_apart():
     times = tries(DialBudget(), Need.RETRY, logged_in=False)
     assert times[1] == 1

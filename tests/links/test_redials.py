@@ -41,6 +41,41 @@ def test_a_hold_of_30_s_outlasts_an_sshd_that_is_away_for_14_s(lab):
     assert (client.answers(BACK_WITHIN), net.link_to().blocked()) == (True, 0), client.said()
 
 
+@slow
+def test_two_daemons_that_shut_ufw_limit_let_it_open_again(lab):
+    net = lab.network()
+    net.link_to().limit_connections()
+    clients = [held_echo(lab, net, lab.jumpd(route(net.bastions[0], resume="90s")))[1] for _ in range(2)]
+    net.bastions[0].stop_listener()
+    net.link.reset()
+    wait_for(net.link_to().blocked, 20, "the limit to shut")
+    net.bastions[0].start()
+    assert all(client.answers(90) for client in clients), [client.said() for client in clients]
+
+
+def test_an_ssh_that_a_firewall_rejects_costs_one_connection_as_with_plain_ssh(lab):
+    net = lab.network()
+    (gateway,), (target,), firewall = net.bastions, net.targets, net.link_to()
+    user = UserConfig(lab, alias("gw", gateway) + alias("app", target, "ProxyJump gw"), gateway, target)
+    ssh = ["run", "--resume", "90s", "--", "ssh", "-F", user.plain, "-oConnectTimeout=4", "app", "true"]
+    user.jumpd.run(*ssh, check=True)
+    user.jumpd.stop()
+    firewall.limit_connections()
+    wait_for(lambda: lab.ssh(gateway, "true").returncode, what="the limit to shut")
+    before, done = firewall.blocked(), user.jumpd.run(*ssh)
+    assert (done.returncode, firewall.blocked() - before) == (255, 1), done.stderr
+
+
+def test_a_firewalls_refusal_is_told_from_a_closed_ports(lab):
+    net = lab.network()
+    gateway, jumpd = net.bastions[0], lab.jumpd(route(net.bastions[0]))
+    gateway.stop_listener()
+    assert "Check that its sshd runs" in failure(jumpd, "192.0.2.1", 22)
+    net.link_to().limit_connections()
+    wait_for(lambda: lab.ssh(gateway, "true") and net.link_to().blocked(), what="the limit to shut")
+    assert "A firewall said so" in failure(jumpd, "192.0.2.1", 22)
+
+
 @pytest.mark.parametrize("links", ["first", "second"])
 def test_eight_aliases_with_their_own_keys_on_one_bastion_all_connect(lab, links):
     keys = [keygen(lab.dir / f"key{number}") for number in range(8)]
