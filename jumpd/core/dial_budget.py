@@ -101,9 +101,9 @@ class DialBudget:
     # What follows.
 
     def _counted(self, limit: int, need: Need) -> list[CountedDial]:
-        """Sessions don't wait for each other. So many of them can also show that the host has no limit."""
+        """Sessions' logins hold back no session or last try, and nothing once they are over the limit."""
         sessions = [dial for dial in self._dials if dial.per_session]
-        if (need is Need.ASKED and not self.failing) or len(sessions) > limit:
+        if (need in (Need.ASKED, Need.LAST_TRY) and not self.failing) or len(sessions) > limit:
             sessions = sessions[-1:]
         return [dial for dial in self._dials if not dial.per_session] + sessions
 

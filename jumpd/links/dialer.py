@@ -104,6 +104,13 @@ class DialHistory:
         """An ssh would put all its sessions on one `ControlMaster`."""
         return any(hop.control_path for hop in self.spelling)
 
+    def is_on_route(self, link: Link, since: float = math.inf) -> bool:
+        """False if an ssh that began then would have taken a newer route, as after docking a laptop.
+
+        A link that is silent is judged as such, and one that is dear to replace is kept.
+        """
+        return since <= link.root.rerouted_at or link.late or self.way_troubles_someone or self.has_master
+
     def logs_in_freely(self, context: DialContext) -> bool:
         """Would another link be a TCP connection of its own, and cost nothing but a dial at each hop?"""
         return not (self.chain[0].proxy or (context.for_ssh and self.has_master) or self.way_troubles_someone)

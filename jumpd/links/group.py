@@ -27,7 +27,7 @@ from jumpd.links.reconcile import (
     Waiter,
     decide,
 )
-from jumpd.links.staleness import dial_failed, is_superseded, serve_stale, stale
+from jumpd.links.staleness import dial_failed, is_dead_end, serve_stale, stale
 from jumpd.links.upkeep import Upkeep
 from jumpd.net.clock import Alarm, Clock
 from jumpd.net.signal import Signal
@@ -111,16 +111,16 @@ class LinkGroup:
 
     # For callers.
 
-    def _takers(self, context: DialContext | None = None, since: float = -math.inf) -> list[Link]:
-        """The links that take new tunnels: anyone's, or those of this caller, whose ssh began then."""
+    def _takers(self, context: DialContext | None = None) -> list[Link]:
+        """The links that take new tunnels: anyone's, or this caller's."""
         oldest = self._clock.real() - (self.hop.max_age or math.inf)
         takers = [link for link in self.links if link.room > 0 and not link.retired and link.born > oldest]
-        takers = [link for link in takers if not is_superseded(link, self.history, since)]
         return [link for link in takers if not context or link.sharing.serves(context)]
 
     def _current(self, context: DialContext | None) -> list[Link]:
-        """The takers that lead where a new ssh would go, as far as is known with no lookup."""
-        return list(filter(self.history.addresses.lead_to, self._takers(context, self._clock.real())))
+        """The takers that neither the first hop's name nor this machine's route has left."""
+        takers = filter(self.history.is_on_route, self._takers(context))
+        return list(filter(self.history.addresses.lead_to, takers))
 
     def ready(self, context: DialContext | None = None) -> Link | None:
         return next((link for link in self._current(context) if not link.late), None)
@@ -249,8 +249,8 @@ class LinkGroup:
     def _candidates(self, demand: Demand) -> list[Link]:
         """The links that lead where this caller's own ssh would have gone."""
         old = stale(self.links, demand, self.history)
-        takers = self._takers(demand.context, demand.came)
-        takers = [link for link in takers if demand.takes(link) and link not in old]
+        takers = [link for link in self._takers(demand.context) if demand.takes(link) and link not in old]
+        takers = [link for link in takers if self.history.is_on_route(link, demand.came)]
         return self.history.addresses.choose(takers, demand.came) if demand.came > -math.inf else takers
 
     async def _way_in(self, demand: Demand, since: float) -> Lease[Link]:
@@ -380,9 +380,8 @@ class LinkGroup:
 
     def _close_if_idle(self, link: Link, now: float) -> float:
         """Returns when to look again."""
-        maker, real = link.sharing.maker, self._clock.real()
-        takers = self._takers(maker, real) or self._takers(maker)
-        due = self.upkeep.closes_at(link, takers, now, real, slow_lookups=self._lookups.slow(now))
+        takers, slow = self._takers(link.sharing.maker), self._lookups.slow(now)
+        due = self.upkeep.closes_at(link, takers, now, self._clock.real(), slow_lookups=slow)
         if due > now or self._waiters:
             return due if due > now else now + DOUBT_CHECK
         link.close(Failure(Cause.SHUTDOWN, f"The link to {self.hop} was no longer in use."), politely=True)
@@ -436,6 +435,13 @@ class LinkGroup:
             self.upkeep.passed_over(now)
         self.hold_down.troubled(now)
         self._review()
+
+    def reached_target(self, link: Link, context: DialContext) -> None:
+        """Only now are the dead ends beside that link retired, since an older forward may need them."""
+        link.dead_end_since = math.inf
+        for other in self.links:
+            if is_dead_end(other, self._clock.real()) and other.sharing.serves(context):
+                other.retired |= self.history.logs_in_freely(context)
 
     def network_changed(self, *, woke: bool) -> None:
         """Whatever was tried on the old network is tried again at once."""

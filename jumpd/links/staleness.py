@@ -1,7 +1,7 @@
-"""When a new ssh logs in afresh though there is a link, since its own login might lead somewhere else.
+"""When a new ssh logs in afresh though there is a link, since only a login shows where it would get to.
 
-A later hop's name may have moved, this machine may have a new route, or a load balancer a better bastion.
-Such logins are a window of the dial budget apart, but for a new route's. Times are real ones.
+A later hop's name may have moved, and a load balancer may have a bastion that does reach the target.
+What a link has shown is trusted for the dial budget's window. Times are real ones.
 """
 
 import math
@@ -13,32 +13,31 @@ from jumpd.links.link import Link
 from jumpd.links.reconcile import Demand
 
 
-def is_superseded(link: Link, history: DialHistory, since: float) -> bool:
-    """For an ssh that began then. A late link is left to its verdict, and one that is dear is kept."""
-    if since <= min(link.root.rerouted_at, link.dead_end_since + WINDOW) or link.late:
-        return False
-    return not (history.way_troubles_someone or history.has_master or link.root.hop.proxy)
-
-
 def is_fresh(link: Link, since: float) -> bool:
-    """Were its later hops' names looked up lately enough, for an ssh that logged in then?"""
+    """`since` is when the caller's own ssh would have logged in."""
     return since <= max(link.origin.looked_up_at + WINDOW, link.origin.dialled_at)
 
 
+def is_dead_end(link: Link, since: float) -> bool:
+    return since > link.dead_end_since + WINDOW
+
+
 def stale(links: list[Link], demand: Demand, history: DialHistory) -> list[Link]:
-    """The links that this caller replaces, to have a later hop's name looked up."""
-    old = [link for link in links if not is_fresh(link, min(demand.came, demand.started))]
-    return old if old and not demand.settings.links and history.logs_in_freely(demand.context) else []
+    """The links that this caller replaces with a new login."""
+    since = -math.inf if demand.settings.links else min(demand.came, demand.started)
+    came = -math.inf if history.restraint.refusal else demand.came
+    old = [link for link in links if is_dead_end(link, came) or not is_fresh(link, since)]
+    return old if old and history.logs_in_freely(demand.context) else []
 
 
 def dial_failed(links: list[Link], failure: Failure, first_hop: Place, real: float) -> None:
-    """A failure that says nothing of where a new login leads leaves the old links in service."""
+    """The old links serve on, unless the failure may show that they lead to the wrong host."""
     if failure.cause in KEYS_REFUSED or isinstance(failure, Unresolved) or failure.hop == first_hop:
         serve_stale(links, real)
-        for link in links:
-            link.dead_end_since = math.inf
-            if failure.cause in KEYS_REFUSED:  # The host key was right, so any new route leads to this host.
-                link.root.rerouted_at = math.inf
+    for link in links:
+        link.dead_end_since = math.inf
+        if failure.cause in KEYS_REFUSED:  # The host key was right, so any new route leads to this host.
+            link.root.rerouted_at = math.inf
 
 
 def serve_stale(links: list[Link], real: float) -> None:

@@ -148,7 +148,9 @@ async def gather(hop: Hop, keyring: Keyring, context: DialContext) -> Credential
         o for blob in held if not rules.identities_only for o in with_certificates("the agent", blob, None)
     ]
     if rules.usual_files:
-        ordered = from_added + also_held + from_agent + from_files + locked
+        # The caller's own ssh would not see an agent that is only lent to it.
+        first = also_held + from_agent if agent in (rules.agent, context.agent) else []
+        ordered = from_added + first + from_files + from_agent + locked
     else:
         ordered = from_files + from_added + locked + from_agent
     seen: set[bytes | None] = set()

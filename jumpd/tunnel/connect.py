@@ -1,7 +1,6 @@
 """Gets a stream to a target: along the route's best way, and patiently if asked."""
 
 import contextlib
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from random import Random
@@ -242,8 +241,8 @@ class Opener:
                 link.dead_end_since = min(link.dead_end_since, self._clock.real())
             raise _for_caller(failure, plan, gate, link) from None
         gate.refusals.answered(now, None)
-        if link:
-            link.dead_end_since = math.inf
+        if link and (group := self._pool.groups.get(link.chain)):
+            group.reached_target(link, plan.context)
         return self._noted(end, ways) if isinstance(end, Connection) else end
 
     async def _by_connector(self, job: _Job, gate: TargetGate, link: Link | None) -> _Reached:

@@ -65,7 +65,7 @@ def test_a_redial_waits_for_sessions_logins_unless_they_show_that_there_is_no_li
     budget = DialBudget()
     for _ in range(sessions):
         dial(budget, 0, Need.ASKED, logged_in=True).per_session = True
-    assert budget.delay(1, LIMIT, Need.RETRY) == redial_waits
+    assert (budget.delay(1, LIMIT, Need.RETRY), budget.delay(1, LIMIT, Need.LAST_TRY)) == (redial_waits, 0)
     dial(budget, 1, Need.RETRY, logged_in=True)
     assert budget.delay(1, LIMIT, Need.ASKED) == 0
 

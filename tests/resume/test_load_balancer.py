@@ -8,7 +8,7 @@ import pytest
 from jumpd.tunnel.redial import MAX_MISSES
 from tests.lab import echo, wait_for
 from tests.lab.controls import carries, local_forward, stdio_tunnel
-from tests.scenes import cuts, failure, person
+from tests.scenes import cuts, failure, person, route
 from tests.sim.manual import DIAL_WINDOW
 
 
@@ -85,6 +85,27 @@ def test_after_a_mistyped_target_the_old_link_still_serves(lab, caller):
         net.bastions[1].authorized_keys.write_text("")
         assert stdio_tunnel(lab, server, jumpd).answers()
     assert [one.logins() for one in net.bastions] == [1, 0]
+
+
+@pytest.mark.slow
+def test_a_forward_keeps_its_link_though_a_later_ssh_gets_a_machine_with_no_way_to_the_target(lab):
+    net, jumpd, server, _ = balanced(lab, 0, 1, resume="0s")
+    net.bastions[1].host.ip(f"route add unreachable {server.address}")
+    port = local_forward(lab, server, jumpd)
+    assert "[target_unreachable]" in failure(jumpd, "192.0.2.1", 22)
+    time.sleep(DIAL_WINDOW + 1)
+    assert "[target_unreachable]" in failure(jumpd, server.address, server.port)
+    assert carries(net.client.connect("127.0.0.1", port))
+
+
+@pytest.mark.slow
+def test_after_a_mistyped_target_a_chain_serves_on_if_its_second_hop_takes_no_new_login(lab):
+    net = lab.network(bastions=2, chain=True)
+    jumpd, server = lab.jumpd(route(*net.bastions)), lab.server(echo, net.targets[0].host)
+    assert "[target_unreachable]" in failure(jumpd, "192.0.2.1", 22)
+    net.bastions[1].stop_listener()
+    time.sleep(DIAL_WINDOW + 1)
+    assert stdio_tunnel(lab, server, jumpd).answers()
 
 
 def test_a_person_is_asked_for_one_login_only(lab):

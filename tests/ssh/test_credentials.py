@@ -88,9 +88,17 @@ def test_usual_files_and_the_agents_keys_take_no_more_tries_than_with_ssh(lab, r
         "only a usual file": (usual, [first], 2),
     }[right]
     sshd = lab.sshd(authorized=[key], config=f"MaxAuthTries {tries}")
-    jumpd = lab.jumpd(bastion(sshd), env={"SSH_AUTH_SOCK": start_agent(lab, *held)})
+    jumpd = lab.jumpd(bastion(sshd))
     (jumpd.home / ".ssh" / "id_ed25519").write_text(usual.private)
-    Trips(lab, jumpd).succeed()
+    Trips(lab, jumpd).succeed(env={"SSH_AUTH_SOCK": start_agent(lab, *held)})
+
+
+def test_an_agent_that_is_not_the_callers_goes_after_the_usual_files(lab):
+    jumpd = lab.jumpd(bastion(lab.sshd(config="MaxAuthTries 1")))
+    agent = start_agent(lab, keygen(lab.dir / "other"))
+    trips = Trips(lab, jumpd)
+    trips.succeed("direct", env={"SSH_AUTH_SOCK": agent})
+    trips.succeed()
 
 
 def test_encrypted_key_in_the_agent_needs_no_passphrase(lab):
