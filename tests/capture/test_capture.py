@@ -150,10 +150,16 @@ def children(pid):
     return {int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()}
 
 
+def daemon_of(run, supervisor):
+    others = children(run.pid) - {supervisor}
+    [daemon] = (pid for pid in others if Path(f"/proc/{pid}/comm").read_text() != "sh\n")
+    return daemon
+
+
 def test_when_the_daemon_is_killed_its_connections_are_reset_and_the_others_go_on(office):
     run, supervisor = dialler(office)
     assert ask(run, office.target.address) == "ok"
-    [daemon] = children(run.pid) - {supervisor}
+    daemon = daemon_of(run, supervisor)
     os.kill(daemon, signal.SIGKILL)
     assert ask(run, "read") == "ECONNRESET"
     assert ask(run, office.target.address) == "ENETUNREACH"
@@ -164,7 +170,7 @@ def test_when_the_daemon_is_killed_its_connections_are_reset_and_the_others_go_o
 @pytest.mark.slow
 def test_a_daemon_that_hangs_fails_its_connections_in_time_and_delays_no_other(office):
     run, supervisor = dialler(office)
-    [daemon] = children(run.pid) - {supervisor}
+    daemon = daemon_of(run, supervisor)
     os.kill(daemon, signal.SIGSTOP)
     assert ask(run, office.public.address) == "ok"
     assert ask(run, office.target.address) == "ENETUNREACH"
