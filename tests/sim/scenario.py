@@ -1,7 +1,7 @@
 """What one seed stands for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from .callers import Load
@@ -204,3 +204,15 @@ def draw(seed):
         inner_name=way == "chain" and rng.random() < 0.5,
         seed=seed,
     )
+
+
+def _with_slow_lookups(seed):
+    return replace(draw(seed), lookup=5.0)
+
+
+def _with_a_crowd(seed):
+    scenario = draw(seed)
+    return replace(scenario, callers=scenario.callers + scenario.callers[-1:] * 8)
+
+
+DRAWS = {"usual": draw, "slow-lookups": _with_slow_lookups, "crowd": _with_a_crowd}
