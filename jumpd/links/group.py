@@ -6,6 +6,7 @@ from collections import deque
 from enum import StrEnum
 from random import Random
 
+from jumpd.core.address import Address
 from jumpd.core.causes import CUTS, Cause, Failure
 from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, Need
 from jumpd.core.hold_down import HoldDown
@@ -436,11 +437,11 @@ class LinkGroup:
         self.hold_down.troubled(now)
         self._review()
 
-    def reached_target(self, link: Link, context: DialContext) -> None:
+    def reached_target(self, link: Link, target: Address, context: DialContext) -> None:
         """Only now are the dead ends beside that link retired, since an older forward may need them."""
-        link.dead_end_since = math.inf
+        link.dead_ends.clear()
         for other in self.links:
-            if is_dead_end(other, self._clock.real()) and other.sharing.serves(context):
+            if is_dead_end(other, target, self._clock.real()) and other.sharing.serves(context):
                 other.retired |= self.history.logs_in_freely(context)
 
     def network_changed(self, *, woke: bool) -> None:

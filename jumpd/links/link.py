@@ -97,8 +97,8 @@ class Link:
         self.retired = False
         # The targets to which it has refused to forward.
         self.prohibited: set[Address] = set()
-        # Since when no tunnel has found its target through it, though one has tried, in real time.
-        self.dead_end_since = math.inf
+        # The targets that it has failed to reach since it last reached any, and when first, in real time.
+        self.dead_ends: dict[Address, float] = {}
         # `changed` fires when its state does, when it falls idle and when it closes.
         self.changed, self.answered = Signal(), Signal()
         self.leases = self.tunnels = self.opening = 0

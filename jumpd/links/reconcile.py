@@ -10,6 +10,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from jumpd.config.schema import Supervise
+from jumpd.core.address import Address
 from jumpd.core.causes import REFUSALS, Cause, Failure, Unanswered
 from jumpd.core.dial_budget import WINDOW, Need
 from jumpd.core.liveness import LATE_AFTER
@@ -49,6 +50,7 @@ class Demand(NamedTuple):
     spreads: bool = False
     # Plain ssh would have put it on a connection that is up, so it never waits for a further link.
     hurried: bool = False
+    target: Address | None = None
     # sshd will have to look its target up.
     by_name: bool = False
     # When its own ssh would have looked the first hop's name up, in real time. A redial takes any answer.

@@ -6,6 +6,7 @@ What a link has shown is trusted for the dial budget's window. Times are real on
 
 import math
 
+from jumpd.core.address import Address
 from jumpd.core.causes import KEYS_REFUSED, Failure, Place, Unresolved
 from jumpd.core.dial_budget import WINDOW
 from jumpd.links.dialer import DialHistory
@@ -18,15 +19,15 @@ def is_fresh(link: Link, since: float) -> bool:
     return since <= max(link.origin.looked_up_at + WINDOW, link.origin.dialled_at)
 
 
-def is_dead_end(link: Link, since: float) -> bool:
-    return since > link.dead_end_since + WINDOW
+def is_dead_end(link: Link, target: Address | None, since: float) -> bool:
+    return target in link.dead_ends and since > link.dead_ends[target] + WINDOW
 
 
 def stale(links: list[Link], demand: Demand, history: DialHistory) -> list[Link]:
     """The links that this caller replaces with a new login."""
     since = -math.inf if demand.settings.links else min(demand.came, demand.started)
     came = -math.inf if history.restraint.refusal else demand.came
-    old = [link for link in links if is_dead_end(link, came) or not is_fresh(link, since)]
+    old = [link for link in links if is_dead_end(link, demand.target, came) or not is_fresh(link, since)]
     return old if old and history.logs_in_freely(demand.context) else []
 
 
@@ -35,7 +36,7 @@ def dial_failed(links: list[Link], failure: Failure, first_hop: Place, real: flo
     if failure.cause in KEYS_REFUSED or isinstance(failure, Unresolved) or failure.hop == first_hop:
         serve_stale(links, real)
     for link in links:
-        link.dead_end_since = math.inf
+        link.dead_ends.clear()
         if failure.cause in KEYS_REFUSED:  # The host key was right, so any new route leads to this host.
             link.root.rerouted_at = math.inf
 

@@ -106,6 +106,11 @@ async def resolve(address: Address, family: int = socket.AF_UNSPEC) -> list[Cand
     return result
 
 
+def _how_far(error: Exception) -> tuple[bool, bool]:
+    """A closed port says more than a firewall, and that more than "network is unreachable"."""
+    return isinstance(error, ConnectionRefusedError), not isinstance(error, Rejected)
+
+
 async def connect(candidates: list[Candidate], prepare: Callable[[socket.socket], None]) -> socket.socket:
     """Connect to whichever address answers first. The caller sets the deadline."""
 
@@ -130,8 +135,7 @@ async def connect(candidates: list[Candidate], prepare: Callable[[socket.socket]
     except ExceptionGroup as group:
         if any(getattr(error, "errno", None) in EXHAUSTED for error in group.exceptions):
             raise out_of_descriptors() from None
-        # A refusal says more than another family's "network is unreachable".
-        raise max(group.exceptions, key=lambda error: isinstance(error, ConnectionRefusedError)) from None
+        raise max(group.exceptions, key=_how_far) from None
 
 
 def is_local(host: str) -> bool:

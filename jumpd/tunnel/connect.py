@@ -35,7 +35,7 @@ from jumpd.tunnel.connectors import (
 
 # How often one try moves to another link. Each move may leave an open behind, which counts towards a ban.
 MAX_MOVES = 4
-MAX_PROHIBITED = 1024
+MAX_FAILED_TARGETS = 1024
 
 
 # How far a try has come: to a link, from which it goes on, or to the target.
@@ -99,7 +99,7 @@ class Opener:
         job, left = _Job(plan, target, retries, waiting, chose, reached), retries.time_left(self._clock.now())
         try:
             # The last try is made when the time is up, but a person who is typing a code is not disturbed.
-            if retries.patience and left > 0 and not plan.context.ask:
+            if left > 0 and not plan.context.ask:
                 with contextlib.suppress(TimeoutError):
                     async with self._clock.timeout(left):
                         return cast(Connection, await self._persist(job))
@@ -189,7 +189,8 @@ class Opener:
             return await (groups[chain].acquire(demand) if chain else self._next_leg(job, ways, None))
 
         plan = job.plan
-        demand = demand_of(plan, self._clock.real())._replace(by_name=not as_ip(job.target.host))
+        demand = demand_of(plan, self._clock.real())
+        demand = demand._replace(target=job.target, by_name=not as_ip(job.target.host))
         groups = {chain: self._pool.group(chain, share_of(plan)) for chain in ways.chains if chain}
         if is_first and not plan.hurried and (best := groups.get(ways.chains[0])):
             best.caller_came()
@@ -205,7 +206,7 @@ class Opener:
                 raise
             group = self._pool.group(link.chain)
             stale, again = [link, *group.links], any(target in one.prohibited for one in group.links)
-            if len(link.prohibited) < MAX_PROHIBITED:
+            if len(link.prohibited) < MAX_FAILED_TARGETS:
                 link.prohibited.add(target)
             if group.history.troubles_someone:
                 raise failure.adding(f"After a change there, run `{login_command(link.chain)}`.") from None
@@ -237,12 +238,13 @@ class Opener:
             end = await self._by_connector(job, gate, link)
         except Failure as failure:
             gate.refusals.answered(now, failure if failure.cause is Cause.TARGET_REFUSED else None)
-            if link and failure.cause is Cause.TARGET_UNREACHABLE and not plan.guest:
-                link.dead_end_since = min(link.dead_end_since, self._clock.real())
+            is_dead_end = failure.cause is Cause.TARGET_UNREACHABLE and not plan.guest
+            if link and is_dead_end and len(link.dead_ends) < MAX_FAILED_TARGETS:
+                link.dead_ends.setdefault(target, self._clock.real())
             raise _for_caller(failure, plan, gate, link) from None
         gate.refusals.answered(now, None)
         if link and (group := self._pool.groups.get(link.chain)):
-            group.reached_target(link, plan.context)
+            group.reached_target(link, target, plan.context)
         return self._noted(end, ways) if isinstance(end, Connection) else end
 
     async def _by_connector(self, job: _Job, gate: TargetGate, link: Link | None) -> _Reached:
