@@ -52,8 +52,6 @@ class CapturedChild(Child):
         from jumpd.capture import process
 
         def execute() -> NoReturn:
-            if not self._shares_group:
-                os.setpgid(0, 0)
             for number in RESTORED:
                 signal.signal(number, signal.SIG_DFL)
             if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:

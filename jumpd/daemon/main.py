@@ -59,14 +59,21 @@ def serve(
             with contextlib.suppress(CommandError):  # It is logged.
                 daemon.reload()
 
+        def stop() -> None:
+            """A cancelled job may have each of its processes signalled, and need tunnels to clean up."""
+            if mode is Mode.PRIVATE and any(not doors.scope.refusal for doors in daemon.runs):
+                log.info("signal_ignored", message="a private daemon stops when its run's command has ended")
+            else:
+                daemon.stop()
+
         def started() -> None:
             gc.freeze()  # What start-up made stays for good, so collections need not walk it.
             ready()
 
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(_log_crash)
-        loop.add_signal_handler(signal.SIGTERM, daemon.stop)
-        loop.add_signal_handler(signal.SIGINT, daemon.stop)
+        loop.add_signal_handler(signal.SIGTERM, stop)
+        loop.add_signal_handler(signal.SIGINT, stop)
         loop.add_signal_handler(signal.SIGHUP, reload)
         await daemon.run(commands.dispatcher(daemon, daemon.doors), replaces, started)
 

@@ -182,9 +182,10 @@ class Process(System):
                 self._resets.sweep(now)
 
 
-def dismiss(parent: str, daemon: str) -> None:
-    """End the holds of this account's helpers for a daemon that has died, and wait until they have."""
-    for folder in glob.glob(os.path.join(glob.escape(parent), "jumpd-" + glob.escape(daemon) + "-*")):
+def dismiss(parent: str, dead: List[str]) -> None:
+    """End the holds of this account's helpers for daemons that have died, and wait until they have."""
+    folders = glob.glob(os.path.join(glob.escape(parent), "jumpd-*-*")) if dead else []
+    for folder in (one for one in folders if os.path.basename(one).split("-")[1] in dead):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
             info = os.lstat(folder)
             if info.st_uid == os.geteuid() and stat.S_ISDIR(info.st_mode):
@@ -208,8 +209,7 @@ def main() -> None:
     threading.stack_size(512 << 10)
     short = len(tempfile.gettempdir()) < 70  # A socket's path is limited to about 100 bytes.
     parent = tempfile.gettempdir() if short else "/tmp"
-    for name in dead:
-        dismiss(parent, name)
+    dismiss(parent, dead)
     folder = tempfile.mkdtemp(prefix="jumpd-" + daemon + "-", dir=parent)
     process = None
     try:

@@ -1,5 +1,6 @@
 """`jumpd run`: a private daemon for the life of one command."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -9,8 +10,11 @@ import signal
 import stat
 import subprocess
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 from markdown_it import MarkdownIt
 
@@ -39,6 +43,16 @@ count = 2 if signal.sigtimedwait([signal.SIGINT], 1) else 1
 sock.sendall(b"still up")
 print(count, "SIGINT,", sock.recv(9).decode(), flush=True)
 sys.exit(3)
+"""
+
+# Prints the number of each signal, and ends once none has come for 3 s.
+NAMES_SIGNALS = """
+import os, signal
+{}
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+print("ready", flush=True)
+while info := signal.sigtimedwait(signal.valid_signals(), 3):
+    print(info.si_signo, flush=True)
 """
 
 # Opens three connections, and checks each of them before and after each line on stdin.
@@ -316,13 +330,50 @@ def test_ctrl_c_reaches_the_command_once_and_leaves_its_tunnel_up(site, way):
     terminal.expect("no network fault seen")
 
 
+def signal_each(run, number, order=list):
+    """As systemd stops a unit, or a CI runner cancels a step."""
+    for process in order([psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+        time.sleep(0.01)  # Signals that come close together are merged.
+
+
+SENDERS = {
+    "to the run": lambda run, number: run.send_signal(number),
+    "to its group": lambda run, number: os.killpg(run.pid, number),
+    "to each process": signal_each,
+    "to each, children first": partial(signal_each, order=reversed),
+}
+
+
 @BOTH_WAYS
-def test_a_runners_sigint_reaches_the_command_once_and_leaves_its_tunnel_up(site, way):
+@pytest.mark.parametrize("sender", SENDERS)
+def test_a_runners_sigint_reaches_the_command_once_and_leaves_its_tunnel_up(site, way, sender):
     run = site.jumpd.spawn("run", *way, "--", sys.executable, "-c", GRACEFUL, site.echo.port, **PIPES)
     assert run.stdout.readline() == "ready\n"
-    run.send_signal(signal.SIGINT)
+    SENDERS[sender](run, signal.SIGINT)
     assert run.communicate(timeout=20)[0] == "1 SIGINT, still up\n"
     assert run.returncode == 3
+
+
+@pytest.mark.parametrize("start", ["pass", "os.setpgid(0, 0)"], ids=["in the run's group", "in its own"])
+def test_each_of_a_series_of_signals_reaches_the_command_once(bare, start):
+    run = bare.spawn("run", "--", sys.executable, "-c", NAMES_SIGNALS.format(start), **PIPES)
+    assert run.stdout.readline() == "ready\n"
+    for number in (signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+        for sender in ("to its group", "to the run"):
+            time.sleep(0.1)
+            SENDERS[sender](run, number)
+            assert run.stdout.readline() == f"{number:d}\n"
+    assert run.communicate(timeout=20)[0] == ""
+
+
+def test_a_step_whose_processes_are_all_told_to_stop_can_still_clean_up_through_the_run(site):
+    script = f"trap 'echo cleaned | jumpd connect 127.0.0.1 {site.echo.port}' TERM; sleep 99 & echo up; wait"
+    run = site.jumpd.spawn("run", "--", "sh", "-c", script, **PIPES)
+    assert run.stdout.readline() == "up\n"
+    signal_each(run, signal.SIGTERM)
+    assert run.communicate(timeout=20)[0] == "cleaned\n"
 
 
 @BOTH_WAYS
