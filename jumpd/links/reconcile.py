@@ -140,10 +140,13 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
         preferred = [link for link in answering if demand.prefer and link.origin.address == demand.prefer]
         link = min((preferred or answering)[:most], key=_occupancy)
         if link.load and demand.spreads and not (troubles_someone or (waiter.dial and waiter.dial.failure)):
-            wanted = waiter.need is Need.ASKED and len(facts.links) + len(facts.further) < most
-            if wanted and now >= (facts.turn_at if settings.links else facts.further_at):
-                return Action.DIAL_FURTHER
             waits = demand.need is Need.ASKED and (settings.links or not demand.hurried)
+            # Short jobs that each made four links would trip `ufw limit`, where `ssh -L` would not.
+            is_full = link.queue_delay > LATE_AFTER or link.load >= CROWD
+            wanted = waiter.need is Need.ASKED and (waits or is_full)
+            has_room = len(facts.links) + len(facts.further) < most
+            if wanted and has_room and now >= (facts.turn_at if settings.links else facts.further_at):
+                return Action.DIAL_FURTHER
             worth = max(FURTHER_LINK_WAIT, LOGIN_ROUND_TRIPS * link.queue_delay)
             if waits and facts.further and now < (until := facts.further[0].began + worth):
                 return until

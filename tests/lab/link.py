@@ -105,8 +105,12 @@ class Link:
         """Drop SYNs, as a tightened firewall does. Open flows go on."""
         self._set("outage", "tcp flags & (syn | ack) == syn drop")
 
+    def reject_new(self):
+        """Answer SYNs with ICMP's "port unreachable", as a firewall does."""
+        self._set("outage", "tcp flags & (syn | ack) == syn reject")
+
     def restore(self):
-        """End `silence` or `drop_new`. A limit stays, and so do dropped flows."""
+        """End `silence`, `drop_new` or `reject_new`. A limit stays, and so do dropped flows."""
         self._set("outage")
 
     def drop_flows(self):

@@ -14,7 +14,7 @@ OUTER, INNER = Place("outer", "outer"), Place("inner", "inner")
 
 
 def link_made(at):
-    return SimpleNamespace(origin=Origin(at, looked_up_at=at), root=SimpleNamespace())
+    return SimpleNamespace(origin=Origin(at, looked_up_at=at), root=SimpleNamespace(), dead_ends={})
 
 
 @pytest.mark.parametrize(

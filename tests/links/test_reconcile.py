@@ -135,3 +135,18 @@ def test_with_no_dial_to_spare_a_caller_still_gives_a_silent_link_its_connect_ti
     spent = facts(Link(4), turn_at=20, failure=DROPPED)
     assert decide(caller(), spent, 0) == 8
     assert "its link is silent" in decide(caller(), spent, 8).message
+
+
+@pytest.mark.parametrize(
+    ("link", "links", "adds"),
+    [
+        (Link(load=31), None, False),
+        (Link(load=32), None, True),
+        (Link(load=1, queue_delay=3), None, True),
+        (Link(load=1), 2, True),
+    ],
+    ids=["a few tunnels", "a crowd", "a queue", "links is set"],
+)
+def test_a_hurried_caller_adds_a_link_only_to_one_that_is_full(link, links, adds):
+    hurried = Waiter(caller(links=links).demand._replace(hurried=True), since=0)
+    assert decide(hurried, facts(link, further_at=0), 0) is (Action.DIAL_FURTHER if adds else link)

@@ -4,6 +4,8 @@ Plain ssh dies with its connection, so after a reset the control is a new ssh.
 """
 
 import re
+import sys
+import threading
 import time
 
 import pytest
@@ -64,6 +66,58 @@ def test_an_ssh_that_a_firewall_rejects_costs_one_connection_as_with_plain_ssh(l
     wait_for(lambda: lab.ssh(gateway, "true").returncode, what="the limit to shut")
     before, done = firewall.blocked(), user.jumpd.run(*ssh)
     assert (done.returncode, firewall.blocked() - before) == (255, 1), done.stderr
+
+
+def test_a_hold_is_over_soon_after_a_firewall_has_been_reloaded(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], resume="90s"))
+    _, client = held_echo(lab, net, jumpd)
+    net.link_to().reject_new()
+    net.link.reset()
+    wait_for(lambda: jumpd.events("dial_failed"))
+    net.link_to().restore()
+    assert client.answers(9), client.said()  # A rate limit would be left alone for 11 s.
+
+
+def test_an_address_that_always_rejects_does_not_slow_the_wait_for_a_names_other_one(lab):
+    net = lab.network(bastions=2)
+    rejecting, restarting = net.bastions
+    net.link_to(0).reject_new()
+    net.client.set_hosts({"gw.test": [rejecting.address, restarting.address]})
+    jumpd = lab.jumpd(f'routes = [{{ targets = "*", via = "{lab.user}@gw.test" }}]\n')
+    restarting.stop_listener()
+    assert "Check that its sshd runs" in failure(jumpd, "192.0.2.1", 22)
+
+
+@slow
+@pytest.mark.parametrize("fault", ["a firewall rejects", "the port is closed"])
+def test_wait_gets_through_a_bastion_that_is_back_just_before_its_end(lab, fault):
+    net = lab.network()
+    gateway, firewall = net.bastions[0], net.link_to()
+    jumpd, server = lab.jumpd(route(gateway)), lab.server(echo, net.targets[0].host)
+    firewall.reject_new() if "firewall" in fault else gateway.stop_listener()
+    (mend := threading.Timer(28.7, firewall.restore if "firewall" in fault else gateway.start)).start()
+    done = jumpd.run("connect", "--wait", "30s", server.address, server.port, input="x", timeout=60)
+    mend.join()
+    assert done.stdout == "x", done.stderr
+
+
+def test_private_runs_in_turn_with_several_connections_each_stay_within_ufw_limit(lab):
+    """`ssh -D` would log in once for each."""
+    net = lab.network()
+    net.link_to().limit_connections()
+    jumpd, server = lab.jumpd(route(net.bastions[0])), lab.server(echo, net.targets[0].host)
+    script = f"""
+import socket
+for sock in [socket.create_connection(("{server.address}", {server.port})) for _ in range(6)]:
+    sock.send(b"x")
+    assert sock.recv(1) == b"x"
+"""
+    for _ in range(4):
+        jumpd.run(
+            "run", "--private", "--capture", server.address, "--", sys.executable, "-c", script, check=True
+        )
+    assert (net.bastions[0].logins(), net.link_to().blocked()) == (4, 0)
 
 
 def test_a_firewalls_refusal_is_told_from_a_closed_ports(lab):

@@ -63,21 +63,32 @@ def test_retries_leave_a_machine_that_has_no_way_to_the_target(lab, resume, has_
     wait_for(lambda: len(jumpd.status()["links"]) == 1, what="the old link's end")
 
 
+def miss_once(jumpd, bastion, server):
+    """A tunnel fails, since the target is not up yet."""
+    bastion.host.ip(f"route add unreachable {server.address}")
+    assert "[target_unreachable]" in failure(jumpd, server.address, server.port)
+    bastion.host.ip(f"route del unreachable {server.address}")
+
+
 @pytest.mark.slow
-def test_a_mistyped_target_costs_no_login_if_a_tunnel_gets_through_after_it(lab):
+@pytest.mark.parametrize("case", ["the target was another", "a tunnel has got through since"])
+def test_a_failed_tunnel_costs_no_login_if(lab, case):
     net, jumpd, server, _ = balanced(lab, 0, 1, resume="0s")
-    assert "[target_unreachable]" in failure(jumpd, "192.0.2.1", 22)
-    assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
+    if case == "the target was another":
+        assert "[target_unreachable]" in failure(jumpd, "192.0.2.1", 22)
+    else:
+        miss_once(jumpd, net.bastions[0], server)
+        assert stdio_tunnel(lab, server, jumpd).working().finish() == 0
     time.sleep(DIAL_WINDOW + 1)
     assert stdio_tunnel(lab, server, jumpd).answers() and net.bastions[1].logins() == 0
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("caller", ["an older forward", "an ssh whose key has expired"])
-def test_after_a_mistyped_target_the_old_link_still_serves(lab, caller):
+def test_after_a_failed_tunnel_the_old_link_still_serves(lab, caller):
     net, jumpd, server, _ = balanced(lab, 0, 1, resume="0s")
     port = local_forward(lab, server, jumpd)
-    assert "[target_unreachable]" in failure(jumpd, "192.0.2.1", 22)
+    miss_once(jumpd, net.bastions[0], server)
     time.sleep(DIAL_WINDOW + 1)
     if caller == "an older forward":
         assert carries(net.client.connect("127.0.0.1", port))
@@ -92,17 +103,17 @@ def test_a_forward_keeps_its_link_though_a_later_ssh_gets_a_machine_with_no_way_
     net, jumpd, server, _ = balanced(lab, 0, 1, resume="0s")
     net.bastions[1].host.ip(f"route add unreachable {server.address}")
     port = local_forward(lab, server, jumpd)
-    assert "[target_unreachable]" in failure(jumpd, "192.0.2.1", 22)
+    miss_once(jumpd, net.bastions[0], server)
     time.sleep(DIAL_WINDOW + 1)
     assert "[target_unreachable]" in failure(jumpd, server.address, server.port)
     assert carries(net.client.connect("127.0.0.1", port))
 
 
 @pytest.mark.slow
-def test_after_a_mistyped_target_a_chain_serves_on_if_its_second_hop_takes_no_new_login(lab):
+def test_after_a_failed_tunnel_a_chain_serves_on_if_its_second_hop_takes_no_new_login(lab):
     net = lab.network(bastions=2, chain=True)
     jumpd, server = lab.jumpd(route(*net.bastions)), lab.server(echo, net.targets[0].host)
-    assert "[target_unreachable]" in failure(jumpd, "192.0.2.1", 22)
+    miss_once(jumpd, net.bastions[1], server)
     net.bastions[1].stop_listener()
     time.sleep(DIAL_WINDOW + 1)
     assert stdio_tunnel(lab, server, jumpd).answers()
