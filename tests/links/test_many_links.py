@@ -45,16 +45,17 @@ def test_one_ssh_after_another_costs_no_new_login(lab, options):
     assert network.bastions[0].logins() == 1
 
 
-def test_a_connection_to_a_forward_never_waits_for_a_link(lab):
+def test_a_forward_adds_a_link_past_32_connections_and_never_waits_for_it(lab):
     sshd, server = lab.sshd(), lab.server(echo)
     jumpd = lab.jumpd(route(cable := lab.proxy(sshd)))
     port = json.loads(jumpd.run("forward", "--json", server.address, str(server.port)).stdout)["port"]
-    first = lab.local.connect("127.0.0.1", port)
-    assert echoes(first)
-    second = lab.local.connect("127.0.0.1", port)
-    assert echoes(second)
+    clients = []
+    for _ in range(33):
+        assert cable.connections <= 1
+        clients.append(lab.local.connect("127.0.0.1", port))
+        assert echoes(clients[-1])
     wait_for(lambda: len(jumpd.events("link_up")) == 2, 10, "a link for the next one")
-    assert [link["tunnels"] for link in jumpd.status()["links"]] == [2, 0] and cable.connections == 2
+    assert [link["tunnels"] for link in jumpd.status()["links"]] == [33, 0] and cable.connections == 2
 
 
 def test_links_to_one_host_share_one_helper(lab):
