@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
-from jumpd.cli.witness import SWEEP, Witness
+from jumpd.cli.witness import Witness
 from jumpd.control.client import CommandError
 
 PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
@@ -56,23 +56,16 @@ class Child:
 
     def wait(self, interrupted: Callable[[], None]) -> int:
         """The exit status, or minus the fatal signal. `interrupted` is called for each request to stop."""
-        witness = _new_witness()
-        while (status := self._status()) is None:
-            if (number := signal.sigwait(_WATCHED)) == signal.SIGCHLD:
-                continue
-            # A container may have no shell. At a terminal, a SIGINT is then most likely a typed one.
-            seen = witness.end(SWEEP) if witness else signal.SIGINT * os.isatty(0)
-            witness, numbers = _new_witness(), {number}
-            while signal.sigpending() & PASSED_ON:
-                numbers.add(signal.sigwait(PASSED_ON))
-            if numbers & {*_ENDINGS, signal.SIGQUIT}:
-                interrupted()
-            with contextlib.suppress(OSError):
-                if seen not in numbers or os.getpgid(self.pid) != os.getpgrp():
-                    for number in numbers:
+        # It starts after the command, so it hears no signal that came too early for that.
+        with contextlib.closing(Witness(PASSED_ON)) as witness:
+            while (status := self._status()) is None:
+                if (number := signal.Signals(signal.sigwait(_WATCHED))) is signal.SIGCHLD:
+                    continue
+                if number in (*_ENDINGS, signal.SIGQUIT):
+                    interrupted()
+                with contextlib.suppress(OSError):
+                    if not witness.has_had(number) or os.getpgid(self.pid) != os.getpgrp():
                         os.kill(self.pid, number)
-        if witness:
-            witness.end()
         return status
 
     def await_forks(self) -> None:
@@ -89,13 +82,6 @@ class Child:
                 with open(f"/proc/{pid}/environ", "rb") as file:
                     return self._mark in file.read()
         return False
-
-
-def _new_witness() -> Witness | None:
-    try:
-        return Witness(PASSED_ON)
-    except OSError:
-        return None
 
 
 @contextlib.contextmanager

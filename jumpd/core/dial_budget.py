@@ -119,9 +119,8 @@ class DialBudget:
 
     def _reopening_gap(self) -> float:
         """The pause that jumpd's own dials leave for a limit to open again."""
-        # One rejection where logins have worked is more likely a firewall that is being reloaded.
-        if self._dials[-1].by_firewall and (self._shut_out > 1 or not self.logged_in):
-            return WINDOW if self._shut_out >= 4 else REOPENING_GAP
+        if self._dials[-1].by_firewall:
+            return WINDOW if self._shut_out >= 3 else REOPENING_GAP
         return REOPENING_GAP if self._shut_out >= 4 else 0.0
 
     def delay(self, now: float, limit: int, need: Need, *, binds_all: bool = False) -> float:

@@ -25,6 +25,10 @@ class Retries:
     def time_left(self, now: float) -> float:
         return self.began + max(self.wait, self.patience) - now
 
+    def ends_with_dial(self, failure: Failure, at: float) -> bool:
+        """Is a try `at` that time the last of `wait`, which the gaps between dials must not put off?"""
+        return failure.cause is Cause.BASTION_UNREACHABLE and self.patience < self.wait <= at - self.began
+
     def pause(self, failure: Failure, began: float, now: float, chance: float) -> float | None:
         """The time until the next try, if there is one. The one that failed `began` then."""
         if failure.cause is Cause.CLOSED:  # `logout --now` closed the link, and spared this tunnel.
@@ -34,8 +38,9 @@ class Retries:
             self._links_lost += 1
             if self._links_lost <= MAX_LINKS_LOST:
                 return 0.0
-        # A try that began in an outage may miss its end, so the last one begins when the time is up.
-        if (began if self.patience and failure.outage else now) >= self.deadline(failure):
+        # The last try begins when the time is up, except after a slow one under `wait`.
+        is_followed = (self.patience and failure.outage) or now - began < WAIT_GAP
+        if (began if is_followed else now) >= self.deadline(failure):
             return None
         return max(0.01, began + WAIT_GAP * (0.7 + 0.3 * chance) - now)
 

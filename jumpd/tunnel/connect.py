@@ -71,6 +71,9 @@ class _Job(NamedTuple):
         """Plain ssh would have made one fresh connection, so later ones count as retries."""
         return self._replace(plan=replace(self.plan, need=Need.RETRY))
 
+    def for_the_last_time(self) -> "_Job":
+        return self._replace(plan=replace(self.plan, need=Need.LAST_TRY))
+
 
 class Opener:
     def __init__(
@@ -99,11 +102,11 @@ class Opener:
         job, left = _Job(plan, target, retries, waiting, chose, reached), retries.time_left(self._clock.now())
         try:
             # The last try is made when the time is up, but a person who is typing a code is not disturbed.
-            if left > 0 and not plan.context.ask:
+            if retries.patience and left > 0 and not plan.context.ask:
                 with contextlib.suppress(TimeoutError):
                     async with self._clock.timeout(left):
                         return cast(Connection, await self._persist(job))
-                job = job._replace(plan=replace(plan, need=Need.LAST_TRY))
+                job = job.for_the_last_time()
             return cast(Connection, await self._persist(job))
         except Failure as failure:
             failure = retries.last_word(failure)
@@ -133,7 +136,8 @@ class Opener:
                     if due:
                         job.waiting(failure)
                     pause = WAIT_GAP if due is None else due
-                job = job.again()
+                is_last = job.retries.ends_with_dial(failure, clock.now() + pause) and not late
+                job = job.for_the_last_time() if is_last else job.again()
             await clock.wait(self._pool.news, until=clock.now() + pause)
 
     async def _try(self, job: _Job, late: tuple[Link, ...], used: list[Link]) -> _Reached | None:

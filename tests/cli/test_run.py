@@ -330,6 +330,12 @@ def test_ctrl_c_reaches_the_command_once_and_leaves_its_tunnel_up(site, way):
     terminal.expect("no network fault seen")
 
 
+def is_witnessed(run):
+    """A signal in a command's first milliseconds may reach it twice."""
+    children = psutil.Process(run.pid).children()
+    return any("while echo" in " ".join(one.cmdline()) and one.status() == "sleeping" for one in children)
+
+
 def signal_each(run, number, order=list):
     """As systemd stops a unit, or a CI runner cancels a step."""
     for process in order([psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]):
@@ -351,6 +357,7 @@ SENDERS = {
 def test_a_runners_sigint_reaches_the_command_once_and_leaves_its_tunnel_up(site, way, sender):
     run = site.jumpd.spawn("run", *way, "--", sys.executable, "-c", GRACEFUL, site.echo.port, **PIPES)
     assert run.stdout.readline() == "ready\n"
+    wait_for(lambda: is_witnessed(run))
     SENDERS[sender](run, signal.SIGINT)
     assert run.communicate(timeout=20)[0] == "1 SIGINT, still up\n"
     assert run.returncode == 3
@@ -360,18 +367,40 @@ def test_a_runners_sigint_reaches_the_command_once_and_leaves_its_tunnel_up(site
 def test_each_of_a_series_of_signals_reaches_the_command_once(bare, start):
     run = bare.spawn("run", "--", sys.executable, "-c", NAMES_SIGNALS.format(start), **PIPES)
     assert run.stdout.readline() == "ready\n"
+    wait_for(lambda: is_witnessed(run))
     for number in (signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
         for sender in ("to its group", "to the run"):
-            time.sleep(0.1)
+            time.sleep(0.2)  # The kernel would merge it with one that the run has yet to take.
             SENDERS[sender](run, number)
             assert run.stdout.readline() == f"{number:d}\n"
     assert run.communicate(timeout=20)[0] == ""
+
+
+@pytest.mark.parametrize(
+    "series",
+    [
+        [("to its group", signal.SIGINT), ("to the run", signal.SIGTERM)],
+        [("to the run", signal.SIGTERM), ("to its group", signal.SIGHUP)],
+        [("to its group", signal.SIGTERM), ("to its group", signal.SIGHUP)],
+        [("to the run", signal.SIGINT), ("to the run", signal.SIGINT)],
+    ],
+    ids=["a script's trap", "a closed session", "systemd's SendSIGHUP", "a second interrupt"],
+)
+def test_two_signals_in_quick_succession_each_reach_the_command_once(bare, series):
+    run = bare.spawn("run", "--", sys.executable, "-c", NAMES_SIGNALS.format("pass"), **PIPES)
+    assert run.stdout.readline() == "ready\n"
+    wait_for(lambda: is_witnessed(run))
+    for sender, number in series:
+        time.sleep(0.15 * (series[0] == series[1]))  # The kernel would merge these two.
+        SENDERS[sender](run, number)
+    assert sorted(map(int, run.communicate(timeout=20)[0].split())) == sorted(one for _, one in series)
 
 
 def test_a_step_whose_processes_are_all_told_to_stop_can_still_clean_up_through_the_run(site):
     script = f"trap 'echo cleaned | jumpd connect 127.0.0.1 {site.echo.port}' TERM; sleep 99 & echo up; wait"
     run = site.jumpd.spawn("run", "--", "sh", "-c", script, **PIPES)
     assert run.stdout.readline() == "up\n"
+    wait_for(lambda: is_witnessed(run))
     signal_each(run, signal.SIGTERM)
     assert run.communicate(timeout=20)[0] == "cleaned\n"
 

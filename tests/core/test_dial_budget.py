@@ -70,10 +70,8 @@ def test_a_redial_waits_for_sessions_logins_unless_they_show_that_there_is_no_li
     assert budget.delay(1, LIMIT, Need.ASKED) == 0
 
 
-def shut_out_gaps(*, by_firewall, has_logged_in=False):
+def shut_out_gaps(*, by_firewall):
     budget, times = DialBudget(), [0]
-    if has_logged_in:
-        dial(budget, -60, Need.ASKED, logged_in=True)
     while len(times) < 9:
         entry = budget.began(times[-1], Need.RETRY)
         entry.shut_out, entry.by_firewall = True, by_firewall
@@ -89,11 +87,7 @@ def test_redials_at_a_closed_port_end_up_at_three_in_30_seconds_which_lets_ufw_l
 
 
 def test_redials_that_a_firewall_keeps_rejecting_leave_it_a_whole_window():
-    assert shut_out_gaps(by_firewall=True) == [11, 11, 11, *[31] * 5]
-
-
-def test_a_first_rejection_where_logins_have_worked_is_retried_at_once():
-    assert shut_out_gaps(by_firewall=True, has_logged_in=True) == [1, 11, 11, *[31] * 5]
+    assert shut_out_gaps(by_firewall=True) == [11, 11, *[31] * 6]
 
 
 def test_failing_redials_are_never_more_than_15_seconds_apart():

@@ -138,3 +138,9 @@ def test_retries_ask_a_refusing_port_at_most_five_times_in_30_s():
     assert asked[:7] == [0, 1, 4, 10, 21, 32, 43]
     refusals.answered(asked[-1], None)
     assert not refusals.stands(asked[-1])
+
+
+@pytest.mark.parametrize(("began", "tries_again"), [(29.99, True), (22, False), (30, False)])
+def test_wait_ends_with_a_try_that_began_when_its_time_was_up_or_was_a_slow_one(began, tries_again):
+    away = Failure(Cause.BASTION_UNREACHABLE, "It refused.", retryable=True, outage=True)
+    assert (Retries(0, wait=30).pause(away, began, 30.01, 0.5) is not None) == tries_again

@@ -68,6 +68,7 @@ def test_an_ssh_that_a_firewall_rejects_costs_one_connection_as_with_plain_ssh(l
     assert (done.returncode, firewall.blocked() - before) == (255, 1), done.stderr
 
 
+@slow
 def test_a_hold_is_over_soon_after_a_firewall_has_been_reloaded(lab):
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0], resume="90s"))
@@ -76,7 +77,19 @@ def test_a_hold_is_over_soon_after_a_firewall_has_been_reloaded(lab):
     net.link.reset()
     wait_for(lambda: jumpd.events("dial_failed"))
     net.link_to().restore()
-    assert client.answers(9), client.said()  # A rate limit would be left alone for 11 s.
+    assert client.answers(BACK_WITHIN), client.said()
+
+
+@slow
+def test_a_hold_of_30_s_outlasts_a_rate_limit_that_plain_ssh_has_shut(lab):
+    net = lab.network()
+    _, client = held_echo(lab, net, lab.jumpd(route(net.bastions[0], resume="30s")))
+    time.sleep(32)
+    net.link_to().limit_connections()
+    wait_for(lambda: lab.ssh(net.bastions[0], "true").returncode, what="the limit to shut")
+    time.sleep(13)
+    net.link.reset()
+    assert client.answers(40), client.said()
 
 
 def test_an_address_that_always_rejects_does_not_slow_the_wait_for_a_names_other_one(lab):
@@ -100,6 +113,15 @@ def test_wait_gets_through_a_bastion_that_is_back_just_before_its_end(lab, fault
     done = jumpd.run("connect", "--wait", "30s", server.address, server.port, input="x", timeout=60)
     mend.join()
     assert done.stdout == "x", done.stderr
+
+
+def test_the_end_of_wait_does_not_start_a_slow_login_again(lab):
+    sshd, server = lab.sshd(), lab.server(echo)
+    sshd.on_key_lookup("[ $n = 1 ] && sleep 5")
+    sshd.restart()
+    jumpd = lab.jumpd(route(cable := lab.proxy(sshd)))
+    done = jumpd.run("connect", "--wait", "4s", server.address, server.port, input="x")
+    assert (done.stdout, cable.connections) == ("x", 1), done.stderr
 
 
 def test_private_runs_in_turn_with_several_connections_each_stay_within_ufw_limit(lab):

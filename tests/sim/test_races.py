@@ -390,10 +390,8 @@ def test_callers_who_wait_out_a_refused_login_share_their_looks_at_the_keys(monk
     monkeypatch.setattr(ssh.Client, "prepare", lambda *given: looks.append(None) or prepare(*given))
     with script(*(CallerSpec(start=1 + number / 30, wait=60) for number in range(50))) as world:
         world.sshds[0].has_key_at = math.inf
-        world.until(60.9)
-        assert (waited := len(looks)) < 2 * 60 / manual.QUICK_RETRY
         world.until(100)
-        assert len(looks) - waited <= 50 + 2, "a last try each, and the shared ones meanwhile"
+        assert len(looks) < 2 * 60 / manual.QUICK_RETRY
 
 
 def test_an_outage_of_the_first_hop_holds_a_tunnel_whose_upload_would_excuse_the_second():
