@@ -37,6 +37,8 @@ class Child:
         self._mark = os.fsencode(env["JUMPD_SOCKET"])
         signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops a signal that has no handler.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
+        # As the elder, it comes early in a sweep, however many processes the command has.
+        self._witness = Witness(PASSED_ON)
         try:
             self.pid = self._spawn(command, env, mask)
         except (OSError, ValueError) as error:
@@ -44,6 +46,8 @@ class Child:
             raise CommandError(
                 f"can't run {command[0]!r}: {getattr(error, 'strerror', error)}", status
             ) from None
+        # These may have come before the command was there to get them.
+        self._early = signal.sigpending()
 
     def _spawn(self, command: Sequence[str], env: Mapping[str, str], mask: Iterable[int]) -> int:
         # posix_spawnp would search our own PATH, and not the command's.
@@ -56,15 +60,16 @@ class Child:
 
     def wait(self, interrupted: Callable[[], None]) -> int:
         """The exit status, or minus the fatal signal. `interrupted` is called for each request to stop."""
-        # It starts after the command, so it hears no signal that came too early for that.
-        with contextlib.closing(Witness(PASSED_ON)) as witness:
+        with contextlib.closing(self._witness):
             while (status := self._status()) is None:
                 if (number := signal.Signals(signal.sigwait(_WATCHED))) is signal.SIGCHLD:
                     continue
                 if number in (*_ENDINGS, signal.SIGQUIT):
                     interrupted()
+                has_had = self._witness.has_had(number) and number not in self._early
+                self._early.discard(number)
                 with contextlib.suppress(OSError):
-                    if not witness.has_had(number) or os.getpgid(self.pid) != os.getpgrp():
+                    if not has_had or os.getpgid(self.pid) != os.getpgrp():
                         os.kill(self.pid, number)
         return status
 

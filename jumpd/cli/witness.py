@@ -13,7 +13,7 @@ import time
 from collections.abc import Collection
 
 # Whoever signals a job's processes one by one has got through them in this time.
-SWEEP = 0.25
+SWEEP = 0.5
 _POLL = 0.005
 
 

@@ -331,23 +331,25 @@ def test_ctrl_c_reaches_the_command_once_and_leaves_its_tunnel_up(site, way):
 
 
 def is_witnessed(run):
-    """A signal in a command's first milliseconds may reach it twice."""
-    children = psutil.Process(run.pid).children()
-    return any("while echo" in " ".join(one.cmdline()) and one.status() == "sleeping" for one in children)
+    """A signal may reach the command twice until the run has started it, and with that a second thread."""
+    process = psutil.Process(run.pid)
+    shells = [one for one in process.children() if "while echo" in " ".join(one.cmdline())]
+    return process.num_threads() > 1 and [one.status() for one in shells] == ["sleeping"]
 
 
-def signal_each(run, number, order=list):
+def signal_each(run, number, order=list, gap=0.01):
     """As systemd stops a unit, or a CI runner cancels a step."""
     for process in order([psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
-        time.sleep(0.01)  # Signals that come close together are merged.
+        time.sleep(gap)  # Signals that come close together are merged.
 
 
 SENDERS = {
     "to the run": lambda run, number: run.send_signal(number),
     "to its group": lambda run, number: os.killpg(run.pid, number),
     "to each process": signal_each,
+    "to each, slowly": partial(signal_each, gap=0.1),
     "to each, children first": partial(signal_each, order=reversed),
 }
 
