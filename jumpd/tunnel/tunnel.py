@@ -122,7 +122,7 @@ class Tunnel:
             self.patience.blame(hop, self.clock.real())
         elif hop:
             self._kept_waiting_by(hop)
-        elif self.patience.state is Trouble.LINK_AWAY and self._heard_its_end():
+        elif self.patience.state is not Trouble.CARRIED and self._heard_its_end():
             self.patience.cleared(self.clock.real())
         outcome = self.client.broke_off() or self.life.outcome
         if self.connection and not (
@@ -136,6 +136,8 @@ class Tunnel:
         if self.connection is None or self.client.stream.was_reset:
             return False
         stream = self.connection.stream
+        if self.patience.state is Trouble.STALLED:  # A bastion would close for a target that is still away.
+            return stream.at_eof
         return stream.is_closed and (stream.failure is None or stream.failure.cause is Cause.RESUME_FAILED)
 
     async def conclude(self, record: Record) -> None:

@@ -173,6 +173,33 @@ def test_a_silent_targets_outage_is_its_own_and_not_the_bastions(lab):
     assert [outage["hop"] for outage in outages(jumpd)] == [f"{server.address}:{server.port}"]
 
 
+def test_a_job_that_ends_as_its_target_returns_shows_the_end_of_that_outage(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], dead_after=2) + 'resume = "90s"\n')
+    client = stdio_tunnel(lab, lab.server(echo, net.targets[0].host), jumpd).working()
+    net.last_leg().silence()
+    client.sock.sendall(b"x")
+    wait_for(lambda: HOLDING in client.said(), what="the notice")
+    time.sleep(3)  # The helper now looks at the target only once a second.
+    net.last_leg().restore()
+    assert (client.sock.recv(1), client.finish()) == (b"x", 0)
+    jumpd.wait_cause("finished")
+    assert [bool(outage["ended_at"]) for outage in outages(jumpd)] == [True]
+
+
+@pytest.mark.parametrize("helper", ['"bastion"', "false"], ids=["helper", "probe"])
+def test_an_ssh_that_is_killed_while_its_target_is_away_shows_no_end_of_that_outage(lab, helper):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], dead_after=2) + f'resume = "10s"\nhelper = {helper}\n')
+    client = Piped(lab, net.client, lab.ssh_argv(net.targets[0], "cat", through=jumpd), jumpd.env).working()
+    net.last_leg().silence()
+    client.sock.sendall(b"x")
+    wait_for(lambda: HOLDING in client.said(), 20, "the notice")
+    client.process.kill()
+    wait_for(lambda: jumpd.events("tunnel_ended"), 30)
+    assert [outage["ended_at"] for outage in outages(jumpd)] == [None]
+
+
 def test_a_target_that_is_away_between_two_tunnels_is_on_record(lab):
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0], connect_timeout=1) + 'resume = "90s"\n')
