@@ -1,6 +1,7 @@
 """Runs the command of `jumpd run` so that its signals, terminal and exit status pass through."""
 
 import contextlib
+import errno
 import os
 import shutil
 import signal
@@ -42,10 +43,7 @@ class Child:
         try:
             self.pid = self._spawn(command, env, mask)
         except (OSError, ValueError) as error:
-            status = 127 if isinstance(error, FileNotFoundError) else 126
-            raise CommandError(
-                f"can't run {command[0]!r}: {getattr(error, 'strerror', error)}", status
-            ) from None
+            raise _not_run(command[0], error) from None
         # These may have come before the command was there to get them.
         self._early = signal.sigpending()
 
@@ -87,6 +85,13 @@ class Child:
                 with open(f"/proc/{pid}/environ", "rb") as file:
                     return self._mark in file.read()
         return False
+
+
+def _not_run(program: str, error: OSError | ValueError) -> CommandError:
+    why = f"can't run {program!r}: {getattr(error, 'strerror', error)}"
+    if isinstance(error, OSError) and error.errno == errno.ENOEXEC:
+        why += "; if it is a script, begin it with a line such as #!/bin/sh"
+    return CommandError(why, 127 if isinstance(error, FileNotFoundError) else 126)
 
 
 @contextlib.contextmanager

@@ -45,11 +45,6 @@ _FLAGS = ("--fdpass", "--quiet")
 
 
 def main(arguments: list[str]) -> None:
-    for fd in (0, 1, 2):
-        try:
-            os.fstat(fd)
-        except OSError:  # Fill a closed standard descriptor, or the control socket would get its number.
-            os.open(os.devnull, os.O_RDWR)
     try:
         status = connect(parse(arguments))
     except CommandError as error:

@@ -455,6 +455,24 @@ def test_bad_usage_stops_before_the_command_runs(bare, arguments, status, text):
     assert leftovers(bare) == []
 
 
+def test_a_script_with_no_first_line_is_told_what_it_lacks(bare):
+    (script := bare.home / "deploy").write_text("echo started\n")
+    script.chmod(0o700)
+    done = bare.run("run", "--", script)
+    assert (done.returncode, done.stdout) == (126, "") and "#!/bin/sh" in done.stderr
+
+
+@pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-", "<&- >&-", "<&- 2>&-", "<&- >&- 2>&-"])
+def test_a_command_finds_the_same_streams_closed_as_without_jumpd(bare, closed):
+    count = "n=16; for fd in 0 1 2; do [ -e /dev/fd/$fd ] && n=$((n + (1 << fd))); done; exit $n"
+    plain, ours = (
+        bare.host.run(["sh", "-c", f'"$@" {closed}', "sh", *before, "sh", "-c", count], env=bare.env)
+        for before in ([], [JUMPD, "run", "--"])
+    )
+    assert 16 <= plain.returncode == ours.returncode < 23
+    assert leftovers(bare) == []
+
+
 def test_what_the_command_wrote_before_it_ended_still_arrives(lab):
     cable, heard = lab.proxy(lab.sshd()), []
     server = lab.server(lambda sock: (sock.sendall(b"!"), heard.append(len(read_all(sock)))))
