@@ -20,6 +20,8 @@ _WATCHED = PASSED_ON | {signal.SIGCHLD}
 RESTORED = (signal.SIGPIPE, signal.SIGXFSZ)
 # How long a command's forks get to start. Only those in our process group can be seen, and only on Linux.
 FORKED_WITHIN, BLIND_PAUSE = 0.25, 0.02
+# Copies of a signal that come within this time are one. `timeout` sends one to us and one to our group.
+SAME_SIGNAL = 0.05
 
 
 class Child:
@@ -43,6 +45,7 @@ class Child:
         try:
             self.pid = self._spawn(command, env, mask)
         except (OSError, ValueError) as error:
+            self._witness.close()
             raise _not_run(command[0], error) from None
         # These may have come before the command was there to get them.
         self._early = signal.sigpending()
@@ -64,6 +67,9 @@ class Child:
                     continue
                 if number in (*_ENDINGS, signal.SIGQUIT):
                     interrupted()
+                time.sleep(SAME_SIGNAL)
+                if number in signal.sigpending():
+                    signal.sigwait([number])
                 has_had = self._witness.has_had(number) and number not in self._early
                 self._early.discard(number)
                 with contextlib.suppress(OSError):

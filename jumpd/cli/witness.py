@@ -41,18 +41,21 @@ class Witness:
                 setsigdef=self._letters,
             )
 
+    def _listen(self) -> set[str]:
+        with contextlib.suppress(BlockingIOError):
+            self._heard.update(self._socket.recv(4096).decode("latin-1"))
+        return self._heard
+
     def has_had(self, number: signal.Signals) -> bool:
         """Has it had that signal too, since it was last asked? A no takes SWEEP."""
         if not self._pid:  # At a terminal, a SIGINT is most likely a typed one.
             return number is signal.SIGINT and os.isatty(0)
         letter, until = self._letters[number], time.monotonic() + SWEEP
         try:
-            while letter not in self._heard and time.monotonic() < until:
-                time.sleep(_POLL)
-                with contextlib.suppress(BlockingIOError):
-                    self._heard.update(self._socket.recv(4096).decode("latin-1"))
+            while letter not in self._listen() and time.monotonic() < until:
                 with contextlib.suppress(BlockingIOError):
                     self._socket.send(b"\n")  # A shell may put a trap off until its `read` returns.
+                time.sleep(_POLL)
         except OSError:  # It was killed, perhaps by this signal before it had set its traps.
             if self.close() == -number:
                 self._heard.add(letter)
