@@ -25,9 +25,10 @@ class Retries:
     def time_left(self, now: float) -> float:
         return self.began + max(self.wait, self.patience) - now
 
-    def ends_with_dial(self, failure: Failure, at: float) -> bool:
-        """Is a try `at` that time the last of `wait`, which the gaps between dials must not put off?"""
-        return failure.cause is Cause.BASTION_UNREACHABLE and self.patience < self.wait <= at - self.began
+    @property
+    def last_dial_at(self) -> float:
+        """The end of `wait`, whose last try the gaps between dials must not put off."""
+        return self.began + self.wait if self.wait > self.patience else math.inf
 
     def pause(self, failure: Failure, began: float, now: float, chance: float) -> float | None:
         """The time until the next try, if there is one. The one that failed `began` then."""

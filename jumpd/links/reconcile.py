@@ -57,6 +57,8 @@ class Demand(NamedTuple):
     came: float = -math.inf
     # When it would have logged in at the later hops, if that is earlier, as for a run.
     started: float = math.inf
+    # When its caller will come back for a last try, so that a later turn is of no use.
+    last_dial_at: float = math.inf
 
 
 @dataclass(eq=False)
@@ -188,7 +190,9 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
         return deadline if now < deadline else _unreachable(facts, why, silent=not dial.connected)
     if now >= facts.turn_at:
         return Action.DIAL
-    if facts.turn_at - waiter.since <= settings.connect_timeout + WINDOW * facts.keeps_waiting(demand):
+    longest = settings.connect_timeout + WINDOW * facts.keeps_waiting(demand)
+    too_late = facts.failure and waiter.since < demand.last_dial_at < facts.turn_at
+    if facts.turn_at - waiter.since <= longest and not too_late:
         return facts.turn_at
     pause = f"The next try is in {span(facts.turn_at - now)}, to keep within limits.dials."
     if facts.links:  # The silent link may come back sooner.

@@ -136,8 +136,9 @@ class Opener:
                     if due:
                         job.waiting(failure)
                     pause = WAIT_GAP if due is None else due
-                is_last = job.retries.ends_with_dial(failure, clock.now() + pause) and not late
-                job = job.for_the_last_time() if is_last else job.again()
+                is_last = clock.now() + pause >= job.retries.last_dial_at and not late
+                needs_dial = failure.cause is Cause.BASTION_UNREACHABLE
+                job = job.for_the_last_time() if is_last and needs_dial else job.again()
             await clock.wait(self._pool.news, until=clock.now() + pause)
 
     async def _try(self, job: _Job, late: tuple[Link, ...], used: list[Link]) -> _Reached | None:
@@ -193,7 +194,7 @@ class Opener:
             return await (groups[chain].acquire(demand) if chain else self._next_leg(job, ways, None))
 
         plan = job.plan
-        demand = demand_of(plan, self._clock.real())
+        demand = demand_of(plan, self._clock.real())._replace(last_dial_at=job.retries.last_dial_at)
         demand = demand._replace(target=job.target, by_name=not as_ip(job.target.host))
         groups = {chain: self._pool.group(chain, share_of(plan)) for chain in ways.chains if chain}
         if is_first and not plan.hurried and (best := groups.get(ways.chains[0])):

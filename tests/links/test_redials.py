@@ -115,6 +115,18 @@ def test_wait_gets_through_a_bastion_that_is_back_just_before_its_end(lab, fault
     assert done.stdout == "x", done.stderr
 
 
+def test_the_last_try_of_a_short_wait_does_not_wait_for_the_next_turn_to_dial(lab):
+    net = lab.network()
+    jumpd, server = lab.jumpd(route(net.bastions[0], wait=5)), lab.server(echo, net.targets[0].host)
+    net.link_to().reject_new()
+    client = stdio_tunnel(lab, server, jumpd)
+    wait_for(lambda: jumpd.events("dial_failed"))
+    net.link_to().restore()
+    assert client.answers(20) and client.finish() == 0, client.said()
+    (ended,) = wait_for(lambda: jumpd.events("tunnel_ended"))
+    assert 5 <= ended["seconds"] < 11  # That turn comes 11 s after the first dial.
+
+
 def test_the_end_of_wait_does_not_start_a_slow_login_again(lab):
     sshd, server = lab.sshd(), lab.server(echo)
     sshd.on_key_lookup("[ $n = 1 ] && sleep 5")
