@@ -122,7 +122,7 @@ class Tunnel:
             self.patience.blame(hop, self.clock.real())
         elif hop:
             self._kept_waiting_by(hop)
-        elif self.patience.state is not Trouble.CARRIED and self._heard_its_end():
+        elif self.patience.state is Trouble.LINK_AWAY and self._heard_its_end():
             self.patience.cleared(self.clock.real())
         outcome = self.client.broke_off() or self.life.outcome
         if self.connection and not (
@@ -136,8 +136,6 @@ class Tunnel:
         if self.connection is None or self.client.stream.was_reset:
             return False
         stream = self.connection.stream
-        if self.patience.state is Trouble.STALLED:  # A bastion would close for a target that is still away.
-            return stream.at_eof
         return stream.is_closed and (stream.failure is None or stream.failure.cause is Cause.RESUME_FAILED)
 
     async def conclude(self, record: Record) -> None:
@@ -318,6 +316,8 @@ class Tunnel:
                 )
                 self.hint = f"{self.target} hung up during the hold. {advice}"
                 self.client.notice(self.hint)
+        if patience.state is Trouble.STALLED:  # The tunnel may end before the next look at its target.
+            patience.cleared(self.clock.real())
 
     def _report(self, event: str, text: str) -> None:
         if event == "resumed" and self.connection:

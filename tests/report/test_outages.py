@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -15,7 +16,7 @@ from jumpd.core.causes import Outage, Record
 from jumpd.net.clock import timestamp
 from jumpd.report.metrics import Metrics
 from jumpd.report.outages import merged
-from tests.lab import echo, wait_for
+from tests.lab import echo, read_all, wait_for
 from tests.lab.controls import Piped, comes_true, remote_cat, stdio_tunnel
 from tests.lab.office import INSIDE
 from tests.lab.trips import bastion
@@ -196,6 +197,20 @@ def test_an_ssh_that_is_killed_while_its_target_is_away_shows_no_end_of_that_out
     client.sock.sendall(b"x")
     wait_for(lambda: HOLDING in client.said(), 20, "the notice")
     client.process.kill()
+    wait_for(lambda: jumpd.events("tunnel_ended"), 30)
+    assert [outage["ended_at"] for outage in outages(jumpd)] == [None]
+
+
+def test_a_half_close_from_before_a_targets_outage_is_not_its_end(lab):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], dead_after=2) + 'resume = "20s"\n')
+    server = lab.server(lambda sock: (sock.shutdown(socket.SHUT_WR), read_all(sock)), net.targets[0].host)
+    client = stdio_tunnel(lab, server, jumpd)
+    assert client.sock.recv(1) == b""
+    net.last_leg().silence()
+    client.sock.sendall(b"x")
+    wait_for(lambda: HOLDING in client.said(), 20, "the notice")
+    client.process.terminate()
     wait_for(lambda: jumpd.events("tunnel_ended"), 30)
     assert [outage["ended_at"] for outage in outages(jumpd)] == [None]
 
@@ -468,6 +483,7 @@ def test_a_bastions_outage_ends_when_it_is_back_though_the_target_is_still_booti
     waits_for("can't be reached")
     net.link.restore()
     waits_for("refused")
+    time.sleep(2)  # That may answer a try from before the outage, so the target boots for longer.
     back = time.time()
     lab.server(echo, target.host, port=5432)
     assert client.working().finish() == 0
