@@ -191,7 +191,7 @@ def decide(waiter: Waiter, facts: Facts, now: float) -> Link | Failure | Action 
     if now >= facts.turn_at:
         return Action.DIAL
     longest = settings.connect_timeout + WINDOW * facts.keeps_waiting(demand)
-    too_late = facts.failure and waiter.since < demand.last_dial_at < facts.turn_at
+    too_late = facts.failure and not facts.links and waiter.since < demand.last_dial_at < facts.turn_at
     if facts.turn_at - waiter.since <= longest and not too_late:
         return facts.turn_at
     pause = f"The next try is in {span(facts.turn_at - now)}, to keep within limits.dials."

@@ -69,6 +69,13 @@ def test_a_silent_link_is_waited_for_if_a_new_one_would_need_a_person():
     assert decide(caller(), facts(Link(20), needs_person=True), 0).cause is Cause.BASTION_SILENT
 
 
+def test_a_turn_that_comes_after_a_callers_last_try_is_waited_for_only_beside_a_silent_link():
+    waiter = Waiter(caller(Need.RETRY).demand._replace(last_dial_at=4), since=0)
+    assert decide(waiter, facts(turn_at=3, failure=DROPPED), 0) == 3
+    assert decide(waiter, facts(turn_at=5, failure=DROPPED), 0).cause is Cause.BASTION_UNREACHABLE
+    assert decide(waiter, facts(Link(5), turn_at=5, failure=DROPPED), 0) == 5
+
+
 def test_callers_share_one_dial_for_as_long_as_their_own_timeout():
     shared = facts(dial=dial_of(caller()))
     assert 3 <= decide(caller(connect_timeout=3), shared, 0) < 4
