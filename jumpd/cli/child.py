@@ -18,8 +18,6 @@ _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WATCHED = PASSED_ON | {signal.SIGCHLD}
 # Python ignores these, and the command would inherit that.
 RESTORED = (signal.SIGPIPE, signal.SIGXFSZ)
-# How long a command's forks get to start. Only those in our process group can be seen, and only on Linux.
-FORKED_WITHIN, BLIND_PAUSE = 0.25, 0.02
 # Copies of a signal that come within this time are one. `timeout` sends one to us and one to our group.
 SAME_SIGNAL = 0.05
 
@@ -37,7 +35,8 @@ class Child:
     had_warnings = False
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
-        self._mark = os.fsencode(env["JUMPD_SOCKET"])
+        # The requests to stop that have reached the command's other processes too.
+        self.stopped_by: set[int] = set()
         signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops a signal that has no handler.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
         # As the elder, it comes early in a sweep, however many processes the command has.
@@ -65,32 +64,19 @@ class Child:
             while (status := self._status()) is None:
                 if (number := signal.Signals(signal.sigwait(_WATCHED))) is signal.SIGCHLD:
                     continue
-                if number in (*_ENDINGS, signal.SIGQUIT):
+                if is_stop := number in (*_ENDINGS, signal.SIGQUIT):
                     interrupted()
                 time.sleep(SAME_SIGNAL)
                 if number in signal.sigpending():
                     signal.sigwait([number])
                 has_had = self._witness.has_had(number) and number not in self._early
                 self._early.discard(number)
+                if is_stop and has_had:
+                    self.stopped_by.add(number)
                 with contextlib.suppress(OSError):
                     if not has_had or os.getpgid(self.pid) != os.getpgrp():
                         os.kill(self.pid, number)
         return status
-
-    def await_forks(self) -> None:
-        """What a shell starts with a last `&` may not be running yet."""
-        until = time.monotonic() + FORKED_WITHIN
-        time.sleep(BLIND_PAUSE)
-        with contextlib.suppress(OSError):
-            while time.monotonic() < until and any(map(self._is_fork, os.listdir("/proc"))):
-                time.sleep(0.01)
-
-    def _is_fork(self, pid: str) -> bool:
-        with contextlib.suppress(OSError):
-            if pid.isdigit() and os.getpgid(int(pid)) == os.getpgrp():
-                with open(f"/proc/{pid}/environ", "rb") as file:
-                    return self._mark in file.read()
-        return False
 
 
 def _not_run(program: str, error: OSError | ValueError) -> CommandError:

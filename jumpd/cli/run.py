@@ -10,7 +10,7 @@ from functools import partial
 import click
 
 from jumpd.capture.orders import Orders
-from jumpd.cli import captured, proxy_variables, run_prompts
+from jumpd.cli import captured, orphans, proxy_variables, run_prompts
 from jumpd.cli.add_key import key_fields, read_key
 from jumpd.cli.child import Child, exit_as, interruptible
 from jumpd.cli.run_daemon import STOP_WITHIN, Joined, joined
@@ -242,9 +242,11 @@ def run(
         status = child.wait(partial(run_prompts.decline, session))
         summary.blind = summary.blind or child.unwatched
         folder = os.path.dirname(run.socket)
-        if status >= 0:
-            with contextlib.suppress(KeyboardInterrupt), interruptible():
-                child.await_forks()
+        with contextlib.suppress(KeyboardInterrupt), interruptible():
+            if status and child.stopped_by:
+                orphans.await_clean_up(run.socket, child.stopped_by)
+            if status >= 0:
+                orphans.await_forks(run.socket)
                 run_folder.await_starters(folder)
         unwatched = printable(", ".join(run_folder.unwatched(folder)), 500)
         run_folder.stop_masters(folder)

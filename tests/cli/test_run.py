@@ -45,6 +45,20 @@ print(count, "SIGINT,", sock.recv(9).decode(), flush=True)
 sys.exit(3)
 """
 
+# Takes that many seconds to stop, and then needs the run's listener.
+WRAPPED = """
+import os, signal, socket, sys, time
+def clean_up(*_):
+    time.sleep(float(sys.argv[1]))
+    sock = socket.create_connection((os.environ["TF_VAR_jumpd_host"], os.environ["TF_VAR_jumpd_port"]))
+    print(sock.recv(3).decode())
+    sys.exit()
+signal.signal(signal.SIGINT, clean_up)
+signal.signal(signal.SIGTERM, clean_up)
+print("ready", flush=True)
+time.sleep(99)
+"""
+
 # Prints the number of each signal, and ends once none has come for 3 s.
 NAMES_SIGNALS = """
 import os, signal
@@ -410,6 +424,47 @@ def test_a_signal_to_the_run_and_at_once_to_its_group_is_one_signal(bare):
     if time.monotonic() - began > 0.04:
         pytest.skip("this machine was too busy to send them together")
     assert run.communicate(timeout=20)[0] == f"{signal.SIGINT:d}\n"
+
+
+def under_a_wrapper(jumpd, script, *command, way=()):
+    run = jumpd.spawn("run", *way, "--", "sh", "-c", script, "sh", *command, **PIPES)
+    assert run.stdout.readline() == "ready\n"
+    wait_for(lambda: is_witnessed(run))
+    return run
+
+
+@pytest.mark.parametrize("way", [[], ["--capture", "192.0.2.0/24"]], ids=["plain", "capture"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+def test_a_clean_up_can_use_the_run_though_its_wrapper_has_died(site, way, number):
+    """Terraform saves its state and frees its lock, after the `sh` or `make` that started it has gone."""
+    run = under_a_wrapper(site.jumpd, '"$@" & wait', sys.executable, "-c", WRAPPED, "1", way=way)
+    os.killpg(run.pid, number)
+    assert run.communicate(timeout=20)[0] == "SSH\n"
+    assert run.returncode == -number
+
+
+def test_another_signal_ends_the_wait_for_a_clean_up(bare):
+    run = under_a_wrapper(bare, '"$@" & wait', sys.executable, "-c", WRAPPED, "99")
+    os.killpg(run.pid, signal.SIGTERM)
+    assert "to stop" in run.stderr.readline()
+    run.send_signal(signal.SIGINT)
+    assert run.wait(10) == -signal.SIGTERM
+    os.killpg(run.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("script", "sender", "number"),
+    [
+        ("sleep 99 & echo ready; wait", "to its group", signal.SIGINT),
+        ('"$@" & wait', "to the run", signal.SIGTERM),
+    ],
+    ids=["it ignores the signal", "it was sent none"],
+)
+def test_a_stopped_run_does_not_wait_for_a_process_that_is_not_stopping(bare, script, sender, number):
+    run = under_a_wrapper(bare, script, sys.executable, "-c", WRAPPED, "99")
+    SENDERS[sender](run, number)
+    assert run.wait(10) == -number
+    os.killpg(run.pid, signal.SIGKILL)
 
 
 def test_a_step_whose_processes_are_all_told_to_stop_can_still_clean_up_through_the_run(site):
