@@ -243,8 +243,7 @@ def run(
         summary.blind = summary.blind or child.unwatched
         folder = os.path.dirname(run.socket)
         with contextlib.suppress(KeyboardInterrupt), interruptible():
-            if status and child.stopped_by:
-                orphans.await_clean_up(run.socket, child.stopped_by)
+            orphans.await_clean_up(run.socket, child, status)
             if status >= 0:
                 orphans.await_forks(run.socket)
                 run_folder.await_starters(folder)

@@ -443,6 +443,16 @@ def test_a_clean_up_can_use_the_run_though_its_wrapper_has_died(site, way, numbe
     assert run.returncode == -number
 
 
+def test_a_clean_up_can_use_the_run_after_a_timeout_inside_it(bare):
+    script = """echo $PPID; "$@" & wait"""
+    command = "timeout", "99", "sh", "-c", script, "sh", sys.executable, "-c", WRAPPED, "1"
+    run = bare.spawn("run", "--", *command, **PIPES)
+    timeout = int(run.stdout.readline())
+    assert run.stdout.readline() == "ready\n"
+    os.kill(timeout, signal.SIGALRM)
+    assert (run.communicate(timeout=20)[0], run.returncode) == ("SSH\n", 124)
+
+
 def test_another_signal_ends_the_wait_for_a_clean_up(bare):
     run = under_a_wrapper(bare, '"$@" & wait', sys.executable, "-c", WRAPPED, "99")
     os.killpg(run.pid, signal.SIGTERM)
