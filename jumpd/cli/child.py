@@ -33,10 +33,9 @@ class Child:
     unwatched = ""
     # Capture has said that it could not take some program's connections.
     had_warnings = False
+    was_interrupted = False
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
-        # The requests to stop that have reached the command's other processes too.
-        self.stopped_by: set[int] = set()
         signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops a signal that has no handler.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
         # As the elder, it comes early in a sweep, however many processes the command has.
@@ -64,15 +63,14 @@ class Child:
             while (status := self._status()) is None:
                 if (number := signal.Signals(signal.sigwait(_WATCHED))) is signal.SIGCHLD:
                     continue
-                if is_stop := number in (*_ENDINGS, signal.SIGQUIT):
+                if number in (*_ENDINGS, signal.SIGQUIT):
+                    self.was_interrupted = True
                     interrupted()
                 time.sleep(SAME_SIGNAL)
                 if number in signal.sigpending():
                     signal.sigwait([number])
                 has_had = self._witness.has_had(number) and number not in self._early
                 self._early.discard(number)
-                if is_stop and has_had:
-                    self.stopped_by.add(number)
                 with contextlib.suppress(OSError):
                     if not has_had or os.getpgid(self.pid) != os.getpgrp():
                         os.kill(self.pid, number)

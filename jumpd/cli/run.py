@@ -138,7 +138,6 @@ def _follow(run: Joined, summary: Summary, ending: threading.Event) -> None:
 
 def _see_off(session: ControlConnection, follower: threading.Thread, summary: Summary, status: int) -> None:
     """Wait for the command's last bytes, for as long as the daemon shows life, or until a signal comes."""
-    session.send({"op": "finish", "failed": "1" if status else ""})
     patiently = status >= 0  # Whoever sent the signal that ended the command wants the run to end too.
     began = session.heard_at = time.monotonic()
     with contextlib.suppress(KeyboardInterrupt), interruptible():
@@ -242,13 +241,14 @@ def run(
         status = child.wait(partial(run_prompts.decline, session))
         summary.blind = summary.blind or child.unwatched
         folder = os.path.dirname(run.socket)
-        with contextlib.suppress(KeyboardInterrupt), interruptible():
-            orphans.await_clean_up(run.socket, child, status)
-            if status >= 0:
+        if status >= 0:
+            with contextlib.suppress(KeyboardInterrupt), interruptible():
                 orphans.await_forks(run.socket)
                 run_folder.await_starters(folder)
         unwatched = printable(", ".join(run_folder.unwatched(folder)), 500)
         run_folder.stop_masters(folder)
+        left = orphans.still_stopping(run.socket, child, status)
+        session.send({"op": "finish", "failed": "1" if status else "", "orphans": " ".join(left)})
         _see_off(session, follower, summary, status)
         ending.set()
         with contextlib.suppress(OSError):  # This also takes any question off the terminal.

@@ -30,7 +30,7 @@ class Joined:
     socket: str
     # Its ports, and the key for its SSH listener.
     doors: Message
-    # An ssh has outlived the command. The folder and a private daemon stay until the last such ssh ends.
+    # An ssh or a clean-up has outlived the command. The folder and a private daemon stay until it ends.
     left_open: bool = False
 
 

@@ -1,10 +1,8 @@
 """The daemon's side of `jumpd run`: a scope with doors of its own, which ends with the run."""
 
 import dataclasses
-import json
 import os
 import secrets
-import shutil
 import socket
 from collections.abc import Callable
 from functools import partial
@@ -13,18 +11,16 @@ from typing import Any
 from jumpd.access.owner_keys import certificate_for
 from jumpd.config import load
 from jumpd.config.schema import Config
-from jumpd.control import run_folder
 from jumpd.control.errors import CommandError
 from jumpd.control.launch import surroundings
 from jumpd.core.address import Address, as_ip, parse_address
-from jumpd.core.causes import NOT_CONNECTED, Cause, Failure, Record
-from jumpd.core.last_bytes import QUIET
+from jumpd.core.causes import NOT_CONNECTED, Failure, Record
 from jumpd.core.selection import Selection
 from jumpd.core.text import printable
-from jumpd.daemon import last_bytes
 from jumpd.daemon.daemon import SHUTDOWN, Daemon, Mode
 from jumpd.daemon.doors import Doors
 from jumpd.daemon.ports import Listener, ListenSpec
+from jumpd.daemon.run_ending import ENDED, finish, send_record
 from jumpd.daemon.sockets import BACKLOG
 from jumpd.listeners import capture as captured
 from jumpd.listeners.control import ControlListener, Handler
@@ -40,15 +36,11 @@ from jumpd.routing.plan import SshWay
 from jumpd.ssh import keys
 from jumpd.ssh.context import Ask, Run
 from jumpd.ssh.keyring import Keyring
-from jumpd.tunnel.account import record_of
 from jumpd.tunnel.far_names import FarNames, NoResolver
 from jumpd.tunnel.scope import Scope
 from jumpd.tunnel.ssh_routes import Adopter, addresses_of
 
 ANY_PORT = Address("127.0.0.1", 0)
-ENDED = Failure(Cause.SHUTDOWN, "The command under `jumpd run` has ended. Start this one inside a run.")
-# How long a run's commands have to read their last replies.
-GOODBYE = 1.5
 MAX_NOTES = 20
 
 
@@ -139,10 +131,8 @@ async def join(daemon: Daemon, dispatcher: Callable[[Doors], Handler], peer: Pee
         )
         ending = await peer.next()
     finally:
-        doors.scope.ending.fire()
         # This goes on even if `jumpd run` has been killed, since its command may have written all the same.
-        doors.scope.refusal, failed = ENDED, not ending or bool(ending.get("failed"))
-        daemon.tasks.spawn(_finish(daemon, doors, peer, acceptor, control, failed=failed))
+        daemon.tasks.spawn(finish(daemon, doors, peer, acceptor, control, ending or {"failed": "1"}))
     await peer.wait_closed()
 
 
@@ -164,7 +154,7 @@ def _doors_for(daemon: Daemon, peer: Peer, config: Config) -> tuple[Doors, str]:
         daemon.tunnels, dataclasses.replace(context, notify=announce) if person else context, defaults
     )
     scope.announce, scope.tell_person = announce, peer.tell_person
-    scope.watchers += [partial(_send_record, peer), announcer.ended]
+    scope.watchers += [partial(send_record, peer), announcer.ended]
     proxy, login = None, ProxyLogin("jumpd", secrets.token_hex(16))
     if request.get("proxy"):
         proxy = ProxyListener(scope, login, Selection.parse([request["proxy"]], config.routes))
@@ -184,76 +174,6 @@ def open_ports(daemon: Daemon, doors: Doors) -> None:
     if daemon.mode is Mode.PRIVATE:  # A shared daemon has opened the config's forwards already.
         wanted |= doors.configured_forwards(doors.scope.config())
     doors.ports.apply(wanted, optional=True)
-
-
-async def _finish(
-    daemon: Daemon, doors: Doors, peer: Peer, acceptor: Acceptor, control: ControlListener, *, failed: bool
-) -> None:
-    scope, folder = doors.scope, run_folder.holding(daemon.runs[doors]["socket"])
-    # Keep the folder while the run lives. Without it, the command's ssh would bypass jumpd.
-    killed = peer.is_closed and not daemon.stopping
-    try:
-        try:
-            if await _see_off(daemon, doors, peer, acceptor, failed=failed) or killed:
-                await _outlast(scope, folder)
-        finally:
-            _forget(daemon, scope.run)
-        if daemon.mode is Mode.PRIVATE and not daemon.runs:
-            daemon.stop(drain=False)
-        await control.tasks.wait(GOODBYE)
-    finally:
-        await control.tasks.close()
-
-
-async def _see_off(daemon: Daemon, doors: Doors, peer: Peer, acceptor: Acceptor, *, failed: bool) -> bool:
-    """Deliver the command's last bytes, close the run's ports and tell it. True if an ssh lives on."""
-    scope = doors.scope
-    peer.start_pulse()
-    try:
-        bypasses = list(doors.proxy.bypasses) if doors.proxy else []
-        whole = await last_bytes.deliver(scope, bypasses, peer.notify, failed=failed)
-        while any(tunnel.is_over for tunnel in scope):  # Their records have yet to be sent to the run.
-            await daemon.clock.wait(scope.emptied, until=daemon.clock.now() + QUIET)
-    finally:
-        acceptor.close()
-        await doors.close()
-        del daemon.runs[doors]
-    for tunnel in (left_open := [one for one in scope if one.request.outlives_run]):
-        _send_record(peer, record_of(tunnel, last_bytes.RUN_ENDED))
-    peer.say("delivered" if whole else "undelivered", left_open="1" * bool(left_open))
-    peer.close()
-    return bool(left_open)
-
-
-async def _outlast(scope: Scope, folder: str | None) -> None:
-    """Remove the run's folder once its last ssh has ended. One that is logging in may yet become a master."""
-
-    async def tidy(work: Callable[[str], None]) -> None:
-        if folder:
-            await in_own_thread(partial(work, folder))
-
-    pause = 1.0
-    await tidy(run_folder.remove_stand_ins)
-    try:
-        while any(scope):
-            await scope.clock.wait(scope.emptied, until=scope.clock.now() + pause)
-            await tidy(run_folder.stop_masters)
-            pause *= 2
-    finally:
-        await tidy(partial(shutil.rmtree, ignore_errors=True))
-
-
-def _forget(daemon: Daemon, run: Run | None) -> None:
-    """Its keys and logins, which no tunnel can need for a redial any more."""
-    assert run is not None
-    run.keyring.clear()
-    daemon.resolver.logins = {pair for pair in daemon.resolver.logins if pair[0] is not run}
-    for group in sorted(daemon.pool.groups.values(), key=lambda group: len(group.chain), reverse=True):
-        group.run_ended(run)
-
-
-def _send_record(peer: Peer, record: Record) -> None:
-    peer.say("record", json=json.dumps(dataclasses.asdict(record)))
 
 
 async def stop(daemon: Daemon, doors: Doors, peer: Peer) -> None:

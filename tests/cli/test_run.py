@@ -453,28 +453,15 @@ def test_a_clean_up_can_use_the_run_after_a_timeout_inside_it(bare):
     assert (run.communicate(timeout=20)[0], run.returncode) == ("SSH\n", 124)
 
 
-def test_another_signal_ends_the_wait_for_a_clean_up(bare):
+@pytest.mark.parametrize("sender", ["to its group", "to the run"])
+def test_a_stopped_run_exits_with_its_command_and_its_daemon_with_the_last_orphan(bare, sender):
+    """A provider outlives a Terraform that died of a broken pipe, and never exits."""
     run = under_a_wrapper(bare, '"$@" & wait', sys.executable, "-c", WRAPPED, "99")
-    os.killpg(run.pid, signal.SIGTERM)
-    assert "to stop" in run.stderr.readline()
-    run.send_signal(signal.SIGINT)
+    SENDERS[sender](run, signal.SIGTERM)
     assert run.wait(10) == -signal.SIGTERM
+    assert "keeps its tunnels" in run.stderr.readline()
     os.killpg(run.pid, signal.SIGKILL)
-
-
-@pytest.mark.parametrize(
-    ("script", "sender", "number"),
-    [
-        ("sleep 99 & echo ready; wait", "to its group", signal.SIGINT),
-        ('"$@" & wait', "to the run", signal.SIGTERM),
-    ],
-    ids=["it ignores the signal", "it was sent none"],
-)
-def test_a_stopped_run_does_not_wait_for_a_process_that_is_not_stopping(bare, script, sender, number):
-    run = under_a_wrapper(bare, script, sys.executable, "-c", WRAPPED, "99")
-    SENDERS[sender](run, number)
-    assert run.wait(10) == -number
-    os.killpg(run.pid, signal.SIGKILL)
+    wait_for(lambda: not leftovers(bare))
 
 
 def test_a_step_whose_processes_are_all_told_to_stop_can_still_clean_up_through_the_run(site):

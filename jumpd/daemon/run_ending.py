@@ -1,0 +1,129 @@
+"""How a run ends in the daemon, and what may outlive its command."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+from collections.abc import Callable
+from functools import partial
+
+import psutil
+
+from jumpd.control import run_folder
+from jumpd.control.messages import Message
+from jumpd.core.causes import Cause, Failure, Record
+from jumpd.core.last_bytes import QUIET
+from jumpd.core.text import span
+from jumpd.daemon import last_bytes
+from jumpd.daemon.daemon import Daemon, Mode
+from jumpd.daemon.doors import Doors
+from jumpd.listeners.control import ControlListener
+from jumpd.listeners.peer import Peer
+from jumpd.net.sockets import Acceptor
+from jumpd.net.tasks import in_own_thread
+from jumpd.ssh.context import Run
+from jumpd.tunnel.account import record_of
+from jumpd.tunnel.scope import Scope
+from jumpd.tunnel.tunnel import Tunnel
+
+ENDED = Failure(Cause.SHUTDOWN, "The command under `jumpd run` has ended. Start this one inside a run.")
+# How long a run's commands have to read their last replies.
+GOODBYE = 1.5
+# Terraform finishes the resources that are under way before it saves its state.
+CLEAN_UP_WITHIN, ORPHAN_CHECK = 300.0, 0.25
+
+
+async def finish(
+    daemon: Daemon, doors: Doors, peer: Peer, acceptor: Acceptor, control: ControlListener, ending: Message
+) -> None:
+    scope, folder = doors.scope, run_folder.holding(daemon.runs[doors]["socket"])
+    # Keep the folder while the run lives. Without it, the command's ssh would bypass jumpd.
+    killed = peer.is_closed and not daemon.stopping
+    try:
+        try:
+            if orphans := [int(pid) for pid in ending.get("orphans", "").split()]:
+                await _serve_orphans(daemon, scope, peer, orphans)
+            scope.ending.fire()
+            scope.refusal, failed = ENDED, bool(ending.get("failed"))
+            if await _see_off(daemon, doors, peer, acceptor, failed=failed) or killed or orphans:
+                await _outlast(scope, folder)
+        finally:
+            _forget(daemon, scope.run)
+        if daemon.mode is Mode.PRIVATE and not daemon.runs:
+            daemon.stop(drain=False)
+        await control.tasks.wait(GOODBYE)
+    finally:
+        await control.tasks.close()
+
+
+async def _see_off(daemon: Daemon, doors: Doors, peer: Peer, acceptor: Acceptor, *, failed: bool) -> bool:
+    """Deliver the command's last bytes, close the run's ports and tell it. True if an ssh lives on."""
+    scope = doors.scope
+    peer.start_pulse()
+    try:
+        bypasses = list(doors.proxy.bypasses) if doors.proxy else []
+        whole = await last_bytes.deliver(scope, bypasses, peer.notify, failed=failed)
+        await _records_sent(scope)
+    finally:
+        acceptor.close()
+        await doors.close()
+        del daemon.runs[doors]
+    left_open = [one for one in scope if one.request.outlives_run]
+    _let_exit(peer, left_open, whole=whole, stays=bool(left_open))
+    return bool(left_open)
+
+
+async def _serve_orphans(daemon: Daemon, scope: Scope, peer: Peer, pids: list[int]) -> None:
+    """`jumpd run` exits with its command, and the run goes on for the processes that are cleaning up."""
+    clock, until = daemon.clock, daemon.clock.now() + CLEAN_UP_WITHIN
+    peer.notify(f"what the command has left running keeps its tunnels for up to {span(CLEAN_UP_WITHIN)}")
+    await _records_sent(scope)
+    _let_exit(peer, list(scope), whole=True, stays=True)
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            while process.status() != psutil.STATUS_ZOMBIE and clock.now() < until and not daemon.stopping:
+                await clock.sleep(ORPHAN_CHECK)
+
+
+async def _records_sent(scope: Scope) -> None:
+    while any(tunnel.is_over for tunnel in scope):
+        await scope.clock.wait(scope.emptied, until=scope.clock.now() + QUIET)
+
+
+def _let_exit(peer: Peer, left_open: list[Tunnel], *, whole: bool, stays: bool) -> None:
+    for tunnel in left_open:
+        send_record(peer, record_of(tunnel, last_bytes.RUN_ENDED))
+    peer.say("delivered" if whole else "undelivered", left_open="1" * stays)
+    peer.close()
+
+
+async def _outlast(scope: Scope, folder: str | None) -> None:
+    """Remove the run's folder once its last ssh has ended. One that is logging in may yet become a master."""
+
+    async def tidy(work: Callable[[str], None]) -> None:
+        if folder:
+            await in_own_thread(partial(work, folder))
+
+    pause = 1.0
+    await tidy(run_folder.remove_stand_ins)
+    try:
+        while any(scope):
+            await scope.clock.wait(scope.emptied, until=scope.clock.now() + pause)
+            await tidy(run_folder.stop_masters)
+            pause *= 2
+    finally:
+        await tidy(partial(shutil.rmtree, ignore_errors=True))
+
+
+def _forget(daemon: Daemon, run: Run | None) -> None:
+    """Its keys and logins, which no tunnel can need for a redial any more."""
+    assert run is not None
+    run.keyring.clear()
+    daemon.resolver.logins = {pair for pair in daemon.resolver.logins if pair[0] is not run}
+    for group in sorted(daemon.pool.groups.values(), key=lambda group: len(group.chain), reverse=True):
+        group.run_ended(run)
+
+
+def send_record(peer: Peer, record: Record) -> None:
+    peer.say("record", json=json.dumps(dataclasses.asdict(record)))
