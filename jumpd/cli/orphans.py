@@ -23,7 +23,15 @@ def await_forks(run_socket: str) -> None:
 def still_stopping(run_socket: str, command: Child, status: int) -> list[str]:
     """A wrapper such as `sh` or `make` dies of a signal at once, while Terraform has its state to save."""
     was_stopped = status < 0 or status == TIMED_OUT or (status and command.was_interrupted)
-    return _settled({os.getpgrp(), command.pid}, run_socket)[:MAX_ORPHANS] if was_stopped else []
+    left = _settled({os.getpgrp(), command.pid}, run_socket) if was_stopped else []
+    return [pid for pid in left if not _is_connect(pid)][:MAX_ORPHANS]
+
+
+def _is_connect(pid: str) -> bool:
+    """An ssh that dies in an outage leaves its `jumpd connect`, which lasts for as long as the run does."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return b"jumpd\0connect\0" in file.read()
+    return False
 
 
 def _settled(groups: Collection[int], run_socket: str) -> list[str]:

@@ -246,14 +246,16 @@ def run(
                 orphans.await_forks(run.socket)
                 run_folder.await_starters(folder)
         unwatched = printable(", ".join(run_folder.unwatched(folder)), 500)
-        run_folder.stop_masters(folder)
-        left = orphans.still_stopping(run.socket, child, status)
+        if not (left := orphans.still_stopping(run.socket, child, status)):
+            run_folder.stop_masters(folder)
         session.send({"op": "finish", "failed": "1" if status else "", "orphans": " ".join(left)})
         _see_off(session, follower, summary, status)
         ending.set()
         with contextlib.suppress(OSError):  # This also takes any question off the terminal.
             session.sock.shutdown(socket.SHUT_RDWR)
         follower.join(STOP_WITHIN)
+    if left and summary.verdict in ("no_fault", "unused"):
+        summary.blind = "no fault was seen, but the command has left processes running"
     if child.had_warnings and summary.verdict == "no_fault":
         summary.blind = "no fault was seen, but capture could not take every connection; see its warning"
     if unwatched and summary.verdict == "no_fault":

@@ -1,6 +1,7 @@
 """Gets a run a daemon: the user's if that can serve it just as well, and otherwise one of its own."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -16,6 +17,7 @@ from jumpd.control.finder import reach
 from jumpd.control.interpreter import python
 from jumpd.control.launch import launch, own_environment, serve_command, surroundings
 from jumpd.control.messages import Message
+from jumpd.core.text import printable
 
 STOP_WITHIN = 10.0
 # A daemon that takes longer to say hello is stalled, and one of the run's own is quicker.
@@ -49,13 +51,30 @@ def joined(option: str | None, fields: Message, *, private: bool) -> Iterator[Jo
             command = serve_command(python(), "private", config)
             stack.callback(_end, launch(command, own_environment() | {"JUMPD_SOCKET": path}))
             run = _join(ControlConnection(path), folder, fields)
-            stack.callback(private_runs.unlist, private_runs.enlist(config, run.socket))
+            links = private_runs.enlist(config, run.socket)
+            stack.callback(private_runs.unlist, links)
         with contextlib.closing(run.session):
+            _check_forwards(option, json.loads(run.doors["missed_forwards"]))
             yield run
         if run.left_open:
             stack.pop_all()
             if os.path.exists(path):
                 private_runs.enlist(config, path)
+                private_runs.unlist(links)
+
+
+def _check_forwards(option: str | None, missed: dict[str, str | None]) -> None:
+    """A forward takes the --via of the run that has its port, so another run's may lead to another host."""
+    for session in private_runs.sessions(option) if missed else ():
+        try:
+            session.request("status", {})
+            status = json.loads(session.receive()["json"])
+        except CommandError:  # It has just ended.
+            continue
+        for row in status["forwards"]:
+            if row["route"] and missed.get(row["listen"]) not in (None, row["route"]):
+                what = f"another run has the forward at {row['listen']}, and routes it by {row['route']}"
+                raise CommandError(f"{printable(what)}; wait for that run, or give the forward a `via`")
 
 
 def _is_wrapped() -> bool:

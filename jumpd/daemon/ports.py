@@ -71,8 +71,10 @@ class Ports:
                 return sock
         return None
 
-    def apply(self, wanted: Mapping[ListenSpec, Listener], *, optional: bool = False) -> None:
-        """With `optional`, a port that can't be had costs a warning and no more."""
+    def apply(
+        self, wanted: Mapping[ListenSpec, Listener], *, optional: bool = False
+    ) -> dict[ListenSpec, str]:
+        """With `optional`, a port that can't be had is passed over. Returns those, each with the reason."""
         # A fixed address that changes its purpose keeps its socket, so that it is never closed.
         fixed = {spec.address: port for spec, port in self.open.items() if spec.address.port}
         # A port that moves to another address, as from 127.0.0.1 to 0.0.0.0, must close before it can be
@@ -83,6 +85,7 @@ class Ports:
         for port in moving:
             port.close()
         result: dict[ListenSpec, Port] = {}
+        missed: dict[ListenSpec, str] = {}
         for spec, listener in wanted.items():
             try:
                 kept = fixed.pop(spec.address, None) if spec.address.port else self.open.get(spec)
@@ -90,6 +93,7 @@ class Ports:
             except CommandError as error:
                 if optional:
                     log.warning("port_unavailable", message=str(error))
+                    missed[spec] = str(error)
                     continue
                 for port in set(result.values()) - set(self.open.values()):
                     port.close()
@@ -101,6 +105,7 @@ class Ports:
         for spec, port in result.items():
             port.listener, port.what = wanted[spec], spec.what
         self.open = result
+        return missed
 
     def _put_back(self, port: Port) -> None:
         try:

@@ -38,17 +38,22 @@ async def finish(
 ) -> None:
     scope, folder = doors.scope, run_folder.holding(daemon.runs[doors]["socket"])
     # Keep the folder while the run lives. Without it, the command's ssh would bypass jumpd.
-    killed = peer.is_closed and not daemon.stopping
+    orphans = [int(pid) for pid in ending.get("orphans", "").split()]
+    outlives_run = bool(orphans) or (peer.is_closed and not daemon.stopping)
     try:
         try:
-            if orphans := [int(pid) for pid in ending.get("orphans", "").split()]:
-                await _serve_orphans(daemon, scope, peer, orphans)
+            if orphans:
+                await _serve_orphans(daemon, doors, peer, orphans)
+                await _tidy(run_folder.stop_masters, folder)
             scope.ending.fire()
             scope.refusal, failed = ENDED, bool(ending.get("failed"))
-            if await _see_off(daemon, doors, peer, acceptor, failed=failed) or killed or orphans:
+            outlives_run |= await _see_off(daemon, doors, peer, acceptor, failed=failed)
+            if outlives_run:
                 await _outlast(scope, folder)
         finally:
             _forget(daemon, scope.run)
+            if outlives_run:
+                await _tidy(partial(shutil.rmtree, ignore_errors=True), folder)
         if daemon.mode is Mode.PRIVATE and not daemon.runs:
             daemon.stop(drain=False)
         await control.tasks.wait(GOODBYE)
@@ -73,17 +78,26 @@ async def _see_off(daemon: Daemon, doors: Doors, peer: Peer, acceptor: Acceptor,
     return bool(left_open)
 
 
-async def _serve_orphans(daemon: Daemon, scope: Scope, peer: Peer, pids: list[int]) -> None:
+async def _serve_orphans(daemon: Daemon, doors: Doors, peer: Peer, pids: list[int]) -> None:
     """`jumpd run` exits with its command, and the run goes on for the processes that are cleaning up."""
-    clock, until = daemon.clock, daemon.clock.now() + CLEAN_UP_WITHIN
+    clock, scope, until = daemon.clock, doors.scope, daemon.clock.now() + CLEAN_UP_WITHIN
+    orphans = []
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            orphans.append(psutil.Process(pid))
     peer.notify(f"what the command has left running keeps its tunnels for up to {span(CLEAN_UP_WITHIN)}")
     await _records_sent(scope)
     _let_exit(peer, list(scope), whole=True, stays=True)
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            while process.status() != psutil.STATUS_ZOMBIE and clock.now() < until and not daemon.stopping:
-                await clock.sleep(ORPHAN_CHECK)
+    for orphan in orphans:
+        daemon.runs[doors]["orphan"] = orphan.pid
+        while _lives(orphan) and clock.now() < until and not daemon.stopping:
+            await clock.sleep(ORPHAN_CHECK)
+
+
+def _lives(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 async def _records_sent(scope: Scope) -> None:
@@ -99,21 +113,18 @@ def _let_exit(peer: Peer, left_open: list[Tunnel], *, whole: bool, stays: bool) 
 
 
 async def _outlast(scope: Scope, folder: str | None) -> None:
-    """Remove the run's folder once its last ssh has ended. One that is logging in may yet become a master."""
-
-    async def tidy(work: Callable[[str], None]) -> None:
-        if folder:
-            await in_own_thread(partial(work, folder))
-
+    """Wait until the run's last ssh has ended. One that is logging in may yet become a master."""
     pause = 1.0
-    await tidy(run_folder.remove_stand_ins)
-    try:
-        while any(scope):
-            await scope.clock.wait(scope.emptied, until=scope.clock.now() + pause)
-            await tidy(run_folder.stop_masters)
-            pause *= 2
-    finally:
-        await tidy(partial(shutil.rmtree, ignore_errors=True))
+    await _tidy(run_folder.remove_stand_ins, folder)
+    while any(scope):
+        await scope.clock.wait(scope.emptied, until=scope.clock.now() + pause)
+        await _tidy(run_folder.stop_masters, folder)
+        pause *= 2
+
+
+async def _tidy(work: Callable[[str], None], folder: str | None) -> None:
+    if folder:
+        await in_own_thread(partial(work, folder))
 
 
 def _forget(daemon: Daemon, run: Run | None) -> None:

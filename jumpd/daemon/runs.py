@@ -1,6 +1,7 @@
 """The daemon's side of `jumpd run`: a scope with doors of its own, which ends with the run."""
 
 import dataclasses
+import json
 import os
 import secrets
 import socket
@@ -24,9 +25,11 @@ from jumpd.daemon.run_ending import ENDED, finish, send_record
 from jumpd.daemon.sockets import BACKLOG
 from jumpd.listeners import capture as captured
 from jumpd.listeners.control import ControlListener, Handler
+from jumpd.listeners.forward import ForwardListener
 from jumpd.listeners.peer import Peer
 from jumpd.listeners.proxy.handshake import ProxyLogin
 from jumpd.listeners.proxy.listener import ProxyListener
+from jumpd.net import owners
 from jumpd.net.sockets import Acceptor
 from jumpd.net.tasks import in_own_thread
 from jumpd.openssh.host import SshHost
@@ -115,7 +118,7 @@ async def join(daemon: Daemon, dispatcher: Callable[[Doors], Handler], peer: Pee
     command = printable(request["command"], 64)
     daemon.runs[doors] = {"pid": int(request["pid"]), "command": command, "socket": request["socket"]}
     try:
-        open_ports(daemon, doors)
+        missed = open_ports(daemon, doors, peer)
         addresses = doors.addresses()
         if not addresses["ssh"] or (doors.proxy and not addresses["proxy"]):
             raise CommandError("no local port is free for the run")
@@ -125,6 +128,7 @@ async def join(daemon: Daemon, dispatcher: Callable[[Doors], Handler], peer: Pee
             ssh=addresses["ssh"],
             proxy=addresses["proxy"] or "",
             proxy_login=proxy_login,
+            missed_forwards=json.dumps(missed),
             key=key.export_private_key().decode(),
             certificate=certificate_for(key),
             host_key=keys.public_line(daemon.host_key.public_data),
@@ -167,13 +171,20 @@ def _doors_for(daemon: Daemon, peer: Peer, config: Config) -> tuple[Doors, str]:
     return doors, ":".join(login)
 
 
-def open_ports(daemon: Daemon, doors: Doors) -> None:
+def open_ports(daemon: Daemon, doors: Doors, peer: Peer) -> dict[str, object]:
+    """Returns the route of each configured forward whose port is taken, by its address."""
+    config, missed = doors.scope.config(), {}
     wanted: dict[ListenSpec, Listener] = {ListenSpec(ANY_PORT, "a run's SSH listener"): doors.ssh}
     if doors.proxy:
         wanted[ListenSpec(ANY_PORT, "--proxy")] = doors.proxy
     if daemon.mode is Mode.PRIVATE:  # A shared daemon has opened the config's forwards already.
-        wanted |= doors.configured_forwards(doors.scope.config())
-    doors.ports.apply(wanted, optional=True)
+        wanted |= doors.configured_forwards(config)
+    for spec, why in doors.ports.apply(wanted, optional=True).items():
+        if isinstance(forward := wanted[spec], ForwardListener):
+            missed[str(spec.address)] = forward.describe(config)["route"]
+            if not owners.jumpd_listens_on(spec.address.port):
+                peer.notify(why)
+    return missed
 
 
 async def stop(daemon: Daemon, doors: Doors, peer: Peer) -> None:
@@ -189,7 +200,7 @@ async def stop(daemon: Daemon, doors: Doors, peer: Peer) -> None:
 
 
 def names(runs: list[dict[str, Any]]) -> str:
-    return ", ".join(f"the run of {run['command']} (pid {run['pid']})" for run in runs)
+    return ", ".join(f"the run of {run['command']} (pid {run.get('orphan', run['pid'])})" for run in runs)
 
 
 async def capture(daemon: Daemon, doors: Doors, peer: Peer) -> None:

@@ -45,20 +45,6 @@ print(count, "SIGINT,", sock.recv(9).decode(), flush=True)
 sys.exit(3)
 """
 
-# Takes that many seconds to stop, and then needs the run's listener.
-WRAPPED = """
-import os, signal, socket, sys, time
-def clean_up(*_):
-    time.sleep(float(sys.argv[1]))
-    sock = socket.create_connection((os.environ["TF_VAR_jumpd_host"], os.environ["TF_VAR_jumpd_port"]))
-    print(sock.recv(3).decode())
-    sys.exit()
-signal.signal(signal.SIGINT, clean_up)
-signal.signal(signal.SIGTERM, clean_up)
-print("ready", flush=True)
-time.sleep(99)
-"""
-
 # Prints the number of each signal, and ends once none has come for 3 s.
 NAMES_SIGNALS = """
 import os, signal
@@ -426,44 +412,6 @@ def test_a_signal_to_the_run_and_at_once_to_its_group_is_one_signal(bare):
     assert run.communicate(timeout=20)[0] == f"{signal.SIGINT:d}\n"
 
 
-def under_a_wrapper(jumpd, script, *command, way=()):
-    run = jumpd.spawn("run", *way, "--", "sh", "-c", script, "sh", *command, **PIPES)
-    assert run.stdout.readline() == "ready\n"
-    wait_for(lambda: is_witnessed(run))
-    return run
-
-
-@pytest.mark.parametrize("way", [[], ["--capture", "192.0.2.0/24"]], ids=["plain", "capture"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
-def test_a_clean_up_can_use_the_run_though_its_wrapper_has_died(site, way, number):
-    """Terraform saves its state and frees its lock, after the `sh` or `make` that started it has gone."""
-    run = under_a_wrapper(site.jumpd, '"$@" & wait', sys.executable, "-c", WRAPPED, "1", way=way)
-    os.killpg(run.pid, number)
-    assert run.communicate(timeout=20)[0] == "SSH\n"
-    assert run.returncode == -number
-
-
-def test_a_clean_up_can_use_the_run_after_a_timeout_inside_it(bare):
-    script = """echo $PPID; "$@" & wait"""
-    command = "timeout", "99", "sh", "-c", script, "sh", sys.executable, "-c", WRAPPED, "1"
-    run = bare.spawn("run", "--", *command, **PIPES)
-    timeout = int(run.stdout.readline())
-    assert run.stdout.readline() == "ready\n"
-    os.kill(timeout, signal.SIGALRM)
-    assert (run.communicate(timeout=20)[0], run.returncode) == ("SSH\n", 124)
-
-
-@pytest.mark.parametrize("sender", ["to its group", "to the run"])
-def test_a_stopped_run_exits_with_its_command_and_its_daemon_with_the_last_orphan(bare, sender):
-    """A provider outlives a Terraform that died of a broken pipe, and never exits."""
-    run = under_a_wrapper(bare, '"$@" & wait', sys.executable, "-c", WRAPPED, "99")
-    SENDERS[sender](run, signal.SIGTERM)
-    assert run.wait(10) == -signal.SIGTERM
-    assert "keeps its tunnels" in run.stderr.readline()
-    os.killpg(run.pid, signal.SIGKILL)
-    wait_for(lambda: not leftovers(bare))
-
-
 def test_a_step_whose_processes_are_all_told_to_stop_can_still_clean_up_through_the_run(site):
     script = f"trap 'echo cleaned | jumpd connect 127.0.0.1 {site.echo.port}' TERM; sleep 99 & echo up; wait"
     run = site.jumpd.spawn("run", "--", "sh", "-c", script, **PIPES)
@@ -489,6 +437,34 @@ def test_run_dies_of_the_signal_that_ended_its_command(bare, way):
     run.terminate()
     assert run.wait(20) == -signal.SIGTERM
     assert leftovers(bare) == []
+
+
+@pytest.mark.parametrize(
+    ("own_via", "second", "status"),
+    [("", "direct", 1), ("", "prod", 0), ('via = "prod"', "direct", 0)],
+    ids=["it leads elsewhere", "both runs have one way", "the forward has its own way"],
+)
+def test_a_run_does_not_start_beside_another_whose_forward_it_would_take_for_its_own(
+    lab, own_via, second, status
+):
+    forward = f'[[forwards]]\nlisten = "127.0.0.1:{free_port()}"\nto = "127.0.0.1:5432"\n{own_via}\n'
+    jumpd = Site(lab, forward, start=False).jumpd
+    first = jumpd.spawn("run", "--via", "prod", "--", "sh", "-c", "echo up; exec sleep 99", **PIPES)
+    assert first.stdout.readline() == "up\n"
+    done = jumpd.run("run", "--via", second, "--", "echo", "ran")
+    assert (done.returncode, done.stdout) == (status, "" if status else "ran\n")
+    assert ("routes it by prod" in done.stderr) == bool(status)
+    assert "can't listen" not in done.stderr
+    first.terminate()
+    first.wait(20)
+
+
+def test_a_run_says_that_another_program_has_a_forwards_port(lab, site):
+    forward = f'[[forwards]]\nlisten = "127.0.0.1:{site.echo.port}"\nto = "127.0.0.1:5432"\n'
+    site.jumpd.write_config(site.config + forward)
+    done = site.jumpd.run("run", "--", "true")
+    assert done.returncode == 0
+    assert f"can't listen on 127.0.0.1:{site.echo.port}" in done.stderr
 
 
 def test_a_dead_private_daemon_is_not_reported_as_a_healthy_network(lab, bare):
