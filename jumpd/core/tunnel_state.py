@@ -76,9 +76,8 @@ class TunnelLife:
         elif self.state is TunnelState.OPEN and seen.silence >= SUSPECT_MARGIN and not seen.target_finished:
             self.silent_for = round(seen.silence, 1)
             what = f"The client left while {seen.hop} had not answered for {span(seen.silence)}."
-            self.end(
-                Outcome(Cause.CLIENT_GONE, f"{what} Its last bytes may not have arrived; check your network.")
-            )
+            advice = "Its last bytes may be lost, or arrive late; check your network."
+            self.end(Outcome(Cause.CLIENT_GONE, f"{what} {advice}"))
         else:
             self._move(TunnelState.OPEN, TunnelState.CLOSING)
             if seen.client_finished or seen.target_finished:

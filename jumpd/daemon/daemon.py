@@ -272,11 +272,11 @@ class Daemon:
         await self.tunnels.tasks.wait(1.5)
         for doors in (self.doors, *self.runs):
             await doors.close()
+        await self.history.flush(1.0)
+        await self.tunnels.tasks.close()  # Each tells its helper, while it still has a link.
         self.pool.retire(Failure(Cause.SHUTDOWN, "jumpd is stopping."))
         self.resolver.ssh_config.close()
-        await self.history.flush(1.0)
         await asyncio.sleep(0.05)  # For the goodbyes to leave.
-        await self.tunnels.tasks.close()
         await self.tasks.close()
         await self._crashes.stopped()
         await self.control.tasks.close()

@@ -69,6 +69,8 @@ async def _see_off(daemon: Daemon, doors: Doors, peer: Peer, acceptor: Acceptor,
         bypasses = list(doors.proxy.bypasses) if doors.proxy else []
         whole = await last_bytes.deliver(scope, bypasses, peer.notify, failed=failed)
         await _records_sent(scope)
+        if failed:
+            scope.give_up_last_bytes()
     finally:
         acceptor.close()
         await doors.close()

@@ -26,6 +26,7 @@ from jumpd.report.log import log
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import Chain, chain_name, place_of
 from jumpd.ssh.session import Session
+from jumpd.ssh.transport import GOODBYE
 
 # Each channel costs the bastion's sshd a descriptor, of 1,024 by default.
 MAX_CHANNELS = 900
@@ -432,7 +433,7 @@ class Link:
     def close(self, failure: Failure, *, politely: bool = False) -> None:
         if self.failure:
             return
-        self.failure = failure
+        late, self.failure = self.late, failure
         self._alarm.cancel()
         if self.parent:
             del self.parent._inner[self]
@@ -440,10 +441,13 @@ class Link:
         self.session.transport.fail_channels(failure)
         for lease in self._all_leases():
             lease.revoke(failure)
-        if politely:
-            self.session.disconnect("jumpd no longer needs this link")
-        else:
+        if not politely:
             self._stream.abort()
+        elif late:  # All that waits will arrive at once, and sshd drops what comes along with a DISCONNECT.
+            self._stream.close()
+            asyncio.get_running_loop().call_later(GOODBYE, self._stream.abort)
+        else:
+            self.session.disconnect("jumpd no longer needs this link")
 
     # Channels.
 

@@ -96,6 +96,15 @@ class _LinkSocket(TcpStream):
         super().__init__(sock, blame)
         tcp.reset_on_close(sock, False)
 
+    def _part(self) -> None:
+        """In an outage the socket stays open, or sshd's first reply would draw a reset and end the rest."""
+        if not tcp.out_of_reach(self.sock):
+            return super()._part()
+        self._unwatch()
+        self._shut_sink()
+        reset_when_reachable(self.sock)
+        self._closed(None)
+
     def _release(self) -> None:
         self._unwatch()
         tcp.close_reliably(self.sock)

@@ -147,19 +147,19 @@ class Resets:
         self.waiting: Dict[socket.socket, float] = {}
 
     def add(self, sock: socket.socket, now: float) -> None:
-        if _out_of_reach(sock):
+        if out_of_reach(sock):
             self.waiting[sock] = now + TELL_WITHIN
         else:
             reset(sock)
 
     def sweep(self, now: float) -> None:
         for sock, until in list(self.waiting.items()):
-            if now >= until or not _out_of_reach(sock):
+            if now >= until or not out_of_reach(sock):
                 del self.waiting[sock]
                 reset(sock)
 
 
-def _out_of_reach(sock: socket.socket) -> bool:
+def out_of_reach(sock: socket.socket) -> bool:
     info, counters = _tcp_info(sock, 1), sample(sock)
     is_open = info is not None and info[0] != _TCP_CLOSE
     return bool(is_open and counters and counters.unanswered and counters.silence >= 1)

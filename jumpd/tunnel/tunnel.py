@@ -144,10 +144,12 @@ class Tunnel:
             await self.client.send_disconnect(record, self.clock)
         await self.client.conclude(record)
         if self.connection and not (upstream := self.connection.stream).is_closed:
-            with contextlib.suppress(TimeoutError):
-                async with self.clock.timeout(LINGER):
-                    await upstream.wait_closed()
-            upstream.abort()
+            try:
+                with contextlib.suppress(TimeoutError):
+                    async with self.clock.timeout(LINGER):
+                        await upstream.wait_closed()
+            finally:
+                upstream.abort()
 
     # The beginning.
 

@@ -1,9 +1,11 @@
 """The helper holds nothing for a client that can't come back, and its limits are named for what they are."""
 
+import contextlib
 import itertools
 import os
 import resource
 import signal
+import subprocess
 import sys
 import threading
 
@@ -20,7 +22,7 @@ from tests.lab.controls import (
     wait_held,
 )
 from tests.lab.processes import kill_group
-from tests.lab.site import ROOT
+from tests.lab.site import PIPES, ROOT
 from tests.links.test_redials import BACK_WITHIN, alias
 from tests.scenes import route
 from tests.sim.manual import COMES_BACK, FAIL2BAN
@@ -101,6 +103,63 @@ def test_the_next_daemon_frees_the_connection_of_one_that_was_stopped_in_an_outa
     cable.restore()
     jumpd.start()
     assert stdio_tunnel(lab, server, jumpd).answers() and not jumpd.events("daemon_died")
+
+
+# Writes once more when it is told to, and is then ended by its job's timeout.
+TIMES_OUT = """
+import os, socket, subprocess, sys
+host, port = subprocess.check_output(["jumpd", "forward", *sys.argv[1:]], text=True).split(":")
+sock = socket.create_connection((host, int(port)))
+sock.sendall(b"BEGIN")
+print(sock.recv(9).decode(), flush=True)
+input()
+sock.sendall(b"UPDATE")
+input()
+os._exit(124)
+"""
+
+
+def job_that_fails_in_an_outage(lab, net, jumpd):
+    """Returns a list that gets all that the target has read, once its connection has ended."""
+    ended = []
+
+    def serve(sock):
+        data = b""
+        with contextlib.suppress(OSError):
+            while chunk := sock.recv(99):
+                data += chunk
+                sock.sendall(chunk)
+        ended.append(data)
+
+    server = lab.server(serve, net.targets[0].host)
+    command = sys.executable, "-c", TIMES_OUT, server.address, server.port
+    run = jumpd.spawn("run", "--", *command, stdin=subprocess.PIPE, **PIPES)
+    assert run.stdout.readline() == "BEGIN\n"
+    net.link.silence()
+    print(file=run.stdin, flush=True)
+    assert any("holding" in line for line in run.stderr)
+    run.communicate("\n", 30)
+    assert (run.returncode, ended) == (124, [])
+    return ended
+
+
+@pytest.mark.parametrize("daemon", ["its own", "the user's"])
+def test_a_job_that_failed_in_an_outage_loses_its_locks_when_the_path_is_back(lab, daemon):
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], resume="8h"), start=daemon == "the user's")
+    ended = job_that_fails_in_an_outage(lab, net, jumpd)
+    net.link.restore()
+    wait_for(lambda: ended, COMES_BACK)
+
+
+def test_a_failed_jobs_last_write_is_not_sent_on_a_new_link(lab):
+    """Plain ssh loses it with its address. Here it could undo what the job's retry has done."""
+    net = lab.network()
+    jumpd = lab.jumpd(route(net.bastions[0], resume="8h"))
+    ended = job_that_fails_in_an_outage(lab, net, jumpd)
+    net.link.change_address()
+    net.link.restore()
+    assert wait_for(lambda: ended, COMES_BACK) == [b"BEGIN"]
 
 
 @pytest.mark.slow
