@@ -37,8 +37,8 @@ async def finish(
     daemon: Daemon, doors: Doors, peer: Peer, acceptor: Acceptor, control: ControlListener, ending: Message
 ) -> None:
     scope, folder = doors.scope, run_folder.holding(daemon.runs[doors]["socket"])
-    # Keep the folder while the run lives. Without it, the command's ssh would bypass jumpd.
     orphans = [int(pid) for pid in ending.get("orphans", "").split()]
+    # Keep the folder while the run lives. Without it, the command's ssh would bypass jumpd.
     outlives_run = bool(orphans) or (peer.is_closed and not daemon.stopping)
     try:
         try:
@@ -69,14 +69,12 @@ async def _see_off(daemon: Daemon, doors: Doors, peer: Peer, acceptor: Acceptor,
         bypasses = list(doors.proxy.bypasses) if doors.proxy else []
         whole = await last_bytes.deliver(scope, bypasses, peer.notify, failed=failed)
         await _records_sent(scope)
-        if failed:
-            scope.give_up_last_bytes()
     finally:
         acceptor.close()
         await doors.close()
         del daemon.runs[doors]
     left_open = [one for one in scope if one.request.outlives_run]
-    _let_exit(peer, left_open, whole=whole, stays=bool(left_open))
+    _let_exit(scope, peer, left_open, whole=whole, failed=failed, stays=bool(left_open))
     return bool(left_open)
 
 
@@ -89,7 +87,7 @@ async def _serve_orphans(daemon: Daemon, doors: Doors, peer: Peer, pids: list[in
             orphans.append(psutil.Process(pid))
     peer.notify(f"what the command has left running keeps its tunnels for up to {span(CLEAN_UP_WITHIN)}")
     await _records_sent(scope)
-    _let_exit(peer, list(scope), whole=True, stays=True)
+    _let_exit(scope, peer, list(scope), whole=True, failed=True, stays=True)
     for orphan in orphans:
         daemon.runs[doors]["orphan"] = orphan.pid
         while _lives(orphan) and clock.now() < until and not daemon.stopping:
@@ -107,7 +105,11 @@ async def _records_sent(scope: Scope) -> None:
         await scope.clock.wait(scope.emptied, until=scope.clock.now() + QUIET)
 
 
-def _let_exit(peer: Peer, left_open: list[Tunnel], *, whole: bool, stays: bool) -> None:
+def _let_exit(
+    scope: Scope, peer: Peer, left_open: list[Tunnel], *, whole: bool, failed: bool, stays: bool
+) -> None:
+    assert scope.run is not None
+    scope.run.has_failed = failed or not whole
     for tunnel in left_open:
         send_record(peer, record_of(tunnel, last_bytes.RUN_ENDED))
     peer.say("delivered" if whole else "undelivered", left_open="1" * stays)

@@ -33,6 +33,7 @@ def hand_on() -> None:
             subprocess.Popen(
                 [*python(), "-m", __name__, *map(str, descriptors)],
                 pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd="/",

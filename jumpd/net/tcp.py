@@ -19,7 +19,7 @@ NEVER_MS = 7 * 86400 * 1000
 MAX_KEEPALIVES = 127
 # For this long after a cut, a peer that comes back is told of it.
 TELL_WITHIN = 300.0
-_TCP_CLOSE = 7
+_TCP_FIN_WAIT1, _TCP_CLOSE = 4, 7
 
 
 def set_option(sock: socket.socket, name: str, value: int) -> bool:
@@ -154,7 +154,9 @@ class Resets:
 
     def sweep(self, now: float) -> None:
         for sock, until in list(self.waiting.items()):
-            if now >= until or not out_of_reach(sock):
+            # A stream that we have ended first gets to deliver the rest, as it would with no reset.
+            finishing = _tcp_info(sock, 1) == bytes([_TCP_FIN_WAIT1])
+            if now >= until or not (finishing or out_of_reach(sock)):
                 del self.waiting[sock]
                 reset(sock)
 

@@ -137,8 +137,6 @@ class HelperSession:
 
     async def rejoin(self, stream: ResumableStream, link: Link) -> None:
         """Move the stream to this link. Raises ChannelRefused if the helper is not to be found there."""
-        if stream.given_up:
-            return stream.abort()
         if link.session.host_key != self._host_key:
             raise ChannelRefused
         try:

@@ -58,8 +58,6 @@ class ResumableStream(Stream):
         self.attachment: Attachment | None = None
         # The helper has connected to the target, so from here on the stream can be resumed.
         self.established = False
-        # What has not arrived yet must not be sent again, so a new link serves only to end the stream.
-        self.given_up = False
         # When the helper last sent anything.
         self.heard = -math.inf
         # Fires when it is attached, detached or closed.
@@ -77,6 +75,11 @@ class ResumableStream(Stream):
     @property
     def attached(self) -> bool:
         return self.attachment is not None and self.attachment.ready
+
+    @property
+    def is_finished(self) -> bool:
+        """The client will write no more."""
+        return self._closing or self._flow.finished
 
     def attach_to(self, channel: Stream, link: Link) -> None:
         """Go on over this channel. The first one has the helper connect to the target."""
@@ -273,8 +276,6 @@ class ResumableStream(Stream):
         if link and (channel := self._detach()):
             channel.on_close.append(lambda: untold() if channel.failure else None)
             link.let_go(channel)
-            # What is already on a silent link arrives if that comes back, as it would with plain ssh.
-            self._whole |= link.late and self._closing and self._flow.all_sent and not self._cutting
             channel.write(frame(protocol.CLOSE, b"whole" if self._whole else b""))
             channel.close()
             self._loop.call_later(self.settings.connect_timeout, channel.abort)

@@ -38,6 +38,8 @@ class Run:
     # Its own keys and agent, which serve nobody else.
     keyring: Keyring
     invocation: Invocation = field(default_factory=lambda: Invocation(lasting=True))
+    # `jumpd run` has exited with a failure.
+    has_failed: bool = False
 
 
 @dataclass(frozen=True, eq=False)

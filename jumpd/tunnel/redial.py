@@ -140,6 +140,10 @@ class Redial:
         if not (helper and stream):
             await self._outlive(link)
             return
+        # Sent again now, a failed job's last write could land on top of its retry's.
+        if self._context.run and self._context.run.has_failed and stream.is_finished:
+            stream.abort(Failure(Cause.SHUTDOWN, "The command under `jumpd run` failed during an outage."))
+            return
         try:
             await helper.rejoin(stream, link)
         except ChannelRefused:

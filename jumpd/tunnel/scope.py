@@ -4,7 +4,6 @@ import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
-from weakref import WeakSet
 
 from jumpd.access.principal import check_guest_name
 from jumpd.config.schema import Config
@@ -40,8 +39,6 @@ class Scope:
         # `ending` fires when a run's command has ended, while the scope still takes tunnels.
         self.ending, self.emptied = Signal(), Signal()
         self._open: dict[Tunnel, None] = {}
-        # Tunnels whose clients left in an outage, and which are still held for their last bytes.
-        self._parting: WeakSet[Tunnel] = WeakSet()
 
     def __iter__(self) -> Iterator[Tunnel]:
         return iter(list(self._open))
@@ -103,18 +100,10 @@ class Scope:
 
     def _ended(self, tunnel: Tunnel, record: Record) -> None:
         del self._open[tunnel]
-        if tunnel.life.silent_for:
-            self._parting.add(tunnel)
         for watcher in self.watchers:
             watcher(record)
         if not self._open:
             self.emptied.fire()
-
-    def give_up_last_bytes(self) -> None:
-        """Sent on a new link, a failed job's last write could land on top of its retry's."""
-        for tunnel in self._parting:
-            if stream := tunnel.connection and tunnel.connection.resumable:
-                stream.given_up = True
 
     def turn_away(self, failure: Failure) -> None:
         if record := self._tunnels.turn_away(failure):

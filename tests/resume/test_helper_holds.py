@@ -113,13 +113,13 @@ sock = socket.create_connection((host, int(port)))
 sock.sendall(b"BEGIN")
 print(sock.recv(9).decode(), flush=True)
 input()
-sock.sendall(b"UPDATE")
+sock.sendall(b"UPDATE" * 1000)
 input()
 os._exit(124)
 """
 
 
-def job_that_fails_in_an_outage(lab, net, jumpd):
+def job_that_fails_in_an_outage(lab, net, jumpd, wrapper=()):
     """Returns a list that gets all that the target has read, once its connection has ended."""
     ended = []
 
@@ -132,7 +132,7 @@ def job_that_fails_in_an_outage(lab, net, jumpd):
         ended.append(data)
 
     server = lab.server(serve, net.targets[0].host)
-    command = sys.executable, "-c", TIMES_OUT, server.address, server.port
+    command = *wrapper, sys.executable, "-c", TIMES_OUT, server.address, server.port
     run = jumpd.spawn("run", "--", *command, stdin=subprocess.PIPE, **PIPES)
     assert run.stdout.readline() == "BEGIN\n"
     net.link.silence()
@@ -145,18 +145,20 @@ def job_that_fails_in_an_outage(lab, net, jumpd):
 
 @pytest.mark.parametrize("daemon", ["its own", "the user's"])
 def test_a_job_that_failed_in_an_outage_loses_its_locks_when_the_path_is_back(lab, daemon):
-    net = lab.network()
+    net = lab.network(delay_ms=300)
     jumpd = lab.jumpd(route(net.bastions[0], resume="8h"), start=daemon == "the user's")
     ended = job_that_fails_in_an_outage(lab, net, jumpd)
     net.link.restore()
     wait_for(lambda: ended, COMES_BACK)
 
 
-def test_a_failed_jobs_last_write_is_not_sent_on_a_new_link(lab):
+@pytest.mark.parametrize("leaves", ["true", "sleep 99"])
+def test_a_failed_jobs_last_write_is_not_sent_on_a_new_link(lab, leaves):
     """Plain ssh loses it with its address. Here it could undo what the job's retry has done."""
     net = lab.network()
     jumpd = lab.jumpd(route(net.bastions[0], resume="8h"))
-    ended = job_that_fails_in_an_outage(lab, net, jumpd)
+    wrapper = "sh", "-c", f'{leaves} >/dev/null 2>&1 & exec "$@"', "sh"
+    ended = job_that_fails_in_an_outage(lab, net, jumpd, wrapper)
     net.link.change_address()
     net.link.restore()
     assert wait_for(lambda: ended, COMES_BACK) == [b"BEGIN"]
