@@ -65,12 +65,7 @@ def joined(option: str | None, fields: Message, *, private: bool) -> Iterator[Jo
 
 def _check_forwards(option: str | None, missed: dict[str, str | None]) -> None:
     """A forward takes the --via of the run that has its port, so another run's may lead to another host."""
-    for session in private_runs.sessions(option) if missed else ():
-        try:
-            session.request("status", {})
-            status = json.loads(session.receive()["json"])
-        except CommandError:  # It has just ended.
-            continue
+    for status in private_runs.statuses(option) if missed else ():
         for row in status["forwards"]:
             if row["route"] and missed.get(row["listen"]) not in (None, row["route"]):
                 what = f"another run has the forward at {row['listen']}, and routes it by {row['route']}"

@@ -9,7 +9,7 @@ import click
 from jumpd.cli.quit_key import quit_key
 from jumpd.cli.shared import ask, config_option, console, json_option, print_json, table, target_name
 from jumpd.control import private_runs
-from jumpd.control.errors import CommandError, NotRunning
+from jumpd.control.errors import NotRunning
 from jumpd.core.text import counted, printable, size, span
 
 if TYPE_CHECKING:
@@ -53,11 +53,7 @@ def status(as_json: bool, watch: bool, config: str | None) -> None:
 
 def _snapshot(config: str | None) -> Snapshot:
     """The daemon's, with those of any private runs in it."""
-    parts = []
-    for session in private_runs.sessions(config):
-        with contextlib.suppress(CommandError):  # It has just ended.
-            session.request("status", {})
-            parts.append(json.loads(session.receive()["json"]))
+    parts = private_runs.statuses(config)
     try:
         parts.insert(0, json.loads(ask(config, "status", {})["json"]))
     except NotRunning:

@@ -2,8 +2,10 @@
 
 import contextlib
 import glob
+import json
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from jumpd import __version__
 from jumpd.control import paths
@@ -44,6 +46,15 @@ def sessions(option: str | None) -> Iterator[ControlConnection]:
                 if session := _greet(socket, config):
                     with contextlib.closing(session):
                         yield session
+
+
+def statuses(option: str | None) -> list[dict[str, Any]]:
+    found = []
+    for session in sessions(option):
+        with contextlib.suppress(CommandError):  # It has just ended.
+            session.request("status", {})
+            found.append(json.loads(session.receive()["json"]))
+    return found
 
 
 def _greet(socket: str, config: str | None) -> ControlConnection | None:

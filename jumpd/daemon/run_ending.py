@@ -39,7 +39,7 @@ async def finish(
     scope, folder = doors.scope, run_folder.holding(daemon.runs[doors]["socket"])
     orphans = [int(pid) for pid in ending.get("orphans", "").split()]
     # Keep the folder while the run lives. Without it, the command's ssh would bypass jumpd.
-    outlives_run = bool(orphans) or (peer.is_closed and not daemon.stopping)
+    owns_folder = bool(orphans) or (peer.is_closed and not daemon.stopping)
     try:
         try:
             if orphans:
@@ -47,12 +47,12 @@ async def finish(
                 await _tidy(run_folder.stop_masters, folder)
             scope.ending.fire()
             scope.refusal, failed = ENDED, bool(ending.get("failed"))
-            outlives_run |= await _see_off(daemon, doors, peer, acceptor, failed=failed)
-            if outlives_run:
+            owns_folder |= await _see_off(daemon, doors, peer, acceptor, failed=failed)
+            if owns_folder:
                 await _outlast(scope, folder)
         finally:
             _forget(daemon, scope.run)
-            if outlives_run:
+            if owns_folder:
                 await _tidy(partial(shutil.rmtree, ignore_errors=True), folder)
         if daemon.mode is Mode.PRIVATE and not daemon.runs:
             daemon.stop(drain=False)

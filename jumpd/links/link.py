@@ -26,7 +26,6 @@ from jumpd.report.log import log
 from jumpd.ssh.context import DialContext
 from jumpd.ssh.hop import Chain, chain_name, place_of
 from jumpd.ssh.session import Session
-from jumpd.ssh.transport import GOODBYE
 
 # Each channel costs the bastion's sshd a descriptor, of 1,024 by default.
 MAX_CHANNELS = 900
@@ -444,8 +443,7 @@ class Link:
         if not politely:
             self._stream.abort()
         elif late:  # All that waits will arrive at once, and sshd drops what comes along with a DISCONNECT.
-            self._stream.close()
-            asyncio.get_running_loop().call_later(GOODBYE, self._stream.abort)
+            self.session.transport.close_stream()
         else:
             self.session.disconnect("jumpd no longer needs this link")
 

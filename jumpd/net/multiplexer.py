@@ -5,6 +5,7 @@ queue behind megabytes. The channels that wait take turns, and one with a short 
 Subclasses supply the framing.
 """
 
+import asyncio
 from abc import abstractmethod
 
 from jumpd.core.causes import Failure
@@ -18,6 +19,8 @@ SHORT_WRITE = 512
 HIGH_WATER = 256 * 1024
 # Window is given back in steps of a sixteenth, and of at most this.
 LARGEST_GRANT = 256 * 1024
+# How long what has been written gets to leave, once the stream is closed.
+GOODBYE = 1.0
 
 
 class Meter:
@@ -87,6 +90,10 @@ class Multiplexer:
         for among in (self.channels, self._short, self._bulk):
             among.pop(channel, None)
         self.meter.closed(channel)
+
+    def close_stream(self) -> None:
+        self.stream.close()
+        asyncio.get_running_loop().call_later(GOODBYE, self.stream.abort)
 
     def fail_channels(self, failure: Failure | None) -> None:
         for channel in list(self.channels):

@@ -17,7 +17,6 @@ from jumpd.ssh import fast_path, internals
 
 # Only replies are written past back-pressure. A peer that asks for this many and reads none is dropped.
 MAX_UNSENT = 16 * 1024 * 1024
-GOODBYE = 1.0
 # A handshake that waits for a person has written two or three packets.
 MAX_WITHHELD = 64
 
@@ -88,8 +87,7 @@ class SshTransport(Multiplexer):
     def abort(self) -> None:
         """asyncssh aborts right after writing its goodbye, so give that a moment to leave."""
         if not self.stream.is_closed:
-            self.stream.close()
-            asyncio.get_running_loop().call_later(GOODBYE, self.stream.abort)
+            self.close_stream()
 
     def get_extra_info(self, name: str, default: object = None) -> object:
         return self._peer if name == "peername" else default

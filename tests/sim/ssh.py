@@ -139,8 +139,7 @@ class Session(Connection):
         self.send(PING, self._count)
 
     def disconnect(self, reason):
-        self.stream.close()
-        asyncio.get_running_loop().call_later(1, self.stream.abort)
+        self.close_stream()
 
     async def _open(self, what):
         self._count += 1

@@ -13,7 +13,6 @@ from jumpd.ssh.algorithms import openssh_release
 from jumpd.ssh.hop import Hop
 from jumpd.ssh.master.channels import MuxChannel, MuxTransport, Refused
 from jumpd.ssh.session import ChannelRefused, refusal
-from jumpd.ssh.transport import GOODBYE
 
 # The master never frees a channel that the server has refused, and exits when it has 16,384.
 MAX_REFUSALS = 12_000
@@ -122,5 +121,4 @@ class MasterSession:
         raise ChannelRefused
 
     def disconnect(self, reason: str) -> None:
-        self.transport.stream.close()
-        asyncio.get_running_loop().call_later(GOODBYE, self.transport.stream.abort)
+        self.transport.close_stream()
