@@ -43,7 +43,7 @@ def hand_on() -> None:
 
 if __name__ == "__main__":
     for number in sys.argv[1:]:
-        _resets.add(socket.socket(fileno=int(number)), time.monotonic())
+        _resets.waiting[socket.socket(fileno=int(number))] = time.monotonic() + tcp.TELL_WITHIN
     while _resets.waiting:
         time.sleep(SWEEP)
         _resets.sweep(time.monotonic())

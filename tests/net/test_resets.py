@@ -1,0 +1,30 @@
+"""The process that keeps a stopped daemon's sockets until their path returns."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+
+from tests.lab import wait_for
+
+
+def test_an_ended_stream_is_delivered_whole_if_the_path_is_back_before_the_process_has_started():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        ours = socket.create_connection(server.getsockname())
+        peer = server.accept()[0]
+    with ours, peer:
+        ours.setblocking(False)
+        sent = 0
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                sent += ours.send(bytes(1 << 16))
+        ours.shutdown(socket.SHUT_WR)
+        command = [sys.executable, "-m", "jumpd.net.resets", str(ours.fileno())]
+        with subprocess.Popen(command, pass_fds=[ours.fileno()]) as keeper:
+            ours.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # This is its time to reset too early.
+                keeper.wait(2)
+            peer.settimeout(10)
+            with peer.makefile("rb") as stream:
+                assert len(stream.read()) == sent
+            wait_for(lambda: keeper.poll() == 0)
