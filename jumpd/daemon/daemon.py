@@ -27,6 +27,7 @@ from jumpd.daemon.reached import Reached
 from jumpd.daemon.sockets import ControlSockets
 from jumpd.daemon.systemd import Systemd
 from jumpd.daemon.takeover import Bequest, take_over
+from jumpd.links.pool import close_politely
 from jumpd.listeners.control import ControlListener, Handler
 from jumpd.listeners.metrics import MetricsListener
 from jumpd.listeners.proxy.listener import ProxyListener
@@ -274,7 +275,8 @@ class Daemon:
             await doors.close()
         await self.history.flush(1.0)
         await self.tunnels.tasks.close()  # Each tells its helper, while it still has a link.
-        self.pool.retire(Failure(Cause.SHUTDOWN, "jumpd is stopping."))
+        close_politely(self.pool.links, Failure(Cause.SHUTDOWN, "jumpd is stopping."))
+        self.pool.retire()
         self.resolver.ssh_config.close()
         await asyncio.sleep(0.05)  # For the goodbyes to leave.
         await self.tasks.close()

@@ -13,6 +13,7 @@ from jumpd.daemon.daemon import Daemon
 from jumpd.daemon.doors import Doors
 from jumpd.daemon.no_such import no_such
 from jumpd.links.group import GroupState
+from jumpd.links.pool import close_politely
 from jumpd.listeners.peer import Peer
 from jumpd.report.log import log
 from jumpd.routing.plan import Plan, named_plan
@@ -152,8 +153,7 @@ async def log_out(daemon: Daemon, hop: str, context: DialContext, *, now: bool) 
         try:
             await asyncio.sleep(LAST_WORDS)
         finally:  # Even if the command has left meanwhile.
-            for link in sorted(links, key=lambda link: len(link.chain), reverse=True):
-                link.close(failure, politely=True)
+            close_politely(links, failure)
     return names, len(tunnels)
 
 

@@ -452,14 +452,12 @@ class LinkGroup:
             link.network_changed()
         self._review()
 
-    def retire(self, failure: Failure | None = None) -> None:
-        """Keep no link for later, and redial none. With a failure, cut the links now."""
+    def retire(self) -> None:
+        """Keep no link for later, and redial none."""
         self.upkeep.retire(self._clock.now())
         self._waiters = {waiter: result for waiter, result in self._waiters.items() if result}
-        for link in list(self.links):
+        for link in self.links:
             link.retired = True
-            if failure:
-                link.close(failure, politely=True)
         self._review()
 
     def run_ended(self, run: Run) -> None:

@@ -437,12 +437,16 @@ class Link:
         if self.parent:
             del self.parent._inner[self]
         self.changed.fire()
+        # What waits on a late link arrives all at once, and sshd drops data that comes with a goodbye.
+        # So our own socket is closed before its channels can say theirs.
+        if politely and late and self._stream.path:
+            self.session.transport.close_stream()
         self.session.transport.fail_channels(failure)
         for lease in self._all_leases():
             lease.revoke(failure)
         if not politely:
             self._stream.abort()
-        elif late:  # All that waits will arrive at once, and sshd drops what comes along with a DISCONNECT.
+        elif late:
             self.session.transport.close_stream()
         else:
             self.session.disconnect("jumpd no longer needs this link")

@@ -188,17 +188,23 @@ class Pool:
         shown = (group for chain, group in self.groups.items() if not run or owner_of(chain) in (None, run))
         return [row for group in shown for row in rows_of(group)]
 
-    def retire(self, failure: Failure | None = None, behind: Chain = ()) -> None:
+    def retire(self, behind: Chain = ()) -> None:
         """Retire the groups of a chain and of all behind it, or else every group. Inner hops go first."""
         for chain in sorted(self.groups, key=len, reverse=True):
             if chain[: len(behind)] == behind:
-                self.groups[chain].retire(failure)
+                self.groups[chain].retire()
 
     def forget(self, bastions: Collection[str]) -> None:
         """The config says something else of these now, or nothing. Their open tunnels run to their end."""
         for chain, group in list(self.groups.items()):
             if any(spelling[-1].bastion in bastions for spelling in group.spellings):
                 self.retire(behind=chain)
+
+
+def close_politely(links: list[Link], failure: Failure) -> None:
+    """Inner links go first, unless their first hop is late and so is to hear no goodbye."""
+    for link in sorted(links, key=lambda link: (bool(link.parent) or not link.late, -len(link.way))):
+        link.close(failure, politely=True)
 
 
 def _way(chain: Chain) -> str:

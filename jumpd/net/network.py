@@ -97,11 +97,10 @@ class _LinkSocket(TcpStream):
         tcp.reset_on_close(sock, False)
 
     def _part(self) -> None:
-        """In an outage the socket stays open, or sshd's first reply would draw a reset and end the rest."""
+        """In an outage the socket stays open, or sshd would exit before a helper had heard of the end."""
         if not tcp.out_of_reach(self.sock):
             return super()._part()
         self._unwatch()
-        self._shut_sink()
         reset_when_reachable(self.sock)
         self._closed(None)
 

@@ -19,7 +19,9 @@ NEVER_MS = 7 * 86400 * 1000
 MAX_KEEPALIVES = 127
 # For this long after a cut, a peer that comes back is told of it.
 TELL_WITHIN = 300.0
-_TCP_FIN_WAIT1, _TCP_CLOSE = 4, 7
+# A bastion gets this long to pass on what it has acknowledged, since a reset makes its sshd drop the rest.
+PASSED_ON_WITHIN = 2.0
+_TCP_CLOSE = 7
 
 
 def set_option(sock: socket.socket, name: str, value: int) -> bool:
@@ -140,7 +142,8 @@ class Resets:
     """Resets for peers that are out of reach.
 
     TCP sends a reset only once, so one sent into an outage leaves the peer holding its locks. Each socket
-    is kept until its keepalives are answered again, and is reset then.
+    is kept until its keepalives are answered again, and is reset then. One without `reset_on_close` has
+    written a whole stream, and first gets to deliver that.
     """
 
     def __init__(self) -> None:
@@ -154,14 +157,19 @@ class Resets:
 
     def sweep(self, now: float) -> None:
         for sock, until in list(self.waiting.items()):
-            # A stream that we have ended first gets to deliver the rest, as it would with no reset.
-            finishing = _tcp_info(sock, 1) == bytes([_TCP_FIN_WAIT1])
-            if now >= until or not (finishing or out_of_reach(sock)):
+            is_whole = _is_open(sock) and not sock.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER)
+            if not (out_of_reach(sock) or (is_whole and unacknowledged(sock))):
+                until = self.waiting[sock] = min(until, now + PASSED_ON_WITHIN * is_whole)
+            if now >= until:
                 del self.waiting[sock]
                 reset(sock)
 
 
+def _is_open(sock: socket.socket) -> bool:
+    info = _tcp_info(sock, 1)
+    return info is not None and info[0] != _TCP_CLOSE
+
+
 def out_of_reach(sock: socket.socket) -> bool:
-    info, counters = _tcp_info(sock, 1), sample(sock)
-    is_open = info is not None and info[0] != _TCP_CLOSE
-    return bool(is_open and counters and counters.unanswered and counters.silence >= 1)
+    counters = sample(sock)
+    return bool(_is_open(sock) and counters and counters.unanswered and counters.silence >= 1)

@@ -143,10 +143,10 @@ def job_that_fails_in_an_outage(lab, net, jumpd, wrapper=()):
     return ended
 
 
-@pytest.mark.parametrize("daemon", ["its own", "the user's"])
-def test_a_job_that_failed_in_an_outage_loses_its_locks_when_the_path_is_back(lab, daemon):
-    net = lab.network(delay_ms=300)
-    jumpd = lab.jumpd(route(net.bastions[0], resume="8h"), start=daemon == "the user's")
+@pytest.mark.parametrize(("daemon", "hops"), [("its own", 1), ("its own", 2), ("the user's", 1)])
+def test_a_job_that_failed_in_an_outage_loses_its_locks_when_the_path_is_back(lab, daemon, hops):
+    net = lab.network(bastions=hops, chain=hops > 1, delay_ms=300 // hops)
+    jumpd = lab.jumpd(route(*net.bastions, resume="8h"), start=daemon == "the user's")
     ended = job_that_fails_in_an_outage(lab, net, jumpd)
     net.link.restore()
     wait_for(lambda: ended, COMES_BACK)
