@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jumpd.control import paths, private_runs, run_folder
-from jumpd.control.client import ControlConnection
+from jumpd.control.client import ControlConnection, say
 from jumpd.control.errors import CommandError
-from jumpd.control.finder import reach
+from jumpd.control.finder import PRIVATE, reach
 from jumpd.control.interpreter import python
 from jumpd.control.launch import launch, own_environment, serve_command, surroundings
 from jumpd.control.messages import Message
@@ -63,13 +63,18 @@ def joined(option: str | None, fields: Message, *, private: bool) -> Iterator[Jo
                 private_runs.unlist(links)
 
 
-def _check_forwards(option: str | None, missed: dict[str, str | None]) -> None:
-    """A forward takes the --via of the run that has its port, so another run's may lead to another host."""
-    for status in private_runs.statuses(option) if missed else ():
-        for row in status["forwards"]:
-            if row["route"] and missed.get(row["listen"]) not in (None, row["route"]):
-                what = f"another run has the forward at {row['listen']}, and routes it by {row['route']}"
-                raise CommandError(f"{printable(what)}; wait for that run, or give the forward a `via`")
+def _check_forwards(option: str | None, missed: list[dict[str, str]]) -> None:
+    """Whoever has a forward's port may lead elsewhere, as another run does with its own --via."""
+    others = private_runs.statuses(option, and_usual=True) if missed else []
+    taken = {row["listen"]: (row, one["daemon"]["mode"]) for one in others for row in one["forwards"]}
+    for ours in missed:
+        theirs, mode = taken.get(ours["listen"], (None, None))
+        if theirs and (theirs["to"], theirs["route"]) == (ours["to"], ours["route"]):
+            continue
+        if theirs and mode == PRIVATE and ours["route"] and theirs["route"] not in (None, ours["route"]):
+            what = f"another run has the forward at {ours['listen']}, and routes it by {theirs['route']}"
+            raise CommandError(f"{printable(what)}; give the forward a `via`, or wait for that run")
+        say(f"jumpd: {printable(ours['why'], 2000)}")
 
 
 def _is_wrapped() -> bool:

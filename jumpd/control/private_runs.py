@@ -34,11 +34,11 @@ def unlist(links: list[str]) -> None:
             os.unlink(link)
 
 
-def sessions(option: str | None) -> Iterator[ControlConnection]:
-    """One with each private run, for a single request."""
+def sessions(option: str | None, *, and_usual: bool = False) -> Iterator[ControlConnection]:
+    """One with each private run, for a single request. Inside a run, the usual daemon is that run's."""
     config, seen = paths.named_config(option), set()
     for path in paths.socket_paths(config):
-        for link in sorted(glob.glob(glob.escape(path) + ".run-*")):
+        for link in sorted(glob.glob(glob.escape(path) + ".run-*")) + [path] * and_usual:
             if not os.path.exists(link):
                 unlist([link])
             elif (socket := os.path.realpath(link)) not in seen:
@@ -48,9 +48,9 @@ def sessions(option: str | None) -> Iterator[ControlConnection]:
                         yield session
 
 
-def statuses(option: str | None) -> list[dict[str, Any]]:
+def statuses(option: str | None, *, and_usual: bool = False) -> list[dict[str, Any]]:
     found = []
-    for session in sessions(option):
+    for session in sessions(option, and_usual=and_usual):
         with contextlib.suppress(CommandError):  # It has just ended.
             session.request("status", {})
             found.append(json.loads(session.receive()["json"]))

@@ -34,7 +34,8 @@ async def unsaved(daemon: Daemon, doors: Doors, peer: Peer) -> None:
 async def reload(daemon: Daemon, doors: Doors, peer: Peer) -> None:
     if run := doors.scope.run:
         run.config = await runs.read_config(daemon)
-        runs.open_ports(daemon, doors, peer)
+        for forward in runs.open_ports(daemon, doors):
+            peer.notify(str(forward["why"]))
     else:
         daemon.reload()
     peer.say("done", path=daemon.config.path)

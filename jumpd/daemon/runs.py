@@ -29,7 +29,6 @@ from jumpd.listeners.forward import ForwardListener
 from jumpd.listeners.peer import Peer
 from jumpd.listeners.proxy.handshake import ProxyLogin
 from jumpd.listeners.proxy.listener import ProxyListener
-from jumpd.net import owners
 from jumpd.net.sockets import Acceptor
 from jumpd.net.tasks import in_own_thread
 from jumpd.openssh.host import SshHost
@@ -118,7 +117,7 @@ async def join(daemon: Daemon, dispatcher: Callable[[Doors], Handler], peer: Pee
     command = printable(request["command"], 64)
     daemon.runs[doors] = {"pid": int(request["pid"]), "command": command, "socket": request["socket"]}
     try:
-        missed = open_ports(daemon, doors, peer)
+        missed = open_ports(daemon, doors)
         addresses = doors.addresses()
         if not addresses["ssh"] or (doors.proxy and not addresses["proxy"]):
             raise CommandError("no local port is free for the run")
@@ -171,20 +170,19 @@ def _doors_for(daemon: Daemon, peer: Peer, config: Config) -> tuple[Doors, str]:
     return doors, ":".join(login)
 
 
-def open_ports(daemon: Daemon, doors: Doors, peer: Peer) -> dict[str, object]:
-    """Returns the route of each configured forward whose port is taken, by its address."""
-    config, missed = doors.scope.config(), {}
+def open_ports(daemon: Daemon, doors: Doors) -> list[dict[str, object]]:
+    """Returns each configured forward whose port is taken, as `status` would show it, and with the reason."""
+    config = doors.scope.config()
     wanted: dict[ListenSpec, Listener] = {ListenSpec(ANY_PORT, "a run's SSH listener"): doors.ssh}
     if doors.proxy:
         wanted[ListenSpec(ANY_PORT, "--proxy")] = doors.proxy
     if daemon.mode is Mode.PRIVATE:  # A shared daemon has opened the config's forwards already.
         wanted |= doors.configured_forwards(config)
-    for spec, why in doors.ports.apply(wanted, optional=True).items():
-        if isinstance(forward := wanted[spec], ForwardListener):
-            missed[str(spec.address)] = forward.describe(config)["route"]
-            if not owners.jumpd_listens_on(spec.address.port):
-                peer.notify(why)
-    return missed
+    return [
+        {"listen": str(spec.address), "why": why, **forward.describe(config)}
+        for spec, why in doors.ports.apply(wanted, optional=True).items()
+        if isinstance(forward := wanted[spec], ForwardListener)
+    ]
 
 
 async def stop(daemon: Daemon, doors: Doors, peer: Peer) -> None:

@@ -459,6 +459,27 @@ def test_a_run_does_not_start_beside_another_whose_forward_it_would_take_for_its
     first.wait(20)
 
 
+@pytest.mark.parametrize(("inner", "status"), [([], 0), (["--via", "direct"], 1)])
+def test_a_nested_run_does_not_take_the_outer_runs_forward_by_another_route(lab, inner, status):
+    forward = f'[[forwards]]\nlisten = "127.0.0.1:{free_port()}"\nto = "127.0.0.1:5432"\n'
+    jumpd = Site(lab, forward, start=False).jumpd
+    done = jumpd.run("run", "--via", "prod", "--", "jumpd", "run", *inner, "--", "echo", "ran")
+    assert (done.returncode, done.stdout) == (status, "" if status else "ran\n")
+    assert ("routes it by prod" in done.stderr) == bool(status)
+    assert "can't listen" not in done.stderr
+
+
+@pytest.mark.parametrize("differs", ["not at all", "in its route", "in its config"])
+def test_a_private_run_says_that_the_daemon_has_a_forwards_port_unless_it_leads_alike(lab, differs):
+    """`ssh -L` says so too. Otherwise a job for staging would reach production, and nobody would know."""
+    forward = f'[[forwards]]\nlisten = "127.0.0.1:{free_port()}"\nto = "127.0.0.1:5432"\n'
+    site = Site(lab, forward)
+    (other := lab.dir / "other.toml").write_text(site.config + forward.replace("5432", "5433"))
+    options = {"not at all": [], "in its route": ["--via", "direct"], "in its config": ["--config", other]}
+    done = site.jumpd.run("run", "--private", *options[differs], "--", "true")
+    assert (done.returncode, "can't listen" in done.stderr) == (0, bool(options[differs]))
+
+
 def test_a_run_says_that_another_program_has_a_forwards_port(lab, site):
     forward = f'[[forwards]]\nlisten = "127.0.0.1:{site.echo.port}"\nto = "127.0.0.1:5432"\n'
     site.jumpd.write_config(site.config + forward)
