@@ -155,10 +155,12 @@ class LinkGroup:
     @property
     def silence(self) -> float:
         """For how long its hop has been watched, and has given no sign of life. Zero if it is not away."""
-        now = self._clock.now()
+        now, ways_in = self._clock.now(), self.parent.links if self.parent else ()
+        # Nothing could be seen of this hop while the one before was away.
+        watched_for = max((link.up_for for link in ways_in if not link.late), default=math.inf)
         if self.state is GroupState.SUSPECT:
-            return min(link.life.silence(now) for link in self.links)
-        return self.upkeep.silence(now)
+            return min(watched_for, *(link.life.silence(now) for link in self.links))
+        return min(watched_for, self.upkeep.silence(now))
 
     def spares_a_prompt(self, context: DialContext) -> bool:
         """A person has logged in here, and this caller may use that link."""

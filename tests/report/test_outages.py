@@ -384,12 +384,16 @@ def test_with_a_helper_on_the_target_blame_moves_there_under_one_name_and_its_ba
     net.link.silence()
     wait_for(lambda: HOLDING in held.said(), what="the notice")
     net.last_leg().silence()
+    restored_at = time.time()
     net.link.restore()
     wait_for(lambda: len(outages(jumpd)) == 2, 30, "the second outage")
     new = Piped(lab, net.client, lab.ssh_argv(target, "cat", through=jumpd), jumpd.env)
     wait_for(lambda: "waiting up to" in new.said(), 30, "the new tunnel's notice")
     assert jumpd.metric("jumpd_bastion_tunnels", bastion="gate", state="held") == 1
-    assert [(one["hop"], len(one["tunnels"])) for one in outages(jumpd)] == [(place, 2), ("gate", 1)]
+    listed = outages(jumpd)
+    began = [datetime.fromisoformat(one["began_at"]).timestamp() for one in listed]
+    assert [(one["hop"], len(one["tunnels"])) for one in listed] == [(place, 2), ("gate", 1)]
+    assert began[0] >= restored_at > began[1]
 
 
 def test_without_resume_an_open_that_a_targets_outage_fails_is_on_record_but_a_typo_is_not(lab):
