@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from jumpd.core.causes import REFUSALS, Failure
 from jumpd.core.dial_budget import QUICK_RETRY, Need
-from jumpd.links.dialer import Dialer, DialHistory, DialRequest
+from jumpd.links.dial_history import DialHistory
+from jumpd.links.dialer import Dialer, DialRequest
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link
 from jumpd.links.reconcile import DOUBT_CHECK, SAME_TRY, SILENCE_WAITED, Demand, Dial

@@ -12,7 +12,8 @@ from jumpd.core.dial_budget import MAX_CALLERS, QUICK_RETRY, Need
 from jumpd.core.hold_down import HoldDown
 from jumpd.core.liveness import LinkState
 from jumpd.core.text import span
-from jumpd.links.dialer import Dialer, DialHistory, DialRequest
+from jumpd.links.dial_history import DialHistory
+from jumpd.links.dialer import Dialer, DialRequest
 from jumpd.links.dials import Dials, Owner
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link

@@ -10,7 +10,8 @@ from weakref import WeakValueDictionary
 from jumpd.core.causes import Cause, Failure, Place
 from jumpd.core.dial_budget import DialBudget
 from jumpd.links.addresses import Addresses
-from jumpd.links.dialer import Dialer, DialHistory, Restraint
+from jumpd.links.dial_history import DialHistory, Restraint
+from jumpd.links.dialer import Dialer
 from jumpd.links.group import GroupState, LinkGroup
 from jumpd.links.lease import Lease
 from jumpd.links.link import Link

@@ -9,7 +9,7 @@ import math
 from jumpd.core.address import Address
 from jumpd.core.causes import KEYS_REFUSED, Failure, Place, Unresolved
 from jumpd.core.dial_budget import WINDOW
-from jumpd.links.dialer import DialHistory
+from jumpd.links.dial_history import DialHistory
 from jumpd.links.link import Link
 from jumpd.links.reconcile import Demand
 

@@ -7,7 +7,7 @@ from jumpd.config.schema import Supervise
 from jumpd.core.backoff import BAN_WINDOW, outage_delay
 from jumpd.core.causes import CUTS, REFUSALS, Cause, Failure
 from jumpd.core.dial_budget import WINDOW, Need
-from jumpd.links.dialer import DialHistory
+from jumpd.links.dial_history import DialHistory
 from jumpd.links.link import Link
 from jumpd.links.reconcile import Demand
 from jumpd.ssh.context import Run

@@ -9,7 +9,7 @@ import pytest
 from jumpd.config.schema import Supervise
 from jumpd.core.causes import Cause, Failure
 from jumpd.core.dial_budget import DialBudget
-from jumpd.links.dialer import DialHistory, Restraint
+from jumpd.links.dial_history import DialHistory, Restraint
 from jumpd.links.link import Origin
 from jumpd.links.reconcile import Demand
 from jumpd.links.upkeep import Upkeep
