@@ -68,9 +68,10 @@ def test_a_clean_up_can_use_the_run_though_its_wrapper_has_died(site, way, numbe
     assert run.returncode == -number
 
 
-def test_a_clean_up_can_use_the_run_after_a_timeout_inside_it(site):
+@pytest.mark.parametrize("around", [(), ("sh", "-c", '"$@"; exit', "sh")], ids=["alone", "in a script"])
+def test_a_clean_up_can_use_the_run_after_a_timeout_inside_it(site, around):
     script = """echo $PPID; "$@" & wait"""
-    command = "timeout", "99", "sh", "-c", script, "sh", sys.executable, "-c", WRAPPED, "1"
+    command = *around, "timeout", "99", "sh", "-c", script, "sh", sys.executable, "-c", WRAPPED, "1"
     run = site.jumpd.spawn("run", "--", *command, **PIPES)
     timeout = int(run.stdout.readline())
     assert run.stdout.readline() == "ready\n"
