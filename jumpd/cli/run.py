@@ -115,7 +115,7 @@ def _write(path: str, mode: str, text: str) -> None:
         say(f"jumpd: can't write {path!r}: {error.strerror}")
 
 
-def _follow(run: Joined, summary: Summary, ending: threading.Event) -> None:
+def _follow(run: Joined, summary: Summary, ending: threading.Event, followed: threading.Event) -> None:
     session, notices = run.session, Notices()
     notices.tunnel_open, session.on_notice = True, notices.show
     try:
@@ -134,18 +134,18 @@ def _follow(run: Joined, summary: Summary, ending: threading.Event) -> None:
             say("jumpd: the daemon has died or was stopped, and the run's tunnels with it; see its log")
     finally:
         notices.restore_title()
+        followed.set()
 
 
-def _see_off(session: ControlConnection, follower: threading.Thread, summary: Summary, status: int) -> None:
+def _see_off(session: ControlConnection, followed: threading.Event, summary: Summary, status: int) -> None:
     """Wait for the command's last bytes, for as long as the daemon shows life, or until a signal comes."""
     patiently = status >= 0  # Whoever sent the signal that ended the command wants the run to end too.
     began = session.heard_at = time.monotonic()
     with contextlib.suppress(KeyboardInterrupt), interruptible():
-        while (
-            follower.is_alive()
-            and time.monotonic() - (session.heard_at if patiently else began) < STOP_WITHIN
-        ):
-            follower.join(0.5)
+        # Before Python 3.13, a `join` that is interrupted takes its thread for ended.
+        while time.monotonic() - (session.heard_at if patiently else began) < STOP_WITHIN:
+            if followed.wait(0.5):
+                break
     if summary.delivered is None and not summary.blind:
         summary.delivered = False
 
@@ -215,7 +215,7 @@ def run(
     keys = [key_fields(path, read_key(path)) for path in identities]
     ways = [option for option, targets in (("--capture", capture), ("--proxy", proxy)) if targets]
     summary = Summary(f"no connection matched {' or '.join(ways)}") if ways else Summary()
-    ending = threading.Event()
+    ending, followed = threading.Event(), threading.Event()
     fields = {"proxy": ",".join(proxy), "capture": ",".join(capture), "command": os.path.basename(command[0])}
     fields |= {"dns": str(server)} if server else {}
     with joined(config, caller_fields() | given(options) | fields, private=private) as run:
@@ -236,7 +236,7 @@ def run(
         else:
             child = Child(command, env)
         session.on_prompt = partial(run_prompts.answer, session, child.pid)
-        follower = threading.Thread(target=_follow, args=(run, summary, ending), daemon=True)
+        follower = threading.Thread(target=_follow, args=(run, summary, ending, followed), daemon=True)
         follower.start()
         status = child.wait(partial(run_prompts.decline, session))
         summary.blind = summary.blind or child.unwatched
@@ -249,7 +249,7 @@ def run(
         if not (left := orphans.still_stopping(run.socket, child, status)):
             run_folder.stop_masters(folder)
         session.send({"op": "finish", "failed": "1" if status else "", "orphans": " ".join(left)})
-        _see_off(session, follower, summary, status)
+        _see_off(session, followed, summary, status)
         ending.set()
         with contextlib.suppress(OSError):  # This also takes any question off the terminal.
             session.sock.shutdown(socket.SHUT_RDWR)
