@@ -142,7 +142,7 @@ def _see_off(session: ControlConnection, followed: threading.Event, summary: Sum
     patiently = status >= 0  # Whoever sent the signal that ended the command wants the run to end too.
     began = session.heard_at = time.monotonic()
     with contextlib.suppress(KeyboardInterrupt), interruptible():
-        # Before Python 3.13, a `join` that is interrupted takes its thread for ended.
+        # In Python 3.11, a `join` that is interrupted takes its thread for ended.
         while time.monotonic() - (session.heard_at if patiently else began) < STOP_WITHIN:
             if followed.wait(0.5):
                 break

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 from jumpd.core.causes import Failure
 from jumpd.core.liveness import ProvenTimer
+from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
 from jumpd.net.clock import Clock
@@ -33,7 +34,7 @@ PARTS = (
     "resume/helper.py",
     "resume/remote.py",
 )
-START_WITHIN = 10.0
+START_WITHIN, START_ROUND_TRIPS = 10.0, 6
 # A start that failed is tried again after this many times what it took, so it costs tunnels little.
 RETRY_FACTOR = 30
 SOONEST_RETRY = 2.0
@@ -41,6 +42,7 @@ MAX_ABANDONED = 64
 NOISE_KEPT = 4096
 # What the command prints first. A shell that echoes the command shows the two words apart.
 READING = b"jumpd reads\n"
+_SLOW_START = "check for slow start-up files of the account's shell, or a forced command"
 
 
 class Unavailable(Exception):
@@ -73,7 +75,8 @@ class Launcher:
         self.name = rng.randbytes(4).hex()
         self.dead: deque[str] = deque(maxlen=64)
         self._sessions: list[HelperSession] = []
-        self._starting: dict[Link, asyncio.Task[Exception | None]] = {}
+        # Each start that is under way, and when it began.
+        self._starting: dict[Link, tuple[asyncio.Task[Exception | None], float]] = {}
         # For each link, or each target with no link of its own: until when no helper is tried there, and why.
         self.unavailable: WeakKeyDictionary[object, tuple[float, str]] = WeakKeyDictionary()
         pool.news.subscribe(self._tell_abandoned)
@@ -114,14 +117,14 @@ class Launcher:
         if session in self._sessions:
             self._sessions.remove(session)
 
-    async def session(self, link: Link) -> HelperSession:
-        """A session behind this link that has room for a tunnel."""
+    async def session(self, link: Link, within: float) -> HelperSession:
+        """A session behind this link that has room for a tunnel. A new one must start `within` that time."""
         while True:
             self.check(link)
             for session in self._sessions:
                 if session.serves(link) and session.usable and not session.full:
                     return session
-            await self._started(link)
+            await self._started(link, within)
 
     async def leads_elsewhere(self, link: Link, session: HelperSession) -> bool:
         """Does a helper on this link say that it is on another machine than that one?"""
@@ -132,11 +135,24 @@ class Launcher:
             return there.helper.machine != session.helper.machine
         return False
 
-    async def _started(self, link: Link) -> None:
+    async def _started(self, link: Link, within: float = math.inf) -> None:
+        async def outcome() -> Exception | None:
+            return await asyncio.shield(start)
+
         if link not in self._starting:
-            self._starting[link] = self._tasks.spawn(self._start(link))
-        if error := await asyncio.shield(self._starting[link]):
+            self._starting[link] = self._tasks.spawn(self._start(link)), self._clock.now()
+        start, began = self._starting[link]
+        if error := await first(outcome(), self._waited_enough(link, began, within)):
             raise error
+
+    async def _waited_enough(self, link: Link, began: float, within: float) -> NoReturn:
+        """The start goes on, for later tunnels. Time that the link has taken does not count."""
+        while True:
+            crossing = START_ROUND_TRIPS * max(link.life.rtt or 0.0, link.queue_delay)
+            due = math.inf if link.lagging else max(began, link.recovered_at) + crossing + within
+            if self._clock.now() >= due:
+                raise Unavailable(f"it had not started after {span(within)}; {_SLOW_START}")
+            await self._clock.wait(link.answered, link.changed, until=due)
 
     def _tell_abandoned(self) -> None:
         for session in self._sessions:
@@ -177,8 +193,7 @@ class Launcher:
             await self._clock.wait(link.answered)
             if seen < len(steps) or any(process.unsent for process in steps):
                 timer, seen = ProvenTimer(self._clock.now()), len(steps)
-        advice = "check for slow start-up files of the account's shell, or a forced command"
-        raise Unavailable(f"it did not start within {START_WITHIN:.0f} s; {advice}")
+        raise Unavailable(f"it did not start within {START_WITHIN:.0f} s; {_SLOW_START}")
 
     async def _run(self, link: Link, steps: list[Stream]) -> tuple[Announcement, Stream]:
         """The process is added to `steps` when it has started, and again when it is sent the source."""

@@ -104,6 +104,12 @@ class Plan:
         return cls(route.label, route.ways, config.supervise.over(route.overrides), route.target_login)
 
     @property
+    def helper_wait(self) -> float:
+        """How long a tunnel waits for the helper to start. Its client's own timeout runs meanwhile."""
+        ours = max(self.settings.connect_timeout, Supervise.connect_timeout)
+        return min(ours, (self.own and self.own.host.number("connecttimeout")) or ours) / 2
+
+    @property
     def ssh_host(self) -> SshHost | None:
         """The host whose own way this is, if it is."""
         return self.own.host if self.own and self.is_own else None

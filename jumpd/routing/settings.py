@@ -182,6 +182,8 @@ class HostSettings:
             rotation=users if self.one("updatehostkeys") in (None, "true", "yes") else None,
             in_dns=self.one("verifyhostkeydns") not in _OFF,
             may_ask=self.one("batchmode") != "yes",
+            ssh_learns_in=users[0] if users and self.one("stricthostkeychecking") == "accept-new" else None,
+            hashed=self.one("hashknownhosts") == "yes",
         )
 
     def _least_rsa_bits(self) -> int:

@@ -82,7 +82,9 @@ class SshClient:
     async def prepare(
         self, chain: Chain, context: DialContext, prompter: Prompter, step: Step
     ) -> LoginAttempt:
-        judge = await asyncio.to_thread(HostKeyJudge, chain, self._learnt, self._own_host_key())
+        judge = await asyncio.to_thread(
+            HostKeyJudge, chain, self._learnt, self._own_host_key(), for_ssh=context.for_ssh
+        )
         hop = chain[-1]
         found, rules = await credentials.gather(hop, self._keyring, context), hop.login
         program = _ssh_program(hop) if rules.by != "jumpd" else None

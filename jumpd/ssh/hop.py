@@ -56,6 +56,9 @@ class HostKeyRules:
     in_dns: bool = False
     # False under BatchMode, where nobody is asked anything.
     may_ask: bool = field(default=True, compare=False)
+    # The file to which ssh would add a new key without asking, and whether under HashKnownHosts.
+    ssh_learns_in: str | None = field(default=None, compare=False)
+    hashed: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)

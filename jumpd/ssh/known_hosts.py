@@ -1,4 +1,4 @@
-"""known_hosts files, with ssh's meaning. jumpd writes only its own."""
+"""known_hosts files, with ssh's meaning. jumpd adds to the user's only where their ssh would have."""
 
 import base64
 import contextlib
@@ -65,10 +65,15 @@ def _find(blob: bytes, entries: Sequence[Entry]) -> Entry | None:
     return next((entry for entry in entries if entry.blob == blob), None)
 
 
+def _hashed(name: str, salt: bytes) -> str:
+    digest = hmac.digest(salt, name.encode(), "sha1")
+    return f"|1|{base64.b64encode(salt).decode()}|{base64.b64encode(digest).decode()}"
+
+
 def _covers(hosts: str, name: str) -> bool:
     if hosts.startswith("|1|"):
-        salt, digest = map(base64.b64decode, hosts[3:].split("|"))
-        return hmac.digest(salt, name.encode(), "sha1") == digest
+        salt, _ = map(base64.b64decode, hosts[3:].split("|"))
+        return _hashed(name, salt) == hosts
     hits = [one.startswith("!") for one in hosts.lower().split(",") if glob_matches(one.lstrip("!"), name)]
     return bool(hits) and not any(hits)
 
@@ -156,10 +161,12 @@ def forget(state: str, chains: Sequence[Chain]) -> list[str]:
 class HostKeyJudge:
     """What is known of one hop, read afresh for one login. Construct it off the event loop."""
 
-    def __init__(self, chain: Chain, learnt: LearntKeys, ours: bytes | None) -> None:
+    def __init__(self, chain: Chain, learnt: LearntKeys, ours: bytes | None, *, for_ssh: bool) -> None:
         self._chain, self._ours, self._unsaved = chain, ours, learnt.unsaved
         self._hop = hop = chain[-1]
         self._rules = rules = hop.host_keys
+        # A target's key is for the client's own ssh to file.
+        self._users_file = rules.ssh_learns_in if for_ssh and not hop.is_target else None
         self._own_files = [os.path.join(one, FILE_NAME) for one in paths.with_other_state(learnt.state)]
         self._own_file = self._own_files[0]
         self._host = (rules.alias or hop.address.host).lower()
@@ -351,14 +358,31 @@ class HostKeyJudge:
             # Keep a key that another login has filed meanwhile. Rotated keys have lost their voucher.
             return [key for key in ours if VOUCHER not in key] or [keys.public_line(blob)]
 
-        shown, saved = keys.fingerprint(blob), self._rewrite(change)
-        self._learnt.append(Entry("", blob, self._own_file, 0))
+        shown, saved = keys.fingerprint(blob), self._add_as_ssh(blob)
+        if not saved:
+            saved = self._rewrite(change)
+            self._learnt.append(Entry("", blob, self._own_file, 0))
         log.info("host_key_learnt", host=own_name(self._chain), fingerprint=shown)
         if saved:
             return f"learnt the host key of {self._hop}: {shown}"
         self._unsaved.setdefault(_own_names(self._chain)[0], blob)
         what = f"the host key of {self._hop}, {shown}, can't be saved in {self._own_file}"
         return f"{what}, so it is remembered only until the daemon stops; make that file writable"
+
+    def _add_as_ssh(self, blob: bytes) -> bool:
+        """Add it where the caller's ssh would have, so that a later ssh and `ssh-keygen -R` find it."""
+        if self._users_file is None:
+            return False
+        name = _hashed(self._name, os.urandom(20)) if self._rules.hashed else self._name
+        try:
+            with open(self._users_file, "ab+") as file:
+                size = file.tell()
+                lacks_newline = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                file.write(os.fsencode("\n" * bool(lacks_newline) + f"{name} {keys.public_line(blob)}\n"))
+        except OSError:
+            return False
+        self._pinned.append(Entry("", blob, self._users_file, 0))
+        return True
 
     def _rewrite(self, change: Callable[[list[str]], list[str]]) -> bool:
         """Replace this hop's keys in jumpd's file. `change` gets and returns its lines, without the name."""

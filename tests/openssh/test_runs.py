@@ -597,3 +597,39 @@ def test_setup_ansible_says_that_synchronize_needs_a_run(lab):
     assert re.search(
         "`synchronize`.*`jumpd run`", lab.jumpd(start=False).run("setup", "ansible", check=True).stdout
     )
+
+
+@pytest.mark.parametrize(("hashed", "login"), [("no", "jumpd"), ("yes", "jumpd"), ("no", "ssh")])
+def test_a_bastions_new_key_goes_where_ssh_would_put_it(lab, hashed, login):
+    """A later step that checks strictly finds it there, and `ssh-keygen -R` clears a rebuilt bastion's."""
+    gateway, target = lab.sshd(), lab.sshd()
+    learns = "StrictHostKeyChecking accept-new", f"HashKnownHosts {hashed}"
+    user = UserConfig(lab, alias("gw", gateway, *learns) + alias("app", target, "ProxyJump gw"), target)
+    user.jumpd.write_config(f'bastions.gw.login = "{login}"\nssh_config = "{user.plain}"')
+    known = user.plain.with_name("known_hosts")
+    script = f"""
+        ssh-keygen -f {known} -R '[{gateway.address}]:{gateway.port}'
+        # An editor may leave the last line open. ssh itself would join the two.
+        [ -z "${{TF_VAR_jumpd_port-}}" ] || truncate -s -1 {known}
+        ssh -F {user.plain} app true
+        ssh -F {user.plain} -oStrictHostKeyChecking=yes gw true
+    """
+    for under in ([], [JUMPD, "run", "--private", "--"], [JUMPD, "run", "--private", "--"]):
+        gateway.replace_host_key()
+        done = lab.local.run([*under, "sh", "-ec", script], env=user.jumpd.env)
+        assert done.returncode == 0, done.stderr
+        assert ("jumpd: 1 tunnel" in done.stderr, "|1|" in known.read_text()) == (
+            bool(under),
+            hashed == "yes",
+        )
+
+
+@pytest.mark.parametrize("timeout", [5, 10])
+def test_a_helper_that_does_not_start_leaves_ssh_its_connect_timeout(lab, timeout):
+    gateway, target = lab.sshd(config="ForceCommand echo Choose a host; read choice"), lab.sshd()
+    hosts = alias("gw", gateway) + alias("app", target, "ProxyJump gw", f"ConnectTimeout {timeout}")
+    user = UserConfig(lab, hosts, gateway, target)
+    for under in ([], [JUMPD, "run", *RESUME, "--"]):
+        done = lab.local.run([*under, "ssh", "-F", user.plain, "app", "echo in"], env=user.jumpd.env)
+        assert (done.returncode, done.stdout) == (0, "in\n"), done.stderr
+    assert "forced command" in done.stderr

@@ -209,6 +209,23 @@ def test_a_tunnel_goes_plain_where_the_helper_can_start_no_thread(lab):
     assert "limit on processes" in notices_of_a_plain_tunnel(lab, gateway)
 
 
+def test_a_later_tunnel_gets_a_helper_that_was_too_slow_for_the_first(lab):
+    python, go = lab.folder("bin") / "python3", lab.dir / "go"
+    python.write_text(f'#!/bin/sh\nuntil [ -e {go} ]; do sleep 0.1; done\nexec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    gateway, server = lab.sshd(env={"PATH": f"{python.parent}:/usr/bin:/bin"}), lab.server(echo)
+    jumpd = lab.jumpd(route(gateway, resume="90s", links=1))
+    stdio_tunnel(lab, server, jumpd).working()
+    go.touch()
+
+    def last_guard():
+        stdio_tunnel(lab, server, jumpd).working()
+        return jumpd.status()["tunnels"][-1]["guard"]
+
+    assert jumpd.status()["tunnels"][0]["guard"] == "none"
+    wait_for(lambda: last_guard() == "helper")
+
+
 @pytest.mark.slow
 def test_a_slow_start_up_file_is_named(lab):
     gateway = lab.sshd()
