@@ -196,9 +196,9 @@ def why(
     records, still_open = (
         [one for one in some if all(keeps(one) for keeps in filters)] for some in (everything, all_open)
     )
-    listed = outages.merged(
-        filter(_ended_at, (*records, *still_open)), filter(_ended_at, (*everything, *all_open))
-    )[::-1]
+    # A tunnel that is left out may be the one that saw an outage end.
+    dated, shown = list(filter(_ended_at, (*everything, *all_open))), {one.id for one in records + still_open}
+    listed = [one for one in outages.merged(dated, dated)[::-1] if not shown.isdisjoint(one["tunnels"])]
     if as_json:
         print_json(
             {"tunnels": [dataclasses.asdict(record) for record in records[:limit]], "outages": listed[:limit]}

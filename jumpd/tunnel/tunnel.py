@@ -13,7 +13,7 @@ from jumpd.core.address import Address, as_reached, parse_target
 from jumpd.core.admission import LOGIN_TURNS
 from jumpd.core.causes import ORDINARY, Cause, Failure, Outcome, Place, Record
 from jumpd.core.dial_budget import Need
-from jumpd.core.liveness import LinkState
+from jumpd.core.liveness import SUSPECT_MARGIN, LinkState
 from jumpd.core.patience import Patience, Trouble
 from jumpd.core.retries import Retries
 from jumpd.core.text import printable, span
@@ -357,7 +357,10 @@ class Tunnel:
         # A link that has closed is not silent, whether or not a ping was under way at that moment.
         closed = link and link.failure and link.failure.cause in (Cause.BASTION_CLOSED, Cause.TARGET_RESET)
         silent = link and link.state is LinkState.SUSPECT and not (closed or link.resolving)
-        silence = link.life.silence(self.clock.now()) if link and silent else 0.0
+        # The end of an outage can bring a client its answer before it brings a ping's reply.
+        now = self.clock.now()
+        is_back = link and now - link.life.last_arrival < SUSPECT_MARGIN
+        silence = link.life.silence(now) if link and silent and not is_back else 0.0
         finished = upstream is not None and (upstream.at_eof or upstream.is_closed)
         hop = str(link.hop) if link else ""
         progress = self._progress() if self._progress else ""

@@ -101,6 +101,10 @@ class Link:
         """Drop every packet, both ways."""
         self._set("outage", "drop")
 
+    def silence_outward(self):
+        """Drop what this link's host sends. What it is sent still arrives."""
+        self._set("outage", f"ip saddr {self.address} drop")
+
     def drop_new(self):
         """Drop SYNs, as a tightened firewall does. Open flows go on."""
         self._set("outage", "tcp flags & (syn | ack) == syn drop")

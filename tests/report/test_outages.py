@@ -9,6 +9,7 @@ from dataclasses import replace
 from datetime import datetime
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from jumpd.cli.summary import Summary
@@ -19,6 +20,7 @@ from jumpd.report.outages import merged
 from tests.lab import echo, read_all, wait_for
 from tests.lab.controls import Piped, comes_true, remote_cat, stdio_tunnel
 from tests.lab.office import INSIDE
+from tests.lab.site import PIPES
 from tests.lab.trips import bastion
 from tests.openssh.test_runs import gw_and_app
 from tests.scenes import failure, route
@@ -694,3 +696,31 @@ def test_clients_that_leave_while_sshd_looks_a_name_up_show_no_outage_and_no_cut
         client.sock.close()
     assert "not answering" not in jumpd.wait_cause("client_gone")["message"]
     assert outages(jumpd) == [] and not jumpd.metric("jumpd_bastion_cuts_total", cause="client_gone")
+
+
+def test_a_job_that_gets_its_answer_as_an_outage_ends_has_not_given_up(lab):
+    """The bastion's resend can get through before that of our pings."""
+    net = lab.network()
+    jumpd, go, report = lab.jumpd(route(net.bastions[0]), start=False), lab.dir / "go", lab.dir / "report"
+    ssh = lab.ssh_argv(net.targets[0], f"echo ready; until [ -e {go} ]; do sleep 0.1; done")
+    run = jumpd.spawn("run", "--report", report, "--", "ssh", *ssh[1:], **PIPES)
+    assert run.stdout.readline() == "ready\n"
+    net.link.silence_outward()
+    wait_for(lambda: jumpd.events("link_suspect"))
+    go.touch()
+    wait_for(lambda: not any(one.name() == "ssh" for one in psutil.Process(run.pid).children()))
+    net.link.restore()
+    said = run.communicate(timeout=20)[1]
+    assert (run.returncode, json.loads(report.read_text())["verdict"] != "cut") == (0, True), said
+
+
+def test_why_gives_an_outage_one_length_whichever_tunnels_it_shows(lab):
+    net = lab.network()
+    jumpd, server = lab.jumpd(route(net.bastions[0], links=1)), lab.server(echo, net.targets[0].host)
+    cut, held = (stdio_tunnel(lab, server, jumpd, *how).working() for how in ((), ("--resume", "90s")))
+    net.link.reset()
+    cut.process.wait(10)
+    assert held.working().finish() == 0
+    failed = json.loads(jumpd.run("why", "--failed", "--json").stdout)
+    assert len(failed["tunnels"]) == 1
+    assert failed["outages"][0]["ended_at"] and failed["outages"] == outages(jumpd)
