@@ -38,10 +38,10 @@ def sessions(option: str | None, *, and_usual: bool = False) -> Iterator[Control
     """One with each private run, for a single request. Inside a run, the usual daemon is that run's."""
     config, seen = paths.named_config(option), set()
     for path in paths.socket_paths(config):
-        for link in sorted(glob.glob(glob.escape(path) + ".run-*")) + [path] * and_usual:
-            if not os.path.exists(link):
-                unlist([link])
-            elif (socket := os.path.realpath(link)) not in seen:
+        links = sorted(glob.glob(glob.escape(path) + ".run-*"))
+        unlist([link for link in links if not os.path.exists(link)])
+        for link in filter(os.path.exists, links + [path] * and_usual):
+            if (socket := os.path.realpath(link)) not in seen:
                 seen.add(socket)
                 if session := _greet(socket, config):
                     with contextlib.closing(session):

@@ -109,7 +109,8 @@ def _let_exit(
     scope: Scope, peer: Peer, left_open: list[Tunnel], *, whole: bool, failed: bool, stays: bool
 ) -> None:
     assert scope.run is not None
-    scope.run.has_failed = failed or not whole
+    if failed or not whole:
+        scope.run.failed_at = scope.clock.now()
     for tunnel in left_open:
         send_record(peer, record_of(tunnel, last_bytes.RUN_ENDED))
     peer.say("delivered" if whole else "undelivered", left_open="1" * stays)

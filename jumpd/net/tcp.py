@@ -19,7 +19,7 @@ NEVER_MS = 7 * 86400 * 1000
 MAX_KEEPALIVES = 127
 # For this long after a cut, a peer that comes back is told of it.
 TELL_WITHIN = 300.0
-# A bastion gets this long to pass on what it has acknowledged, since a reset makes its sshd drop the rest.
+# A bastion gets this long to pass on what it has acknowledged, since its sshd drops the rest at our close.
 PASSED_ON_WITHIN = 2.0
 _TCP_CLOSE = 7
 
@@ -143,7 +143,7 @@ class Resets:
 
     TCP sends a reset only once, so one sent into an outage leaves the peer holding its locks. Each socket
     is kept until its keepalives are answered again, and is reset then. One without `reset_on_close` has
-    written a whole stream, and first gets to deliver that.
+    written a whole stream, so it delivers that and is then closed.
     """
 
     def __init__(self) -> None:
@@ -158,11 +158,12 @@ class Resets:
     def sweep(self, now: float) -> None:
         for sock, until in list(self.waiting.items()):
             is_whole = _is_open(sock) and not sock.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER)
-            if not (out_of_reach(sock) or (is_whole and unacknowledged(sock))):
+            is_delivering = is_whole and unacknowledged(sock)
+            if not (out_of_reach(sock) or is_delivering):
                 until = self.waiting[sock] = min(until, now + PASSED_ON_WITHIN * is_whole)
             if now >= until:
                 del self.waiting[sock]
-                reset(sock)
+                close_reliably(sock) if is_whole and not is_delivering else reset(sock)
 
 
 def _is_open(sock: socket.socket) -> bool:

@@ -60,6 +60,8 @@ class ResumableStream(Stream):
         self.established = False
         # When the helper last sent anything.
         self.heard = -math.inf
+        # Since when the client writes no more.
+        self.finished_at = math.inf
         # Fires when it is attached, detached or closed.
         self.changed = Signal()
         self.on_close.append(self.changed.fire)
@@ -75,11 +77,6 @@ class ResumableStream(Stream):
     @property
     def attached(self) -> bool:
         return self.attachment is not None and self.attachment.ready
-
-    @property
-    def is_finished(self) -> bool:
-        """The client will write no more."""
-        return self._closing or self._flow.finished
 
     def attach_to(self, channel: Stream, link: Link) -> None:
         """Go on over this channel. The first one has the helper connect to the target."""
@@ -255,6 +252,7 @@ class ResumableStream(Stream):
 
     def write_eof(self) -> None:
         self._flow.finish()
+        self.finished_at = min(self.finished_at, self._clock.now())
         self._demand_changed()
 
     def close(self) -> None:
@@ -264,6 +262,7 @@ class ResumableStream(Stream):
     def cut(self) -> None:
         """No EOF is sent, and the helper resets its connection to the target."""
         self._closing = self._cutting = True
+        self.finished_at = min(self.finished_at, self._clock.now())
         self._demand_changed()
 
     def _release(self) -> None:

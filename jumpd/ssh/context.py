@@ -1,6 +1,7 @@
 """The dial context: one caller's environment, folder, agent and terminal. Each dial is given its own."""
 
 import hashlib
+import math
 import os
 import re
 from collections.abc import Callable, Coroutine, Mapping
@@ -38,8 +39,8 @@ class Run:
     # Its own keys and agent, which serve nobody else.
     keyring: Keyring
     invocation: Invocation = field(default_factory=lambda: Invocation(lasting=True))
-    # `jumpd run` has exited with a failure.
-    has_failed: bool = False
+    # When its command, or after that its clean-up, was found to have failed.
+    failed_at: float = -math.inf
 
 
 @dataclass(frozen=True, eq=False)

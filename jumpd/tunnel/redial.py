@@ -141,7 +141,7 @@ class Redial:
             await self._outlive(link)
             return
         # Sent again now, a failed job's last write could land on top of its retry's.
-        if self._context.run and self._context.run.has_failed and stream.is_finished:
+        if self._context.run and stream.finished_at <= self._context.run.failed_at:
             stream.abort(Failure(Cause.SHUTDOWN, "The command under `jumpd run` failed during an outage."))
             return
         try:

@@ -5,12 +5,13 @@ import os
 import shlex
 import signal
 import sys
+import threading
 import time
 
 import psutil
 import pytest
 
-from tests.lab import free_port, wait_for
+from tests.lab import free_port, read_all, wait_for
 from tests.lab.site import PIPES, Site
 
 from .test_run import SENDERS, is_witnessed, leftovers
@@ -36,6 +37,21 @@ def clean_up(*_):
     time.sleep(1)
     sock = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
     sock.sendall(b"saved")
+    print(sock.recv(9).decode())
+    sys.exit()
+signal.signal(signal.SIGTERM, clean_up)
+print("ready", flush=True)
+time.sleep(99)
+"""
+# Once it is told to stop, it asks a question through a forward and half closes.
+ASKS = """
+import signal, socket, subprocess, sys, time
+host, port = subprocess.check_output(["jumpd", "forward", *sys.argv[1:]], text=True).split(":")
+def clean_up(*_):
+    time.sleep(2)
+    sock = socket.create_connection((host, int(port)))
+    sock.sendall(b"unlock")
+    sock.shutdown(socket.SHUT_WR)
     print(sock.recv(9).decode())
     sys.exit()
 signal.signal(signal.SIGTERM, clean_up)
@@ -108,6 +124,25 @@ def test_a_clean_up_can_use_a_forward_of_an_ssh_master(lab, site):
     os.killpg(run.pid, signal.SIGTERM)
     assert run.communicate(timeout=20)[0] == "saved\n"
     wait_for(lambda: not leftovers(site.jumpd))
+
+
+def test_a_clean_up_that_waits_for_an_answer_is_resumed(lab, site):
+    asked, may_answer = threading.Event(), threading.Event()
+
+    def serve(sock):
+        read_all(sock)
+        asked.set()
+        may_answer.wait(20)
+        sock.sendall(b"unlocked")
+
+    server, way = lab.server(serve), ["--via", "prod", "--resume", "90s"]
+    command = sys.executable, "-c", ASKS, server.address, server.port
+    run = under_a_wrapper(site.jumpd, '"$@" & wait', *command, way=way)
+    os.killpg(run.pid, signal.SIGTERM)
+    assert asked.wait(20)
+    site.cable.reset()
+    may_answer.set()
+    assert run.communicate(timeout=20)[0] == "unlocked\n"
 
 
 @pytest.mark.unforked

@@ -25,5 +25,5 @@ def test_a_whole_stream_is_delivered_if_the_path_is_back_before_the_process_has_
                 keeper.wait(2)
             peer.settimeout(10)
             with peer.makefile("rb") as stream:
-                assert len(stream.read(sent)) == sent
+                assert len(stream.read()) == sent
             wait_for(lambda: keeper.poll() == 0)
