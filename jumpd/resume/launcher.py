@@ -75,8 +75,7 @@ class Launcher:
         self.name = rng.randbytes(4).hex()
         self.dead: deque[str] = deque(maxlen=64)
         self._sessions: list[HelperSession] = []
-        # Each start that is under way, and when it began.
-        self._starting: dict[Link, tuple[asyncio.Task[Exception | None], float]] = {}
+        self._starting: dict[Link, asyncio.Task[Exception | None]] = {}
         # For each link, or each target with no link of its own: until when no helper is tried there, and why.
         self.unavailable: WeakKeyDictionary[object, tuple[float, str]] = WeakKeyDictionary()
         pool.news.subscribe(self._tell_abandoned)
@@ -140,19 +139,19 @@ class Launcher:
             return await asyncio.shield(start)
 
         if link not in self._starting:
-            self._starting[link] = self._tasks.spawn(self._start(link)), self._clock.now()
-        start, began = self._starting[link]
-        if error := await first(outcome(), self._waited_enough(link, began, within)):
+            self._starting[link] = self._tasks.spawn(self._start(link))
+        start = self._starting[link]
+        if error := await first(outcome(), self._waited_enough(link, within)):
             raise error
 
-    async def _waited_enough(self, link: Link, began: float, within: float) -> NoReturn:
-        """The start goes on, for later tunnels. Time that the link has taken does not count."""
+    async def _waited_enough(self, link: Link, within: float) -> NoReturn:
+        """The start goes on, for later tunnels. The time for its messages to cross does not count."""
+        until, slowest = self._clock.now() + within, 0.0
         while True:
-            crossing = START_ROUND_TRIPS * max(link.life.rtt or 0.0, link.queue_delay)
-            due = math.inf if link.lagging else max(began, link.recovered_at) + crossing + within
-            if self._clock.now() >= due:
+            slowest = max(slowest, link.life.rtt or 0.0, link.queue_delay)
+            if self._clock.now() >= (due := until + START_ROUND_TRIPS * slowest):
                 raise Unavailable(f"it had not started after {span(within)}; {_SLOW_START}")
-            await self._clock.wait(link.answered, link.changed, until=due)
+            await self._clock.wait(link.answered, until=due)
 
     def _tell_abandoned(self) -> None:
         for session in self._sessions:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from datetime import datetime
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from jumpd.cli.summary import Summary
@@ -703,12 +702,12 @@ def test_a_job_that_gets_its_answer_as_an_outage_ends_has_not_given_up(lab):
     net = lab.network()
     jumpd, go, report = lab.jumpd(route(net.bastions[0]), start=False), lab.dir / "go", lab.dir / "report"
     ssh = lab.ssh_argv(net.targets[0], f"echo ready; until [ -e {go} ]; do sleep 0.1; done")
-    run = jumpd.spawn("run", "--report", report, "--", "ssh", *ssh[1:], **PIPES)
+    run = jumpd.spawn("run", "--report", report, "--", "sh", "-c", 'ssh "$@"; echo $?', *ssh, **PIPES)
     assert run.stdout.readline() == "ready\n"
     net.link.silence_outward()
     wait_for(lambda: jumpd.events("link_suspect"))
     go.touch()
-    wait_for(lambda: not any(one.name() == "ssh" for one in psutil.Process(run.pid).children()))
+    assert run.stdout.readline() == "0\n"
     net.link.restore()
     said = run.communicate(timeout=20)[1]
     assert (run.returncode, json.loads(report.read_text())["verdict"] != "cut") == (0, True), said

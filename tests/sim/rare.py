@@ -1720,4 +1720,17 @@ RARE = {
         ),
         seed=458031,
     ),
+    "a helper whose start was queued behind an upload is not given up as the queue drains": Scenario(
+        way="proxy",
+        rtt=0.05,
+        rate=2500000,
+        fault="slowdown",
+        strike=34,
+        length=17.6932,
+        callers=(
+            CallerSpec(up=Load(bulk=1048576, bulk_at=33.7107)),
+            CallerSpec(start=38.859, helper="bastion", ssh=False, up=Load(gap=2), stay=0.0885),
+        ),
+        seed=3694,
+    ),
 }
