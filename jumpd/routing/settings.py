@@ -170,8 +170,11 @@ class HostSettings:
             remember = bool(users)
             files = users + self._files("GlobalKnownHostsFile", "/etc/ssh/ssh_known_hosts")
         policy = _POLICIES.get(self.one("stricthostkeychecking") or "accept-new", "strict")
+        # ssh adds to the first of the user's files, even if that is the null device.
+        ssh_learns = self.one("stricthostkeychecking") in ("accept-new", "false")
+        ssh_learns &= not (self.one("userknownhostsfile") or "").startswith(os.devnull)
         if self.one("nohostauthenticationforlocalhost") == "yes" and local and not self.one("hostkeyalias"):
-            policy = "off"
+            policy, ssh_learns = "off", False
         return HostKeyRules(
             policy=self._own.host_key_policy or policy,
             files=files,
@@ -182,7 +185,7 @@ class HostSettings:
             rotation=users if self.one("updatehostkeys") in (None, "true", "yes") else None,
             in_dns=self.one("verifyhostkeydns") not in _OFF,
             may_ask=self.one("batchmode") != "yes",
-            ssh_learns_in=users[0] if users and self.one("stricthostkeychecking") == "accept-new" else None,
+            ssh_learns_in=users[0] if users and ssh_learns else None,
             hashed=self.one("hashknownhosts") == "yes",
         )
 

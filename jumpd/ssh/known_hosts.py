@@ -296,8 +296,10 @@ class HostKeyJudge:
         others = self._pinned + self._learnt
         if _find(blob, self._learnt):
             self._warn(f"is trusted only for the key that jumpd learnt, {shown}.", uncertified)
-        elif self._rules.policy == "off":
+        # Even with checking off, `ssh -J` goes through no bastion whose key has changed.
+        elif self._rules.policy == "off" and not (self._users_file and self._pinned):
             self.doubtful, self.verdict = bool(others), "not checked"
+            self._new = self.files_new_key and not others
         elif others:
             raise self._changed(blob, others).adding(uncertified.strip())
         elif self._rules.policy == "strict":
@@ -307,9 +309,13 @@ class HostKeyJudge:
                 f"then add it to {file} as {self._name}."
             )
         else:
-            self._new, self.verdict = self._rules.remember, f"new, {shown}"
+            self._new, self.verdict = self.files_new_key, f"new, {shown}"
             self.unconfirmed = self._rules.policy == "ask"
             self._warn(f"shows the unknown host key {shown}, which is accepted as new.", uncertified)
+
+    @property
+    def files_new_key(self) -> bool:
+        return self._rules.remember and (self._rules.policy != "off" or self._users_file is not None)
 
     def not_confirmed(self) -> Failure:
         assert self.accepted is not None
@@ -351,6 +357,8 @@ class HostKeyJudge:
 
     def learn(self) -> str | None:
         """File a new key, once the host has proved that it holds it. Returns what to tell the caller."""
+        if self._match and self._match in self._learnt:  # It is new to the caller's ssh.
+            self._add_as_ssh(self._match.blob)
         return self.file(self.accepted.public_data) if self._new and self.accepted else None
 
     def file(self, blob: bytes) -> str:

@@ -215,7 +215,7 @@ class MasterLogin:
     def _host_proved(self) -> None:
         with open(self._known_hosts) as file:
             new = [line.split(None, 1)[1] for line in file if not line.startswith("* ")]
-        if new and self._hop.host_keys.remember and self._hop.host_keys.policy != "off":
+        if new and self._judge.files_new_key:
             self._tasks.spawn(self._learn(keys.parse_public(new[0])))
         self._step("host key", f"new, {self._host_key}" if new else "known")
         self._dialogue.keys_exchanged()
