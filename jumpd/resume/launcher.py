@@ -11,9 +11,8 @@ from random import Random
 from typing import NoReturn
 from weakref import WeakKeyDictionary
 
-from jumpd.core.causes import Failure
+from jumpd.core.causes import Cause, Failure
 from jumpd.core.liveness import ProvenTimer
-from jumpd.core.text import span
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
 from jumpd.net.clock import Clock
@@ -76,8 +75,10 @@ class Launcher:
         self.dead: deque[str] = deque(maxlen=64)
         self._sessions: list[HelperSession] = []
         self._starting: dict[Link, asyncio.Task[Exception | None]] = {}
-        # For each link, or each target with no link of its own: until when no helper is tried there, and why.
+        # For each link, link group, or target with no link: until when no helper is tried there, and why.
         self.unavailable: WeakKeyDictionary[object, tuple[float, str]] = WeakKeyDictionary()
+        # For each link group: when a link last closed during a start, unless one has succeeded since.
+        self._closed_at: WeakKeyDictionary[object, float] = WeakKeyDictionary()
         pool.news.subscribe(self._tell_abandoned)
 
     @property
@@ -120,6 +121,7 @@ class Launcher:
         """A session behind this link that has room for a tunnel. A new one must start `within` that time."""
         while True:
             self.check(link)
+            self.check(self._group_of(link))
             for session in self._sessions:
                 if session.serves(link) and session.usable and not session.full:
                     return session
@@ -129,7 +131,8 @@ class Launcher:
         """Does a helper on this link say that it is on another machine than that one?"""
         with contextlib.suppress(Unavailable):
             while not (there := next((one for one in self._sessions if one.link is link), None)):
-                self.check(link)
+                if link not in self._starting:
+                    self.check(link)
                 await self._started(link)
             return there.helper.machine != session.helper.machine
         return False
@@ -145,12 +148,13 @@ class Launcher:
             raise error
 
     async def _waited_enough(self, link: Link, within: float) -> NoReturn:
-        """The start goes on, for later tunnels. The time for its messages to cross does not count."""
+        """Nobody waits for this start again, but it goes on. Its messages' time to cross does not count."""
         until, slowest = self._clock.now() + within, 0.0
         while True:
             slowest = max(slowest, link.life.rtt or 0.0, link.queue_delay)
             if self._clock.now() >= (due := until + START_ROUND_TRIPS * slowest):
-                raise Unavailable(f"it had not started after {span(within)}; {_SLOW_START}")
+                seconds = math.inf if link in self._starting else 0.0
+                raise self.give_up(link, f"it is slow to start; {_SLOW_START}", seconds)
             await self._clock.wait(link.answered, until=due)
 
     def _tell_abandoned(self) -> None:
@@ -175,15 +179,30 @@ class Launcher:
                 link, str(error), max(SOONEST_RETRY, RETRY_FACTOR * (self._clock.now() - began))
             )
         except Failure as failure:  # The callers report it.
+            if failure.cause in (Cause.BASTION_CLOSED, Cause.TARGET_RESET):
+                self._closed_on(link)
             return failure
         finally:
             del self._starting[link]
+        self.unavailable.pop(link, None)
+        self._closed_at.pop(self._group_of(link), None)
         session = HelperSession(helper, process, link, self._clock, self._tasks)
         session.on_abandoned.subscribe(self._tell_abandoned)
         spent = [one for one in self._sessions if one.abandoned and not (one.streams or one.usable)]
         live = [one for one in self._sessions if one.streams or one.usable]
         self._sessions = [*spent[-MAX_ABANDONED:], *live, session]
         return None
+
+    def _group_of(self, link: Link) -> object:
+        return self._pool.groups.get(link.chain, link)
+
+    def _closed_on(self, link: Link) -> None:
+        """Once may be chance. At a host that hangs up on any command, each try would cut a link's tunnels."""
+        group = self._group_of(link)
+        if link.born >= self._closed_at.get(group, math.inf):
+            advice = f"after a change there, run `{login_command(link.chain)}`"
+            self.give_up(group, f"the host has twice hung up when asked to run it; {advice}", math.inf)
+        self._closed_at[group] = self._clock.real()
 
     async def _too_slow(self, link: Link, steps: list[Stream]) -> NoReturn:
         """Raise once a step of the start is overdue. The time for its messages to cross does not count."""

@@ -103,11 +103,12 @@ class Plan:
     def of(cls, config: Config, route: Route) -> "Plan":
         return cls(route.label, route.ways, config.supervise.over(route.overrides), route.target_login)
 
-    @property
-    def helper_wait(self) -> float:
-        """How long a tunnel waits for the helper to start. Its client's own timeout runs meanwhile."""
-        ours = max(self.settings.connect_timeout, Supervise.connect_timeout)
-        return min(ours, (self.own and self.own.host.number("connecttimeout")) or ours) / 2
+    def helper_wait(self, real: float) -> float:
+        """How long a tunnel waits from now for the helper to start. Its client's timeout runs meanwhile."""
+        allowed = max(self.settings.connect_timeout, Supervise.connect_timeout)
+        if timeout := self.own and self.own.host.number("connecttimeout"):
+            allowed = min(allowed, timeout, max(SPEAKS_FIRST, self.came + timeout - real))
+        return allowed / 2
 
     @property
     def ssh_host(self) -> SshHost | None:

@@ -300,7 +300,7 @@ class HelperConnector:
             # An idle helper may exit just as we come, and then another is started.
             tries = 0
             while tries < 2:
-                session = await launcher.session(link, plan.helper_wait)
+                session = await launcher.session(link, plan.helper_wait(self._clock.real()))
                 # Behind a load balancer, each other link's helper may be on another machine.
                 tries += session.link is link
                 try:
@@ -320,7 +320,7 @@ class HelperConnector:
             raise Unavailable(why)
 
         # Start the helper before `connect_timeout` begins.
-        await launcher.session(link, plan.helper_wait)
+        await launcher.session(link, plan.helper_wait(self._clock.real()))
         if not await self._permissions.forwards_anywhere(link):
             await self._permissions.confirm(link, gate, plan)
         await gate.open(link, plan.settings.connect_timeout, start)

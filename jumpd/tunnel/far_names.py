@@ -73,7 +73,7 @@ class FarNames:
                 try:
                     if plan.settings.helper_on == "bastion":
                         with contextlib.suppress(Unavailable):
-                            return await self._ask_helper(link, lookup, plan.helper_wait)
+                            return await self._ask_helper(link, lookup, plan)
                     async with self._clock.timeout(ANSWER_WITHIN):
                         return self._unanswered(lookup, await self._exists(link, name) if probe else None)
                 except TimeoutError:
@@ -90,10 +90,10 @@ class FarNames:
             self._scope.announce(f"{what}; {CURE}", "")
         return NoResolver(exists)
 
-    async def _ask_helper(self, link: Link, lookup: Lookup, start_within: float) -> LookupReply:
+    async def _ask_helper(self, link: Link, lookup: Lookup, plan: Plan) -> LookupReply:
         # An idle helper may exit just as we come, and then another is started.
         for _ in range(2):
-            session = await self._launcher.session(link, start_within)
+            session = await self._launcher.session(link, plan.helper_wait(self._clock.real()))
             with contextlib.suppress(ChannelRefused):
                 async with self._clock.timeout(ANSWER_WITHIN):
                     return await session.look_up(link, lookup)

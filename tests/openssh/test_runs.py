@@ -599,11 +599,14 @@ def test_setup_ansible_says_that_synchronize_needs_a_run(lab):
     )
 
 
-@pytest.mark.parametrize(("hashed", "login"), [("no", "jumpd"), ("yes", "jumpd"), ("no", "ssh")])
-def test_a_bastions_new_key_goes_where_ssh_would_put_it(lab, hashed, login):
+@pytest.mark.parametrize(
+    ("checking", "hashed", "login"),
+    [("accept-new", "yes", "jumpd"), ("accept-new", "no", "ssh"), ("no", "no", "jumpd")],
+)
+def test_a_bastions_new_key_goes_where_ssh_would_put_it(lab, checking, hashed, login):
     """A later step that checks strictly finds it there, and `ssh-keygen -R` clears a rebuilt bastion's."""
     gateway, target = lab.sshd(), lab.sshd()
-    learns = "StrictHostKeyChecking accept-new", f"HashKnownHosts {hashed}"
+    learns = f"StrictHostKeyChecking {checking}", f"HashKnownHosts {hashed}"
     user = UserConfig(lab, alias("gw", gateway, *learns) + alias("app", target, "ProxyJump gw"), target)
     user.jumpd.write_config(f'bastions.gw.login = "{login}"\nssh_config = "{user.plain}"')
     known = user.plain.with_name("known_hosts")
@@ -622,6 +625,36 @@ def test_a_bastions_new_key_goes_where_ssh_would_put_it(lab, hashed, login):
             bool(under),
             hashed == "yes",
         )
+
+
+def test_a_key_that_jumpd_learnt_for_itself_is_added_when_an_ssh_takes_that_way(lab):
+    gateway, target = lab.sshd(), lab.sshd()
+    hosts = alias("gw", gateway, "StrictHostKeyChecking accept-new") + alias("app", target, "ProxyJump gw")
+    user = UserConfig(lab, hosts, target)
+    known = user.plain.with_name("known_hosts")
+    user.jumpd.run("login", "gw", check=True)
+    assert f":{gateway.port} " not in known.read_text()
+    user.jumpd.run("run", "--private", "--", "ssh", "-F", user.plain, "app", "true", check=True)
+    assert f":{gateway.port} " in known.read_text()
+
+
+def test_with_checking_off_a_bastions_changed_key_ends_as_with_ssh(lab):
+    gateway, target = lab.sshd(), lab.sshd()
+    hosts = alias("gw", gateway, "StrictHostKeyChecking no")
+    user = UserConfig(lab, hosts + alias("app", target, "ProxyJump gw"), gateway, target)
+    gateway.replace_host_key()
+    for under in ([], [JUMPD, "run", "--"]):
+        done = lab.local.run([*under, "ssh", "-F", user.plain, "app", "true"], env=user.jumpd.env)
+        assert (done.returncode, "ssh-keygen" in done.stderr, target.logins()) == (255, True, 0), done.stderr
+
+
+def test_a_bastion_that_hangs_up_on_any_command_gets_plain_tunnels(lab):
+    gateway, target = lab.sshd(config="ForceCommand kill $PPID; sleep 1"), lab.sshd()
+    user = UserConfig(lab, alias("gw", gateway) + alias("app", target, "ProxyJump gw"), gateway, target)
+    for under in ([], [JUMPD, "run", *RESUME, "--"]):
+        done = lab.local.run([*under, "ssh", "-F", user.plain, "app", "echo in"], env=user.jumpd.env)
+        assert (done.returncode, done.stdout) == (0, "in\n"), done.stderr
+    assert "hung up" in done.stderr and gateway.logins() <= 4
 
 
 @pytest.mark.parametrize("timeout", [5, 10])
