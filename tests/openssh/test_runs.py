@@ -657,7 +657,7 @@ def test_a_bastion_that_hangs_up_on_any_command_gets_plain_tunnels(lab):
     assert "hung up" in done.stderr and gateway.logins() <= 4
 
 
-@pytest.mark.parametrize("timeout", [5, 10])
+@pytest.mark.parametrize("timeout", [pytest.param(5, marks=slow), 10])
 def test_a_helper_that_does_not_start_leaves_ssh_its_connect_timeout(lab, timeout):
     gateway, target = lab.sshd(config="ForceCommand echo Choose a host; read choice"), lab.sshd()
     hosts = alias("gw", gateway) + alias("app", target, "ProxyJump gw", f"ConnectTimeout {timeout}")

@@ -8,9 +8,12 @@ import signal
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
+from jumpd.config.schema import Supervise
+from jumpd.routing.plan import Plan
 from tests.lab import echo, free_port, need, wait_for
 from tests.lab.controls import (
     UserConfig,
@@ -209,20 +212,39 @@ def test_a_tunnel_goes_plain_where_the_helper_can_start_no_thread(lab):
     assert "limit on processes" in notices_of_a_plain_tunnel(lab, gateway)
 
 
+@pytest.mark.parametrize(
+    ("ours", "sshs", "used", "wait"),
+    [
+        (8, 0, 9, 4),
+        (2, 0, 0, 4),
+        (20, 0, 0, 10),
+        (8, 5, 0, 2.5),
+        (8, 5, 2, 1.5),
+        (8, 5, 9, 1),
+        (8, 1, 0, 0.5),
+    ],
+)
+def test_a_tunnel_waits_for_the_helper_for_half_of_what_its_client_has_left(ours, sshs, used, wait):
+    own = SimpleNamespace(host=SimpleNamespace(number={"connecttimeout": sshs}.get))
+    assert Plan("", (), Supervise(connect_timeout=ours), own=own, came=0).helper_wait(used) == wait
+
+
 def test_a_later_tunnel_gets_a_helper_that_was_too_slow_for_the_first(lab):
     python, go = lab.folder("bin") / "python3", lab.dir / "go"
     python.write_text(f'#!/bin/sh\nuntil [ -e {go} ]; do sleep 0.1; done\nexec {sys.executable} "$@"\n')
     python.chmod(0o755)
     gateway, server = lab.sshd(env={"PATH": f"{python.parent}:/usr/bin:/bin"}), lab.server(echo)
     jumpd = lab.jumpd(route(gateway, resume="90s", links=1))
-    stdio_tunnel(lab, server, jumpd).working()
+    for _ in range(2):
+        stdio_tunnel(lab, server, jumpd).working()
     go.touch()
 
     def last_guard():
         stdio_tunnel(lab, server, jumpd).working()
         return jumpd.status()["tunnels"][-1]["guard"]
 
-    assert jumpd.status()["tunnels"][0]["guard"] == "none"
+    waits = [(one["guard"], one["open_seconds"] >= 4) for one in jumpd.status()["tunnels"]]
+    assert waits == [("none", True), ("none", False)]
     wait_for(lambda: last_guard() == "helper")
 
 
