@@ -21,7 +21,7 @@ MAX_KEEPALIVES = 127
 TELL_WITHIN = 300.0
 # A bastion gets this long to pass on what it has acknowledged, since its sshd drops the rest at our close.
 PASSED_ON_WITHIN = 2.0
-_TCP_CLOSE = 7
+_TCP_ESTABLISHED, _TCP_CLOSE = b"\x01", b"\x07"
 
 
 def set_option(sock: socket.socket, name: str, value: int) -> bool:
@@ -143,7 +143,7 @@ class Resets:
 
     TCP sends a reset only once, so one sent into an outage leaves the peer holding its locks. Each socket
     is kept until its keepalives are answered again, and is reset then. One without `reset_on_close` has
-    written a whole stream, so it delivers that and is then closed.
+    written a whole stream, and first gets to deliver that.
     """
 
     def __init__(self) -> None:
@@ -163,12 +163,13 @@ class Resets:
                 until = self.waiting[sock] = min(until, now + PASSED_ON_WITHIN * is_whole)
             if now >= until:
                 del self.waiting[sock]
-                close_reliably(sock) if is_whole and not is_delivering else reset(sock)
+                # A target that has had our FIN can learn only from a reset that its answer was lost.
+                lacks_fin = is_whole and not is_delivering and _tcp_info(sock, 1) == _TCP_ESTABLISHED
+                close_reliably(sock) if lacks_fin else reset(sock)
 
 
 def _is_open(sock: socket.socket) -> bool:
-    info = _tcp_info(sock, 1)
-    return info is not None and info[0] != _TCP_CLOSE
+    return _tcp_info(sock, 1) not in (None, _TCP_CLOSE)
 
 
 def out_of_reach(sock: socket.socket) -> bool:

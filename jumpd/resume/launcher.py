@@ -6,6 +6,7 @@ import functools
 import math
 import re
 from collections import deque
+from dataclasses import dataclass
 from importlib import resources
 from random import Random
 from typing import NoReturn
@@ -36,7 +37,7 @@ PARTS = (
 START_WITHIN, START_ROUND_TRIPS = 10.0, 6
 # A start that failed is tried again after this many times what it took, so it costs tunnels little.
 RETRY_FACTOR = 30
-SOONEST_RETRY = 2.0
+SOONEST_RETRY, HUNG_UP_RETRY = 2.0, 60.0
 MAX_ABANDONED = 64
 NOISE_KEPT = 4096
 # What the command prints first. A shell that echoes the command shows the two words apart.
@@ -46,6 +47,14 @@ _SLOW_START = "check for slow start-up files of the account's shell, or a forced
 
 class Unavailable(Exception):
     """The helper can't run there. The text says why."""
+
+
+@dataclass
+class _Start:
+    task: asyncio.Task[Exception | None]
+    began: float
+    # The longest that its link has had since.
+    round_trip: float = 0.0
 
 
 @functools.cache
@@ -74,7 +83,7 @@ class Launcher:
         self.name = rng.randbytes(4).hex()
         self.dead: deque[str] = deque(maxlen=64)
         self._sessions: list[HelperSession] = []
-        self._starting: dict[Link, asyncio.Task[Exception | None]] = {}
+        self._starting: dict[Link, _Start] = {}
         # For each link, link group, or target with no link: until when no helper is tried there, and why.
         self.unavailable: WeakKeyDictionary[object, tuple[float, str]] = WeakKeyDictionary()
         # For each link group: when a link last closed during a start, unless one has succeeded since.
@@ -121,41 +130,42 @@ class Launcher:
         """A session behind this link that has room for a tunnel. A new one must start `within` that time."""
         while True:
             self.check(link)
-            self.check(self._group_of(link))
             for session in self._sessions:
                 if session.serves(link) and session.usable and not session.full:
                     return session
+            # At a host that has hung up on it, only a link with no tunnel to lose is tried again.
+            until, why = self.unavailable.get(self._group_of(link), (0.0, ""))
+            if why and (link.tunnels or self._clock.now() < until):
+                raise Unavailable(why)
             await self._started(link, within)
 
     async def leads_elsewhere(self, link: Link, session: HelperSession) -> bool:
         """Does a helper on this link say that it is on another machine than that one?"""
         with contextlib.suppress(Unavailable):
             while not (there := next((one for one in self._sessions if one.link is link), None)):
-                if link not in self._starting:
-                    self.check(link)
+                self.check(link)
                 await self._started(link)
             return there.helper.machine != session.helper.machine
         return False
 
     async def _started(self, link: Link, within: float = math.inf) -> None:
+        """A start that takes longer goes on, for later tunnels. Time on the link does not count."""
+
         async def outcome() -> Exception | None:
-            return await asyncio.shield(start)
+            return await asyncio.shield(start.task)
+
+        async def too_late() -> NoReturn:
+            while True:
+                start.round_trip = max(start.round_trip, link.life.rtt or 0.0, link.queue_delay)
+                if self._clock.now() >= (due := start.began + within + START_ROUND_TRIPS * start.round_trip):
+                    raise Unavailable(f"it is slow to start; {_SLOW_START}")
+                await self._clock.wait(link.answered, until=due)
 
         if link not in self._starting:
-            self._starting[link] = self._tasks.spawn(self._start(link))
+            self._starting[link] = _Start(self._tasks.spawn(self._start(link)), self._clock.now())
         start = self._starting[link]
-        if error := await first(outcome(), self._waited_enough(link, within)):
+        if error := await first(outcome(), too_late()):
             raise error
-
-    async def _waited_enough(self, link: Link, within: float) -> NoReturn:
-        """Nobody waits for this start again, but it goes on. Its messages' time to cross does not count."""
-        until, slowest = self._clock.now() + within, 0.0
-        while True:
-            slowest = max(slowest, link.life.rtt or 0.0, link.queue_delay)
-            if self._clock.now() >= (due := until + START_ROUND_TRIPS * slowest):
-                seconds = math.inf if link in self._starting else 0.0
-                raise self.give_up(link, f"it is slow to start; {_SLOW_START}", seconds)
-            await self._clock.wait(link.answered, until=due)
 
     def _tell_abandoned(self) -> None:
         for session in self._sessions:
@@ -184,7 +194,7 @@ class Launcher:
             return failure
         finally:
             del self._starting[link]
-        self.unavailable.pop(link, None)
+        self.unavailable.pop(self._group_of(link), None)
         self._closed_at.pop(self._group_of(link), None)
         session = HelperSession(helper, process, link, self._clock, self._tasks)
         session.on_abandoned.subscribe(self._tell_abandoned)
@@ -197,11 +207,11 @@ class Launcher:
         return self._pool.groups.get(link.chain, link)
 
     def _closed_on(self, link: Link) -> None:
-        """Once may be chance. At a host that hangs up on any command, each try would cut a link's tunnels."""
+        """Once may be chance, but some hosts hang up on any command."""
         group = self._group_of(link)
         if link.born >= self._closed_at.get(group, math.inf):
-            advice = f"after a change there, run `{login_command(link.chain)}`"
-            self.give_up(group, f"the host has twice hung up when asked to run it; {advice}", math.inf)
+            why = "the host has twice hung up when asked to run it; check what that account may run"
+            self.give_up(group, why, HUNG_UP_RETRY)
         self._closed_at[group] = self._clock.real()
 
     async def _too_slow(self, link: Link, steps: list[Stream]) -> NoReturn:

@@ -173,6 +173,8 @@ class HostSettings:
         # ssh adds to the first of the user's files, even if that is the null device.
         ssh_learns = self.one("stricthostkeychecking") in ("accept-new", "false")
         ssh_learns &= not (self.one("userknownhostsfile") or "").startswith(os.devnull)
+        # A path with a space may really be two, unless there is such a file.
+        ssh_learns &= bool(users) and (" " not in users[0] or os.path.exists(users[0]))
         if self.one("nohostauthenticationforlocalhost") == "yes" and local and not self.one("hostkeyalias"):
             policy, ssh_learns = "off", False
         return HostKeyRules(
@@ -185,7 +187,7 @@ class HostSettings:
             rotation=users if self.one("updatehostkeys") in (None, "true", "yes") else None,
             in_dns=self.one("verifyhostkeydns") not in _OFF,
             may_ask=self.one("batchmode") != "yes",
-            ssh_learns_in=users[0] if users and ssh_learns else None,
+            ssh_learns_in=users[0] if ssh_learns else None,
             hashed=self.one("hashknownhosts") == "yes",
         )
 

@@ -10,6 +10,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import asyncssh
 
@@ -296,8 +297,7 @@ class HostKeyJudge:
         others = self._pinned + self._learnt
         if _find(blob, self._learnt):
             self._warn(f"is trusted only for the key that jumpd learnt, {shown}.", uncertified)
-        # Even with checking off, `ssh -J` goes through no bastion whose key has changed.
-        elif self._rules.policy == "off" and not (self._users_file and self._pinned):
+        elif self.policy == "off":
             self.doubtful, self.verdict = bool(others), "not checked"
             self._new = self.files_new_key and not others
         elif others:
@@ -312,6 +312,12 @@ class HostKeyJudge:
             self._new, self.verdict = self.files_new_key, f"new, {shown}"
             self.unconfirmed = self._rules.policy == "ask"
             self._warn(f"shows the unknown host key {shown}, which is accepted as new.", uncertified)
+
+    @property
+    def policy(self) -> str:
+        """Even with checking off, `ssh -J` goes through no bastion whose key has changed."""
+        is_pinned = self._rules.policy == "off" and self._users_file and self._pinned
+        return "accept-new" if is_pinned else self._rules.policy
 
     @property
     def files_new_key(self) -> bool:
@@ -357,7 +363,8 @@ class HostKeyJudge:
 
     def learn(self) -> str | None:
         """File a new key, once the host has proved that it holds it. Returns what to tell the caller."""
-        if self._match and self._match in self._learnt:  # It is new to the caller's ssh.
+        # A key that only jumpd knows is new to the caller's ssh.
+        if self._match and self._match in self._learnt and not _find(self._match.blob, self._portless):
             self._add_as_ssh(self._match.blob)
         return self.file(self.accepted.public_data) if self._new and self.accepted else None
 
@@ -383,7 +390,7 @@ class HostKeyJudge:
             return False
         name = _hashed(self._name, os.urandom(20)) if self._rules.hashed else self._name
         try:
-            with open(self._users_file, "ab+") as file:
+            with open(self._users_file, "ab+", opener=partial(os.open, mode=0o644)) as file:
                 size = file.tell()
                 lacks_newline = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
                 file.write(os.fsencode("\n" * bool(lacks_newline) + f"{name} {keys.public_line(blob)}\n"))

@@ -627,6 +627,14 @@ def test_a_bastions_new_key_goes_where_ssh_would_put_it(lab, checking, hashed, l
         )
 
 
+def test_no_known_hosts_file_is_made_under_a_name_that_may_be_two(lab):
+    gateway, target, folder = lab.sshd(), lab.sshd(), lab.folder("known")
+    learns = "StrictHostKeyChecking accept-new", f"UserKnownHostsFile {folder}/mine project_hosts"
+    user = UserConfig(lab, alias("gw", gateway, *learns) + alias("app", target, "ProxyJump gw"), target)
+    done = user.jumpd.run("run", "--", "ssh", "-F", user.plain, "app", "true", check=True)
+    assert "learnt" in done.stderr and {path.name for path in folder.iterdir()} <= {"mine"}
+
+
 def test_a_key_that_jumpd_learnt_for_itself_is_added_when_an_ssh_takes_that_way(lab):
     gateway, target = lab.sshd(), lab.sshd()
     hosts = alias("gw", gateway, "StrictHostKeyChecking accept-new") + alias("app", target, "ProxyJump gw")
@@ -638,10 +646,12 @@ def test_a_key_that_jumpd_learnt_for_itself_is_added_when_an_ssh_takes_that_way(
     assert f":{gateway.port} " in known.read_text()
 
 
-def test_with_checking_off_a_bastions_changed_key_ends_as_with_ssh(lab):
+@pytest.mark.parametrize("login", ["jumpd", "ssh"])
+def test_with_checking_off_a_bastions_changed_key_ends_as_with_ssh(lab, login):
     gateway, target = lab.sshd(), lab.sshd()
     hosts = alias("gw", gateway, "StrictHostKeyChecking no")
     user = UserConfig(lab, hosts + alias("app", target, "ProxyJump gw"), gateway, target)
+    user.jumpd.write_config(f'bastions.gw.login = "{login}"\nssh_config = "{user.plain}"')
     gateway.replace_host_key()
     for under in ([], [JUMPD, "run", "--"]):
         done = lab.local.run([*under, "ssh", "-F", user.plain, "app", "true"], env=user.jumpd.env)

@@ -132,7 +132,7 @@ class MasterLogin:
         hop, ssh, dialogue = self._hop, self._hop.ssh, self._dialogue
         assert ssh is not None
         self._known_hosts = os.path.join(master.folder, "known_hosts")
-        policy = hop.host_keys.policy
+        policy = self._judge.policy
         # What jumpd has learnt must not admit a key that the user's command would refuse.
         pinned = policy == "strict" and "KnownHostsCommand" in dict(hop.login.ssh_only)
         with open(self._known_hosts, "w") as file:
