@@ -54,6 +54,7 @@ _SILENCE = ("no route to host", "timed out", "is unreachable", "host is down")
 KEYS_REFUSED = frozenset({Cause.AUTH_FAILED, Cause.LOGIN_REQUIRED})
 # A login that ends in one of these is not tried again soon, for fear of a ban.
 REFUSALS = KEYS_REFUSED | {Cause.HOST_KEY_REJECTED}
+PEER_CLOSED = frozenset({Cause.BASTION_CLOSED, Cause.TARGET_RESET})
 NOT_CONNECTED = frozenset({Cause.TARGET_REFUSED, Cause.TARGET_UNREACHABLE, Cause.FORWARD_PROHIBITED})
 # A client that leaves after waiting this long for an open has given up, and has not merely changed its mind.
 NOTICEABLE = 1.0

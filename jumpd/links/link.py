@@ -439,17 +439,18 @@ class Link:
         self.changed.fire()
         # What waits on a late link arrives all at once, and sshd drops data that comes with a goodbye.
         # So our own socket is closed before its channels can say theirs.
-        if politely and late and self._stream.path:
+        closes_first = politely and late and self._stream.path is not None
+        if closes_first:
             self.session.transport.close_stream()
         self.session.transport.fail_channels(failure)
         for lease in self._all_leases():
             lease.revoke(failure)
         if not politely:
             self._stream.abort()
-        elif late:
-            self.session.transport.close_stream()
-        else:
+        elif not late:
             self.session.disconnect("jumpd no longer needs this link")
+        elif not closes_first:
+            self.session.transport.close_stream()
 
     # Channels.
 

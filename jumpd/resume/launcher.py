@@ -12,7 +12,7 @@ from random import Random
 from typing import NoReturn
 from weakref import WeakKeyDictionary
 
-from jumpd.core.causes import Cause, Failure
+from jumpd.core.causes import PEER_CLOSED, Failure
 from jumpd.core.liveness import ProvenTimer
 from jumpd.links.link import Link
 from jumpd.links.pool import Pool
@@ -53,7 +53,7 @@ class Unavailable(Exception):
 class _Start:
     task: asyncio.Task[Exception | None]
     began: float
-    # The longest that its link has had since.
+    # Its link's longest round trip since then.
     round_trip: float = 0.0
 
 
@@ -134,9 +134,9 @@ class Launcher:
                 if session.serves(link) and session.usable and not session.full:
                     return session
             # At a host that has hung up on it, only a link with no tunnel to lose is tried again.
-            until, why = self.unavailable.get(self._group_of(link), (0.0, ""))
-            if why and (link.tunnels or self._clock.now() < until):
-                raise Unavailable(why)
+            self.check(group := self._group_of(link))
+            if link.tunnels and group in self.unavailable:
+                raise Unavailable(self.unavailable[group][1])
             await self._started(link, within)
 
     async def leads_elsewhere(self, link: Link, session: HelperSession) -> bool:
@@ -189,7 +189,7 @@ class Launcher:
                 link, str(error), max(SOONEST_RETRY, RETRY_FACTOR * (self._clock.now() - began))
             )
         except Failure as failure:  # The callers report it.
-            if failure.cause in (Cause.BASTION_CLOSED, Cause.TARGET_RESET):
+            if failure.cause in PEER_CLOSED:
                 self._closed_on(link)
             return failure
         finally:

@@ -104,7 +104,7 @@ class Plan:
         return cls(route.label, route.ways, config.supervise.over(route.overrides), route.target_login)
 
     def helper_wait(self, real: float) -> float:
-        """How long a tunnel waits from now for the helper to start. Its client's timeout runs meanwhile."""
+        """How long a tunnel lets the helper's start take. Its client's own timeout runs meanwhile."""
         allowed = max(self.settings.connect_timeout, Supervise.connect_timeout)
         if timeout := self.own and self.own.host.number("connecttimeout"):
             allowed = min(allowed, timeout, max(SPEAKS_FIRST, self.came + timeout - real))

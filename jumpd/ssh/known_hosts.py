@@ -392,8 +392,8 @@ class HostKeyJudge:
         try:
             with open(self._users_file, "ab+", opener=partial(os.open, mode=0o644)) as file:
                 size = file.tell()
-                lacks_newline = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-                file.write(os.fsencode("\n" * bool(lacks_newline) + f"{name} {keys.public_line(blob)}\n"))
+                lacks_newline = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                file.write(os.fsencode("\n" * lacks_newline + f"{name} {keys.public_line(blob)}\n"))
         except OSError:
             return False
         self._pinned.append(Entry("", blob, self._users_file, 0))

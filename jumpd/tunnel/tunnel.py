@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jumpd.core import banner
 from jumpd.core.address import Address, as_reached, parse_target
 from jumpd.core.admission import LOGIN_TURNS
-from jumpd.core.causes import ORDINARY, Cause, Failure, Outcome, Place, Record
+from jumpd.core.causes import ORDINARY, PEER_CLOSED, Cause, Failure, Outcome, Place, Record
 from jumpd.core.dial_budget import Need
 from jumpd.core.liveness import SUSPECT_MARGIN, LinkState
 from jumpd.core.patience import Patience, Trouble
@@ -355,7 +355,7 @@ class Tunnel:
         ):
             self.life.end(failure.outcome)
         # A link that has closed is not silent, whether or not a ping was under way at that moment.
-        closed = link and link.failure and link.failure.cause in (Cause.BASTION_CLOSED, Cause.TARGET_RESET)
+        closed = link and link.failure and link.failure.cause in PEER_CLOSED
         silent = link and link.state is LinkState.SUSPECT and not (closed or link.resolving)
         # The end of an outage can bring a client its answer before it brings a ping's reply.
         now = self.clock.now()
